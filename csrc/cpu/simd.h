@@ -1,0 +1,154 @@
+// A float vector as wide as the instruction set being compiled for, and what the kernel does to it.
+//
+// Everything here has internal linkage, and no inline function of the standard library is used:
+// the linker would keep one copy of it, perhaps the AVX-512 one, for all instruction sets.
+#pragma once
+
+#include <cstdint>
+
+#if defined(__SSE2__)
+#include <immintrin.h>
+#endif
+
+namespace ulens::cpu {
+namespace {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+
+using Vec = float __attribute__((vector_size(4 * kLanes)));
+using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+
+constexpr float kInfinity = __builtin_inff();
+
+template <class V>
+inline V read(const void* from) {
+  V value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
+}
+
+inline Vec splat(float value) { return value - Vec{}; }
+
+// Gives b where either is NaN, as x86 does.
+inline Vec max(Vec a, Vec b) {
+#if defined(__AVX512F__)
+  return _mm512_max_ps(a, b);
+#elif defined(__AVX2__)
+  return _mm256_max_ps(a, b);
+#elif defined(__SSE2__)
+  return _mm_max_ps(a, b);
+#else
+  return a > b ? a : b;
+#endif
+}
+
+inline float max_of_lanes(Vec v) {
+#if defined(__AVX512F__)
+  return _mm512_reduce_max_ps(v);
+#else
+  float best = v[0];
+  for (int lane = 1; lane < kLanes; ++lane) best = v[lane] > best ? v[lane] : best;
+  return best;
+#endif
+}
+
+inline float sum_of_lanes(Vec v) {
+#if defined(__AVX512F__)
+  return _mm512_reduce_add_ps(v);
+#else
+  float total = 0;
+  for (int lane = 0; lane < kLanes; ++lane) total += v[lane];
+  return total;
+#endif
+}
+
+// 2^t for finite t up to 127, with a relative error below 4e-6. Both polynomials are minimax fits
+// that give exactly 1 at 0.
+inline Vec exp2(Vec t) {
+#if defined(__AVX512F__)
+  const Vec f = _mm512_reduce_ps(t, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);  // t - floor(t)
+  const Vec p =
+      (((0.0134267947f * f + 0.052242297f) * f + 0.241280288f) * f + 0.693044834f) * f + 1.0f;
+  return _mm512_scalef_ps(p, t);
+#else
+  // Adding this rounds t to an integer n and leaves n + 127 in the low bits.
+  constexpr float kShifter = 0x1.8p23f + 127;
+  t = max(t, splat(-127));  // where 2^n below is 0
+  const Vec shifted = t + kShifter;
+  const Vec f = t - (shifted - kShifter);
+  const Vec p =
+      (((0.00958286207f * f + 0.0559064633f) * f + 0.240240987f) * f + 0.693124189f) * f + 1.0f;
+  return p * (Vec)((Bits)shifted << 23);
+#endif
+}
+
+// Two vectors of logits.
+struct Pair {
+  Vec a, b;
+};
+
+// Each format reads one vector in order, or two in whichever order is cheapest.
+struct Float32 {
+  using Element = float;
+  static constexpr Element kMinusInfinity = -kInfinity;
+  static Vec load(const Element* from) { return read<Vec>(from); }
+  static Pair load_pair(const Element* from) { return {load(from), load(from + kLanes)}; }
+};
+
+inline Bits widen(const uint16_t* from) {
+  return __builtin_convertvector(read<Halves>(from), Bits);
+}
+
+struct BFloat16 {
+  using Element = uint16_t;
+  static constexpr Element kMinusInfinity = 0xff80;
+  static Vec load(const Element* from) { return (Vec)(widen(from) << 16); }
+  static Pair load_pair(const Element* from) {
+    const Bits both = read<Bits>(from);
+    return {(Vec)(both << 16), (Vec)(both & 0xffff0000u)};
+  }
+};
+
+struct Float16 {
+  using Element = uint16_t;
+  static constexpr Element kMinusInfinity = 0xfc00;
+  static Vec load(const Element* from) {
+#if defined(__AVX512F__)
+    return _mm512_cvtph_ps(read<__m256i>(from));
+#elif defined(__F16C__) && defined(__AVX2__)
+    return _mm256_cvtph_ps(read<__m128i>(from));
+#else
+    const Bits half = widen(from);
+    const Bits magnitude = half & 0x7fff;
+    const Bits rebiased = (magnitude << 13) + (112 << 23);
+    // Zero and denormals: supply the leading 1 that they lack, then take it off as a float.
+    const Bits small = (Bits)((Vec)(rebiased + (1 << 23)) - 0x1p-14f);
+    const Bits special = rebiased + (112 << 23);
+    const Bits value = magnitude < 0x0400 ? small : magnitude >= 0x7c00 ? special : rebiased;
+    return (Vec)(value | (half & 0x8000) << 16);
+#endif
+  }
+  static Pair load_pair(const Element* from) { return {load(from), load(from + kLanes)}; }
+};
+
+// On x86 each result that underflows costs about a hundred cycles unless it is flushed to zero.
+class FlushUnderflow {
+#if defined(__SSE2__)
+ public:
+  FlushUnderflow() { _mm_setcsr(saved_ | _MM_FLUSH_ZERO_ON); }
+  ~FlushUnderflow() { _mm_setcsr(saved_); }
+
+ private:
+  const unsigned saved_ = _mm_getcsr();
+#endif
+};
+
+}  // namespace
+}  // namespace ulens::cpu

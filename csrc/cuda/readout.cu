@@ -1,0 +1,42 @@
+// Launches the kernel.
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+
+#include <stdexcept>
+#include <string>
+
+#include "kernel.cuh"
+
+namespace ulens::cuda {
+namespace {
+
+void check(cudaError_t status) {
+  if (status != cudaSuccess) {
+    cudaGetLastError();  // clears it, where it can be cleared
+    throw std::runtime_error(std::string("CUDA: ") + cudaGetErrorString(status));
+  }
+}
+
+}  // namespace
+
+int64_t partials_per_row(DType logits, int64_t vocabulary, int64_t width, int directions) {
+  return Tiling(logits, vocabulary, width, directions).partials_per_row;
+}
+
+void readout(const ReadoutArgs& args, Scratch scratch, int device, int multiprocessors,
+             void* stream) {
+  const Launch launch(args, multiprocessors);
+  if (launch.blocks * (launch.threads / kWarp) > INT32_MAX) {
+    throw std::length_error("The batch is too large for one launch; split it.");
+  }
+  // The caller has made this torch's device. A new thread may not have bound its context yet.
+  check(cudaSetDevice(device));
+  ReadoutArgs arguments = args;
+  Tiling tiling = launch.tiling;
+  void* parameters[] = {&arguments, &tiling, &scratch};
+  check(cudaLaunchKernel(reinterpret_cast<const void*>(kernel_for(args.logits.dtype)),
+                         dim3(static_cast<unsigned>(launch.blocks)), dim3(launch.threads),
+                         parameters, 0, static_cast<cudaStream_t>(stream)));
+}
+
+}  // namespace ulens::cuda

@@ -1,0 +1,42 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # must be set before Triton is imported
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
+settings.load_profile("seeded")
+
+pytest.register_assert_rewrite("tests.oracle", "tests.readout_cases", "tests.cuda_host")
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    """Every test has an empty cache of its own."""
+    monkeypatch.setenv("ULENS_FAST_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def model():
+    from . import tiny
+
+    return tiny.model()
+
+
+@pytest.fixture
+def lens(model):
+    from ulens_fast import attach
+
+    from . import tiny
+
+    with attach(model, tiny.tokenizer(), space=tiny.space()) as attached:
+        yield attached

@@ -1,0 +1,1 @@
+"""Triton kernels. This folder is installed as `ulens_fast.triton_kernels`."""

@@ -1,0 +1,32 @@
+_Rows = tuple[int, int, int, int]
+
+cpu_threaded: bool
+has_cuda: bool
+
+def cpu_instruction_sets() -> list[str]: ...
+def cpu_readout(
+    batch: int,
+    logits: _Rows,
+    hidden: _Rows,
+    basis: int,
+    directions: int,
+    out: int,
+    instruction_set: int,
+    threads: int,
+    /,
+) -> None: ...
+def cuda_partials_per_row(dtype: int, vocabulary: int, width: int, directions: int, /) -> int: ...
+def cuda_readout(
+    batch: int,
+    logits: _Rows,
+    hidden: _Rows,
+    basis: int,
+    directions: int,
+    out: int,
+    tickets: int,
+    partials: int,
+    device: int,
+    multiprocessors: int,
+    stream: int,
+    /,
+) -> None: ...

@@ -1,0 +1,74 @@
+"""Everything that must hold before a pointer is handed to native code."""
+
+from __future__ import annotations
+
+import torch
+
+from .native import DTYPE_CODES
+from .result import ALIGNMENT, MAX_DIRECTIONS, Readout
+
+_PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
+
+
+def check_inputs(logits: torch.Tensor, hidden: torch.Tensor, basis: torch.Tensor) -> None:
+    _check_matrix("logits", logits, "[B, V]")
+    _check_matrix("hidden", hidden, "[B, D]")
+    _check_matrix("basis", basis, "[D, K]")
+    (batch, vocabulary), (states, width), (height, directions) = (
+        logits.shape,
+        hidden.shape,
+        basis.shape,
+    )
+    if states != batch:
+        raise ValueError(f"logits has {batch} rows but hidden has {states}; they must pair up.")
+    if height != width:
+        raise ValueError(
+            f"hidden has width {width}, so basis must have shape [{width}, K], "
+            f"not {list(basis.shape)}."
+        )
+    if not 1 <= directions <= MAX_DIRECTIONS:
+        raise ValueError(f"basis must have from 1 to {MAX_DIRECTIONS} columns, not {directions}.")
+    if vocabulary == 0 or width == 0:
+        raise ValueError(f"Rows must not be empty, but V = {vocabulary} and D = {width}.")
+    if not logits.device == hidden.device == basis.device:
+        raise ValueError(
+            f"logits, hidden and basis must be on one device, not on {logits.device}, "
+            f"{hidden.device} and {basis.device}."
+        )
+
+
+def check_out(out: Readout, logits: torch.Tensor, basis: torch.Tensor) -> None:
+    if not isinstance(out, Readout):
+        raise TypeError(
+            f"out must be an earlier result of fused_readout, not {type(out).__name__}."
+        )
+    values, shape = out.values, (logits.shape[0], ALIGNMENT + basis.shape[1])
+    if values.shape != shape or values.device != logits.device:
+        raise ValueError(
+            f"out holds {values.shape[0]} rows with K = {values.shape[-1] - ALIGNMENT} on "
+            f"{values.device}, but this call has {shape[0]} rows with K = {basis.shape[1]} on "
+            f"{logits.device}."
+        )
+    if values.dtype != torch.float32 or not values.is_contiguous():
+        raise ValueError("out.values must be contiguous float32.")
+
+
+def check_addressable(*tensors: torch.Tensor) -> None:
+    """Refuses tensors whose `data_ptr` is not their data: sharded, fake and freed ones."""
+    for tensor in tensors:
+        if type(tensor).__torch_dispatch__ is not _PLAIN_DISPATCH or not tensor.data_ptr():
+            raise TypeError(
+                f"The kernels need tensors with memory of their own, not a "
+                f"{type(tensor).__name__} on {tensor.device} without any; gather it first."
+            )
+
+
+def _check_matrix(name: str, tensor: torch.Tensor, shape: str) -> None:
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"{name} must be a torch.Tensor, not {type(tensor).__name__}.")
+    if tensor.layout is not torch.strided:
+        raise TypeError(f"{name} must be dense, not {tensor.layout}.")
+    if tensor.ndim != 2:
+        raise ValueError(f"{name} must have shape {shape}, not {list(tensor.shape)}.")
+    if tensor.dtype not in DTYPE_CODES:
+        raise TypeError(f"{name} must be float32, bfloat16 or float16, not {tensor.dtype}.")

@@ -1,0 +1,80 @@
+"""`fused_readout`."""
+
+from __future__ import annotations
+
+import torch
+
+from .backends import KERNELS, resolve_backend
+from .checks import check_addressable, check_inputs, check_out
+from .result import ALIGNMENT, Readout
+
+
+def fused_readout(
+    logits: torch.Tensor,
+    hidden: torch.Tensor,
+    basis: torch.Tensor,
+    *,
+    backend: str = "auto",
+    out: Readout | None = None,
+) -> Readout:
+    """Reads entropy from `logits` [B, V] and the cone from `hidden` [B, D] and `basis` [D, K].
+
+    A logit of -inf contributes nothing. NaN or +inf makes that row's logit readings NaN.
+    `out` is an earlier result of the same shape, to be overwritten; use each on one stream at a
+    time. No gradient is recorded.
+    """
+    check_inputs(logits, hidden, basis)
+    if out is not None:
+        check_out(out, logits, basis)
+    # The registered op costs more than the kernel, so it is used only where it is needed.
+    if torch.compiler.is_compiling():
+        values = readout_op(logits.detach(), hidden.detach(), basis.detach(), backend)
+        if out is None:
+            return Readout(values)
+        out.values.copy_(values)
+        return out
+    return _run(logits, hidden, basis, backend, out)
+
+
+@torch.library.custom_op("ulens_fast::fused_readout", mutates_args=())
+def readout_op(
+    logits: torch.Tensor, hidden: torch.Tensor, basis: torch.Tensor, backend: str
+) -> torch.Tensor:
+    check_inputs(logits, hidden, basis)
+    # Inductor's CUDA graphs allow no memory to outlive the op except its result.
+    out = Readout(_new_values(logits, hidden, basis, backend), owns_scratch=False)
+    return _run(logits, hidden, basis, backend, out).values
+
+
+def _new_values(
+    logits: torch.Tensor, hidden: torch.Tensor, basis: torch.Tensor, backend: str
+) -> torch.Tensor:
+    return basis.new_empty(logits.shape[0], ALIGNMENT + basis.shape[1], dtype=torch.float32)
+
+
+readout_op.register_fake(_new_values)
+
+
+def _run(
+    logits: torch.Tensor,
+    hidden: torch.Tensor,
+    basis: torch.Tensor,
+    backend: str,
+    out: Readout | None,
+) -> Readout:
+    kernel = KERNELS[resolve_backend(backend, logits.device)]
+    if basis.dtype is not torch.float32 or not basis.is_contiguous() or basis.is_neg():
+        basis = basis.detach().resolve_neg().float().contiguous()
+    batch = logits.shape[0]
+    if out is None:
+        out = Readout(basis.new_empty(batch, ALIGNMENT + basis.shape[1]))
+    if batch:
+        check_addressable(logits, hidden, basis, out.values)
+        kernel(_with_plain_rows(logits), _with_plain_rows(hidden), basis, out)
+    return out
+
+
+def _with_plain_rows(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.stride()[1] == 1 and not tensor.is_neg():
+        return tensor
+    return tensor.resolve_neg().contiguous()
