@@ -1,0 +1,1 @@
+"""Finding the parts of a transformers model, and running it without changing it."""

@@ -1,0 +1,139 @@
+"""The parts of a causal language model that the method reads, found by structure."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+
+class UnsupportedModelError(TypeError):
+    """The model is not a decoder-only transformers language model that can be read."""
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    """`model` is the transformers model itself, inside any PEFT or `torch.compile` wrapper."""
+
+    model: Any
+    decoder: nn.Module
+    blocks: nn.ModuleList
+    head: nn.Module
+    config: Any  # of the text tower
+
+    @classmethod
+    def of(cls, wrapped: object) -> Anatomy:
+        model = _unwrap(wrapped)
+        name = type(model).__name__
+        if model.config.is_encoder_decoder:
+            raise UnsupportedModelError(
+                f"{name} is an encoder-decoder model; only decoder-only models can be read."
+            )
+        head = model.get_output_embeddings()
+        if head is None or not model.can_generate():
+            raise UnsupportedModelError(
+                f"{name} has no language-model head that generates text; "
+                "load the model with AutoModelForCausalLM."
+            )
+        config = model.config.get_text_config(decoder=True)
+        decoder, blocks = _find_blocks(model, getattr(config, "num_hidden_layers", None))
+        return cls(model, decoder, blocks, head, config)
+
+    @property
+    def architecture(self) -> str:
+        return str(self.config.model_type)
+
+    @property
+    def width(self) -> int:
+        return int(self.config.hidden_size)
+
+    @property
+    def depth(self) -> int:
+        return len(self.blocks)
+
+    @property
+    def vocabulary(self) -> int:
+        """How many token ids the model can take as input."""
+        return int(self.model.get_input_embeddings().weight.shape[0])
+
+    @property
+    def max_tokens(self) -> float:
+        """The longest input. Learned positions run out; rotary ones do not."""
+        learned = not getattr(self.config, "rope_parameters", None)
+        return (learned and getattr(self.config, "max_position_embeddings", None)) or math.inf
+
+    @property
+    def device(self) -> torch.device:
+        """Where token ids go in. Offloaded embeddings fetch theirs from the CPU."""
+        device = self.model.get_input_embeddings().weight.device
+        return torch.device("cpu") if device.type == "meta" else device
+
+    def readout_block(self, block: int | None = None) -> int:
+        """`block` once checked, or by default the one two thirds of the way up."""
+        if block is None:
+            return round(2 * self.depth / 3) - 1
+        if isinstance(block, bool) or not isinstance(block, int) or not 0 <= block < self.depth:
+            raise ValueError(
+                f"block must be an integer from 0 to {self.depth - 1} for this model, "
+                f"not {block!r}."
+            )
+        return block
+
+
+def state_of(block_output: Any) -> torch.Tensor:
+    """The residual stream [B, T, D] in what a block returns."""
+    state = block_output[0] if isinstance(block_output, (tuple, list)) else block_output
+    if state.ndim != 3:
+        raise UnsupportedModelError(
+            f"This model's blocks return a state of shape {tuple(state.shape)}; "
+            "only a single residual stream [batch, tokens, width] can be read."
+        )
+    return state
+
+
+def _unwrap(model: Any) -> Any:
+    from transformers import PreTrainedModel
+
+    while not isinstance(model, PreTrainedModel):
+        if hasattr(model, "_orig_mod"):
+            model = model._orig_mod
+        elif hasattr(model, "get_base_model"):
+            _refuse_input_dependent_adapters(model)
+            model = model.get_base_model()
+        else:
+            raise UnsupportedModelError(
+                f"Expected a transformers causal language model, not {type(model).__name__}. "
+                "For a pipeline, pass its `.model`; for a decoder of your own, see fused_readout."
+            )
+    return model
+
+
+def _refuse_input_dependent_adapters(model: Any) -> None:
+    # These act in the PEFT wrapper, not in the layers, so the fit would not see them.
+    for name, config in model.peft_config.items():
+        if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
+            raise UnsupportedModelError(
+                f"Adapter {name!r} uses prompt learning or activated LoRA; "
+                "only adapters that change weights (LoRA, IA3 and the like) can be read."
+            )
+
+
+def _find_blocks(model: Any, depth: int | None) -> tuple[nn.Module, nn.ModuleList]:
+    # Searching outwards from the token embeddings finds the text tower before a vision tower.
+    embeddings = model.get_input_embeddings()
+    path = next((name for name, module in model.named_modules() if module is embeddings), "")
+    while path := path.rpartition(".")[0]:
+        owner = model.get_submodule(path)
+        stacks = [
+            child
+            for child in owner.children()
+            if isinstance(child, nn.ModuleList) and len(child) == depth
+        ]
+        if len(stacks) == 1:
+            return owner, stacks[0]
+    raise UnsupportedModelError(
+        f"Found no single stack of {depth} decoder blocks in {type(model).__name__}."
+    )

@@ -1,0 +1,95 @@
+"""Running a model's own forward code with some of its modules swapped out.
+
+The swap is made on shallow copies that share every weight. Unlike hooks, it cannot be seen by
+another thread, cannot be left behind, and cannot be skipped by code compiled earlier.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from .anatomy import Anatomy
+
+Forward = Callable[..., Any]
+
+_EXTRA_OUTPUTS = ("output_hidden_states", "output_attentions", "output_router_logits")
+
+
+class StopForward(Exception):  # noqa: N818
+    """Raised by a swapped-in forward to skip the rest of the model; the call then returns None."""
+
+
+def rewire(anatomy: Anatomy, forwards: Mapping[nn.Module, Forward]) -> Forward:
+    """The model's cacheless forward, with `forwards[module]` in place of `module.forward`."""
+    model = twin_of(anatomy.model, forwards)
+    off = {flag: False for flag in _EXTRA_OUTPUTS if getattr(anatomy.config, flag, False)}
+
+    def run(**inputs: Any) -> Any:
+        with contextlib.suppress(StopForward):
+            return model(**inputs, **off, use_cache=False, return_dict=True)
+
+    return run
+
+
+def twin_of(module: Any, forwards: Mapping[nn.Module, Forward]) -> Any:
+    """`module` with the swaps made. Only the modules on the way to a swap are copied."""
+    if module is None:
+        return None
+    children = {name: twin_of(child, forwards) for name, child in module._modules.items()}
+    if module not in forwards and children == module._modules:
+        return module
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module), _modules=children, _compiled_call_impl=None)
+    if module in forwards:
+        vars(twin)["forward"] = forwards[module]
+    else:
+        # A compiled or offloading `forward` on the instance is bound to the original.
+        vars(twin).pop("forward", None)
+    return twin
+
+
+@contextlib.contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Turns dropout off, then gives each module its own mode back."""
+    training = [module for module in model.modules() if module.training]
+    try:
+        for module in training:
+            module.training = False
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+@contextlib.contextmanager
+def differentiable(model: nn.Module) -> Iterator[None]:
+    """Lets autograd run through a model in eval mode, even one loaded under `inference_mode`."""
+    with contextlib.ExitStack() as modes:
+        modes.enter_context(torch.inference_mode(False))
+        modes.enter_context(torch.no_grad())
+        modes.enter_context(evaluating(model))
+        for device in {weight.device.type for weight in model.parameters()} - {"meta"}:
+            modes.enter_context(torch.autocast(device, enabled=False))
+        # Autograd will not save an inference tensor, but takes a plain one on the same storage.
+        swapped = [
+            (store, name, tensor)
+            for module in model.modules()
+            for store in (module._parameters, module._buffers)
+            for name, tensor in store.items()
+            if tensor is not None and tensor.is_inference()
+        ]
+        try:
+            for store, name, tensor in swapped:
+                plain: Any = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+                store[name] = plain.set_(
+                    tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
+                )
+            yield
+        finally:
+            for store, name, original in swapped:
+                store[name] = original  # type: ignore[assignment]

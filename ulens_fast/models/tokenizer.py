@@ -1,0 +1,59 @@
+"""A model's own tokenizer, and the text of single tokens."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .anatomy import Anatomy
+
+_MOST_HELD = 32  # tokens; a longer run of broken bytes is given out as it is
+
+
+def own_tokenizer(anatomy: Anatomy) -> Any:
+    """The tokenizer saved with the model, or None if there is none."""
+    from transformers import AutoTokenizer
+
+    model = anatomy.model
+    if not model.name_or_path:
+        return None
+    revision = getattr(model.config, "_commit_hash", None)
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(
+            model.name_or_path, revision=revision, trust_remote_code=False
+        )
+    except (OSError, ValueError):
+        return None
+    # A folder with no tokenizer files can yield a tokenizer that has only special tokens.
+    return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) else None
+
+
+class TokenTexts:
+    """Gives each token its text, so that the pieces join up to the decoded sequence.
+
+    A character split over several tokens goes to the token that completes it.
+    """
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        # Decoding after the previous piece's tokens keeps a leading space that would be dropped.
+        self._before: list[int] = []
+        self._held: list[int] = []
+
+    def next(self, token_id: int, last: bool = False) -> str:
+        self._held.append(token_id)
+        text = self._decode(self._before + self._held)
+        if text.endswith("\ufffd") and not last and len(self._held) < _MOST_HELD:
+            return ""
+        piece = text[len(self._decode(self._before)) :]
+        self._before, self._held = self._held, []
+        return piece
+
+    def all(self, token_ids: list[int]) -> list[str]:
+        return [self.next(token, i == len(token_ids)) for i, token in enumerate(token_ids, 1)]
+
+    def _decode(self, ids: list[int]) -> str:
+        return str(
+            self._tokenizer.decode(
+                ids, skip_special_tokens=False, clean_up_tokenization_spaces=False
+            )
+        )

@@ -1,0 +1,97 @@
+"""The direction in the last block's output that raises a token's logit."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from .anatomy import Anatomy, UnsupportedModelError, state_of
+from .rewired import Forward, rewire
+
+_ROWS_PER_PASS = 64
+
+
+def token_cotangents(anatomy: Anatomy, token_ids: Sequence[int]) -> torch.Tensor:
+    """W_U[token] * gain as float64 [N, D], centred if the final norm centres.
+
+    Both factors are measured by calling the modules, not read from their weights, so a norm that
+    applies 1 + w and an adapted, quantized or offloaded head all come out right.
+    Call it under `differentiable`.
+    """
+    norm, norm_input, head_input = _find_final_norm(anatomy)
+    gain, centres = _measure_norm(norm, norm_input)
+    cotangents = _head_rows(anatomy.head, head_input, token_ids) * gain
+    return cotangents - cotangents.mean(1, keepdim=True) if centres else cotangents
+
+
+def _find_final_norm(anatomy: Anatomy) -> tuple[nn.Module, torch.Tensor, torch.Tensor]:
+    """The norm between the last block and the head, with a sample input of it and of the head."""
+    calls: dict[nn.Module, tuple[torch.Tensor, Any]] = {}
+
+    def watch(module: nn.Module) -> Forward:
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            output = module.forward(*args, **kwargs)
+            calls[module] = (args[0] if args else kwargs["hidden_states"], output)
+            return output
+
+        return forward
+
+    norms = [
+        module
+        for module in (*anatomy.decoder.children(), *anatomy.model.children())
+        if "norm" in type(module).__name__.lower()
+    ]
+    last = anatomy.blocks[-1]
+    run = rewire(anatomy, {module: watch(module) for module in (*norms, last, anatomy.head)})
+    run(input_ids=torch.tensor([[anatomy.vocabulary // 2]], device=anatomy.device))
+
+    state, head_input = state_of(calls[last][1]), calls[anatomy.head][0]
+    if not state.isfinite().all():
+        raise ValueError(f"The model's last block gives NaN or infinity in {state.dtype}.")
+    for norm in norms:
+        if norm in calls:
+            norm_input, norm_output = calls[norm]
+            if _parallel(norm_input, state) and _parallel(norm_output, head_input):
+                return norm, norm_input, head_input
+    raise UnsupportedModelError(
+        f"{type(anatomy.model).__name__} does not pass its last block's output through one norm "
+        "and then the head, so words cannot be turned into directions."
+    )
+
+
+def _parallel(a: torch.Tensor, b: torch.Tensor) -> bool:
+    if a.shape != b.shape:
+        return False
+    return bool(torch.cosine_similarity(_vector(a), _vector(b), dim=0, eps=1e-30) > 0.999)
+
+
+def _vector(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.cpu().double().flatten()
+
+
+def _measure_norm(norm: nn.Module, like: torch.Tensor) -> tuple[torch.Tensor, bool]:
+    def apply(x: torch.Tensor) -> torch.Tensor:
+        # Scaled up so that the norm's epsilon does not count.
+        return _vector(norm((16 * x).to(like).view(like.shape)))
+
+    # Every kind of norm maps a vector of mean 0 and variance 1 to gain * x + bias.
+    x = (-1.0) ** torch.arange(like.shape[-1], dtype=torch.float64)
+    x = (x - x.mean()) / x.std(correction=0)
+    at_x = apply(x)
+    gain = (at_x - apply(-x)) / (2 * x)
+    centres = bool((apply(x + 1) - at_x).norm() < 0.1 * gain.norm())
+    return gain, centres
+
+
+def _head_rows(head: nn.Module, like: torch.Tensor, token_ids: Sequence[int]) -> torch.Tensor:
+    rows = []
+    with torch.enable_grad():
+        for ids in torch.tensor(token_ids).split(_ROWS_PER_PASS):
+            x = like.new_zeros(1, len(ids), like.shape[-1], requires_grad=True)
+            logits = head(x)[0]
+            picked = logits.gather(1, ids[:, None].to(logits.device))
+            rows.append(torch.autograd.grad(picked.sum(), x)[0][0].cpu().double())
+    return torch.cat(rows)

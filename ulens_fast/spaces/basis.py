@@ -1,0 +1,44 @@
+"""From pulled-back words to orthonormal directions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+# Below this ratio of singular values, rounding noise would choose a direction.
+_INDEPENDENT_ABOVE = 1e-4
+
+
+def unit(rows: torch.Tensor) -> torch.Tensor:
+    """Each row over its length; a row of zeros stays one."""
+    return rows * inverse_norms(rows)[:, None]
+
+
+def inverse_norms(rows: torch.Tensor) -> torch.Tensor:
+    norms = rows.norm(dim=1)
+    return torch.where(norms > 0, 1 / norms, 0)
+
+
+def require_independent(rows: torch.Tensor, names: Sequence[str]) -> None:
+    """Raises if the categories' rows [K, N] are linearly dependent, and names those involved."""
+    for name, row in zip(names, rows, strict=True):
+        if not row.norm() > 1e-12:
+            raise ValueError(
+                f"The anchors and poles of category {name!r} cancel, so it has no direction."
+            )
+    directions = unit(rows)
+    values, vectors = torch.linalg.eigh(directions @ directions.T)
+    if values[0] < _INDEPENDENT_ABOVE**2 * values[-1]:
+        involved = [name for name, w in zip(names, vectors[:, 0], strict=True) if w.abs() > 0.01]
+        raise ValueError(
+            f"The categories {involved} are linearly dependent; drop one or change its words."
+        )
+
+
+def lowdin(directions: torch.Tensor, names: Sequence[str]) -> torch.Tensor:
+    """B (B^T B)^(-1/2) as [D, K], where B's columns are `directions` [K, D] at unit length."""
+    require_independent(directions, names)
+    left, _, right = torch.linalg.svd(unit(directions).T, full_matrices=False)
+    basis: torch.Tensor = left @ right
+    return basis

@@ -1,0 +1,137 @@
+"""`Space`: an orthonormal basis for one block of one model."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..models.anatomy import Anatomy
+from ..ops.result import MAX_DIRECTIONS
+from .corpus import CorpusLike
+from .files import digest, read_tensors, write_tensors
+from .words import WordsLike
+
+FORMAT_VERSION = 1
+_ORTHONORMAL_WITHIN = 1e-3
+
+
+class Space:
+    """A float32 `basis` [D, K] with one name for each column, read at the output of `block`.
+
+    `provenance` records how it was made. Its "architecture" and "depth", where present, must
+    match any model that the space is used with.
+    """
+
+    def __init__(
+        self,
+        basis: Any,
+        names: Sequence[str],
+        block: int,
+        provenance: Mapping[str, Any] | None = None,
+    ) -> None:
+        self._basis = _checked_basis(basis)
+        self._names = tuple(names)
+        columns = self._basis.shape[1]
+        if (
+            isinstance(names, str)
+            or not all(isinstance(name, str) for name in self._names)
+            or not len(self._names) == len(set(self._names)) == columns
+        ):
+            raise ValueError(f"The basis needs {columns} distinct names, not {names!r}.")
+        if isinstance(block, bool) or not isinstance(block, int) or block < 0:
+            raise ValueError(f"block must be a zero-based integer, not {block!r}.")
+        self._block = block
+        self._id = digest([self._names, block], {"basis": self._basis})[:16]
+        self.provenance = dict(provenance or {})
+
+    @property
+    def basis(self) -> torch.Tensor:
+        """A copy of the basis [D, K], on the CPU."""
+        return self._basis.clone()
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self._names
+
+    @property
+    def block(self) -> int:
+        return self._block
+
+    @property
+    def id(self) -> str:
+        """A digest of the basis, names and block. Traces carry it as `space_id`."""
+        return self._id
+
+    @classmethod
+    def fit(
+        cls,
+        model: Any,
+        tokenizer: Any,
+        *,
+        words: WordsLike = None,
+        corpus: CorpusLike = None,
+        block: int | None = None,
+        exact: bool = False,
+    ) -> Space:
+        """Fits a space, or loads it if these weights, words and corpus were fitted before.
+
+        `words` maps each name to {"anchors": [...], "poles": [...]}, or is a JSON file of that.
+        `corpus` is a list of texts, or a .txt or .jsonl file. `exact` pulls every word back
+        through every passage, which takes some fifty times longer.
+        """
+        from .cache import cached_space
+        from .fit import Recipe
+
+        return cached_space(Recipe.of(model, tokenizer, words, corpus, block, exact))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        header = {"names": self._names, "block": self._block, "provenance": self.provenance}
+        write_tensors(Path(path), "space", FORMAT_VERSION, header, {"basis": self._basis})
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Space:
+        header, tensors = read_tensors(Path(path), "space", FORMAT_VERSION)
+        try:
+            return cls(tensors["basis"], header["names"], header["block"], header["provenance"])
+        except (KeyError, TypeError, ValueError) as error:
+            raise ValueError(f"{path} does not hold a valid space: {error}") from None
+
+    def require_match(self, anatomy: Anatomy) -> None:
+        """Raises unless the space suits this architecture, width and depth."""
+        known = {**self.provenance, "width": len(self._basis)}
+        differences = [
+            f"{quantity} {known[quantity]}, but the model has {getattr(anatomy, quantity)}"
+            for quantity in ("architecture", "width", "depth")
+            if quantity in known and known[quantity] != getattr(anatomy, quantity)
+        ]
+        if self._block >= anatomy.depth:
+            differences.append(f"block {self._block}, but the model has {anatomy.depth} blocks")
+        if differences:
+            raise ValueError(
+                f"This space is for another model: it has {'; '.join(differences)}. "
+                "Fit one for this model with Space.fit."
+            )
+
+    def __repr__(self) -> str:
+        return f"Space(names={self._names}, block={self._block}, width={len(self._basis)})"
+
+
+def _checked_basis(given: Any) -> torch.Tensor:
+    basis = torch.as_tensor(given).detach().to("cpu", torch.float32, copy=True).contiguous()
+    if basis.ndim != 2 or not 1 <= basis.shape[1] <= MAX_DIRECTIONS:
+        raise ValueError(
+            f"basis must have shape [D, K] with K from 1 to {MAX_DIRECTIONS}, "
+            f"not {list(basis.shape)}."
+        )
+    gram = basis.double().T @ basis.double()
+    error = (gram - torch.eye(len(gram), device="cpu")).abs().max()
+    if not error <= _ORTHONORMAL_WITHIN:
+        raise ValueError(
+            f"The columns of basis must be orthonormal, but U^T U is off the identity by "
+            f"{error:.2g}; torch.linalg.qr makes them so."
+        )
+    return basis
