@@ -1,0 +1,89 @@
+"""Builds from source: the distribution as users get it, and the kernel under sanitizers."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from . import tiny
+
+pytestmark = pytest.mark.builds
+ROOT = Path(__file__).parents[1]
+
+
+def python(*arguments, cwd, check=True, **variables):
+    tools = f"{sysconfig.get_path('scripts')}{os.pathsep}{os.environ['PATH']}"
+    environment = {**os.environ, "PATH": tools, **{k: str(v) for k, v in variables.items()}}
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0 or not check, done.stdout[-3000:] + done.stderr[-3000:]
+    return done
+
+
+@pytest.fixture
+def source(tmp_path):
+    built = shutil.ignore_patterns(".*", "build", "dist", "*.egg-info", "*.so", "__pycache__")
+    return shutil.copytree(ROOT, tmp_path / "source", ignore=built)
+
+
+def test_a_wheel_built_from_the_sdist_without_nvcc_runs_the_main_job(source, tmp_path, model):
+    python("-m", "build", "--no-isolation", cwd=source, CMAKE_ARGS="-DCMAKE_CUDA_COMPILER=NOTFOUND")
+    with zipfile.ZipFile(next((source / "dist").glob("*.whl"))) as wheel:
+        wheel.extractall(tmp_path / "site")
+    installed = tmp_path / "site" / "ulens_fast"
+    assert {path.name.split("-")[0] for path in installed.parent.iterdir()} == {"ulens_fast"}
+    assert (installed / "triton_kernels" / "readout.py").is_file()
+    for path in (ROOT / "ulens_fast").rglob("*"):
+        if path.suffix in (".py", ".json", ".jsonl", ".safetensors"):
+            assert (installed / path.relative_to(ROOT / "ulens_fast")).is_file()
+
+    model.save_pretrained(tmp_path / "model")
+    tiny.tokenizer().save_pretrained(tmp_path / "model")
+    tiny.space().save(tmp_path / "space")
+    script = (
+        "from ulens_fast.cli import main, __file__ as where; print(where);"
+        "main(['doctor', '--json']);"
+        "main('ask Why? --model model --space space --max-new-tokens 3 --json'.split())"
+    )
+    printed = python("-c", script, cwd=tmp_path, PYTHONPATH=installed.parent).stdout
+    where, doctor, answer = printed.splitlines()
+    assert Path(where).is_relative_to(installed)
+    assert "built without nvcc" in json.loads(doctor)["backends"]["cuda"]
+    assert json.loads(answer)["score"] > 0
+
+
+def test_a_checkout_with_no_compiled_module_says_so(source):
+    # -S keeps an editable install's import hook from supplying the module.
+    libraries = os.pathsep.join(path for path in sys.path if path.endswith("site-packages"))
+    done = python("-S", "-c", "import ulens_fast", cwd=source, check=False, PYTHONPATH=libraries)
+    assert "has no compiled module" in done.stderr
+    assert "pip install -e ." in done.stderr
+
+
+def test_importing_the_package_does_not_load_transformers_or_triton():
+    script = "import sys, ulens_fast; print({'transformers', 'triton'} & sys.modules.keys())"
+    assert python("-c", script, cwd=ROOT).stdout.strip() == "set()"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="preloads GCC's sanitizer runtime")
+def test_the_cpu_kernel_under_address_and_undefined_behaviour_sanitizers(source):
+    options = "-DULENS_SANITIZE=ON -DULENS_CUDA=OFF -DCMAKE_CXX_FLAGS_RELEASE=-O1"
+    python("setup.py", "build_ext", "--inplace", cwd=source, CMAKE_ARGS=options)
+    assert b"__asan_report_load" in next(source.glob("ulens_fast/_native*.so")).read_bytes()
+    runtimes = [
+        subprocess.check_output(["c++", f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    done = python(
+        *("-m", "pytest", "-q", "-x", "-s", "tests/test_readout.py", "-k", "cpu or threads"),
+        cwd=source,  # which puts the sanitized build first on the path
+        LD_PRELOAD=" ".join(runtimes),
+        ASAN_OPTIONS="detect_leaks=0",
+    )
+    assert " passed" in done.stdout

@@ -1,0 +1,1 @@
+"""The adapter for Hugging Face transformers. Start at `attach`, in lens.py."""

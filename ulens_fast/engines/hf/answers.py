@@ -1,0 +1,84 @@
+"""Checking the token ids that a caller gives to `Lens.score`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ...models.anatomy import Anatomy
+from ...trace import FINISH_REASONS
+
+MAX_TOKENS = 2**22
+
+
+@dataclass(frozen=True)
+class Answer:
+    prompt: list[int]
+    response: list[int]  # up to and including its first end-of-sequence token
+    finish_reason: str
+
+
+def check_answers(
+    anatomy: Anatomy,
+    prompt_ids: Any,
+    response_ids: Any,
+    finish_reasons: Sequence[str | None] | None,
+) -> list[Answer]:
+    reasons = [None] * len(response_ids) if finish_reasons is None else finish_reasons
+    if isinstance(reasons, str) or not len(prompt_ids) == len(response_ids) == len(reasons):
+        raise ValueError(
+            f"Each answer needs a prompt, a response and, if any are given, a finish reason; "
+            f"got {len(prompt_ids)}, {len(response_ids)} and {finish_reasons!r:.60}."
+        )
+    return [
+        check_answer(anatomy, *given, f"answer {index}")
+        for index, given in enumerate(zip(prompt_ids, response_ids, reasons, strict=True))
+    ]
+
+
+def check_answer(
+    anatomy: Anatomy, prompt: Any, response: Any, reason: str | None, name: str
+) -> Answer:
+    if reason is not None and reason not in FINISH_REASONS:
+        raise ValueError(
+            f"The finish reason of {name} must be one of {FINISH_REASONS}, not {reason!r:.60}."
+        )
+    prompt = _ids(prompt, f"The prompt of {name}", anatomy.vocabulary)
+    response = _ids(response, f"The response of {name}", anatomy.vocabulary)
+    settings = anatomy.model.generation_config
+    # Where the padding token is also the one that opens a text, one of them is no padding.
+    padding = [settings.pad_token_id] * (2 if settings.pad_token_id == settings.bos_token_id else 1)
+    if prompt[: len(padding)] == padding:
+        raise ValueError(
+            f"The prompt of {name} starts with padding (id {padding[0]}), which the model would "
+            "read as text. Pass each prompt without it: ids[attention_mask.bool()]."
+        )
+    ends = np.flatnonzero(np.isin(response, end_tokens(settings.eos_token_id)))
+    if len(ends):
+        response = response[: ends[0] + 1]
+    length, limit = len(prompt) + len(response) - 1, min(anatomy.max_tokens, MAX_TOKENS)
+    if length > limit:
+        raise ValueError(f"Scoring {name} takes {length:,} positions; the limit is {limit:,}.")
+    return Answer(prompt, response, reason or ("stop" if len(ends) else "unknown"))
+
+
+def end_tokens(eos_token_id: Any) -> list[int]:
+    """`eos_token_id` in any of transformers' forms, as a list."""
+    if eos_token_id is None:
+        return []
+    plain = eos_token_id.tolist() if hasattr(eos_token_id, "tolist") else eos_token_id
+    return [plain] if isinstance(plain, int) else list(plain)
+
+
+def _ids(given: Any, what: str, vocabulary: int) -> list[int]:
+    ids = np.asarray(given.tolist() if hasattr(given, "tolist") else given)
+    if ids.shape == (0,):
+        raise ValueError(f"{what} is empty; it needs at least one token.")
+    if ids.ndim != 1 or ids.dtype.kind not in "iu":
+        raise TypeError(f"{what} must be a list of token ids, not {given!r:.60}.")
+    if len(outside := ids[(ids < 0) | (ids >= vocabulary)]):
+        raise ValueError(f"{what} holds id {outside[0]}, but the model has {vocabulary} tokens.")
+    return list(ids.tolist())

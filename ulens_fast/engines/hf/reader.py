@@ -1,0 +1,104 @@
+"""What every way of decoding shares: the tap on the readout block, the kernel and the rule."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ...models.anatomy import Anatomy, state_of
+from ...models.fingerprint import fingerprint, revision
+from ...ops import Readout, fused_readout
+from ...trace import Rule
+
+
+class _Slot:
+    def __init__(self) -> None:
+        self.listening = False
+        self.state: torch.Tensor | None = None
+
+
+class _PerThread(threading.local):
+    # The slot is a plain object because compiled code loses assignments to a thread-local.
+    def __init__(self) -> None:
+        self.slot = _Slot()
+
+
+class Tap:
+    """Hands the readout block's output to the thread that ran it, if that thread is listening.
+
+    `forward` is traced into compiled models, where the assignment becomes an output of the graph.
+    """
+
+    def __init__(self) -> None:
+        self._thread = _PerThread()
+
+    @property
+    def slot(self) -> _Slot:
+        return self._thread.slot
+
+    def forward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        output = original(*args, **kwargs)
+        if self.slot.listening:
+            # Continuous batching packs requests into one row and says where each one ends.
+            ends = kwargs.get("logits_indices")
+            state = state_of(output)
+            # Copied, so that a long prompt's states are freed and later blocks cannot change it.
+            self.slot.state = state[:, -1].clone() if ends is None else state[0, ends]
+        return output
+
+    def take(self) -> torch.Tensor:
+        """The states [B, D] that produced the latest logits."""
+        state, self.slot.state = self.slot.state, None
+        if state is None:
+            raise RuntimeError(
+                "The readout block did not run in this step. If it was replaced, or the lens was "
+                "detached during generation, attach again."
+            )
+        return state
+
+
+class Reader:
+    """One model, read through one rule."""
+
+    def __init__(
+        self, anatomy: Anatomy, rule: Rule, backend: str, deepconf: bool, own_space: bool
+    ) -> None:
+        self.anatomy, self.rule, self.backend, self.deepconf = anatomy, rule, backend, deepconf
+        self.block = anatomy.blocks[rule.space.block]
+        self.tap = Tap()
+        self._bases: dict[torch.device, torch.Tensor] = {}
+        # A space that the caller chose is theirs to keep in step with the weights.
+        self.own_space = own_space
+        self._weights = None if own_space else fingerprint(anatomy)
+        self._revision = None if own_space else revision(anatomy.model)
+
+    def read(
+        self, logits: torch.Tensor, states: torch.Tensor, out: Readout | None = None
+    ) -> Readout:
+        """The kernel on logits [B, V] and states [B, D], on the device of the logits."""
+        device = logits.device
+        if states.device != device:
+            states = states.to(device)
+        if logits.dtype is torch.float64 or states.dtype is torch.float64:
+            logits, states = logits.float(), states.float()
+        return fused_readout(logits, states, self.basis_on(device), backend=self.backend, out=out)
+
+    def basis_on(self, device: torch.device) -> torch.Tensor:
+        if device not in self._bases:
+            self._bases[device] = self.rule.space.basis.to(device)
+        return self._bases[device]
+
+    def require_fitted_weights(self) -> None:
+        """Raises if the space was fitted by `attach` for weights that are no longer in use."""
+        if self.own_space or (now := revision(self.anatomy.model)) == self._revision:
+            return
+        if fingerprint(self.anatomy) != self._weights:
+            raise RuntimeError(
+                "The model's weights or active adapters have changed since attach() chose its "
+                "space. Detach and attach again to get a space for them, or attach with "
+                "space=lens.space to keep this one."
+            )
+        self._revision = now

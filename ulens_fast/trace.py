@@ -1,0 +1,281 @@
+"""`Trace`, and the rule that turns an answer's steps into its score."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from .models.marker import Marker
+from .models.tokenizer import TokenTexts
+from .ops import result as column
+from .ops.reference import strengths
+from .spaces.space import Space
+
+Floats = NDArray[np.float32]
+
+FINISH_REASONS = ("stop", "length", "aborted", "unknown")
+FORMAT = "ulens_fast.trace"
+FORMAT_VERSION = 1
+
+# An opening tag and white space never take more tokens than this.
+_LONGEST_EMPTY_THINKING = 256
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Trace:
+    """The readings of one answer. Step i is the forward pass that produced token i."""
+
+    token_ids: NDArray[np.int64]  # [T]
+    entropy: Floats  # [T], in nats
+    logprob: Floats  # [T], of the chosen token under the raw logits
+    cone: Floats  # [T]
+    alignment: Floats  # [T, K]
+    self_certainty: Floats  # [T], sum of log p / V + log V
+    top_logprob: Floats | None  # [T], mean of the top 20, if it was asked for
+    names: tuple[str, ...]
+    thinking_steps: int  # up to and including the marker; 0 if the answer has no thinking
+    readout_cone: float
+    readout_alignment: Floats  # [K]
+    finish_reason: str
+    space_id: str
+    _texts: Callable[[], list[str]] | None = field(default=None)
+
+    @property
+    def readout_at(self) -> str:
+        """Which state the score reads: "think_end" or "prompt_end"."""
+        return "think_end" if self.thinking_steps else "prompt_end"
+
+    @property
+    def mean_entropy(self) -> float:
+        """Over the thinking, or over every step if there is none."""
+        return _mean(self.entropy[: self.thinking_steps or None])
+
+    @property
+    def score(self) -> float:
+        """Higher means more likely wrong. It ranks answers; it is not a probability."""
+        return self.readout_cone * self.mean_entropy
+
+    @property
+    def readout_shares(self) -> dict[str, float]:
+        return dict(zip(self.names, shares_of(self.readout_alignment).tolist(), strict=True))
+
+    @property
+    def dominant(self) -> str | None:
+        """The leading kind. None at "prompt_end", where shares mostly reflect the chat template."""
+        if not self.thinking_steps or math.isnan(self.readout_cone):
+            return None
+        return self.names[int(self.readout_alignment.argmax())]
+
+    @cached_property
+    def shares(self) -> Floats:
+        """[T, K], of the state that produced each token."""
+        return shares_of(self.alignment)
+
+    @property
+    def token_shares(self) -> Floats:
+        """[T, K], of the state that has read each token. The last row is NaN."""
+        return np.concatenate([self.shares[1:], np.full_like(self.shares[:1], np.nan)])
+
+    @cached_property
+    def tokens(self) -> list[str] | None:
+        """Each token's text, or None without a tokenizer. The pieces join up to the answer."""
+        return None if self._texts is None else self._texts()
+
+    @property
+    def baselines(self) -> dict[str, float]:
+        """Rival single-pass scores over the whole answer. Higher means more likely wrong."""
+        values = {
+            "length": float(len(self)),
+            "thinking_length": float(self.thinking_steps),
+            "msp": -math.exp(self.logprob[0]),
+            "predictive_entropy": _mean(self.entropy),
+            "max_entropy": float(self.entropy.max()),
+            "mean_nll": -_mean(self.logprob),
+            "self_certainty": _mean(self.self_certainty),
+        }
+        if self.top_logprob is not None:
+            values["deepconf"] = _mean(self.top_logprob)
+        return values
+
+    def __len__(self) -> int:
+        return len(self.token_ids)
+
+    def __repr__(self) -> str:
+        return (
+            f"Trace(score={self.score:.4g}, readout_at={self.readout_at!r}, "
+            f"dominant={self.dominant!r}, steps={len(self)}, finish_reason={self.finish_reason!r})"
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self).from_dict, (self.to_dict(),)  # so that no tokenizer is copied along
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values that make strict JSON. NaN becomes None, and -inf the text "-inf"."""
+        summary = ("score", "mean_entropy", "readout_at", "readout_shares", "dominant", "baselines")
+        names = (*summary, *_STORED, "tokens")
+        plain = {name: _plain(getattr(self, name)) for name in names}
+        return {"format": FORMAT, "version": FORMAT_VERSION, **plain}
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> Trace:
+        if not isinstance(data, Mapping) or data.get("format") != FORMAT:
+            raise ValueError(f'This is not a saved trace: its "format" is not {FORMAT!r}.')
+        if data.get("version") != FORMAT_VERSION:
+            raise ValueError(
+                f"The trace has format version {data.get('version')!r}, and this release reads "
+                f"version {FORMAT_VERSION}; upgrade ulens_fast."
+            )
+        try:
+            return _read_trace(data)
+        except KeyError as error:
+            raise ValueError(f"The saved trace is damaged: it has no {error}.") from None
+        except (TypeError, ValueError, OverflowError) as error:
+            raise ValueError(f"The saved trace is damaged: {error}.") from None
+
+
+_STORED = tuple(entry.name for entry in fields(Trace) if not entry.name.startswith("_"))
+
+
+def shares_of(alignment: Floats) -> Floats:
+    """Each direction's share for alignments [..., K]."""
+    parts = strengths(torch.from_numpy(alignment.copy()))
+    return (parts / parts.sum(-1, keepdim=True)).numpy()
+
+
+@dataclass(frozen=True)
+class Steps:
+    """What an engine read for one answer of T tokens.
+
+    `readouts` has a row of `Readout.values` for each step, and may have one more: the step that
+    read the last token. `Rule.needs_last_token_read` says when the score depends on that.
+    """
+
+    token_ids: Sequence[int]
+    readouts: Floats  # [T or T + 1, 6 + K]
+    token_logits: Floats  # [T]
+    top_logits: Floats | None = None  # [T]
+
+
+@dataclass(frozen=True)
+class Rule:
+    """The scoring rule for one space and marker. Every engine makes its traces here."""
+
+    space: Space
+    marker: Marker | None
+    tokenizer: Any = None
+
+    def thinking_steps(self, token_ids: Sequence[int]) -> int:
+        """The steps up to the end of the first marker; 0 without one, or with nothing before it."""
+        if self.marker is None or len(token_ids) < len(self.marker.ids):
+            return 0
+        windows = np.lib.stride_tricks.sliding_window_view(token_ids, len(self.marker.ids))
+        starts = np.flatnonzero((windows == self.marker.ids).all(1))
+        if not len(starts) or self._is_empty(token_ids[: starts[0]], self.marker):
+            return 0
+        return int(starts[0]) + len(self.marker.ids)
+
+    def needs_last_token_read(self, token_ids: Sequence[int]) -> bool:
+        return self.thinking_steps(token_ids) == len(token_ids)
+
+    def trace(self, steps: Steps, finish_reason: str) -> Trace:
+        """If the state that the score needs was not read, the score is NaN."""
+        ids = np.array(steps.token_ids, dtype=np.int64)
+        rows = steps.readouts[: len(ids)]
+        thinking = self.thinking_steps(steps.token_ids)
+        # Step `thinking` is the one that has read the marker, or step 0.
+        was_read = thinking < len(steps.readouts)
+        readout = steps.readouts[thinking] if was_read else np.full_like(rows[0], np.nan)
+        logsumexp, count = rows[:, column.LOGSUMEXP], rows[:, column.LOGIT_COUNT]
+        with np.errstate(all="ignore"):  # a row of NaN or of -inf gives NaN, as it should
+            return Trace(
+                token_ids=ids,
+                entropy=rows[:, column.ENTROPY].copy(),
+                logprob=np.minimum(steps.token_logits - logsumexp, 0),
+                cone=rows[:, column.CONE].copy(),
+                alignment=rows[:, column.ALIGNMENT :].copy(),
+                self_certainty=rows[:, column.LOGIT_SUM] / count - logsumexp + np.log(count),
+                top_logprob=None if steps.top_logits is None else steps.top_logits - logsumexp,
+                names=self.space.names,
+                thinking_steps=thinking,
+                readout_cone=float(readout[column.CONE]),
+                readout_alignment=readout[column.ALIGNMENT :].copy(),
+                finish_reason=finish_reason,
+                space_id=self.space.id,
+                _texts=None if self.tokenizer is None else partial(_texts, self.tokenizer, ids),
+            )
+
+    def _is_empty(self, thinking: Sequence[int], marker: Marker) -> bool:
+        if self.tokenizer is None or len(thinking) > _LONGEST_EMPTY_THINKING:
+            return not len(thinking)
+        text = "".join(self.tokenizer.decode(list(thinking), skip_special_tokens=False).split())
+        for tag in marker.framing:
+            text = text.replace("".join(tag.split()), "", 1)
+        return not text
+
+
+def _mean(values: Floats) -> float:
+    return float(values.mean(dtype=np.float64))
+
+
+def _texts(tokenizer: Any, ids: NDArray[np.int64]) -> list[str]:
+    return TokenTexts(tokenizer).all(ids.tolist())
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        if np.isfinite(value).all():
+            return value.tolist()
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_plain(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        return None if math.isnan(value) else str(value)
+    return value
+
+
+def _read_trace(data: Mapping[str, Any]) -> Trace:
+    def floats(name: str, *shape: int) -> Floats:
+        values = np.array(data[name], dtype=np.float32)
+        if values.shape != shape:
+            raise ValueError(f"{name} has shape {values.shape}, not {shape}")
+        return values
+
+    def texts(name: str, size: int) -> list[str]:
+        values = data[name]
+        if not isinstance(values, list) or [type(value) for value in values] != [str] * size:
+            raise ValueError(f"{name} is not a list of {size} strings")
+        return list(values)
+
+    ids = np.array(data["token_ids"])
+    if ids.ndim != 1 or ids.dtype.kind != "i":
+        raise ValueError("token_ids is not a list of integers")
+    steps, directions, thinking = len(ids), len(data["names"]), data["thinking_steps"]
+    if not isinstance(thinking, int) or not 0 <= thinking <= steps:
+        raise ValueError(f"thinking_steps is {thinking!r} for {steps} steps")
+    if data["finish_reason"] not in FINISH_REASONS:
+        raise ValueError(f"finish_reason is {data['finish_reason']!r}")
+    return Trace(
+        token_ids=ids.astype(np.int64),
+        entropy=floats("entropy", steps),
+        logprob=floats("logprob", steps),
+        cone=floats("cone", steps),
+        alignment=floats("alignment", steps, directions),
+        self_certainty=floats("self_certainty", steps),
+        top_logprob=None if data["top_logprob"] is None else floats("top_logprob", steps),
+        names=tuple(texts("names", directions)),
+        thinking_steps=thinking,
+        readout_cone=float(floats("readout_cone")),
+        readout_alignment=floats("readout_alignment", directions),
+        finish_reason=data["finish_reason"],
+        space_id=str(data["space_id"]),
+        _texts=None if data["tokens"] is None else texts("tokens", steps).copy,
+    )
