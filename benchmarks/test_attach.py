@@ -1,0 +1,84 @@
+"""What `attach` costs: in time for each step, against today's way, and to start."""
+
+from statistics import median
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from ulens_fast import Space, attach
+from ulens_fast.spaces.cache import cache_directory
+from ulens_fast.spaces.fit import Recipe
+
+from . import formulas, models
+from .memory import peak_growth
+
+
+@pytest.mark.parametrize("batch", [1, 16])
+def test_time_added_to_a_step(race, report, batch):
+    steps, plain = 128, models.random_model(49_152)
+    attached = models.sharing_weights(plain)
+    lens = models.attach_random(attached)
+    with_lens, without = (models.generator(model, batch, steps) for model in (attached, plain))
+    assert torch.equal(with_lens(), without())
+    assert len(lens.last[0]) == steps
+
+    real, _ = models.pretrained()
+    few, more = models.generator(real, batch, 1), models.generator(real, batch, 5)
+    seconds = race(with_lens, {"few": few, "more": more, "plain": without}, rounds=40, warm=False)
+    added = np.median(np.subtract(seconds["ours"], seconds["plain"])) / steps
+    step = np.median(np.subtract(seconds["more"], seconds["few"])) / 4
+    report("microseconds added", added * 1e6)
+    report("milliseconds in a step of SmolLM2-135M", step * 1e3)
+    report("percent of that step", 100 * added / step, at_most=0.5)
+
+
+def test_against_keeping_logits_and_hidden_states(race, report):
+    batch, steps = 8, 128
+    plain, tokenizer = models.pretrained()
+    attached = models.sharing_weights(plain)
+    lens = attach(attached, tokenizer)
+    keep = {"return_dict_in_generate": True, "output_logits": True, "output_hidden_states": True}
+    scores = []
+
+    def today():
+        output, space = models.generator(plain, batch, steps, **keep)(), lens.space
+        readings = [
+            formulas.eager(logits, states[space.block + 1][:, -1], space.basis)
+            for logits, states in zip(output.logits, output.hidden_states, strict=True)
+        ]
+        scores[:] = readings[0][1] * torch.stack([entropy for entropy, _ in readings]).mean(0)
+
+    ways = {"plain": models.generator(plain, batch, steps), "today": today}
+    ours = models.generator(attached, batch, steps)
+    peaks = {name: peak_growth(way) for name, way in {**ways, "ours": ours}.items()}
+    assert [trace.score for trace in lens.last] == pytest.approx(scores, rel=1e-3)
+    seconds = race(ours, ways, rounds=3, warm=False)
+    for name, times in seconds.items():
+        report(f"{name}, seconds", median(times))
+        report(f"{name}, peak MB", peaks[name] / 1e6)
+
+
+def test_a_warm_attach_to_a_27b_model(benchmark, report):
+    # The weights are allocated but never written, so they need address space and no memory.
+    model = models.random_model(248_320, models.SHAPE_27B, "meta", torch.bfloat16).to_empty(
+        device="cpu"
+    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(models.SMOL)
+    recipe = Recipe.of(model, tokenizer)
+    cached = Space(torch.eye(5120, 4), recipe.words.names, recipe.block, recipe.provenance())
+    cached.save(cache_directory() / f"{recipe.key}.safetensors")
+
+    def warm_attach():
+        with attach(model, tokenizer) as lens:
+            assert lens.space.id == cached.id
+
+    benchmark.pedantic(warm_attach, rounds=5)
+    report("seconds", benchmark.stats.stats.max, at_most=1)
+
+
+def test_a_first_attach_that_also_loads_the_tokenizer(benchmark, report):
+    model = transformers.AutoModelForCausalLM.from_pretrained(models.SMOL)
+    benchmark.pedantic(lambda: attach(model).detach(), rounds=3)
+    report("seconds", benchmark.stats.stats.max, at_most=1)
