@@ -5,6 +5,7 @@ import torch
 import transformers as tf
 
 from ulens_fast import attach
+from ulens_fast.ops import backends, reference
 
 from . import oracle, tiny
 
@@ -92,6 +93,18 @@ def test_the_manager_with_streaming_and_cancelling(model, lens):
     assert not watcher._requests
     assert output.request_id == "kept"
     assert_right(output, model)
+
+
+def test_a_step_keeps_no_scratch_memory_in_the_engines_pool(model, monkeypatch):
+    def needs_scratch(logits, hidden, basis, out):
+        kept.append(out.scratch is not None)
+        reference.readout(logits, hidden, basis, out)
+
+    kept = []
+    monkeypatch.setitem(backends.KERNELS, "torch", needs_scratch)
+    with attach(model, space=tiny.space(), think_end=None, backend="torch"):
+        model.generate_batch(PROMPTS[:1], **generation(), **engine())
+    assert set(kept) == {False}
 
 
 def test_a_compiled_step(model, lens):

@@ -15,7 +15,7 @@ def test_stages_are_independent_and_results_are_written_as_they_come(tmp_path, m
     check = Check(tmp_path / "results.json", tmp_path, rehearse=False)
     monkeypatch.setattr(check, "command", lambda stage: [sys.executable, "-c", scripts[stage]])
     monkeypatch.setattr("shutil.which", lambda *_, **__: None)
-    run_waves(check, [(["crashes", "hangs", "sanitizer"], 1), (["looks"], 19)], seconds=100)
+    run_waves(check, [(["crashes", "hangs", "sanitizer"], 1), (["looks"], 11)], seconds=100)
 
     stages = json.loads(check.output.read_text())["stages"]
     assert {name: stage["status"] for name, stage in stages.items()} == {

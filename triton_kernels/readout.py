@@ -140,7 +140,7 @@ def _merge_state(
     alignment = tl.where(squares > 0, dots / tl.sqrt(squares), 0.0) + poison
     length_squared = tl.sum(alignment * alignment, 0)
     scale = tl.where(length_squared == 0, 0.0, tl.sqrt(directions.to(tl.float64) / length_squared))
-    softplus = tl.log(1.0 + tl.exp(scale * alignment))
+    softplus = tl.log(1.0 + tl.exp((scale * alignment).to(tl.float32)))
     tl.store(out + 5, tl.sqrt(tl.sum(tl.where(used, softplus * softplus, 0.0), 0)))
     tl.store(out + 6 + k, alignment, mask=used)
 

@@ -19,6 +19,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 TOTAL_SECONDS = 470
+GRACE_SECONDS = 3
 # Stages of a wave run together, so each timing has a wave to itself. The number is its share of
 # the time; what a wave leaves over goes to those after it.
 WAVES = [
@@ -65,11 +66,15 @@ class Check:
             errors="replace",
             start_new_session=True,
         )
-        timer = threading.Timer(
-            deadline - time.monotonic(), os.killpg, (process.pid, signal.SIGKILL)
-        )
-        timer.daemon = True
-        timer.start()
+        # Interrupted first, so that pytest prints the failures that it has so far.
+        interrupt_at = deadline - GRACE_SECONDS
+        timers = [
+            threading.Timer(when - time.monotonic(), os.killpg, (process.pid, how))
+            for when, how in ((interrupt_at, signal.SIGINT), (deadline, signal.SIGKILL))
+        ]
+        for timer in timers:
+            timer.daemon = True
+            timer.start()
         log = []
         with process:
             for line in process.stdout:
@@ -77,8 +82,9 @@ class Check:
                     self.record(stage, figure=json.loads(line.removeprefix(RESULT_PREFIX)))
                 else:
                     log.append(line.rstrip().replace(str(self.work), ".")[:300])
-        timer.cancel()
-        late = time.monotonic() >= deadline
+        for timer in timers:
+            timer.cancel()
+        late = time.monotonic() >= interrupt_at
         return "passed" if process.returncode == 0 else "timed out" if late else "failed", log
 
     def run(self, stage, deadline):
@@ -104,7 +110,7 @@ class Check:
         )
 
     def command(self, stage):
-        pytest = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--disable-warnings"]
+        pytest = [sys.executable, "-m", "pytest", "-v", "--tb=short", "--disable-warnings"]
         if stage == "kernel-tests":
             chosen = ["-k", "interpreted and known"] if self.rehearse else ["-m", "gpu"]
             return [*pytest, "tests/test_readout.py", *chosen]
@@ -136,7 +142,7 @@ class Check:
         options = ["--no-index", "--no-deps", "--no-build-isolation", "--target", self.work]
         install = [sys.executable, "-m", "pip", "install", *options, source]
         status, log = self.execute("build", install, deadline)
-        if status == "failed":  # Triton can still be checked
+        if status != "passed":  # Triton can still be checked
             self.execute("build", install, deadline + 30, CMAKE_ARGS="-DULENS_CUDA=OFF")
         return status, log
 

@@ -137,7 +137,7 @@ def kernel_speed(device):
 
 
 def generate_speed(device):
-    from transformers import CompileConfig
+    from transformers import CompileConfig, StaticCache
 
     real = device.type == "cuda"
     shape, steps = (models.SHAPE_7B, 64) if real else (models.SHAPE_TINY, 3)
@@ -146,12 +146,20 @@ def generate_speed(device):
     lens = models.attach_random(attached)
     compiling = CompileConfig() if real else CompileConfig(backend="eager", mode=None)
     compiling._compile_all_devices = True
-    modes = {"eager": {}, "graphs": {"cache_implementation": "static", "compile_config": compiling}}
-    for mode, settings in modes.items():
-        runs = [models.generator(model, 1, steps, **settings) for model in (plain, attached)]
+
+    def with_graphs(model):
+        # One cache for all runs: at new addresses, the graphs would be recorded again.
+        cache = StaticCache(model.config, max_cache_len=16 + steps)
+        generate = models.generator(model, 1, steps, past_key_values=cache, compile_config=compiling)
+        return lambda: (cache.reset(), generate())[1]
+
+    modes = {"eager": lambda model: models.generator(model, 1, steps), "graphs": with_graphs}
+    for mode, make in modes.items():
+        runs = [make(plain), make(attached)]
         same_tokens = torch.equal(runs[0](), runs[1]())
         assert len(lens.last[0]) == steps
-        pairs = [[seconds_of(run, device) for run in runs] for _ in range(6 if real else 2)][1:]
+        orders = [1, -1] * (4 if real else 1) + [1]
+        pairs = [[seconds_of(run, device) for run in runs[::order]][::order] for order in orders][1:]
         emit(
             mode=mode,
             backend=lens.backend,

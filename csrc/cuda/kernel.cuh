@@ -12,6 +12,7 @@
 namespace ulens::cuda {
 
 constexpr int kMostWarpsPerBlock = 4;
+constexpr int kBlocksPerMultiprocessor = 5;  // 96 registers a thread; at 6, sm_100 spills
 constexpr int kStatePerLane = 8;
 constexpr int kStatePerTile = kWarp * kStatePerLane;
 constexpr unsigned kAllLanes = 0xffffffffu;
@@ -82,6 +83,13 @@ __device__ __forceinline__ float fast_exp2(float t) {
 #endif
 }
 
+// Makes the compiler unpack 16-bit logits again for the next pass. Keeping them as floats would
+// take twice the registers, and so leave fewer warps to hide the loads' latency.
+__device__ __forceinline__ void forget_unpacked(LaneWords& words) {
+#pragma unroll
+  for (unsigned& word : words) asm volatile("" : "+r"(word));
+}
+
 template <class F>
 __device__ __forceinline__ void reduce_logits(const char* row, int64_t width, int tile, int tiles,
                                               int lane, double* partials) {
@@ -93,6 +101,7 @@ __device__ __forceinline__ void reduce_logits(const char* row, int64_t width, in
   for (int i = 0; i < F::kPerLane; ++i) max = fmaxf(max, F::at(words, i)), sum += F::at(words, i);
   if (!(fabsf(sum) < INFINITY)) {  // some logit is masked or invalid
     sum = count = 0;
+    forget_unpacked(words);
 #pragma unroll
     for (int i = 0; i < F::kPerLane; ++i) {
       const float x = F::at(words, i);
@@ -100,6 +109,7 @@ __device__ __forceinline__ void reduce_logits(const char* row, int64_t width, in
     }
   }
   max = warp_max(max);
+  forget_unpacked(words);
 
   float mass = 0, weighted = 0;
 #pragma unroll
@@ -169,50 +179,73 @@ __device__ __forceinline__ void project_state(const ReadoutArgs& args, int64_t r
   if (lane == 0) partials[tile] = squares;
 }
 
-// Partials are read with __ldcg, from L2: other multiprocessors wrote them.
-__device__ __forceinline__ void merge_logits(const double* partials, int tiles, int lane,
-                                             float* out) {
+// The merge is on a small batch's critical path, so all of its loads are issued before any is
+// used, and they take one round trip. They go through __ldcg, to L2: other multiprocessors wrote
+// what they read.
+constexpr int kMergedPerLane = 4;
+
+// One lane's share of a row's logit sums.
+struct LogitSums {
   float max = -INFINITY, mass = 0, weighted = 0, sum = 0, count = 0;
-  const auto rescale = [&](float higher) {
+
+  __device__ __forceinline__ void raise_max(float higher) {
     const float t = exponent(max, higher), scale = fast_exp2(t);
     weighted = (weighted + t * mass) * scale, mass *= scale, max = higher;
-  };
-#pragma unroll 4
-  for (int tile = lane; tile < tiles; tile += kWarp) {
-    float part[kPartials];
-#pragma unroll
-    for (int i = 0; i < kPartials; ++i) {
-      part[i] = static_cast<float>(__ldcg(partials + int64_t{i} * tiles + tile));
-    }
-    rescale(fmaxf(max, part[kMax]));
-    const float t = exponent(part[kMax], max), scale = fast_exp2(t);
-    mass += part[kMass] * scale, weighted += (part[kWeighted] + t * part[kMass]) * scale;
-    sum += part[kSum], count += part[kCount];
   }
-  rescale(warp_max(max));
-  mass = warp_sum(mass), weighted = warp_sum(weighted), sum = warp_sum(sum),
-  count = warp_sum(count);
+
+  // Takes in tiles `first`, `first` + kWarp, and so on.
+  __device__ __forceinline__ void add(const double* partials, int tiles, int first) {
+    double parts[kMergedPerLane][kPartials];
+#pragma unroll
+    for (int j = 0; j < kMergedPerLane; ++j) {
+      const int tile = first + j * kWarp;
+#pragma unroll
+      for (int i = 0; i < kPartials; ++i) {
+        const double absent = i == kMax ? -INFINITY : 0;
+        parts[j][i] = tile < tiles ? __ldcg(partials + i * tiles + tile) : absent;
+      }
+    }
+#pragma unroll
+    for (const auto& part : parts) {
+      const float its_max = part[kMax], its_mass = part[kMass], its_weighted = part[kWeighted];
+      raise_max(fmaxf(max, its_max));
+      const float t = exponent(its_max, max), scale = fast_exp2(t);
+      mass += its_mass * scale, weighted += (its_weighted + t * its_mass) * scale;
+      sum += static_cast<float>(part[kSum]), count += static_cast<float>(part[kCount]);
+    }
+  }
+};
+
+// This lane's tile of state sums `first` to `first` + kCount - 1, where there is one.
+template <int kCount>
+__device__ __forceinline__ void load_state_sums(const double* partials, int tiles, int tile,
+                                                int first, int directions, double (&sums)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    const bool present = tile < tiles && first + i <= directions;
+    sums[i] = present ? __ldcg(partials + (first + i) * tiles + tile) : 0;
+  }
+}
+
+__device__ __forceinline__ void write_logit_readings(LogitSums sums, int lane, float* out) {
+  sums.raise_max(warp_max(sums.max));
+  const float mass = warp_sum(sums.mass), weighted = warp_sum(sums.weighted);
+  const float sum = warp_sum(sums.sum), count = warp_sum(sums.count);
   if (lane != 0) return;
   const bool valid = count == count;
   // With every logit masked there is no distribution, and 0 / 0 makes the entropy NaN.
   out[kEntropy] = valid ? logf(mass) - kLn2 * weighted / mass : NAN;
-  out[kLogSumExp] = valid ? max + logf(mass) : NAN;
-  out[kLogitMax] = valid ? max : NAN;
+  out[kLogSumExp] = valid ? sums.max + logf(mass) : NAN;
+  out[kLogitMax] = valid ? sums.max : NAN;
   out[kLogitSum] = valid ? sum : NAN;
   out[kLogitCount] = count;
 }
 
-// Lane k takes direction k.
-__device__ __forceinline__ void merge_state(const double* partials, int tiles, int directions,
-                                            int lane, float* out) {
+// Lane k holds the dot product of direction k.
+__device__ __forceinline__ void write_state_readings(double squares, double dot, int directions,
+                                                     int lane, float* out) {
   static_assert(kMaxDirections <= kWarp);
   const bool used = lane < directions;
-  double squares = 0, dot = 0;
-#pragma unroll 10
-  for (int tile = 0; tile < tiles; ++tile) {
-    squares += __ldcg(partials + tile);
-    if (used) dot += __ldcg(partials + int64_t{1 + lane} * tiles + tile);
-  }
   const double alignment = squares == 0 ? 0 : squares < INFINITY ? dot * rsqrt(squares) : NAN;
   const double length_squared = warp_sum(used ? alignment * alignment : 0);
   const double unit = length_squared == 0 ? 0 : alignment * rsqrt(length_squared);
@@ -222,8 +255,52 @@ __device__ __forceinline__ void merge_state(const double* partials, int tiles, i
   if (lane == 0) out[kCone] = cone;
 }
 
+__device__ __forceinline__ void merge(const double* of_logits, const double* of_state,
+                                      const Tiling& tiling, int directions, int lane, float* out) {
+  constexpr int kAtOnce = 5;  // |h|^2 and the usual four directions
+  double state[kAtOnce];
+  load_state_sums(of_state, tiling.state_tiles, lane, 0, directions, state);
+  LogitSums logits;
+#pragma unroll 1
+  for (int first = 0; first < tiling.logit_tiles; first += kMergedPerLane * kWarp) {
+    logits.add(of_logits, tiling.logit_tiles, first + lane);
+  }
+  write_logit_readings(logits, lane, out);
+
+  double squares = 0, dot = 0;
+  for (int first = 0; first <= directions; first += kAtOnce) {
+    for (int tile = 0; tile < tiling.state_tiles; tile += kWarp) {
+      if (first + tile > 0) {
+        load_state_sums(of_state, tiling.state_tiles, tile + lane, first, directions, state);
+      }
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        const double total = warp_sum(state[i]);
+        if (first + i == 0) squares += total;
+        if (first + i == 1 + lane) dot += total;
+      }
+    }
+  }
+  write_state_readings(squares, dot, directions, lane, out);
+}
+
+// atomicInc, with release and acquire order at device scope. __threadfence on both sides would
+// do the same at the price of two sequentially consistent fences.
+__device__ __forceinline__ unsigned draw_ticket(unsigned* counter, unsigned last) {
+#ifdef __CUDA_ARCH__
+  unsigned ticket;
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+               : "=r"(ticket)
+               : "l"(__cvta_generic_to_global(counter)), "r"(last)
+               : "memory");
+  return ticket;
+#else
+  return atomicInc(counter, last);
+#endif
+}
+
 template <DType kLogits>
-__global__ void __launch_bounds__(kMostWarpsPerBlock* kWarp, 4)
+__global__ void __launch_bounds__(kMostWarpsPerBlock* kWarp, kBlocksPerMultiprocessor)
     readout_kernel(const ReadoutArgs args, const Tiling tiling, const Scratch scratch) {
   using F = Format<kLogits>;
   const int lane = threadIdx.x % kWarp;
@@ -245,24 +322,18 @@ __global__ void __launch_bounds__(kMostWarpsPerBlock* kWarp, 4)
   }
 
   // The last-block pattern of CUDA's threadFenceReduction sample, with warps for blocks.
-  //  - Lane 0 wrote all of this warp's partials. Its first fence makes them visible to the whole
-  //    device before its ticket is, so whoever draws the last ticket follows every write.
-  //  - Its second fence orders the merge's reads after that draw, and __syncwarp extends the
+  //  - Lane 0 wrote all of this warp's partials. Drawing the ticket releases them to the whole
+  //    device, so whoever draws the last ticket follows every write of the row.
+  //  - The draw also acquires, which orders the merge's reads after it. __syncwarp extends that
   //    order to the other lanes.
-  //  - atomicInc wraps to zero on the last ticket, ready for the next launch or graph replay.
+  //  - The counter wraps to zero on the last ticket, ready for the next launch or graph replay.
   // No warp waits for another, so the order in which blocks are scheduled does not matter.
-  int last = 0;
-  if (lane == 0) {
-    __threadfence();
-    last = atomicInc(scratch.tickets + row, tiles - 1) == tiles - 1;
-    if (last) __threadfence();
-  }
+  const unsigned ticket = lane == 0 ? draw_ticket(scratch.tickets + row, tiles - 1) : 0;
   __syncwarp();
-  if (!__shfl_sync(kAllLanes, last, 0)) return;
-
-  float* out = args.out + row * (kAlignment + args.directions);
-  merge_logits(of_logits, tiling.logit_tiles, lane, out);
-  merge_state(of_state, tiling.state_tiles, args.directions, lane, out);
+  if (__shfl_sync(kAllLanes, ticket, 0) == tiles - 1) {
+    float* out = args.out + row * (kAlignment + args.directions);
+    merge(of_logits, of_state, tiling, args.directions, lane, out);
+  }
 }
 
 using KernelFunction = void (*)(ReadoutArgs, Tiling, Scratch);

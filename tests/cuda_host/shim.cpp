@@ -96,7 +96,6 @@ T __ldg(const T* from) {
 }
 
 double __ldcg(const double* from) { return __ldg(from); }
-void __threadfence() {}
 
 unsigned atomicInc(unsigned* counter, unsigned limit) {
   const unsigned old = *counter;

@@ -120,7 +120,8 @@ def _sizes_that_fit(anatomy: Anatomy, block: int) -> tuple[int, int]:
     """How many sequences one backward pass takes, and how many prompts one graph holds."""
     device = next(anatomy.blocks[-1].parameters()).device
     if device.type == "cuda":
-        free, most = torch.cuda.mem_get_info(device)[0], _MOST_ON_ACCELERATOR
+        pooled = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        free, most = torch.cuda.mem_get_info(device)[0] + pooled, _MOST_ON_ACCELERATOR
     else:
         free, most = psutil.virtual_memory().available, _MOST_ON_CPU
     # A block keeps about 32 float32 vectors of the model's width for each token.

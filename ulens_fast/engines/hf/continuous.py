@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from ...ops import Readout
 from ...ops.reference import top_logit_mean
 from ...ops.result import ALIGNMENT
 from ...trace import Floats, Steps, Trace
@@ -46,7 +47,9 @@ class _ReadingModel:
         if "logits_to_keep" not in batch:
             logits = logits[batch["logits_indices"]]
         rows = self.buffer[: len(logits)]
-        rows[:, :_TOKEN_LOGIT] = self._reader.read(logits, self._reader.tap.take()).values
+        # Even uncaptured steps allocate from the graphs' pool, where nothing may be kept.
+        out = Readout(rows.new_empty(len(rows), rows.shape[1] - 2), owns_scratch=False)
+        rows[:, :_TOKEN_LOGIT] = self._reader.read(logits, self._reader.tap.take(), out).values
         if self._reader.deepconf:
             rows[:, _TOP_LOGITS] = top_logit_mean(logits)
         # Processors may write to float32 logits in place; other dtypes are copied for them.
