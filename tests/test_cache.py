@@ -44,6 +44,7 @@ def test_the_key_covers_everything_that_decides_the_basis(model):
         key(model),
         key(tiny.model(seed=1)),
         key(tiny.model(rope_parameters={"rope_type": "default", "rope_theta": 5.0})),
+        key(tiny.model(hidden_act="gelu")),
         key(model, Shifted()),
         key(model, block=1),
         key(model, exact=True),
@@ -65,6 +66,15 @@ def test_a_slight_change_to_any_one_tensor_changes_the_key():
         weight.data *= 1 + 1e-6
         keys.add(key(model))
     assert len(keys) == len(list(model.parameters())) + 1
+
+
+def test_a_change_to_any_one_expert_changes_the_key():
+    model = tiny.model("mixtral", num_local_experts=40)
+    keys = {key(model)}
+    for expert in model.model.layers[3].mlp.experts.down_proj.data:
+        expert *= 1.001
+        keys.add(key(model))
+    assert len(keys) == 41
 
 
 def test_the_words_rows_are_covered_in_full():

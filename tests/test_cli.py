@@ -164,6 +164,8 @@ def test_score_refuses_a_template_that_strips_the_reasoning(score, answer):
         ("{", "not valid JSON"),
         ([1], "must be an object"),
         ({"prompt": "a"}, '"prompt" and "response"'),
+        ({"prompt": "user: Why?<eos>\nassistant: ", "response": "So."}, "add --raw"),
+        ({"messages": [CHAT[0], {"role": "assistant", "tool_calls": [{}]}]}, "drops tool calls"),
         ({"messages": CHAT[::-1]}, "last message"),
         ({"messages": CHAT, "finish_reason": "tired"}, "'tired'"),
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}, CHAT[1]]}, "only text"),

@@ -80,6 +80,13 @@ def test_a_stop_string(model, mode):
     assert [(len(t), t.finish_reason) for t in traces] == [(6, "stop"), (8, "length")]
 
 
+def test_beams_that_a_constraint_leaves_empty(model, lens):
+    settings = {"num_beams": 3, "num_return_sequences": 3, "max_new_tokens": 3}
+    model.generate(**ONE, **settings, prefix_allowed_tokens_fn=lambda *_: [tiny.EOS])
+    assert len(lens.last) == 3
+    assert lens.last[0].token_ids.tolist() == [tiny.EOS]
+
+
 def test_a_custom_criterion_and_a_time_limit_are_not_a_stop(model):
     def first_row_after_three(input_ids, scores):
         return torch.tensor([input_ids.shape[1] == 12, False])

@@ -6,6 +6,7 @@ import warnings
 import pytest
 import torch
 import transformers as tf
+from accelerate import dispatch_model
 
 from ulens_fast import attach, fused_readout
 from ulens_fast.ops import resolve_backend
@@ -162,8 +163,6 @@ def test_fit(model):
 
 def test_a_head_on_another_device(model, tmp_path):
     model.save_pretrained(tmp_path)
-    from accelerate import dispatch_model
-
     split = dispatch_model(
         tf.AutoModelForCausalLM.from_pretrained(tmp_path),
         {"model": 0, "lm_head": "cpu"},

@@ -185,6 +185,30 @@ def test_a_copy_is_its_own_unattached_model(model, lens, duplicate):
     oracle.assert_teacher_forced(second.last[0], other, lens.space, oracle.unpadded(ONE)[0])
 
 
+def test_a_data_parallel_replica_runs_its_own_weights(model, lens):
+    replica = model.model.layers[tiny.BLOCK]._replicate_for_data_parallel()
+    assert replica.forward.__self__ is replica
+
+
+def test_a_replaced_block_is_an_error(model, lens):
+    model.model.layers[tiny.BLOCK] = tiny.model().model.layers[tiny.BLOCK]
+    with pytest.raises(RuntimeError, match="attach again"):
+        model.generate(**ONE, max_new_tokens=1)
+    with pytest.raises(RuntimeError, match="attach again"):
+        lens.score([[1]], [[2]])
+
+
+def test_an_adapter_for_each_row_with_the_callers_space(model):
+    adapted, names = with_adapters(model), ["other", "default"]
+    with attach(adapted, tiny.tokenizer(), space=tiny.space()) as lens:
+        with pytest.raises(NotImplementedError, match="adapter_names"):
+            adapted.generate(**INPUTS, adapter_names=names, num_beams=2, max_new_tokens=3)
+        adapted.generate(**INPUTS, adapter_names=names, max_new_tokens=3)
+    for trace, prompt, name in zip(lens.last, oracle.unpadded(INPUTS), names, strict=True):
+        adapted.set_adapter(name)
+        oracle.assert_teacher_forced(trace, adapted, lens.space, prompt)
+
+
 def test_save_pretrained_writes_the_same_files(model, tmp_path):
     model.save_pretrained(tmp_path / "plain")
     with attach(model, tiny.tokenizer(), space=tiny.space()):
@@ -213,7 +237,7 @@ def test_a_fitted_space_is_not_used_with_another_adapter(model, small_default_fi
         adapted.set_adapter("default")
         with adapted.disable_adapter(), pytest.raises(RuntimeError, match="adapters have changed"):
             lens.score([[1]], [[2]])
-        with pytest.raises(RuntimeError, match="adapter_names"):
+        with pytest.raises(RuntimeError, match="adapters have changed"):
             adapted.generate(**ONE, max_new_tokens=1, adapter_names=["other"])
         adapted.generate(**ONE, max_new_tokens=1)
     adapted.set_adapter("other")
@@ -224,7 +248,7 @@ def test_a_fitted_space_is_not_used_with_another_adapter(model, small_default_fi
 def test_a_fitted_space_is_not_used_after_training_but_the_callers_own_is(model, small_default_fit):
     def train():
         model(ONE["input_ids"], labels=ONE["input_ids"]).loss.backward()
-        torch.optim.SGD(model.parameters(), lr=0.01).step()
+        torch.optim.AdamW(model.parameters(), fused=True).step()  # which bumps no version counter
 
     with attach(model, tiny.tokenizer()) as lens:
         model.load_state_dict(copy.deepcopy(model.state_dict()))  # the same values are no change

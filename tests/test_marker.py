@@ -96,6 +96,14 @@ def test_an_unknown_marker_is_an_error(given, message):
         found(tiny.tokenizer(), given)
 
 
+def test_without_a_tokenizer_a_few_near_certain_steps_are_no_thinking(model):
+    answer = tiny.ids("<think>\n\n</think>hello")
+    with attach(model, space=tiny.space(), think_end=tiny.MARKER) as lens:
+        assert lens.score([[1]], [answer])[0].readout_at == "think_end"
+        model.lm_head.weight.data *= 1000
+        assert lens.score([[1]], [answer])[0].readout_at == "prompt_end"
+
+
 def test_a_marker_of_several_tokens_is_read_after_its_last():
     model, tokenizer = tiny.model("gpt-oss"), tokenizer_with(*HARMONY)
     script = tokenizer.encode(f"{ANALYSIS}hm{FINAL}ok")

@@ -98,6 +98,9 @@ def test_prompt_learning_is_refused(model):
     config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
     with pytest.raises(UnsupportedModelError, match="prompt learning"):
         attach(peft.get_peft_model(model, config), tiny.tokenizer(), space=tiny.space())
+    attach(model, tiny.tokenizer(), space=tiny.space())
+    with pytest.raises(UnsupportedModelError, match="prompt learning"):
+        peft.get_peft_model(model, config).generate(**ONE, max_new_tokens=1)
 
 
 @pytest.mark.parametrize(
@@ -162,6 +165,7 @@ def test_a_backward_that_cannot_be_vectorized(model):
     [
         (lambda: torch.nn.Linear(2, 2), "not Linear"),
         (lambda: "openai-community/gpt2", "not str"),
+        (lambda: tiny.model("gemma3", use_bidirectional_attention=True), "both directions"),
         (lambda: tiny.model().model, "LlamaModel has no language-model head"),
         (
             lambda: tf.T5ForConditionalGeneration(

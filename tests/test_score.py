@@ -46,6 +46,34 @@ def test_finish_reasons_and_what_follows_eos(lens):
     ]
 
 
+def test_padding_that_only_the_tokenizer_knows(model, lens):
+    model.generation_config.pad_token_id = model.config.pad_token_id = None
+    with pytest.raises(ValueError, match="starts with padding"):
+        lens.score([[tiny.PAD, 1]], [[2]])
+    assert lens.score([[1]], [[2, 3, tiny.PAD, tiny.PAD]])[0].token_ids.tolist() == [2, 3]
+
+
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {"rope_type": "dynamic"},
+        {
+            "rope_type": "longrope",
+            "original_max_position_embeddings": 16,
+            "short_factor": [1.0] * 8,
+            "long_factor": [4.0] * 8,
+        },
+    ],
+    ids=["dynamic", "longrope"],
+)
+def test_a_long_answer_does_not_rescale_the_positions_of_a_short_one(rope):
+    rope = {"rope_theta": 1e4, "factor": 4.0, **rope}
+    model = tiny.model(rope_parameters=rope, max_position_embeddings=16)
+    with attach(model, space=tiny.space(), think_end=None) as lens:
+        _, short = lens.score([[1, 2, 3]] * 2, [[4] * 20, [4] * 8])
+    oracle.assert_teacher_forced(short, model, lens.space, [1, 2, 3])
+
+
 def test_dropout_is_off_while_scoring_and_last_is_left_alone():
     model = tiny.model("gpt2").train()
     with attach(model, space=tiny.space(), think_end=None) as lens:
@@ -66,6 +94,7 @@ def test_dropout_is_off_while_scoring_and_last_is_left_alone():
         (([[1], [272]], [[1], [1]]), "prompt of answer 1 holds id 272"),
         (([[1]], [[-100]]), "holds id -100"),
         (([[tiny.PAD, 1]], [[2]]), "starts with padding"),
+        (([[1, tiny.PAD]], [[2]]), "ends with padding"),
         (([[1]], [[2]], ["eos"]), "not 'eos'"),
         (([[1] * 60], [[2] * 6]), "65 positions; the limit is 64"),
     ],

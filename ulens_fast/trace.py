@@ -26,6 +26,8 @@ FORMAT_VERSION = 1
 
 # An opening tag and white space never take more tokens than this.
 _LONGEST_EMPTY_THINKING = 256
+# With no tokenizer to show its text, an empty thinking is known by being short and near-certain.
+_BLANK_STEPS, _BLANK_ENTROPY = 8, 0.25
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -189,6 +191,9 @@ class Rule:
         ids = np.array(steps.token_ids, dtype=np.int64)
         rows = steps.readouts[: len(ids)]
         thinking = self.thinking_steps(steps.token_ids)
+        unreadable = self.tokenizer is None and 0 < thinking <= _BLANK_STEPS
+        if unreadable and _mean(rows[:thinking, column.ENTROPY]) < _BLANK_ENTROPY:
+            thinking = 0
         # Step `thinking` is the one that has read the marker, or step 0.
         was_read = thinking < len(steps.readouts)
         readout = steps.readouts[thinking] if was_read else np.full_like(rows[0], np.nan)

@@ -150,7 +150,9 @@ def generate_speed(device):
     def with_graphs(model):
         # One cache for all runs: at new addresses, the graphs would be recorded again.
         cache = StaticCache(model.config, max_cache_len=16 + steps)
-        generate = models.generator(model, 1, steps, past_key_values=cache, compile_config=compiling)
+        generate = models.generator(
+            model, 1, steps, past_key_values=cache, compile_config=compiling
+        )
         return lambda: (cache.reset(), generate())[1]
 
     modes = {"eager": lambda model: models.generator(model, 1, steps), "graphs": with_graphs}
@@ -159,7 +161,9 @@ def generate_speed(device):
         same_tokens = torch.equal(runs[0](), runs[1]())
         assert len(lens.last[0]) == steps
         orders = [1, -1] * (4 if real else 1) + [1]
-        pairs = [[seconds_of(run, device) for run in runs[::order]][::order] for order in orders][1:]
+        pairs = [[seconds_of(run, device) for run in runs[::order]][::order] for order in orders][
+            1:
+        ]
         emit(
             mode=mode,
             backend=lens.backend,

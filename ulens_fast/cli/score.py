@@ -58,7 +58,7 @@ def run(arguments: argparse.Namespace) -> None:
     model, lens = load_with_lens(arguments, tokenizer, arguments.deepconf)
     anatomy = Anatomy.of(model)
     answers = [
-        check_answer(anatomy, t.prompt, t.response, t.finish_reason, f"line {t.line}")
+        check_answer(anatomy, tokenizer, t.prompt, t.response, t.finish_reason, f"line {t.line}")
         for t in transcripts
     ]
 

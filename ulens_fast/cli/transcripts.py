@@ -73,6 +73,7 @@ def _tokenize(
         if (raw or not tokenizer.chat_template) and not reasoning:
             return tokenizer.encode(prompt), _encode(response, tokenizer)
         messages = [{"role": "user", "content": prompt}]
+        _require_untemplated(prompt, tokenizer)
     else:
         raise ValueError(
             'it needs "prompt" and "response" as text, or "messages", or "prompt_ids" and '
@@ -99,6 +100,14 @@ def _tokenize(
         end = None if marker is None else tokenizer.decode(list(marker.ids))
         text = chat.generated_text(answer, end, finished)
     return _encode(chat.prompt, tokenizer), _encode(text, tokenizer)
+
+
+def _require_untemplated(prompt: str, tokenizer: Any) -> None:
+    if not tokenizer.chat_template:
+        return
+    asking = _Chat(tokenizer, [{"role": "user", "content": "?"}], {}).prompt
+    if prompt.rstrip().endswith(asking.rpartition("?")[2].strip() or "\0"):
+        raise ValueError("the prompt is already in the chat template; add --raw.")
 
 
 def _messages(given: Any) -> list[Message]:
@@ -147,6 +156,9 @@ class _Chat:
             return {**answer, **fields, "content": content}
 
         whole = self._with(message(content, reasoning))
+        calls = answer.get("tool_calls")
+        if calls and whole == self._with({**message(content, reasoning), "tool_calls": []}):
+            raise ValueError('the chat template drops tool calls; give their text as "response".')
         up_to_marker = ""
         if reasoning or inline:
             if reasoning:

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from .adapters import input_dependent_adapter
+
 
 class UnsupportedModelError(TypeError):
     """The model is not a decoder-only transformers language model that can be read."""
@@ -39,6 +41,10 @@ class Anatomy:
                 "load the model with AutoModelForCausalLM."
             )
         config = model.config.get_text_config(decoder=True)
+        if getattr(config, "use_bidirectional_attention", None) in (True, "all"):
+            raise UnsupportedModelError(
+                f"{name} reads its prompt in both directions; only causal models can be read."
+            )
         decoder, blocks = _find_blocks(model, getattr(config, "num_hidden_layers", None))
         return cls(model, decoder, blocks, head, config)
 
@@ -64,6 +70,18 @@ class Anatomy:
         """The longest input. Learned positions run out; rotary ones do not."""
         learned = not getattr(self.config, "rope_parameters", None)
         return (learned and getattr(self.config, "max_position_embeddings", None)) or math.inf
+
+    @property
+    def rescales_after(self) -> float:
+        """The length past which LongRoPE or dynamic RoPE changes every position of a pass."""
+        rope = getattr(self.config, "rope_parameters", None) or {}
+        limits = [math.inf]
+        for settings in (rope, *(kind for kind in rope.values() if isinstance(kind, dict))):
+            if settings.get("rope_type") == "longrope":
+                limits.append(settings["original_max_position_embeddings"])
+            elif "dynamic" in settings.get("rope_type", ""):
+                limits.append(self.config.max_position_embeddings)
+        return min(limits)
 
     @property
     def device(self) -> torch.device:
@@ -101,7 +119,7 @@ def _unwrap(model: Any) -> Any:
         if hasattr(model, "_orig_mod"):
             model = model._orig_mod
         elif hasattr(model, "get_base_model"):
-            _refuse_input_dependent_adapters(model)
+            refuse_input_dependent_adapters(model)
             model = model.get_base_model()
         else:
             raise UnsupportedModelError(
@@ -111,14 +129,12 @@ def _unwrap(model: Any) -> Any:
     return model
 
 
-def _refuse_input_dependent_adapters(model: Any) -> None:
-    # These act in the PEFT wrapper, not in the layers, so the fit would not see them.
-    for name, config in model.peft_config.items():
-        if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
-            raise UnsupportedModelError(
-                f"Adapter {name!r} uses prompt learning or activated LoRA; "
-                "only adapters that change weights (LoRA, IA3 and the like) can be read."
-            )
+def refuse_input_dependent_adapters(wrapper: Any) -> None:
+    if (name := input_dependent_adapter(wrapper)) is not None:
+        raise UnsupportedModelError(
+            f"Adapter {name!r} uses prompt learning or activated LoRA; "
+            "only adapters that change weights (LoRA, IA3 and the like) can be read."
+        )
 
 
 def _find_blocks(model: Any, depth: int | None) -> tuple[nn.Module, nn.ModuleList]:

@@ -2,31 +2,51 @@
 
 from __future__ import annotations
 
+import collections
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import nn
 
+from .adapters import adapter_settings
 from .anatomy import Anatomy
 
 # A few contiguous runs touch few pages, which matters when weights are memory-mapped.
 _RUNS, _RUN_LENGTH = 16, 64
 _READ_WHOLE_UP_TO = 16384
+# Settings that change the states with the weights unchanged. The whole config cannot serve, as
+# its fields come and go between transformers releases.
+_SETTINGS = (
+    "activation_function",
+    "attention_multiplier",
+    "attn_logit_softcapping",
+    "embedding_multiplier",
+    "hidden_act",
+    "hidden_activation",
+    "layer_norm_epsilon",
+    "norm_topk_prob",
+    "num_experts_per_tok",
+    "query_pre_attn_scalar",
+    "residual_multiplier",
+    "rms_norm_eps",
+    "rope_parameters",
+    "routed_scaling_factor",
+    "sliding_window",
+)
 
 
 def fingerprint(anatomy: Anatomy, token_ids: Sequence[int] = ()) -> str:
-    """A digest of a sample of every weight, the head's rows for `token_ids`, and adapter settings.
+    """A digest of a sample of every weight, the head's rows for `token_ids`, and settings.
 
     Values are hashed as float32, so a bfloat16 checkpoint matches itself loaded in float32.
     """
     digest = hashlib.sha256()
     settings = [
         anatomy.architecture,
-        getattr(anatomy.config, "rope_parameters", None),
-        [_adapter_state(module) for module in anatomy.model.modules() if _is_adapter(module)],
+        {name: value for name in _SETTINGS if (value := vars(anatomy.config).get(name))},
+        adapter_settings(anatomy.model),
     ]
     digest.update(json.dumps(settings, sort_keys=True, default=str).encode())
     head = {id(module) for module in anatomy.head.modules()}
@@ -41,33 +61,19 @@ def fingerprint(anatomy: Anatomy, token_ids: Sequence[int] = ()) -> str:
 
 
 def revision(model: nn.Module) -> list[object]:
-    """A far cheaper value that changes when weights are replaced or trained or adapters switch."""
-    marks: list[object] = []
-    for module in model.modules():
-        if _is_adapter(module):
-            marks.append(_adapter_state(module))
-        for weight in module._parameters.values():
-            if weight is not None and not weight.is_meta:
-                marks.append((id(weight), 0 if weight.is_inference() else weight._version))
-    return marks
+    """A far cheaper value that changes when weights are trained or replaced, or adapters switch.
 
-
-def _is_adapter(module: nn.Module) -> bool:
-    return hasattr(type(module), "adapter_layer_names")
-
-
-def _adapter_state(layer: Any) -> list[object]:
-    # PEFT serves `adapter_names=`, an adapter for each row, through pre-hooks.
-    per_row = [
-        getattr(hook, "keywords", {}).get("adapter_names")
-        for hook in layer._forward_pre_hooks.values()
-    ]
-    return [
-        list(layer.active_adapters),
-        layer.disable_adapters,
-        repr(vars(layer).get("scaling")),
-        [names for names in per_row if names],
-    ]
+    It looks at the first values of each weight, since fused optimizers and writes through `.data`
+    leave a tensor's version counter as it was.
+    """
+    firsts = collections.defaultdict(list)
+    with torch.no_grad():
+        for weight in model.parameters():
+            if type(weight) is nn.Parameter and weight.is_contiguous() and not weight.is_meta:
+                count = min(weight.numel(), _RUN_LENGTH)
+                firsts[weight.device, weight.dtype].append(weight.as_strided((count,), (1,)))
+        values = [torch.cat(parts).view(torch.uint8).cpu().numpy() for parts in firsts.values()]
+    return [adapter_settings(model), *(part.tobytes() for part in values)]
 
 
 def _weights(model: nn.Module) -> Iterator[tuple[nn.Module, torch.Tensor]]:
@@ -97,8 +103,12 @@ def _sample(tensor: torch.Tensor) -> torch.Tensor:
         return torch.cat([part.float().flatten() for part in inner])
     if tensor.numel() <= _READ_WHOLE_UP_TO:
         return tensor
-    step = (tensor.numel() - _RUN_LENGTH) // (_RUNS - 1)
+    # Stacked experts can be tuned one at a time, so each gets a sample of its own.
+    slices = len(tensor) if tensor.ndim == 3 and tensor[0].numel() >= _RUNS * _RUN_LENGTH else 1
+    size = tensor.numel() // slices
+    step = (size - _RUN_LENGTH) // (_RUNS - 1)
+    runs = _RUNS if slices == 1 else 1
     if tensor.is_contiguous():
-        return tensor.view(-1).unfold(0, _RUN_LENGTH, step)
-    places = torch.arange(_RUNS)[:, None] * step + torch.arange(_RUN_LENGTH)
-    return tensor[torch.unravel_index(places, tensor.shape)]
+        return tensor.view(slices, size).unfold(1, _RUN_LENGTH, step)[:, :runs]
+    starts = torch.arange(slices)[:, None] * size + torch.arange(runs) * step
+    return tensor[torch.unravel_index(starts[..., None] + torch.arange(_RUN_LENGTH), tensor.shape)]

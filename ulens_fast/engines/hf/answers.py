@@ -23,6 +23,7 @@ class Answer:
 
 def check_answers(
     anatomy: Anatomy,
+    tokenizer: Any,
     prompt_ids: Any,
     response_ids: Any,
     finish_reasons: Sequence[str | None] | None,
@@ -34,13 +35,13 @@ def check_answers(
             f"got {len(prompt_ids)}, {len(response_ids)} and {finish_reasons!r:.60}."
         )
     return [
-        check_answer(anatomy, *given, f"answer {index}")
+        check_answer(anatomy, tokenizer, *given, f"answer {index}")
         for index, given in enumerate(zip(prompt_ids, response_ids, reasons, strict=True))
     ]
 
 
 def check_answer(
-    anatomy: Anatomy, prompt: Any, response: Any, reason: str | None, name: str
+    anatomy: Anatomy, tokenizer: Any, prompt: Any, response: Any, reason: str | None, name: str
 ) -> Answer:
     if reason is not None and reason not in FINISH_REASONS:
         raise ValueError(
@@ -49,16 +50,22 @@ def check_answer(
     prompt = _ids(prompt, f"The prompt of {name}", anatomy.vocabulary)
     response = _ids(response, f"The response of {name}", anatomy.vocabulary)
     settings = anatomy.model.generation_config
-    # Where the padding token is also the one that opens a text, one of them is no padding.
-    padding = [settings.pad_token_id] * (2 if settings.pad_token_id == settings.bos_token_id else 1)
-    if prompt[: len(padding)] == padding:
-        raise ValueError(
-            f"The prompt of {name} starts with padding (id {padding[0]}), which the model would "
-            "read as text. Pass each prompt without it: ids[attention_mask.bool()]."
-        )
-    ends = np.flatnonzero(np.isin(response, end_tokens(settings.eos_token_id)))
+    sources = (settings, anatomy.config, tokenizer)
+    pads = {getattr(source, "pad_token_id", None) for source in sources}
+    openers = {getattr(source, "bos_token_id", None) for source in sources}
+    closers = end_tokens(settings.eos_token_id)
+    for side, edge, natural in (("starts", prompt[:2], openers), ("ends", prompt[:-3:-1], closers)):
+        # Where the padding token also opens or closes a text, one of them is no padding.
+        if edge[0] in pads and (edge[0] not in natural or edge == [edge[0]] * 2):
+            raise ValueError(
+                f"The prompt of {name} {side} with padding (id {edge[0]}), which the model would "
+                "read as text. Pass each prompt without it: ids[attention_mask.bool()]."
+            )
+    ends = np.flatnonzero(np.isin(response, closers))
     if len(ends):
         response = response[: ends[0] + 1]
+    while not len(ends) and len(response) > 1 and response[-1] in pads:
+        response.pop()  # generate pads a row that a criterion has stopped
     length, limit = len(prompt) + len(response) - 1, min(anatomy.max_tokens, MAX_TOKENS)
     if length > limit:
         raise ValueError(f"Scoring {name} takes {length:,} positions; the limit is {limit:,}.")

@@ -60,8 +60,9 @@ class Call:
         self._settings, self._criteria = settings, list(criteria)
         self._wants_dict = bool(settings.return_dict_in_generate)
         self._live = modes.is_read_live(settings, self._arguments)
+        # In every mode, so that a model whose states cannot be read fails in its first pass.
+        self._reader.tap.slot.listening = True
         if self._live:
-            self._reader.tap.slot.listening = True
             return _WatchedCriteria(criteria, self._watch)
         if obstacle := self._replay_obstacle():
             raise modes.refusal_to_replay(obstacle)
@@ -116,7 +117,8 @@ class Call:
             ids = modes.ids_of(self._arguments)
             self._prompt_length = 0 if ids is None else ids.shape[1]
             beams = getattr(output, "beam_indices", None)
-            lengths = None if beams is None else (beams >= 0).sum(1).tolist()
+            # A beam that constraints left with no token at all is returned as one of padding.
+            lengths = None if beams is None else (beams >= 0).sum(1).clamp(min=1).tolist()
         # transformers may have run one step too many and dropped it, so its sequences decide.
         answers = sequences[:, self._prompt_length :].tolist()
         if lengths is not None:

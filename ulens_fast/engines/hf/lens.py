@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable, Generator, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
+from ...models.adapters import drop_adapters_by_row
 from ...models.anatomy import Anatomy
 from ...models.marker import MarkerLike, find_marker
 from ...models.tokenizer import own_tokenizer
@@ -84,14 +85,12 @@ def _require_unattached(model: Any) -> None:
         raise RuntimeError("This model already has a lens attached; detach that one first.")
 
 
-def _refuse_adapters_by_row(generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    # Refused out here because PEFT leaves its per-row hooks on after an error inside generate.
-    if kwargs.get("adapter_names") is not None:
-        raise RuntimeError(
-            "adapter_names= changes the weights in use, and the space was fitted for the active "
-            "adapter. Attach with space= to choose one space for every row."
-        )
-    return generate(*args, **kwargs)
+def _unpatched_replica(replicate: Callable[[], Any]) -> Any:
+    """A `DataParallel` replica copies the block's attributes, and must run its own weights."""
+    replica = replicate()
+    for name in ("forward", "_replicate_for_data_parallel"):
+        vars(replica).pop(name, None)
+    return replica
 
 
 class _PerThread(threading.local):
@@ -125,9 +124,8 @@ class Lens:
                 Patch(inner, "init_continuous_batching", self._init_continuous_batching),
                 Patch(inner, "generate_batch", self._generate_batch),
                 Patch(reader.block, "forward", reader.tap.forward),
+                Patch(reader.block, "_replicate_for_data_parallel", _unpatched_replica),
             ]
-            if hasattr(type(model), "get_base_model") and not reader.own_space:
-                self._patches.append(Patch(model, "generate", _refuse_adapters_by_row))
 
     @property
     def space(self) -> Space:
@@ -166,7 +164,9 @@ class Lens:
         like length run together, up to `batch_tokens` tokens at a time.
         """
         reader = self._attached()
-        answers = check_answers(reader.anatomy, prompt_ids, response_ids, finish_reasons)
+        answers = check_answers(
+            reader.anatomy, self._rule.tokenizer, prompt_ids, response_ids, finish_reasons
+        )
         reader.require_fitted_weights()
         prompts, responses = [a.prompt for a in answers], [a.response for a in answers]
         traces = {
@@ -178,8 +178,8 @@ class Lens:
     def stream(self, *args: Any, **generate_kwargs: Any) -> Generator[StreamedToken, None, None]:
         """Runs `generate` for one sequence, and yields each token with its readings.
 
-        The last token carries the trace. Leaving the loop stops generation, and `last` then
-        holds what was read so far.
+        The last token carries the trace. Leaving the loop, or closing the iterator if you kept it,
+        stops generation; `last` then holds what was read so far.
         """
         reader, model = self._attached(), self._wrapped_model
         self._thread.last = "this thread's latest stream is unfinished, or failed"
@@ -233,6 +233,9 @@ class Lens:
             on_token, thread.on_token = thread.on_token, None
             thread.call = call = Call(reader, arguments, on_token)
             output, traces = call.finish(generate(*args, **kwargs))
+        except BaseException:
+            drop_adapters_by_row(reader.anatomy.model)
+            raise
         finally:
             thread.call, thread.busy, slot.listening = outer
             slot.state = None

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from ...models.anatomy import Anatomy, UnsupportedModelError
+from ...models.adapters import has_adapters_by_row
+from ...models.anatomy import Anatomy, UnsupportedModelError, refuse_input_dependent_adapters
 
 _READ_LIVE = ("greedy_search", "sample")
 _READ_AFTERWARDS = ("beam_search", "beam_sample", "assisted_generation")
@@ -42,6 +43,10 @@ def require_standard_generate(model: Any) -> None:
 def refuse_unreadable_call(model: Any, arguments: Mapping[str, Any]) -> None:
     from transformers.generation.utils import is_deepspeed_zero3_enabled, is_fsdp_managed_module
 
+    # PEFT lends its wrapper's method for the call, which shows a wrapper added after attach.
+    wrapper = getattr(model.prepare_inputs_for_generation, "__self__", None)
+    if hasattr(type(wrapper), "get_base_model"):
+        refuse_input_dependent_adapters(wrapper)
     if arguments.get("custom_generate") is not None:
         raise _refusal("custom_generate", "its steps cannot be told from other forward passes")
     if arguments.get("cache_implementation") == "paged":
@@ -66,6 +71,8 @@ def why_not_replayable(anatomy: Anatomy, settings: Any, arguments: Mapping[str, 
     """Why a pass over the prompt's tokens or embeddings would not give the same states, if so."""
     if settings.token_healing:
         return "token_healing"
+    if has_adapters_by_row(anatomy.model):
+        return "adapter_names"
     multimodal = anatomy.config is not anatomy.model.config
     for name, value in arguments.items():
         if name in _REPLAYABLE_INPUTS or not _holds_tensors(value):

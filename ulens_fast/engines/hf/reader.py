@@ -13,6 +13,11 @@ from ...models.fingerprint import fingerprint, revision
 from ...ops import Readout, fused_readout
 from ...trace import Rule
 
+BLOCK_DID_NOT_RUN = (
+    "The readout block did not run. If it was replaced, or the lens was detached during "
+    "generation, attach again."
+)
+
 
 class _Slot:
     def __init__(self) -> None:
@@ -53,10 +58,7 @@ class Tap:
         """The states [B, D] that produced the latest logits."""
         state, self.slot.state = self.slot.state, None
         if state is None:
-            raise RuntimeError(
-                "The readout block did not run in this step. If it was replaced, or the lens was "
-                "detached during generation, attach again."
-            )
+            raise RuntimeError(BLOCK_DID_NOT_RUN)
         return state
 
 
@@ -71,7 +73,6 @@ class Reader:
         self.tap = Tap()
         self._bases: dict[torch.device, torch.Tensor] = {}
         # A space that the caller chose is theirs to keep in step with the weights.
-        self.own_space = own_space
         self._weights = None if own_space else fingerprint(anatomy)
         self._revision = None if own_space else revision(anatomy.model)
 
@@ -93,7 +94,7 @@ class Reader:
 
     def require_fitted_weights(self) -> None:
         """Raises if the space was fitted by `attach` for weights that are no longer in use."""
-        if self.own_space or (now := revision(self.anatomy.model)) == self._revision:
+        if self._weights is None or (now := revision(self.anatomy.model)) == self._revision:
             return
         if fingerprint(self.anatomy) != self._weights:
             raise RuntimeError(

@@ -12,7 +12,7 @@ from ...models.anatomy import state_of
 from ...models.rewired import StopForward, evaluating, rewire, twin_of
 from ...ops.reference import top_logit_mean
 from ...trace import Floats, Steps
-from .reader import Reader
+from .reader import BLOCK_DID_NOT_RUN, Reader
 
 Prompt = list[int] | torch.Tensor  # token ids, or their embeddings [P, D]
 
@@ -36,7 +36,7 @@ def teacher_force(
         for prompt, ids in zip(prompts, responses, strict=True)
     ]
     lengths = [len(prompt) + len(ids) for prompt, ids in zip(prompts, fed, strict=True)]
-    for batch in _batches(lengths, batch_tokens):
+    for batch in _batches(lengths, batch_tokens, reader.anatomy.rescales_after):
         with torch.no_grad(), evaluating(reader.anatomy.model):
             inputs = _inputs(reader, [prompts[i] for i in batch], [fed[i] for i in batch])
             states, decoded = _run_decoder(reader, inputs)
@@ -51,12 +51,13 @@ def teacher_force(
         yield from zip(batch, steps, strict=True)
 
 
-def _batches(lengths: list[int], batch_tokens: int) -> Iterator[list[int]]:
+def _batches(lengths: list[int], batch_tokens: int, alone_after: float) -> Iterator[list[int]]:
     """Groups of like length, each within `batch_tokens` once padded."""
     batch: list[int] = []
     for index in sorted(range(len(lengths)), key=lambda i: -lengths[i]):
         longest = lengths[batch[0]] if batch else 0
-        if longest * (len(batch) + 1) > batch_tokens or longest > 2 * lengths[index] + 16:
+        full = longest * (len(batch) + 1) > batch_tokens
+        if full or longest > min(2 * lengths[index] + 16, alone_after):
             yield batch
             batch = []
         batch.append(index)
@@ -94,6 +95,8 @@ def _run_decoder(reader: Reader, inputs: dict[str, torch.Tensor]) -> tuple[torch
         raise StopForward
 
     rewire(reader.anatomy, {reader.anatomy.decoder: stop_after_decoder})(**inputs)
+    if "states" not in seen:
+        raise RuntimeError(BLOCK_DID_NOT_RUN)
     return seen["states"], seen["decoded"]
 
 

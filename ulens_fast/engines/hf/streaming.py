@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import queue
+import sys
 import threading
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
@@ -86,7 +87,8 @@ def stream(
             go_on.put(True)
     finally:
         go_on.put(False)
-        worker.join()
+        if not sys.is_finalizing():  # at exit the worker can no longer run
+            worker.join()
         if traces:
             on_finish(traces)
     if isinstance(event, BaseException):
