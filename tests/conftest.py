@@ -7,6 +7,10 @@ from hypothesis import settings
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # must be set before Triton is imported
 
+# A CUDA build of torch 2.11 with no GPU crashes if the first thread to compile anything has ended.
+with torch._subclasses.FakeTensorMode():
+    pass
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
 

@@ -44,7 +44,8 @@ def test_generate_batch(model, decoding, batching):
     plain, seen = generate(), []
     with attach(model, space=tiny.space(), think_end=None, on_trace=seen.append) as lens:
         results = generate()
-    assert len(results) == len(seen) == len(PROMPTS) * decoding.get("num_return_sequences", 1)
+    assert results.keys() == plain.keys()  # transformers 5.17 returns no further samples
+    assert len(seen) == len(PROMPTS) * decoding.get("num_return_sequences", 1)
     assert lens.last == [output.ulens for output in results.values()]
     for name, output in results.items():
         assert output.generated_tokens == plain[name].generated_tokens
