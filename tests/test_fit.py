@@ -88,6 +88,12 @@ def test_a_model_made_under_inference_mode(model):
     assert all(weight.is_inference() for weight in frozen.parameters())
 
 
+def test_another_default_device(model):
+    with torch.device("meta"):
+        space = fit(model)
+    assert_same(space, uncached(model))
+
+
 def test_autocast_does_not_reach_the_fit(model):
     with torch.autocast("cpu"):
         space = uncached(model)

@@ -164,6 +164,10 @@ def test_speculation(model, speculation):
     assert len(check(model, ONE, arguments=speculation, eos_token_id=tiny.END)[0]) == 8
 
 
+def test_speculation_on_a_padded_prompt(model):
+    check(model, {name: rows[:1] for name, rows in INPUTS.items()}, prompt_lookup_num_tokens=3)
+
+
 def test_a_marker_and_eos_inside_an_accepted_run(model):
     inputs = tiny.batch("xyab</think>c<eos>def xy")
     script = tiny.forced("ab</think>c<eos>def", prompt_length=inputs["input_ids"].shape[1])

@@ -168,7 +168,7 @@ def test_training_is_unaffected(model, checkpointing):
     plain = gradients()
     with attach(model, tiny.tokenizer(), space=tiny.space()) as lens:
         assert torch.equal(gradients(), plain)
-        assert lens._reader.tap.slot.state is None
+        assert lens._attachment.reader.tap.slot.state is None
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])

@@ -42,8 +42,13 @@ def parse_json(text: str, place: str) -> Any:
 
     try:
         return json.loads(text, object_pairs_hook=without_repeats)
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise ValueError(f"{place} is not valid JSON: {error}.") from None
+    except json.JSONDecodeError as error:
+        line = f"line {error.lineno}, " if "\n" in text else ""
+        raise ValueError(
+            f"{place} is not valid JSON at {line}column {error.colno}: {error.msg}."
+        ) from None
+    except RecursionError:
+        raise ValueError(f"{place} is nested too deeply.") from None
 
 
 def with_plain_keys(record: Any, place: str) -> dict[str, Any]:

@@ -9,6 +9,14 @@ from .anatomy import Anatomy
 _MOST_HELD = 32  # tokens; a longer run of broken bytes is given out as it is
 
 
+def text_tokenizer(given: Any) -> Any:
+    """`given` if it is a tokenizer, or the one inside a multimodal processor."""
+    for candidate in (given, getattr(given, "tokenizer", None)):
+        if hasattr(candidate, "unk_token_id"):
+            return candidate
+    raise TypeError(f"Expected a transformers tokenizer, not {type(given).__name__}.")
+
+
 def own_tokenizer(anatomy: Anatomy) -> Any:
     """The tokenizer saved with the model, or None if there is none."""
     from transformers import AutoTokenizer

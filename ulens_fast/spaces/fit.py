@@ -14,6 +14,7 @@ from tqdm.auto import tqdm
 from ..models.anatomy import Anatomy, UnsupportedModelError
 from ..models.fingerprint import fingerprint
 from ..models.rewired import differentiable
+from ..models.tokenizer import text_tokenizer
 from ..models.unembedding import token_cotangents
 from .basis import inverse_norms, lowdin, require_independent, unit
 from .corpus import PROMPT_TOKENS, CorpusLike, tokenize_corpus
@@ -49,8 +50,7 @@ class Recipe:
     ) -> Recipe:
         anatomy = Anatomy.of(model)
         block = anatomy.readout_block(block)
-        if not hasattr(tokenizer, "unk_token_id"):
-            raise TypeError(f"Expected a transformers tokenizer, not {type(tokenizer).__name__}.")
+        tokenizer = text_tokenizer(tokenizer)
         tokens = tokenize_words(words, tokenizer)
         require_independent(tokens.contrast, tokens.names)
         prompts = tokenize_corpus(corpus, tokenizer, int(min(PROMPT_TOKENS, anatomy.max_tokens)))

@@ -86,7 +86,8 @@ class Space:
         from .cache import cached_space
         from .fit import Recipe
 
-        return cached_space(Recipe.of(model, tokenizer, words, corpus, block, exact))
+        with torch.device("cpu"):  # whatever default device the caller has set
+            return cached_space(Recipe.of(model, tokenizer, words, corpus, block, exact))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         header = {"names": self._names, "block": self._block, "provenance": self.provenance}

@@ -2,33 +2,23 @@
 
 from __future__ import annotations
 
-import inspect
 import os
-import threading
-import weakref
 from collections.abc import Callable, Generator, Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any
 
-from ...models.adapters import drop_adapters_by_row
 from ...models.anatomy import Anatomy
 from ...models.marker import MarkerLike, find_marker
-from ...models.tokenizer import own_tokenizer
+from ...models.tokenizer import own_tokenizer, text_tokenizer
 from ...ops import resolve_backend
 from ...spaces.space import Space
 from ...trace import Rule, Trace
 from .answers import check_answers
-from .continuous import ManagerWatcher
+from .attachment import Attachment, ThreadState, require_unattached
 from .modes import require_standard_generate
-from .patch import Patch
 from .reader import Reader
 from .recorder import Recorder
 from .scoring import BATCH_TOKENS, teacher_force
 from .streaming import OnToken, StreamedToken, stream
-
-if TYPE_CHECKING:
-    from .call import Call
-
-_attaching = threading.Lock()
 
 
 def attach(
@@ -50,7 +40,7 @@ def attach(
     """
     anatomy = Anatomy.of(model)
     require_standard_generate(anatomy.model)
-    _require_unattached(anatomy.model)
+    require_unattached(anatomy.model)
     resolve_backend(backend, anatomy.device)
     if on_trace is not None and not callable(on_trace):
         raise TypeError(f"on_trace must be a function, not {type(on_trace).__name__}.")
@@ -63,41 +53,15 @@ def attach(
         if len(space.names) < 2:
             raise ValueError("A score needs a space of two directions or more; this one has one.")
 
-    # A multimodal processor holds the tokenizer.
-    tokenizer = own_tokenizer(anatomy) if tokenizer is None else tokenizer
-    tokenizer = (
-        tokenizer if hasattr(tokenizer, "encode") else getattr(tokenizer, "tokenizer", tokenizer)
-    )
+    tokenizer = own_tokenizer(anatomy) if tokenizer is None else text_tokenizer(tokenizer)
     if tokenizer is None and space is None:
         raise ValueError(
             f"No tokenizer could be loaded for the model {anatomy.model.name_or_path!r}. "
             "Pass tokenizer=, or both space= and think_end=."
         )
-    if tokenizer is not None and not hasattr(tokenizer, "unk_token_id"):
-        raise TypeError(f"Expected a transformers tokenizer, not {type(tokenizer).__name__}.")
     marker = find_marker(think_end, tokenizer, anatomy.vocabulary)
     rule = Rule(space or Space.fit(model, tokenizer), marker, tokenizer)
     return Lens(model, Reader(anatomy, rule, backend, deepconf, space is not None), on_trace)
-
-
-def _require_unattached(model: Any) -> None:
-    if getattr(vars(model).get("_get_stopping_criteria"), "active", False):
-        raise RuntimeError("This model already has a lens attached; detach that one first.")
-
-
-def _unpatched_replica(replicate: Callable[[], Any]) -> Any:
-    """A `DataParallel` replica copies the block's attributes, and must run its own weights."""
-    replica = replicate()
-    for name in ("forward", "_replicate_for_data_parallel"):
-        vars(replica).pop(name, None)
-    return replica
-
-
-class _PerThread(threading.local):
-    call: Call | None = None
-    busy = False  # inside generate
-    on_token: OnToken | None = None
-    last: list[Trace] | str = "this thread has not called generate since attach"
 
 
 class Lens:
@@ -106,26 +70,10 @@ class Lens:
     def __init__(
         self, model: Any, reader: Reader, on_trace: Callable[[Trace], object] | None
     ) -> None:
-        self._wrapped_model = model
-        self._on_trace = on_trace or (lambda trace: None)
-        self._watchers: weakref.WeakSet[ManagerWatcher] = weakref.WeakSet()
-        self._reader: Reader | None = reader
-        self._rule = reader.rule
+        self._wrapped_model, self._rule, self._thread = model, reader.rule, ThreadState()
         self._backend = resolve_backend(reader.backend, reader.anatomy.device)
-        self._thread = _PerThread()
-        inner = reader.anatomy.model
-        self._positional = list(inspect.signature(inner.generate).parameters)
-        with _attaching:
-            _require_unattached(inner)
-            self._patches = [
-                Patch(inner, "generate", self._generate),
-                Patch(inner, "_get_stopping_criteria", self._begin),
-                Patch(inner, "_update_model_kwargs_for_generation", self._step),
-                Patch(inner, "init_continuous_batching", self._init_continuous_batching),
-                Patch(inner, "generate_batch", self._generate_batch),
-                Patch(reader.block, "forward", reader.tap.forward),
-                Patch(reader.block, "_replicate_for_data_parallel", _unpatched_replica),
-            ]
+        self._attachment: Attachment | None
+        self._attachment = Attachment(reader, self._thread, on_trace or (lambda trace: None))
 
     @property
     def space(self) -> Space:
@@ -134,8 +82,9 @@ class Lens:
     @property
     def backend(self) -> str:
         """The kernel in use: "cpu", "cuda", "triton" or "torch"."""
-        if self._reader is not None:  # the model may have moved since attach
-            self._backend = resolve_backend(self._reader.backend, self._reader.anatomy.device)
+        if self._attachment is not None:  # the model may have moved since attach
+            reader = self._attachment.reader
+            self._backend = resolve_backend(reader.backend, reader.anatomy.device)
         return self._backend
 
     @property
@@ -196,11 +145,9 @@ class Lens:
 
     def detach(self) -> None:
         """Leaves the model as it was found. `last` stays readable."""
-        while self._patches:
-            self._patches.pop().remove()
-        for watcher in self._watchers:
-            watcher.remove()
-        self._reader = self._wrapped_model = None
+        if self._attachment is not None:
+            self._attachment.remove()
+        self._attachment = self._wrapped_model = None
 
     def __enter__(self) -> Lens:
         return self
@@ -209,71 +156,11 @@ class Lens:
         self.detach()
 
     def _attached(self) -> Reader:
-        if self._reader is None:
+        if self._attachment is None:
             raise RuntimeError("This lens is detached; call attach again.")
-        return self._reader
+        return self._attachment.reader
 
     def _recorder_of_this_thread(self) -> Recorder:
         if self._thread.call is None:
             raise RuntimeError("StopWhenUncertain works only on the model that its lens reads.")
         return self._thread.call.recorder
-
-    def _generate(self, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        from .call import Call
-
-        reader, thread = self._attached(), self._thread
-        slot = reader.tap.slot
-        outer = thread.call, thread.busy, slot.listening
-        try:
-            thread.call, thread.busy, slot.listening = None, True, False
-            if outer[1]:  # token healing and self-drafting call generate from within generate
-                return generate(*args, **kwargs)
-            thread.last = "this thread's latest generate failed or gave no answer"
-            arguments = {**dict(zip(self._positional, args, strict=False)), **kwargs}
-            on_token, thread.on_token = thread.on_token, None
-            thread.call = call = Call(reader, arguments, on_token)
-            output, traces = call.finish(generate(*args, **kwargs))
-        except BaseException:
-            drop_adapters_by_row(reader.anatomy.model)
-            raise
-        finally:
-            thread.call, thread.busy, slot.listening = outer
-            slot.state = None
-        if traces is not None:
-            try:
-                thread.last = traces
-                for trace in traces:
-                    self._on_trace(trace)
-            finally:
-                thread.last = traces  # on_trace may have generated too
-        return output
-
-    def _begin(
-        self, get_criteria: Callable[..., Any], generation_config: Any, **kwargs: Any
-    ) -> Any:
-        criteria = get_criteria(generation_config=generation_config, **kwargs)
-        if self._thread.call is not None:
-            return self._thread.call.begin(generation_config, criteria)
-        if not self._thread.busy:
-            self._thread.last = "generate was called through a reference taken before attach"
-        return criteria
-
-    def _step(self, update: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        call = self._thread.call
-        return update(*args, **kwargs) if call is None else call.step(update, *args, **kwargs)
-
-    def _init_continuous_batching(self, init: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        reader = self._attached()
-        reader.require_fitted_weights()
-        manager = init(*args, **kwargs)
-        if not any(watcher.watches(manager) for watcher in self._watchers):
-            self._watchers.add(ManagerWatcher(manager, reader, self._on_trace))
-        return manager
-
-    def _generate_batch(self, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._thread.last = "a request of this thread's latest generate_batch failed"
-        results = generate(*args, **kwargs)
-        traces = [getattr(result, "ulens", None) for result in results.values()]
-        if traces and None not in traces:
-            self._thread.last = cast(list[Trace], traces)
-        return results
