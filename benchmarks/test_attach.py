@@ -48,7 +48,8 @@ def test_against_keeping_logits_and_hidden_states(race, report):
             formulas.eager(logits, states[space.block + 1][:, -1], space.basis)
             for logits, states in zip(output.logits, output.hidden_states, strict=True)
         ]
-        scores[:] = readings[0][1] * torch.stack([entropy for entropy, _ in readings]).mean(0)
+        mean_entropy = torch.stack([entropy for entropy, _ in readings]).mean(0)
+        scores[:] = (readings[0][1] * mean_entropy).tolist()
 
     ways = {"plain": models.generator(plain, batch, steps), "today": today}
     ours = models.generator(attached, batch, steps)

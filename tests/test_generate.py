@@ -87,6 +87,14 @@ def test_beams_that_a_constraint_leaves_empty(model, lens):
     assert lens.last[0].token_ids.tolist() == [tiny.EOS]
 
 
+def test_padding_that_has_no_logit(model, lens):
+    model.lm_head.weight = torch.nn.Parameter(model.lm_head.weight[:265])
+    script = tiny.forced("<eos>", "abc", prompt_length=9)
+    model.generate(**INPUTS, **script, max_new_tokens=3, pad_token_id=270)
+    for trace, prompt in zip(lens.last, PROMPTS, strict=True):
+        oracle.assert_teacher_forced(trace, model, lens.space, prompt)
+
+
 def test_a_custom_criterion_and_a_time_limit_are_not_a_stop(model):
     def first_row_after_three(input_ids, scores):
         return torch.tensor([input_ids.shape[1] == 12, False])

@@ -20,6 +20,9 @@ LOGITS, (HIDDEN, BASIS) = logit_rows(100), state_and_basis(12, 16, 4)
 def unresolved(monkeypatch):
     monkeypatch.setattr(backends, "_resolved", {})
     monkeypatch.setattr(backends, "_faults", {})
+    fresh = set()
+    for module in (backends, dispatch):
+        monkeypatch.setattr(module, "resolved_to_cpu", fresh)
 
 
 @pytest.mark.parametrize(
@@ -46,9 +49,25 @@ def unresolved(monkeypatch):
     ],
 )
 def test_bad_input_never_reaches_native_code(change, error, message, monkeypatch):
+    assert resolve_backend("auto", CPU) == "cpu"
     monkeypatch.setattr(native, "cpu_readout", lambda *_: pytest.fail("reached native code"))
     with pytest.raises(error, match=message):
         fused_readout(**{"logits": LOGITS, "hidden": HIDDEN, "basis": BASIS, **change})
+
+
+@pytest.mark.parametrize(
+    "inputs",
+    [
+        (LOGITS.T.contiguous().T, HIDDEN, BASIS),
+        (LOGITS, HIDDEN.T.contiguous().T, BASIS),
+        (LOGITS, HIDDEN, BASIS.T.contiguous().T),
+        (LOGITS, HIDDEN, BASIS.half()),
+        (LOGITS, torch._neg_view(HIDDEN), BASIS),
+        (LOGITS, HIDDEN, torch.nn.Parameter(BASIS)),
+    ],
+)
+def test_each_input_that_is_not_plain(inputs):
+    assert_right(fused_readout(*inputs), *(tensor.resolve_neg() for tensor in inputs))
 
 
 def test_any_layout_and_tensors_that_need_gradients():

@@ -100,6 +100,17 @@ def test_a_row_stops_once_its_window_passes_the_limit(model, lens):
     oracle.assert_teacher_forced(stopped, model, lens.space, PROMPTS[row])
 
 
+@pytest.mark.parametrize("window", [5, 130])
+def test_a_window_deep_into_a_long_answer(model, lens, window):
+    stop, verdicts = StopWhenUncertain(lens, 0, window), []
+    settings = {**ONE, "max_new_tokens": 270, "suppress_tokens": [tiny.EOS]}
+    model.generate(**settings)
+    windows = np.convolve(lens.last[0].cone * lens.last[0].entropy, [1 / window] * window, "valid")
+    stop.limit = np.sort(windows)[len(windows) // 2 :][:2].mean()
+    model.generate(**settings, stopping_criteria=[lambda *a: verdicts.append(stop(*a)) or False])
+    assert torch.cat(verdicts).tolist() == [False] * (window - 1) + (windows > stop.limit).tolist()
+
+
 def test_the_criterion_refuses_what_it_cannot_see(model, lens):
     criteria = {"stopping_criteria": [StopWhenUncertain(lens, 1.0)], "max_new_tokens": 2}
     with pytest.raises(NotImplementedError, match="StopWhenUncertain"):

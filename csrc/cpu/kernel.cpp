@@ -7,9 +7,10 @@ namespace ulens::cpu {
 namespace {
 
 // A chunk stays in L1, so memory is read once even when a chunk is gone over again.
-constexpr int64_t kChunk = 2048;
+constexpr int64_t kChunk = 4096;
 constexpr int64_t kStep = 4 * kLanes;
 constexpr int64_t kCacheLine = 64;
+constexpr int64_t kPrefetchBytes = 8192;
 constexpr float kLog2E = 1.44269504088896341f;
 constexpr double kLn2 = 0.693147180559945309;
 
@@ -49,7 +50,7 @@ class Reducer {
     [[maybe_unused]] const FlushUnderflow flush;
     const int64_t whole = size / kStep * kStep;
     // A short first chunk finds a pivot, so that the others can take one pass.
-    for (int64_t start = 0, most = kChunk / 4; start < whole; start += most, most = kChunk) {
+    for (int64_t start = 0, most = kChunk / 8; start < whole; start += most, most = kChunk) {
       const int64_t length = whole - start < most ? whole - start : most;
       if (!add_in_one_pass(logits + start, length)) add_carefully(logits + start, length);
     }
@@ -74,10 +75,10 @@ class Reducer {
   template <class Visit>
   static void for_each_pair(const Element* chunk, int64_t size, Visit visit) {
     for (int64_t i = 0; i < size; i += kStep) {
-      // Memory delivers the next chunk while this one is worked on. A prefetch cannot fault.
-      const uintptr_t ahead = reinterpret_cast<uintptr_t>(chunk + i) + kChunk * sizeof(Element);
+      // Memory delivers what comes next while this is worked on. A prefetch cannot fault.
+      const uintptr_t ahead = reinterpret_cast<uintptr_t>(chunk + i) + kPrefetchBytes;
       for (uintptr_t byte = 0; byte < kStep * sizeof(Element); byte += kCacheLine) {
-        __builtin_prefetch(reinterpret_cast<const void*>(ahead + byte), 0, 3);
+        __builtin_prefetch(reinterpret_cast<const void*>(ahead + byte));
       }
       visit(Format::load_pair(chunk + i));
       visit(Format::load_pair(chunk + i + kStep / 2));
@@ -196,6 +197,20 @@ void add_dots(const float* h, int64_t size, const float* basis, int64_t readable
   }
 }
 
+// The usual K = 4, on a whole chunk. A vector of the basis then holds several of its rows.
+void add_four_dots(const float* h, const float* basis, double* dots) {
+  constexpr int kChains = 8, kRows = kLanes / 4;
+  Vec chains[kChains] = {};
+  for (int64_t d = 0; d < kProjectChunk; d += kChains * kRows) {
+    for (int c = 0; c < kChains; ++c) {
+      chains[c] += each_four_times(h + d + c * kRows) * read<Vec>(basis + (d + c * kRows) * 4);
+    }
+  }
+  Vec total = {};
+  for (const Vec& chain : chains) total += chain;
+  for (int lane = 0; lane < kLanes; ++lane) dots[lane % 4] += total[lane];
+}
+
 template <class Format>
 void project_row(const typename Format::Element* hidden, int64_t width, const float* basis,
                  int directions, double* alignment) {
@@ -223,8 +238,12 @@ void project_row(const typename Format::Element* hidden, int64_t width, const fl
       chunk_squares += x * x;
     }
     squares += sum_of_lanes(chunk_squares);
-    const auto add = directions <= 4 ? add_dots<Quad> : add_dots<Vec>;
-    add(h, size, basis + start * directions, (width - start) * directions, directions, alignment);
+    if (directions == 4 && size == kProjectChunk) {
+      add_four_dots(h, basis + start * 4, alignment);
+    } else {
+      const auto add = directions <= 4 ? add_dots<Quad> : add_dots<Vec>;
+      add(h, size, basis + start * directions, (width - start) * directions, directions, alignment);
+    }
   }
   const double inverse_norm = !__builtin_isfinite(squares) ? __builtin_nan("")
                               : squares > 0                ? 1 / __builtin_sqrt(squares)

@@ -100,12 +100,14 @@ void readout(const ReadoutArgs& args, const Kernel& kernel, int threads) {
   };
   const int64_t tasks = args.batch * (spans + 1);
   // All of torch's threads or one: libgomp ends the threads that a smaller team leaves out.
-  [[maybe_unused]] const bool parallel =
-      threads > 1 && args.batch * vocabulary >= 2 * kLogitsPerThread;
+  if (threads > 1 && args.batch * vocabulary >= 2 * kLogitsPerThread) {
 #ifdef _OPENMP
-#pragma omp parallel for schedule(static) num_threads(threads) if (parallel)
+#pragma omp parallel for schedule(static) num_threads(threads)
 #endif
-  for (int64_t task = 0; task < tasks; ++task) run_task(task);
+    for (int64_t task = 0; task < tasks; ++task) run_task(task);
+  } else {
+    for (int64_t task = 0; task < tasks; ++task) run_task(task);
+  }
 
   for (int64_t row = 0; row < args.batch; ++row) {
     write_logit_readings(&stats[row * spans], spans, args.out + row * out_stride);

@@ -36,6 +36,18 @@ inline V read(const void* from) {
 
 inline Vec splat(float value) { return value - Vec{}; }
 
+// from[0] in the first four lanes, from[1] in the next four, and so on.
+inline Vec each_four_times(const float* from) {
+#if defined(__AVX512F__)
+  const __m512i source = _mm512_setr_epi32(0, 0, 0, 0, 1, 1, 1, 1, 2, 2, 2, 2, 3, 3, 3, 3);
+  return _mm512_permutexvar_ps(source, _mm512_castps128_ps512(_mm_loadu_ps(from)));
+#elif defined(__AVX2__)
+  return _mm256_set_m128(_mm_set1_ps(from[1]), _mm_set1_ps(from[0]));
+#else
+  return splat(*from);
+#endif
+}
+
 // Gives b where either is NaN, as x86 does.
 inline Vec max(Vec a, Vec b) {
 #if defined(__AVX512F__)

@@ -26,6 +26,7 @@ _PREFERRED = {"cpu": ("cpu",), "cuda": ("cuda", "triton")}
 
 _log = logging.getLogger("ulens_fast")
 _resolved: dict[tuple[str, torch.device], str] = {}
+resolved_to_cpu: set[str] = set()  # the names that are known to give "cpu" on the CPU
 _faults: dict[tuple[str, torch.device], str | None] = {}
 
 
@@ -44,6 +45,8 @@ def resolve_backend(backend: str, device: torch.device) -> str:
         chosen = backend
     if not gpu.is_capturing(device):  # where it could not be checked
         _resolved[backend, device] = chosen
+        if chosen == "cpu":
+            resolved_to_cpu.add(backend)
     return chosen
 
 

@@ -4,10 +4,21 @@ from __future__ import annotations
 
 import torch
 
-from .native import native, rows
-from .result import Readout
+from .checks import check_addressable, check_out
+from .native import DTYPE_CODES, native, rows
+from .result import ALIGNMENT, MAX_DIRECTIONS, Readout
 
 INSTRUCTION_SETS = tuple(native.cpu_instruction_sets())  # fastest first
+
+# A burst of AVX-512 lowers an Intel core's clock for about a millisecond. On a short row, that
+# costs the code that runs next some 100 us and saves 15. The choice rests on V alone, so that a
+# row gives the same bits in any batch.
+_SHORT_ROW = 65536
+_FOR_SHORT_ROWS = int(INSTRUCTION_SETS[0] == "avx512")
+
+
+def _instruction_set(vocabulary: int) -> int:
+    return _FOR_SHORT_ROWS if vocabulary < _SHORT_ROW else 0
 
 
 def readout(
@@ -15,7 +26,7 @@ def readout(
     hidden: torch.Tensor,
     basis: torch.Tensor,
     out: Readout,
-    instruction_set: int = 0,
+    instruction_set: int | None = None,
 ) -> None:
     native.cpu_readout(
         logits.shape[0],
@@ -24,6 +35,46 @@ def readout(
         basis.data_ptr(),
         basis.shape[1],
         out.values.data_ptr(),
-        instruction_set,
+        _instruction_set(logits.shape[1]) if instruction_set is None else instruction_set,
         torch.get_num_threads(),
     )
+
+
+def readout_if_plain(
+    logits: torch.Tensor, hidden: torch.Tensor, basis: torch.Tensor, out: Readout | None
+) -> Readout | None:
+    """The whole call for valid CPU tensors that need no copy, or None for anything else.
+
+    At batch 1 the general checks cost a quarter of the call. This asks each tensor for each fact
+    once, and leaves it to them to say what is wrong.
+    """
+    if not type(logits) is type(hidden) is type(basis) is torch.Tensor:
+        return None
+    try:
+        (batch, vocabulary), (logits_stride, logits_step) = logits.shape, logits.stride()
+        (states, width), (hidden_stride, hidden_step) = hidden.shape, hidden.stride()
+        height, directions = basis.shape
+        of_logits = logits.data_ptr(), DTYPE_CODES[logits.dtype], vocabulary, logits_stride
+        of_hidden = hidden.data_ptr(), DTYPE_CODES[hidden.dtype], width, hidden_stride
+        of_basis = basis.data_ptr()
+    except (ValueError, KeyError, RuntimeError):
+        return None
+    if not (
+        batch == states > 0 < vocabulary
+        and width == height > 0 < directions <= MAX_DIRECTIONS
+        and logits_step == hidden_step == 1
+        and logits.is_cpu and hidden.is_cpu and basis.is_cpu
+        and of_logits[0] and of_hidden[0] and of_basis
+        and basis.dtype is torch.float32 and basis.is_contiguous()
+        and not (logits.is_neg() or hidden.is_neg() or basis.is_neg())
+    ):  # fmt: skip
+        return None
+    if out is None:
+        out = Readout(basis.new_empty(batch, ALIGNMENT + directions))
+    else:
+        check_out(out, logits, basis)
+        check_addressable(out.values)
+    address, threads = out.values.data_ptr(), torch.get_num_threads()
+    chosen = _instruction_set(vocabulary)
+    native.cpu_readout(batch, of_logits, of_hidden, of_basis, directions, address, chosen, threads)
+    return out

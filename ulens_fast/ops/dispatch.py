@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import torch
 
-from .backends import KERNELS, resolve_backend
+from .backends import KERNELS, resolve_backend, resolved_to_cpu
 from .checks import check_addressable, check_inputs, check_out
+from .cpu import readout_if_plain
 from .result import ALIGNMENT, Readout
 
 
@@ -23,11 +24,16 @@ def fused_readout(
     `out` is an earlier result of the same shape, to be overwritten; use each on one stream at a
     time. No gradient is recorded.
     """
+    compiling = torch.compiler.is_compiling()
+    if not compiling and backend in resolved_to_cpu:
+        result = readout_if_plain(logits, hidden, basis, out)
+        if result is not None:
+            return result
     check_inputs(logits, hidden, basis)
     if out is not None:
         check_out(out, logits, basis)
     # The registered op costs more than the kernel, so it is used only where it is needed.
-    if torch.compiler.is_compiling():
+    if compiling:
         values = readout_op(logits.detach(), hidden.detach(), basis.detach(), backend)
         if out is None:
             return Readout(values)

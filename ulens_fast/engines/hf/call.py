@@ -47,6 +47,7 @@ class Call:
         self._settings: Any = None
         self._criteria: list[Any] = []
         self._live = self._wants_dict = False
+        self._padding = 0
         self._prompt_mask: torch.Tensor | None = None
         self._prompt_length: int | None = None
         self._model_kwargs: dict[str, Any] | None = None
@@ -59,6 +60,8 @@ class Call:
             raise NotImplementedError("ulens_fast cannot read a generate() that decodes twice.")
         self._settings, self._criteria = settings, list(criteria)
         self._wants_dict = bool(settings.return_dict_in_generate)
+        padding = settings._pad_token_tensor
+        self._padding = 0 if padding is None else int(padding)
         self._live = modes.is_read_live(settings, self._arguments)
         # In every mode, so that a model whose states cannot be read fails in its first pass.
         self._reader.tap.slot.listening = True
@@ -98,7 +101,7 @@ class Call:
         if self._prompt_length is None:
             self._prompt_length = input_ids.shape[1] - 1
         tokens = input_ids[:, -1:]
-        self.recorder.choose(tokens)
+        self.recorder.choose(tokens, self._padding)
         done = decide(input_ids, *args, **kwargs)
         if self._on_token is not None:
             done = self._on_token(self.recorder, tokens, done)

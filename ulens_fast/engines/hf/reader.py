@@ -46,17 +46,19 @@ class Tap:
 
     def forward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         output = original(*args, **kwargs)
-        if self.slot.listening:
+        slot = self._thread.slot
+        if slot.listening:
             # Continuous batching packs requests into one row and says where each one ends.
             ends = kwargs.get("logits_indices")
             state = state_of(output)
             # Copied, so that a long prompt's states are freed and later blocks cannot change it.
-            self.slot.state = state[:, -1].clone() if ends is None else state[0, ends]
+            slot.state = state[:, -1].clone() if ends is None else state[0, ends]
         return output
 
     def take(self) -> torch.Tensor:
         """The states [B, D] that produced the latest logits."""
-        state, self.slot.state = self.slot.state, None
+        slot = self._thread.slot
+        state, slot.state = slot.state, None
         if state is None:
             raise RuntimeError(BLOCK_DID_NOT_RUN)
         return state
