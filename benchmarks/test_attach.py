@@ -23,6 +23,10 @@ def test_time_added_to_a_step(race, report, batch):
     with_lens, without = (models.generator(model, batch, steps) for model in (attached, plain))
     assert torch.equal(with_lens(), without())
     assert len(lens.last[0]) == steps
+    # A heap that the lens fragments would show here first.
+    report(
+        "MB added at the peak", (peak_growth(with_lens) - peak_growth(without)) / 1e6, at_most=50
+    )
 
     real, _ = models.pretrained()
     few, more = models.generator(real, batch, 1), models.generator(real, batch, 5)
@@ -55,9 +59,10 @@ def test_against_keeping_logits_and_hidden_states(race, report):
     ours = models.generator(attached, batch, steps)
     peaks = {name: peak_growth(way) for name, way in {**ways, "ours": ours}.items()}
     assert [trace.score for trace in lens.last] == pytest.approx(scores, rel=1e-3)
-    seconds = race(ours, ways, rounds=3, warm=False)
+    seconds = race(ours, ways, rounds=5, warm=False)
     for name, times in seconds.items():
         report(f"{name}, seconds", median(times))
+        report(f"{name}, slowest round less fastest", max(times) - min(times))
         report(f"{name}, peak MB", peaks[name] / 1e6)
 
 

@@ -7,33 +7,39 @@ import torch
 
 from ...ops import Readout
 from ...ops.reference import top_logit_mean
+from ...ops.result import ALIGNMENT
 from ...trace import Floats, Steps
 from .reader import Reader
 
-_STEPS_PER_PAGE = 128
+_STEPS_PER_PAGE = 256
 
 
 class _Series:
-    """A tensor for each step. They are packed into pages, so that most steps cost no copy."""
+    """A tensor for each step, in pages that are allocated ahead.
+
+    Keeping a small tensor from each step instead would split the free blocks that the logits
+    reuse, and the heap would grow.
+    """
 
     def __init__(self) -> None:
         self._pages: list[torch.Tensor] = []
-        self._loose: list[torch.Tensor] = []
+        self._used = _STEPS_PER_PAGE  # of the last page
 
-    def append(self, step: torch.Tensor) -> None:
-        if len(self._loose) == _STEPS_PER_PAGE:
-            self._pages.append(torch.stack(self._loose))
-            self._loose = []
-        self._loose.append(step)
+    def next(self, like: torch.Tensor, *shape: int) -> torch.Tensor:
+        """Where the next step goes. It has the dtype and device of `like`."""
+        if self._used == _STEPS_PER_PAGE:
+            self._pages.append(like.new_empty(_STEPS_PER_PAGE, *shape))
+            self._used = 0
+        self._used += 1
+        return self._pages[-1][self._used - 1]
 
-    def latest(self, count: int) -> torch.Tensor:
-        if count <= len(self._loose):
-            return torch.stack(self._loose[-count:])
-        pages = self._pages[-(count // _STEPS_PER_PAGE + 1) :]
-        return torch.cat([*pages, torch.stack(self._loose)])[-count:]
+    def latest(self, count: int | None = None) -> torch.Tensor:
+        pages = self._pages if count is None else self._pages[-(count // _STEPS_PER_PAGE + 2) :]
+        steps = torch.cat([*pages[:-1], pages[-1][: self._used]])
+        return steps if count is None else steps[-count:]
 
     def on_host(self) -> Floats:
-        return torch.cat([*self._pages, torch.stack(self._loose)]).float().cpu().numpy()
+        return self.latest().float().cpu().numpy()
 
 
 class Recorder:
@@ -43,18 +49,17 @@ class Recorder:
         self._reader = reader
         self.steps = 0  # those that have been chosen
         self._logits: torch.Tensor | None = None  # of a step that is read and not yet chosen
-        self._out: Readout | None = None
+        self._out = Readout(torch.empty(0))  # one for all steps, so that they share its scratch
         self._readouts, self._token_logits = _Series(), _Series()
         self._top_logits, self._done = _Series(), _Series()
 
     def read(self, logits: torch.Tensor, states: torch.Tensor) -> None:
         """Takes raw logits [B, V] and states [B, D]."""
-        if self._out is not None:  # only its scratch memory is used again
-            self._out.values = torch.empty_like(self._out.values)
-        self._out = self._reader.read(logits, states, self._out)
-        self._readouts.append(self._out.values)
+        basis, batch = self._reader.basis_on(logits.device), logits.shape[0]
+        self._out.values = self._readouts.next(basis, batch, ALIGNMENT + basis.shape[1])
+        self._reader.read(logits, states, self._out)
         if self._reader.deepconf:
-            self._top_logits.append(top_logit_mean(logits))
+            self._top_logits.next(basis, batch).copy_(top_logit_mean(logits))
         self._logits = logits
 
     def choose(self, tokens: torch.Tensor, padding: int) -> None:
@@ -66,12 +71,12 @@ class Recorder:
             tokens = tokens.clamp(0, logits.shape[1] - 1)
         if tokens.device != logits.device:
             tokens = tokens.to(logits.device, non_blocking=tokens.is_cpu)
-        self._token_logits.append(logits.gather(1, tokens))
+        torch.gather(logits, 1, tokens, out=self._token_logits.next(logits, *tokens.shape))
         self.steps += 1
 
     def finish_step(self, done: torch.Tensor) -> None:
         """Takes the stopping criteria's verdict [B] on the tokens just chosen."""
-        self._done.append(done)
+        self._done.next(done, *done.shape).copy_(done)
 
     def latest(self, count: int) -> torch.Tensor:
         """The readouts [count, B, 6 + K] of the last steps read, on the device."""
