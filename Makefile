@@ -15,11 +15,13 @@ demo: $(VENV)/installed
 test: $(VENV)/installed
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal
 
-# The tests that depend on transformers or Triton, against the oldest releases supported.
+# The tests against the oldest transformers and Triton supported, which shadow the venv's own.
+# Plugins are not autoloaded, since the shadowed packages register some.
 test-oldest: $(OLDEST)/installed
 	PYTHONPATH=$(CURDIR)/$(OLDEST) $(BIN)/python -c \
 	  "import transformers; assert transformers.__version__.startswith('5.17.')"
-	PYTHONPATH=$(CURDIR)/$(OLDEST) OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal -m "not builds"
+	PYTHONPATH=$(CURDIR)/$(OLDEST) OMP_NUM_THREADS=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+	  $(BIN)/python -m pytest -p xdist -n 2 --dist worksteal -m "not builds"
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
