@@ -344,6 +344,7 @@ def test_other_dtypes_against_tensors_from_the_same_pass(model, lens, dtype):
         ({"custom_generate": lambda *_, **__: None}, "custom_generate"),
         ({"custom_generate": "someone/recipe"}, "custom_generate"),
         ({"cache_implementation": "paged"}, "paged"),
+        ({"num_beams": 2, "attention_mask": torch.ones(1, 20)}, "reused"),
         ({"synced_gpus": True}, "synced_gpus"),
         ({"num_beams": 2, "position_ids": torch.arange(13)[None] + 5}, "position_ids"),
     ],
@@ -351,7 +352,7 @@ def test_other_dtypes_against_tensors_from_the_same_pass(model, lens, dtype):
 def test_what_cannot_be_read_is_refused_before_decoding(model, lens, settings, named):
     model.model.register_forward_pre_hook(lambda *_: pytest.fail("decoding started"))
     with pytest.raises(NotImplementedError, match=named):
-        model.generate(**ONE, **settings, max_new_tokens=2)
+        model.generate(**{**ONE, **settings}, max_new_tokens=2)
 
 
 def test_a_model_with_its_own_decoding_loop_is_refused():

@@ -94,6 +94,12 @@ def test_a_lora_adapter_even_on_the_head(model):
     assert oracle.lowest_cosine(space, brute_force(merged, merged.model.norm.weight)) > 0.99999
 
 
+def test_activated_lora_is_refused(model):
+    config = peft.LoraConfig(task_type="CAUSAL_LM", alora_invocation_tokens=[1])
+    with pytest.raises(UnsupportedModelError, match="activated LoRA"):
+        attach(peft.get_peft_model(model, config), tiny.tokenizer(), space=tiny.space())
+
+
 def test_prompt_learning_is_refused(model):
     config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
     with pytest.raises(UnsupportedModelError, match="prompt learning"):

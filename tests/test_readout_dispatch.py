@@ -16,6 +16,21 @@ CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 LOGITS, (HIDDEN, BASIS) = logit_rows(100), state_and_basis(12, 16, 4)
 
 
+def freed(tensor):
+    view = torch.stack([tensor, tensor])[1]
+    view.untyped_storage().resize_(0)
+    return view
+
+
+@pytest.mark.parametrize("place", range(3))
+def test_a_view_of_freed_memory_is_refused(place):
+    inputs = [LOGITS, HIDDEN, BASIS]
+    fused_readout(*inputs)
+    inputs[place] = freed(inputs[place])
+    with pytest.raises(TypeError, match="memory of their own"):
+        fused_readout(*inputs)
+
+
 @pytest.fixture
 def unresolved(monkeypatch):
     monkeypatch.setattr(backends, "_resolved", {})

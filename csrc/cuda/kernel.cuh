@@ -1,7 +1,7 @@
 // The readout kernel. It includes no CUDA header, so the tests can also run it on the host.
 //
 // A row is cut into tiles: 4 KiB of logits each, then 256 dimensions of the state each. One warp
-// reduces one tile to a few partial sums, and the row's last warp to finish merges them in tile
+// reduces one tile to a few partial sums, and the row's last warp to finish merges them in a fixed
 // order. Tiles depend on V and D alone, so a row gives the same bits in any batch; only the
 // number of warps to a block varies.
 #pragma once
@@ -179,9 +179,9 @@ __device__ __forceinline__ void project_state(const ReadoutArgs& args, int64_t r
   if (lane == 0) partials[tile] = squares;
 }
 
-// The merge is on a small batch's critical path, so all of its loads are issued before any is
-// used, and they take one round trip. They go through __ldcg, to L2: other multiprocessors wrote
-// what they read.
+// The merge is on a small batch's critical path, so its loads are issued before any is used: one
+// round trip covers 128 tiles of logits, 32 of the state, and four directions. They go through
+// __ldcg, to L2: other multiprocessors wrote what they read.
 constexpr int kMergedPerLane = 4;
 
 // One lane's share of a row's logit sums.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from typing import Any
 
 from .anatomy import Anatomy
@@ -25,14 +26,18 @@ def own_tokenizer(anatomy: Anatomy) -> Any:
     if not model.name_or_path:
         return None
     revision = getattr(model.config, "_commit_hash", None)
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(
-            model.name_or_path, revision=revision, trust_remote_code=False
-        )
-    except (OSError, ValueError):
-        return None
-    # A folder with no tokenizer files can yield a tokenizer that has only special tokens.
-    return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) else None
+    for local in (True, False):  # even with every file cached, the Hub would be asked for more
+        with contextlib.suppress(OSError, ValueError):
+            tokenizer = AutoTokenizer.from_pretrained(
+                model.name_or_path,
+                revision=revision,
+                local_files_only=local,
+                trust_remote_code=False,
+            )
+            # With no tokenizer files, the result can be a tokenizer of special tokens only.
+            if len(tokenizer) > len(tokenizer.all_special_ids):
+                return tokenizer
+    return None
 
 
 class TokenTexts:

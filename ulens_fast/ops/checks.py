@@ -56,7 +56,8 @@ def check_out(out: Readout, logits: torch.Tensor, basis: torch.Tensor) -> None:
 def check_addressable(*tensors: torch.Tensor) -> None:
     """Refuses tensors whose `data_ptr` is not their data: sharded, fake and freed ones."""
     for tensor in tensors:
-        if type(tensor).__torch_dispatch__ is not _PLAIN_DISPATCH or not tensor.data_ptr():
+        plain = type(tensor).__torch_dispatch__ is _PLAIN_DISPATCH
+        if not plain or tensor.data_ptr() in (0, tensor.storage_offset() * tensor.itemsize):
             raise TypeError(
                 f"The kernels need tensors with memory of their own, not a "
                 f"{type(tensor).__name__} on {tensor.device} without any; gather it first."

@@ -64,7 +64,10 @@ def readout_if_plain(
         and width == height > 0 < directions <= MAX_DIRECTIONS
         and logits_step == hidden_step == 1
         and logits.is_cpu and hidden.is_cpu and basis.is_cpu
-        and of_logits[0] and of_hidden[0] and of_basis
+        # Once its storage is freed, a view's address is only its offset.
+        and of_logits[0] > 4 * logits.storage_offset()
+        and of_hidden[0] > 4 * hidden.storage_offset()
+        and of_basis > 4 * basis.storage_offset()
         and basis.dtype is torch.float32 and basis.is_contiguous()
         and not (logits.is_neg() or hidden.is_neg() or basis.is_neg())
     ):  # fmt: skip

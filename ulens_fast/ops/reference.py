@@ -10,7 +10,7 @@ from .result import Readout
 
 
 def readout(logits: torch.Tensor, hidden: torch.Tensor, basis: torch.Tensor, out: Readout) -> None:
-    with torch.no_grad():
+    with torch.inference_mode():  # which may write to a result made in either mode
         out.values.copy_(torch.cat([_of_logits(logits), _of_state(hidden, basis)], dim=1))
 
 

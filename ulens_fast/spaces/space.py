@@ -81,7 +81,7 @@ class Space:
 
         `words` maps each name to {"anchors": [...], "poles": [...]}, or is a JSON file of that.
         `corpus` is a list of texts, or a .txt or .jsonl file. `exact` pulls every word back
-        through every passage, which takes some fifty times longer.
+        through every passage, which takes 45 times as many passes with the defaults.
         """
         from .cache import cached_space
         from .fit import Recipe
