@@ -124,20 +124,36 @@ def test_threads_never_see_each_others_readings(model, lens, compiled):
     texts = ["one", "number two", "3"]
     together = threading.Barrier(len(texts), timeout=60)
 
+    def generate(text):
+        model.generate(**tiny.batch(text), max_new_tokens=6, suppress_tokens=[tiny.EOS])
+
     if compiled:
+        # Dynamo is not safe for two threads at once, with or without a lens, so they take turns
+        # in the decoder. They still overlap between the readout block and the head.
+        turn = threading.Semaphore()
+        model.model.register_forward_pre_hook(lambda *_: turn.acquire(timeout=60) and None)
+        model.model.register_forward_hook(lambda *_: turn.release())
+        torch.compiler.reset()
         model.model.layers[tiny.BLOCK].compile(backend="eager", dynamic=True)
+        with ThreadPoolExecutor(1) as warm_up:
+            list(warm_up.map(generate, texts))
 
     def wait_for_all(*_):
         together.wait()
 
     def answer(text):
-        model.generate(**tiny.batch(text), max_new_tokens=6, suppress_tokens=[tiny.EOS])
+        generate(text)
         together.wait()
         return lens.last[0]
 
+    graphs = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     # Every thread passes the readout block before any reaches the head.
-    with model.lm_head.register_forward_pre_hook(wait_for_all), ThreadPoolExecutor(3) as pool:
+    with (
+        model.lm_head.register_forward_pre_hook(wait_for_all),
+        ThreadPoolExecutor(3) as pool,
+    ):
         traces = list(pool.map(answer, texts))
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == graphs
     for trace, text in zip(traces, texts, strict=True):
         oracle.assert_teacher_forced(trace, model, lens.space, tiny.ids(text))
     with pytest.raises(RuntimeError, match="has not called generate"):
