@@ -5,7 +5,8 @@ OLDEST := $(VENV)/oldest
 NATIVE := $(shell find csrc -type f) CMakeLists.txt setup.py
 CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
 BUNDLED := HuggingFaceTB/SmolLM2-360M-Instruct HuggingFaceTB/SmolLM3-3B \
-           HuggingFaceTB/SmolLM2-135M-Instruct openai-community/gpt2
+           HuggingFaceTB/SmolLM2-135M-Instruct HuggingFaceTB/SmolLM2-1.7B-Instruct \
+           openai-community/gpt2
 
 .PHONY: demo test test-oldest lint bench gpu-check gpu-check-rehearsal spaces
 
