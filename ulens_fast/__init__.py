@@ -1,5 +1,8 @@
 """How likely a language model's answer is to be wrong, from the pass that produced it."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from .engines.hf.lens import Lens, attach
 from .engines.hf.stopping import StopWhenUncertain
 from .models.anatomy import UnsupportedModelError
@@ -7,14 +10,28 @@ from .ops import fused_readout
 from .spaces.space import Space
 from .trace import Trace
 
+if TYPE_CHECKING:
+    from . import evaluation
+    from .evaluation.policy import Policy
+
 __version__ = "0.1.0"
 
 __all__ = [
     "Lens",
+    "Policy",
     "Space",
     "StopWhenUncertain",
     "Trace",
     "UnsupportedModelError",
     "attach",
+    "evaluation",
     "fused_readout",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "evaluation":
+        return importlib.import_module(".evaluation", __name__)
+    if name == "Policy":
+        return importlib.import_module(".evaluation.policy", __name__).Policy
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

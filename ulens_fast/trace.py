@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from .loops import is_looping
 from .models.marker import Marker
 from .models.tokenizer import TokenTexts
 from .ops import result as column
@@ -21,9 +22,18 @@ from .spaces.space import Space
 Floats = NDArray[np.float32]
 
 FINISH_REASONS = ("stop", "length", "aborted", "unknown")
+READOUT_RULES = ("think_end", "prompt_end")
 FORMAT = "ulens_fast.trace"
 FORMAT_VERSION = 1
 
+# OpenAI's and vLLM's names, beside our own.
+_FINISH_REASONS = {
+    **{reason: reason for reason in FINISH_REASONS},
+    "tool_calls": "stop",
+    "function_call": "stop",
+    "abort": "aborted",
+    "content_filter": "aborted",
+}
 # An opening tag and white space never take more tokens than this.
 _LONGEST_EMPTY_THINKING = 256
 # With no tokenizer to show its text, an empty thinking is known by being short and near-certain.
@@ -76,6 +86,11 @@ class Trace:
         return self.names[int(self.readout_alignment.argmax())]
 
     @cached_property
+    def looping(self) -> bool:
+        """Whether the answer repeats itself, which makes its score far too low."""
+        return is_looping(self.token_ids, self.thinking_steps)
+
+    @cached_property
     def shares(self) -> Floats:
         """[T, K], of the state that produced each token."""
         return shares_of(self.alignment)
@@ -118,12 +133,14 @@ class Trace:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self).from_dict, (self.to_dict(),)  # so that no tokenizer is copied along
 
+    def summary(self) -> dict[str, Any]:
+        """What concerns the answer as a whole, in the plain values of `to_dict`."""
+        return {name: _plain(getattr(self, name)) for name in _SUMMARY}
+
     def to_dict(self) -> dict[str, Any]:
         """Plain values that make strict JSON. NaN becomes None, and -inf the text "-inf"."""
-        summary = ("score", "mean_entropy", "readout_at", "readout_shares", "dominant", "baselines")
-        names = (*summary, *_STORED, "tokens")
-        plain = {name: _plain(getattr(self, name)) for name in names}
-        return {"format": FORMAT, "version": FORMAT_VERSION, **plain}
+        plain = {name: _plain(getattr(self, name)) for name in (*_STORED, "tokens")}
+        return {"format": FORMAT, "version": FORMAT_VERSION, **self.summary(), **plain}
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Trace:
@@ -142,7 +159,29 @@ class Trace:
             raise ValueError(f"The saved trace is damaged: {error}.") from None
 
 
+_SUMMARY = (
+    "score",
+    "mean_entropy",
+    "readout_at",
+    "readout_cone",
+    "readout_shares",
+    "dominant",
+    "thinking_steps",
+    "finish_reason",
+    "looping",
+    "space_id",
+    "baselines",
+)
 _STORED = tuple(entry.name for entry in fields(Trace) if not entry.name.startswith("_"))
+
+
+def finish_reason_of(given: Any) -> str | None:
+    """One of `FINISH_REASONS` for what a server or a file says, or None if it says nothing."""
+    if given in (None, ""):
+        return None
+    if (reason := _FINISH_REASONS.get(str(given).strip().lower())) is None:
+        raise ValueError(f"finish_reason must be one of {FINISH_REASONS}, not {given!r:.60}.")
+    return reason
 
 
 def shares_of(alignment: Floats) -> Floats:

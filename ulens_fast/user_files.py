@@ -1,20 +1,21 @@
-"""Reading the text and JSON Lines files that users write."""
+"""Reading the text files that users write, and storing ones that they keep."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+import os
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 MAX_TEXT_BYTES = 256 * 2**20
+MAX_YAML_BYTES = 2**20
 
 
-def read_text(path: Path) -> str:
-    if path.stat().st_size > MAX_TEXT_BYTES:
-        raise ValueError(
-            f"{path} is larger than the limit of {MAX_TEXT_BYTES >> 20} MiB; split it."
-        )
+def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
+    if path.stat().st_size > limit:
+        raise ValueError(f"{path} is larger than the limit of {limit >> 20} MiB; split it.")
     try:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
@@ -59,3 +60,64 @@ def with_plain_keys(record: Any, place: str) -> dict[str, Any]:
     if len(plain) < len(record):
         raise ValueError(f"{place} has fields that differ only in letter case: {[*record]!r:.80}.")
     return plain
+
+
+def read_yaml(path: Path) -> Any:
+    """Refuses a key given twice, as `parse_json` does, and aliases, which can hide any size."""
+    import yaml
+
+    class Loader(yaml.SafeLoader):
+        def compose_node(self, parent: Any, index: Any) -> Any:
+            if self.check_event(yaml.AliasEvent):
+                raise ValueError(f"{path}, line {self.line + 1}: write the alias (*) out in full.")
+            return super().compose_node(parent, index)
+
+        def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+            mapping, seen = super().construct_mapping(node, deep), set()
+            for key, _ in node.value:
+                if key.value in seen:
+                    line = key.start_mark.line + 1
+                    raise ValueError(f"{path}, line {line} gives {key.value!r:.60} twice.")
+                seen.add(key.value)
+            return mapping
+
+    try:
+        return yaml.load(read_text(path, MAX_YAML_BYTES), Loader)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise ValueError(f"{path} is not valid YAML: {error}") from None
+
+
+def write_document(path: Path, kind: str, version: int, fields: Mapping[str, Any]) -> None:
+    document = {"format": f"ulens_fast.{kind}", "version": version, **fields}
+    write_atomically(path, json.dumps(document, indent=1, allow_nan=False).encode() + b"\n")
+
+
+def read_document(path: Path, kind: str, version: int, fields: Sequence[str]) -> dict[str, Any]:
+    """Raises ValueError for a file that is foreign, of a later version, or without `fields`."""
+    document = parse_json(read_text(path), str(path))
+    if not isinstance(document, dict) or document.get("format") != f"ulens_fast.{kind}":
+        raise ValueError(f"{path} is not a ulens_fast {kind}.")
+    if document.get("version") != version:
+        raise ValueError(
+            f"{path} has format version {document.get('version')!r:.20}, and this release reads "
+            f"version {version}; upgrade ulens_fast."
+        )
+    if missing := [name for name in fields if name not in document]:
+        raise ValueError(f'{path} is damaged: it has no "{missing[0]}".')
+    return document
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """Readers see the old file or the whole new one, never a part."""
+    temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with temporary.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    finally:
+        if temporary.exists():
+            temporary.unlink()

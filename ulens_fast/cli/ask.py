@@ -10,7 +10,14 @@ from typing import Any
 import torch
 
 from ..trace import Trace
-from .loading import add_lens_arguments, load_tokenizer, load_with_lens, positive
+from .loading import (
+    add_lens_arguments,
+    default_budget,
+    load_tokenizer,
+    load_with_lens,
+    positive,
+    room_after,
+)
 from .text import printable
 
 _BAR = 40
@@ -37,13 +44,8 @@ def run(arguments: argparse.Namespace) -> None:
     tokenizer = load_tokenizer(arguments)
     model, lens = load_with_lens(arguments, tokenizer)
     inputs = _encode(arguments.question, tokenizer).to(model.device)
-    prompt_tokens = inputs["input_ids"].shape[1]
-    context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    budget = arguments.max_new_tokens or (4096 if lens.think_end else 512)
-    if context is not None:
-        if prompt_tokens >= context:
-            raise ValueError(f"The question has {prompt_tokens} tokens; the model takes {context}.")
-        budget = min(budget, context - prompt_tokens)
+    room = room_after(inputs["input_ids"].shape[1], model, "The question")
+    budget = int(min(arguments.max_new_tokens or default_budget(lens), room))
     if arguments.seed is not None:
         torch.manual_seed(arguments.seed)
 

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import math
+import os
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,10 +15,12 @@ from .. import Lens, Space, attach
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
-def add_model_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--model", default=DEFAULT_MODEL, help="a Hub name or a folder (default: %(default)s)"
-    )
+def add_model_arguments(
+    parser: argparse.ArgumentParser, default_model: str | None = DEFAULT_MODEL
+) -> None:
+    default = " (default: %(default)s)" if default_model else ""
+    parser.add_argument("--model", default=default_model, help=f"a Hub name or a folder{default}")
+    parser.add_argument("--revision", help="a branch, tag or commit of the model on the Hub")
     parser.add_argument(
         "--dtype",
         choices=["auto", "float32", "bfloat16", "float16"],
@@ -25,8 +30,10 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", help="default: the accelerator if there is one, otherwise cpu")
 
 
-def add_lens_arguments(parser: argparse.ArgumentParser) -> None:
-    add_model_arguments(parser)
+def add_lens_arguments(
+    parser: argparse.ArgumentParser, default_model: str | None = DEFAULT_MODEL
+) -> None:
+    add_model_arguments(parser, default_model)
     parser.add_argument("--space", metavar="FILE", help="a space saved by `ulens-fast fit`")
     parser.add_argument(
         "--think-end",
@@ -42,9 +49,22 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def bounded(kind: type[int | float], lowest: float, highest: float) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not lowest <= kind(text) <= highest:
+            raise argparse.ArgumentTypeError(f"must be from {lowest} to {highest}, not {text}")
+        return kind(text)
+
+    return number
+
+
 def default_device() -> torch.device:
+    """Under a launcher, each process of a machine takes the next device."""
     accelerator = torch.accelerator.current_accelerator(check_available=True)
-    return torch.device("cpu") if accelerator is None else torch.device(accelerator.type, 0)
+    if accelerator is None:
+        return torch.device("cpu")
+    index = int(os.environ.get("LOCAL_RANK", 0)) % torch.accelerator.device_count()
+    return torch.device(accelerator.type, index)
 
 
 def fast_dtype(device: torch.device) -> torch.dtype:
@@ -60,7 +80,9 @@ def fast_dtype(device: torch.device) -> torch.dtype:
 def load_tokenizer(arguments: argparse.Namespace) -> Any:
     from transformers import AutoTokenizer
 
-    return AutoTokenizer.from_pretrained(arguments.model, trust_remote_code=False)
+    return AutoTokenizer.from_pretrained(
+        arguments.model, revision=arguments.revision, trust_remote_code=False
+    )
 
 
 def load_model(arguments: argparse.Namespace) -> Any:
@@ -71,7 +93,7 @@ def load_model(arguments: argparse.Namespace) -> Any:
         raise ValueError(f"This machine's PyTorch has no {device.type} device.")
     dtype = fast_dtype(device) if arguments.dtype == "auto" else getattr(torch, arguments.dtype)
     return AutoModelForCausalLM.from_pretrained(
-        arguments.model, dtype=dtype, trust_remote_code=False
+        arguments.model, revision=arguments.revision, dtype=dtype, trust_remote_code=False
     ).to(device)
 
 
@@ -80,9 +102,23 @@ def think_end(arguments: argparse.Namespace) -> str | None:
 
 
 def load_with_lens(
-    arguments: argparse.Namespace, tokenizer: Any, deepconf: bool = False
+    arguments: argparse.Namespace, tokenizer: Any, deepconf: bool = False, block: int | None = None
 ) -> tuple[Any, Lens]:
     space = Space.load(arguments.space) if arguments.space else None
     model = load_model(arguments)
+    if block is not None:
+        space = Space.fit(model, tokenizer, block=block)
     marker = think_end(arguments)
     return model, attach(model, tokenizer, space=space, think_end=marker, deepconf=deepconf)
+
+
+def default_budget(lens: Lens) -> int:
+    return 4096 if lens.think_end else 512
+
+
+def room_after(prompt_tokens: int, model: Any, name: str) -> float:
+    """How many tokens the model's context leaves for an answer."""
+    context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or math.inf
+    if prompt_tokens >= context:
+        raise ValueError(f"{name} has {prompt_tokens} tokens; the model takes {context}.")
+    return context - prompt_tokens

@@ -16,17 +16,6 @@ from ..models.marker import find_marker
 from .loading import add_lens_arguments, load_tokenizer, load_with_lens, positive, think_end
 from .transcripts import read_transcripts
 
-_SUMMARY = (
-    "score",
-    "mean_entropy",
-    "readout_at",
-    "readout_cone",
-    "readout_shares",
-    "dominant",
-    "thinking_steps",
-    "finish_reason",
-    "space_id",
-)
 # Results come out in the file's order, so answers are sorted by length this many batches at a time.
 _BATCHES_PER_GROUP = 16
 
@@ -77,10 +66,10 @@ def run(arguments: argparse.Namespace) -> None:
                 batch_tokens=arguments.batch_tokens,
             )
             for transcript, trace in zip(transcripts[start:end], traces, strict=True):
-                saved = trace.to_dict()
-                record = {"line": transcript.line, "id": transcript.id}
-                record |= {name: saved[name] for name in (*_SUMMARY, "baselines")}
-                tqdm.write(json.dumps(record | {"trace": saved} if arguments.trace else record))
+                record = {"line": transcript.line, "id": transcript.id, **trace.summary()}
+                if arguments.trace:
+                    record["trace"] = trace.to_dict()
+                tqdm.write(json.dumps(record))
             sys.stdout.flush()
             bar.update(tokens)
             start, tokens = end, 0

@@ -10,20 +10,12 @@ from typing import Any
 from jinja2 import TemplateError
 
 from ..models.marker import Marker
-from ..trace import FINISH_REASONS
+from ..trace import finish_reason_of
 from ..user_files import read_records, with_plain_keys
 
 Message = dict[str, Any]
 
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
-# OpenAI's and vLLM's names, beside our own.
-_FINISH_REASONS = {
-    **{reason: reason for reason in FINISH_REASONS},
-    "tool_calls": "stop",
-    "function_call": "stop",
-    "abort": "aborted",
-    "content_filter": "aborted",
-}
 
 
 @dataclass(frozen=True)
@@ -41,7 +33,7 @@ def read_transcripts(
     transcripts = []
     for line, record in read_records(path):
         try:
-            reason = _finish_reason(record.get("finish_reason"))
+            reason = finish_reason_of(record.get("finish_reason"))
             prompt, response = _tokenize(record, reason, tokenizer, marker, raw)
         except (ValueError, TypeError, TemplateError) as error:
             raise ValueError(f"{path}, line {line}: {error}") from None
@@ -49,14 +41,6 @@ def read_transcripts(
     if not transcripts:
         raise ValueError(f"{path} holds no answers.")
     return transcripts
-
-
-def _finish_reason(given: Any) -> str | None:
-    if given in (None, ""):
-        return None
-    if (reason := _FINISH_REASONS.get(str(given).strip().lower())) is None:
-        raise ValueError(f"finish_reason must be one of {FINISH_REASONS}, not {given!r:.60}.")
-    return reason
 
 
 def _tokenize(

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import hashlib
 import json
-import os
-import uuid
 from pathlib import Path
 from typing import Any
 
 import safetensors
 import safetensors.torch
 import torch
+
+from ..user_files import write_atomically
 
 DATA = Path(__file__).parent / "data"
 
@@ -27,7 +27,6 @@ def digest(header: object, tensors: dict[str, torch.Tensor]) -> str:
 def write_tensors(
     path: Path, kind: str, version: int, header: dict[str, Any], tensors: dict[str, torch.Tensor]
 ) -> None:
-    """Readers see the old file or the whole new one, never a part."""
     metadata = {
         "format": f"ulens_fast.{kind}",
         "version": str(version),
@@ -35,18 +34,7 @@ def write_tensors(
         "sha256": digest(header, tensors),
     }
     content = safetensors.torch.save({k: v.contiguous() for k, v in tensors.items()}, metadata)
-    temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        with temporary.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(path)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from None
-    finally:
-        if temporary.exists():
-            temporary.unlink()
+    write_atomically(path, content)
 
 
 def read_tensors(

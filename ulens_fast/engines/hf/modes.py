@@ -25,7 +25,7 @@ _REPLAYABLE_INPUTS = {
     "eos_token_id",
     "pad_token_id",
 }
-_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
 def require_standard_generate(model: Any) -> None:
@@ -111,7 +111,7 @@ def prompt_of(arguments: Mapping[str, Any]) -> torch.Tensor | None:
 
 
 def cache_of(arguments: Mapping[str, Any]) -> Any:
-    return next((arguments[name] for name in _CACHE_NAMES if arguments.get(name) is not None), None)
+    return next((arguments[name] for name in CACHE_NAMES if arguments.get(name) is not None), None)
 
 
 def _holds_tensors(value: Any) -> bool:

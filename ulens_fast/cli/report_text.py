@@ -1,0 +1,88 @@
+"""An evaluation report as text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ..evaluation.ranking import METRICS
+
+METHOD_NAMES = {
+    "ulens": "U-lens",
+    "cone": "cone alone",
+    "entropy": "entropy alone",
+    "random_basis": "random basis",
+    "random_cone": "random cone alone",
+    "thinking_length": "thinking length",
+    "msp": "MSP",
+    "predictive_entropy": "predictive entropy",
+    "max_entropy": "max entropy",
+    "mean_nll": "mean NLL",
+    "self_certainty": "Self-Certainty",
+    "deepconf": "DeepConf",
+}
+
+
+def report_text(report: Mapping[str, Any]) -> str:
+    lines = list(_counts(report))
+    if report["left_out"]["answers"] == report["answers"]:
+        lines += _view("All answers", report["left_out"])
+    else:
+        lines += _view("Cut-off and ungradable answers left out", report["left_out"])
+        lines += _view("Cut-off and ungradable answers counted wrong", report["counted_wrong"])
+    lines += [
+        "",
+        f"Percent, with {report['confidence']:.0%} intervals from {report['resamples']:,} "
+        "resamples of the questions. Lower AURC is better.",
+        "Lead: the U-lens's AUROC less this method's, on the same resamples.",
+    ]
+    return "\n".join(lines)
+
+
+def estimate(value: float, interval: list[float], sign: str = "") -> str:
+    low, high = interval
+    return f"{100 * value:{sign}.1f} [{100 * low:{sign}.1f}, {100 * high:{sign}.1f}]"
+
+
+def _counts(report: Mapping[str, Any]) -> Iterator[str]:
+    yield (
+        f"{report['answers']:,} answers to {report['questions']:,} questions: "
+        f"{report['cut_off']:,} cut off, {report['ungradable']:,} ungradable, "
+        f"{report['looping']:,} looping, {report['nan_scores']:,} with a NaN score."
+    )
+    costs = [
+        f"{report[name]:.{digits}f} {name.partition('_')[0]}"
+        for name, digits in (("tokens_per_answer", 1), ("seconds_per_answer", 2))
+        if report[name] is not None
+    ]
+    if costs:
+        yield f"An answer took {' and '.join(costs)} on average."
+    if rules := report["readout_at"]:
+        yield f"Read at: {', '.join(f'{rule} {count:,}' for rule, count in rules.items())}."
+    if kinds := report["dominant"]:
+        listed = (f"{kind} {n['answers']:,} ({n['wrong']:,} wrong)" for kind, n in kinds.items())
+        yield f"Leading kind among graded answers: {', '.join(listed)}."
+    if names := report["incomplete_methods"]:
+        yield f"Not compared, since some records lack them: {', '.join(names)}."
+
+
+def _view(title: str, view: Mapping[str, Any]) -> Iterator[str]:
+    yield f"\n{title}: {view['wrong']:,} of {view['answers']:,} are wrong."
+    for heading, key in (("Raw", "raw"), ("Length-controlled", "length_controlled")):
+        if view[key] is not None:
+            yield ""
+            yield from _table(heading, view[key])
+    if view["note"]:
+        yield f"\n{view['note']}"
+
+
+def _table(heading: str, methods: Mapping[str, Any]) -> Iterator[str]:
+    rows = [[heading, *map(str.upper, METRICS), "Lead"]]
+    for name, found in methods.items():
+        cells = [estimate(found[metric]["value"], found[metric]["interval"]) for metric in METRICS]
+        lead = estimate(found["auroc"]["lead"], found["auroc"]["lead_interval"], "+")
+        label = " ".join(METHOD_NAMES.get(name, name).split())
+        rows.append([label, *cells, "" if name == "ulens" else lead])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        yield "  ".join(map(str.ljust, row, widths)).rstrip()

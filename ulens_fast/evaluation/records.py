@@ -1,0 +1,46 @@
+"""What a run keeps of one answer."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import torch
+
+from ..ops import fused_readout
+from ..spaces.basis import lowdin
+from ..trace import Floats, Trace
+from .graders import is_wrong
+from .questions import Question
+from .run import pack_state
+
+
+def record_of(
+    question: Question, seed: int, trace: Trace, state: Floats, tokenizer: Any
+) -> dict[str, Any]:
+    """`state` [D] is the one that the score read."""
+    ids = trace.token_ids[trace.thinking_steps :].tolist()
+    response = tokenizer.decode(ids, skip_special_tokens=True).strip()
+    basis = random_basis(len(state), len(trace.names))
+    control = fused_readout(torch.zeros(1, 1), torch.tensor(state)[None], basis).cone.item()
+    return {
+        "id": question.id,
+        "seed": seed,
+        "question": question.text,
+        "answer": question.answer,
+        "response": response,
+        "wrong": is_wrong(question, response) if trace.finish_reason == "stop" else None,
+        **trace.summary(),
+        "random_cone": None if math.isnan(control) else control,
+        "token_ids": trace.token_ids.tolist(),
+        "state": pack_state(state),
+    }
+
+
+@functools.cache
+def random_basis(width: int, directions: int, seed: int = 0) -> torch.Tensor:
+    """[D, K], uniform over orthonormal bases."""
+    generator = torch.Generator().manual_seed(seed)
+    drawn = torch.randn(directions, width, generator=generator)
+    return lowdin(drawn, ["random"] * directions).contiguous()

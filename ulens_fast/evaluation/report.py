@@ -1,0 +1,93 @@
+"""The report on a set of scored answers."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .bootstrap import CONFIDENCE, RESAMPLES, compare
+from .ranking import require_both_classes
+from .scored import Scored
+
+FORMAT_VERSION = 1
+
+
+def report_on(answers: Sequence[Scored]) -> dict[str, Any]:
+    """Plain values that make strict JSON. Raises if the labels are all of one class."""
+    finished = [answer for answer in answers if answer.finish_reason == "stop"]
+    graded = [answer for answer in finished if answer.wrong is not None]
+    if not graded:
+        raise ValueError(
+            f"None of the {len(answers)} answers has a label to rank by: "
+            f"{len(answers) - len(finished)} did not finish, and {len(finished)} are ungraded."
+        )
+    require_both_classes(np.array([counts_as_wrong(answer) for answer in answers]))
+    rivals = [name for name in answers[0].rivals if all(name in a.rivals for a in answers)]
+    if not any(answer.rivals.get("thinking_length") for answer in answers):
+        rivals = [name for name in rivals if name != "thinking_length"]
+    left_out = _view(graded, rivals)
+    return {
+        "format": "ulens_fast.report",
+        "version": FORMAT_VERSION,
+        "answers": len(answers),
+        "questions": len({answer.id for answer in answers}),
+        "cut_off": len(answers) - len(finished),
+        "ungradable": len(finished) - len(graded),
+        "looping": sum(answer.looping for answer in answers),
+        "nan_scores": sum(math.isnan(answer.score) for answer in answers),
+        "readout_at": dict(Counter(a.readout_at for a in answers if a.readout_at)),
+        "incomplete_methods": sorted(
+            name
+            for name, n in Counter(n for a in answers for n in a.rivals).items()
+            if n < len(answers)
+        ),
+        "dominant": _dominant(graded),
+        "tokens_per_answer": _mean([answer.rivals.get("length") for answer in answers]),
+        "seconds_per_answer": _mean([answer.seconds for answer in answers]),
+        "confidence": CONFIDENCE,
+        "resamples": RESAMPLES,
+        "left_out": left_out,
+        "counted_wrong": left_out if len(graded) == len(answers) else _view(answers, rivals),
+    }
+
+
+def counts_as_wrong(answer: Scored) -> bool:
+    return answer.finish_reason != "stop" or answer.wrong is not False
+
+
+def _view(answers: Sequence[Scored], rivals: list[str]) -> dict[str, Any]:
+    """Where a table cannot be made, it is None and "note" says why."""
+    wrong = np.array([counts_as_wrong(answer) for answer in answers])
+    columns = {"ulens": [answer.score for answer in answers]}
+    columns |= {name: [answer.rivals[name] for answer in answers] for name in rivals}
+    # A NaN is never accepted, so it ranks as the most doubtful.
+    scores = {name: np.where(np.isnan(column), np.inf, column) for name, column in columns.items()}
+    questions = [answer.id for answer in answers]
+    view: dict[str, Any] = {"answers": len(answers), "wrong": int(wrong.sum())}
+    view |= dict.fromkeys(("raw", "length_controlled", "note"))
+    try:
+        view["raw"] = compare(scores, wrong, questions)
+        if "length" in scores:
+            view["length_controlled"] = compare(scores, wrong, questions, scores["length"])
+        else:
+            view["note"] = 'Controlling for length takes a "length" in every record.'
+    except ValueError as error:
+        view["note"] = str(error)
+    return view
+
+
+def _dominant(graded: Sequence[Scored]) -> dict[str, dict[str, int]]:
+    counts = Counter(answer.dominant for answer in graded if answer.dominant)
+    return {
+        kind: {"answers": count, "wrong": sum(a.dominant == kind and bool(a.wrong) for a in graded)}
+        for kind, count in counts.most_common()
+    }
+
+
+def _mean(values: list[Any]) -> float | None:
+    mean = float(np.array(values, dtype=np.float64).mean())
+    return mean if math.isfinite(mean) else None
