@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+VLLM := .venv-vllm
 OLDEST := $(VENV)/oldest
 NATIVE := $(shell find csrc -type f) CMakeLists.txt setup.py
 CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
@@ -8,7 +9,7 @@ BUNDLED := HuggingFaceTB/SmolLM2-360M-Instruct HuggingFaceTB/SmolLM3-3B \
            HuggingFaceTB/SmolLM2-135M-Instruct HuggingFaceTB/SmolLM2-1.7B-Instruct \
            openai-community/gpt2
 
-.PHONY: demo test test-oldest lint bench gpu-check gpu-check-rehearsal spaces
+.PHONY: demo test test-oldest test-vllm test-vllm-parallel lint bench gpu-check gpu-check-rehearsal spaces
 
 demo: $(VENV)/installed
 	$(BIN)/ulens-fast ask "Was Hamlet left-handed, and did he love Ophelia?"
@@ -23,6 +24,12 @@ test-oldest: $(OLDEST)/installed
 	  "import transformers; assert transformers.__version__.startswith('5.17.')"
 	PYTHONPATH=$(CURDIR)/$(OLDEST) OMP_NUM_THREADS=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
 	  $(BIN)/python -m pytest -p xdist -n 2 --dist worksteal -m "not builds"
+
+test-vllm: $(VLLM)/installed
+	$(VLLM)/bin/python -m pytest tests_vllm -m "not parallel" -n 2 --dist loadfile
+
+test-vllm-parallel: $(VLLM)/installed
+	$(VLLM)/bin/python -m pytest tests_vllm -m parallel
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
@@ -55,4 +62,11 @@ $(VENV)/installed: pyproject.toml requirements-dev.txt $(NATIVE)
 $(OLDEST)/installed: $(VENV)/installed
 	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(OLDEST) 'triton==3.6.*; sys_platform == "linux"'
 	$(BIN)/python -m pip install --quiet --upgrade --target $(OLDEST) 'transformers==5.17.*'
+	touch $@
+
+# vLLM's wheel goes in without its own requirements, which would bring the CUDA libraries.
+$(VLLM)/installed: pyproject.toml requirements-dev.txt tests_vllm/requirements.txt $(NATIVE)
+	test -x $(VLLM)/bin/python || $(PYTHON) -m venv $(VLLM)
+	$(VLLM)/bin/python -m pip install --quiet -r requirements-dev.txt -r tests_vllm/requirements.txt -e .
+	$(VLLM)/bin/python -m pip install --quiet --no-deps vllm==0.36.0
 	touch $@

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from . import evaluation
     from .evaluation.policy import Policy
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Lens",

@@ -135,11 +135,11 @@ class Trace:
 
     def summary(self) -> dict[str, Any]:
         """What concerns the answer as a whole, in the plain values of `to_dict`."""
-        return {name: _plain(getattr(self, name)) for name in _SUMMARY}
+        return {name: plain_values(getattr(self, name)) for name in _SUMMARY}
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values that make strict JSON. NaN becomes None, and -inf the text "-inf"."""
-        plain = {name: _plain(getattr(self, name)) for name in (*_STORED, "tokens")}
+        plain = {name: plain_values(getattr(self, name)) for name in (*_STORED, "tokens")}
         return {"format": FORMAT, "version": FORMAT_VERSION, **self.summary(), **plain}
 
     @classmethod
@@ -272,15 +272,16 @@ def _texts(tokenizer: Any, ids: NDArray[np.int64]) -> list[str]:
     return TokenTexts(tokenizer).all(ids.tolist())
 
 
-def _plain(value: Any) -> Any:
+def plain_values(value: Any) -> Any:
+    """For strict JSON: arrays become lists, NaN None, and an infinity its text."""
     if isinstance(value, np.ndarray):
         if np.isfinite(value).all():
             return value.tolist()
         value = value.tolist()
     if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: plain_values(item) for key, item in value.items()}
     if isinstance(value, (list, tuple)):
-        return [_plain(item) for item in value]
+        return [plain_values(item) for item in value]
     if isinstance(value, float) and not math.isfinite(value):
         return None if math.isnan(value) else str(value)
     return value

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -101,7 +102,11 @@ class Space:
         except (KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{path} does not hold a valid space: {error}") from None
 
-    def require_match(self, anatomy: Anatomy) -> None:
+    def require_scorable(self) -> None:
+        if len(self._names) < 2:
+            raise ValueError("A score needs a space of two directions or more; this one has one.")
+
+    def require_match(self, anatomy: Anatomy | SimpleNamespace) -> None:
         """Raises unless the space suits this architecture, width and depth."""
         known = {**self.provenance, "width": len(self._basis)}
         differences = [

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, cast
 
 from ...models.adapters import drop_adapters_by_row
 from ...trace import Trace
+from ..patch import Patch
 from .continuous import ManagerWatcher
-from .patch import Patch
 from .reader import Reader
 from .streaming import OnToken
 

@@ -16,7 +16,7 @@ from ...ops import Readout
 from ...ops.reference import top_logit_mean
 from ...ops.result import ALIGNMENT
 from ...trace import Floats, Steps, Trace
-from .patch import Patch
+from ..patch import Patch
 from .reader import Reader
 from .scoring import teacher_force
 

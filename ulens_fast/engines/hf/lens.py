@@ -50,8 +50,7 @@ def attach(
         if not isinstance(space, Space):
             raise TypeError(f"space must be a Space or its file, not {type(space).__name__}.")
         space.require_match(anatomy)
-        if len(space.names) < 2:
-            raise ValueError("A score needs a space of two directions or more; this one has one.")
+        space.require_scorable()
 
     tokenizer = own_tokenizer(anatomy) if tokenizer is None else text_tokenizer(tokenizer)
     if tokenizer is None and space is None:

@@ -1,0 +1,1 @@
+"""How well the U-lens and its costly rivals find wrong answers. `run.sh` runs it all."""

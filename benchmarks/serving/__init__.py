@@ -1,0 +1,1 @@
+"""What the vLLM plugin costs. They need vLLM installed."""

@@ -1,0 +1,193 @@
+"""Host time that the plugin adds to a step of 256 requests: python -m benchmarks.serving.host_time
+
+Each stage runs on vLLM's own messages and request states, with the plugin and without, in turns.
+The model is left out, and the kernel gets rows of 16 numbers, since on a GPU its arithmetic is
+not the host's. It exits with 1 if a total is over 300 microseconds.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import pickle
+import statistics
+import sys
+import time
+from collections.abc import AsyncIterator, Callable
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from vllm import SamplingParams
+from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, EngineCoreRequest, FinishReason
+from vllm.v1.engine.output_processor import OutputProcessor, RequestState
+from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
+
+from ulens_fast import Space, fused_readout
+from ulens_fast.engines.vllm import hooks, responses, wire
+from ulens_fast.engines.vllm.scorer import Scorer
+from ulens_fast.engines.vllm.settings import Settings
+from ulens_fast.engines.vllm.worker import StepReader
+
+REQUESTS, ANSWER_TOKENS, WIDTH, TARGET = 256, 512, 16, 300
+IDS = [f"chatcmpl-{number:032x}-{number:08x}" for number in range(REQUESTS)]
+SETTINGS = Settings(Space(torch.eye(WIDTH, 4), list("abcd"), 0), None, None, "auto")
+LOGITS, STATES = torch.randn(2, REQUESTS, WIDTH)
+
+
+def added(on: Callable[[], object], off: Callable[[], object] = lambda: None) -> float:
+    """The median difference, in microseconds."""
+    differences = []
+    for _ in range(1000):
+        start = time.perf_counter()
+        on()
+        middle = time.perf_counter()
+        off()
+        differences.append(2 * middle - start - time.perf_counter())
+    return 1e6 * statistics.median(differences)
+
+
+def worker(plugin: bool) -> Callable[[], Any]:
+    batch = SimpleNamespace(
+        logits_indices=torch.arange(REQUESTS),
+        cu_num_logits_np=np.arange(REQUESTS + 1, dtype=np.int32),
+        num_tokens=REQUESTS,
+    )
+    runner = SimpleNamespace(
+        execute_model_state=SimpleNamespace(aux_hidden_states=[STATES], input_batch=batch),
+        model_state=SimpleNamespace(compute_sample_logits=lambda _: LOGITS),
+    )
+    tokens = [[7] for _ in IDS]
+
+    def sample_tokens() -> Any:
+        runner.model_state.compute_sample_logits(STATES)
+        return SimpleNamespace(model_runner_output=ModelRunnerOutput(IDS, tokens))
+
+    runner.sample_tokens = sample_tokens
+    if plugin:
+        hooks.read_steps(runner, StepReader(SETTINGS, torch.device("cpu"), torch.float32, WIDTH))
+    return lambda: runner.sample_tokens().model_runner_output
+
+
+def front_end() -> tuple[dict[str, Any], Scorer]:
+    config = SimpleNamespace(
+        model_config=SimpleNamespace(get_vocab_size=lambda: WIDTH, served_model_name="model"),
+        structured_outputs_config=SimpleNamespace(reasoning_parser=""),
+    )
+    processor, scorer = OutputProcessor(None, collect_stats=False), Scorer(SETTINGS, config, None)
+    hooks.score_outputs(processor, scorer)
+    for name in IDS:
+        blank = (
+            "mm_features",
+            "pooling_params",
+            "lora_request",
+            "cache_salt",
+            "data_parallel_rank",
+        )
+        request = EngineCoreRequest(
+            request_id=name,
+            external_req_id=name,
+            prompt_token_ids=[1],
+            sampling_params=SamplingParams(),
+            arrival_time=0.0,
+            **dict.fromkeys(blank),
+        )
+        processor.add_request(request, None)
+    return processor.request_states, scorer
+
+
+def stream(output: Any, plugin: bool) -> Callable[[], None]:
+    """Takes a frame for each request through a chat stream's layers."""
+
+    async def outputs() -> AsyncIterator[Any]:
+        while True:
+            yield output
+
+    async def frames(source: AsyncIterator[Any]) -> Any:
+        async for _ in source:
+            yield "data: {}\n\n"
+
+    results: responses.Results = {}
+    watched = frames(responses.watch(outputs(), results) if plugin else outputs())
+    source = responses.fill_stream(watched, results) if plugin else watched
+
+    async def take() -> None:
+        for _ in IDS:
+            await anext(source)
+
+    def run() -> None:
+        with contextlib.suppress(StopIteration):
+            take().send(None)
+
+    return run
+
+
+def main() -> int:
+    torch.set_num_threads(1)
+    plain_output = RequestState._new_completion_output
+    (states, scorer), receiver = front_end(), wire.Receiver()
+    step, plain_step = worker(True)(), worker(False)()
+    message, plain_message = (
+        EngineCoreOutputs(outputs=[EngineCoreOutput(name, [7]) for name in IDS]) for _ in range(2)
+    )
+    encoder, decoder = MsgpackEncoder(), MsgpackDecoder(EngineCoreOutputs)
+
+    def send() -> None:
+        message.outputs[0].ec_transfer_params = None
+        wire.send(step, {0: message})
+
+    def deliver() -> None:
+        received.outputs[0].ec_transfer_params = cargo
+        receiver.deliver(received.outputs, 0, states)
+
+    def round_trip(sent: Any) -> Any:
+        return decoder.decode(encoder.encode(sent))
+
+    def make_outputs(method: Callable[..., Any]) -> list[Any]:
+        return [method(state, [7], None, None) for state in states.values()]
+
+    send()
+    received = round_trip(message)
+    cargo = received.outputs[0].ec_transfer_params
+    deliver()
+    want = fused_readout(LOGITS, STATES, SETTINGS.space.basis).values.numpy()
+    assert b"".join(state.ulens_rows for state in states.values()) == want.tobytes()
+    answer = np.random.default_rng(0).integers(0, 2000, ANSWER_TOKENS).tolist()
+    rows = bytearray(np.resize(want, (ANSWER_TOKENS, want.shape[1])).tobytes())
+    finish = functools.partial(scorer.result, answer, rows, str(FinishReason.STOP), False, False)
+    assert finish()["score"] > 0
+    output = SimpleNamespace(outputs=make_outputs(plain_output)[:1])
+
+    every = {
+        "worker: launch and copy": added(worker(True), worker(False)),
+        "worker to scheduler: pickle": added(
+            lambda: pickle.loads(pickle.dumps(step, 5)),
+            lambda: pickle.loads(pickle.dumps(plain_step, 5)),
+        ),
+        "scheduler": added(send),
+        "scheduler to front end: msgpack": added(
+            lambda: round_trip(message), lambda: round_trip(plain_message)
+        ),
+        "front end: keeping rows": added(deliver),
+        f"front end: scoring answers of {ANSWER_TOKENS} tokens": (
+            added(finish) * REQUESTS / ANSWER_TOKENS
+        ),
+    }
+    streamed = {
+        "front end: making outputs": added(
+            lambda: make_outputs(RequestState._new_completion_output),
+            lambda: make_outputs(plain_output),
+        ),
+        "front end: passing frames": added(stream(output, True), stream(output, False)),
+    }
+    totals = {"total": sum(every.values())}
+    totals["total if every request streams"] = totals["total"] + sum(streamed.values())
+    for name, microseconds in (every | streamed | totals).items():
+        print(f"{name:45}{microseconds:6.0f} us")
+    return int(max(totals.values()) > TARGET)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

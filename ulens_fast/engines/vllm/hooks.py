@@ -1,0 +1,291 @@
+"""Every method of vLLM that the plugin wraps. Check each when `SUPPORTED_VLLM` changes.
+
+`register` wraps only constructors, which do nothing more unless their config names the plugin.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from ..patch import Patch
+from . import responses, settings
+from .settings import Settings, is_enabled, wants_steps
+
+Method = Callable[..., Any]
+# Under tensor parallelism these split the residual stream, unless a drafter has asked for it.
+_SPLIT_RESIDUAL = ("vllm.models.deepseek_v32.", "vllm.models.hy_v4.", "vllm.models.qwen3_5.xpu.")
+
+
+def _wraps(owner: type, name: str) -> Callable[[Method], None]:
+    def install(wrapper: Method) -> None:
+        original = getattr(owner, name)
+
+        @functools.wraps(original)
+        def method(*args: Any, **kwargs: Any) -> Any:
+            return wrapper(original, *args, **kwargs)
+
+        setattr(owner, name, method)
+
+    return install
+
+
+@functools.cache
+def register() -> None:
+    """The entry point, which vLLM calls in each of its processes."""
+    import vllm
+    from vllm.config import VllmConfig
+
+    @_wraps(VllmConfig, "__post_init__")
+    def configure(original: Method, self: Any) -> None:
+        if wanted := is_enabled(self) and self.model_config is not None:
+            settings.require_version(vllm.__version__)
+        original(self)
+        if wanted and "pinned" not in self.additional_config[settings.KEY]:  # not a derived config
+            settings.check_and_pin(self, vllm.envs.VLLM_USE_RUST_FRONTEND is not False)
+
+    if not settings.SUPPORTED_VLLM.contains(vllm.__version__, prereleases=False):
+        return
+    from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.engine.async_llm import AsyncLLM
+    from vllm.v1.engine.llm_engine import LLMEngine
+    from vllm.v1.worker.worker_base import WorkerBase
+
+    def constructor(owner: type, start: Callable[[Any, Any, Callable[[], None]], None]) -> None:
+        @_wraps(owner, "__init__")
+        def construct(original: Method, self: Any, vllm_config: Any, *a: Any, **k: Any) -> None:
+            build = functools.partial(original, self, vllm_config, *a, **k)
+            start(self, vllm_config, build) if is_enabled(vllm_config) else build()
+
+    constructor(WorkerBase, _start_worker)
+    constructor(Scheduler, _start_scheduler)
+    constructor(LLMEngine, _start_front_end)
+    constructor(AsyncLLM, _start_server)
+
+
+def _start_worker(worker: Any, config: Any, build: Callable[[], None]) -> None:
+    build()
+
+    def init_device(original: Method) -> None:
+        original()
+        Patch(
+            worker.model_runner, "_init_runtime_state", functools.partial(_tap, worker.model_runner)
+        )
+
+    Patch(worker, "init_device", init_device)
+
+
+def _tap(runner: Any, init_runtime_state: Method, **options: Any) -> None:
+    """Runs once the weights are loaded, before anything is compiled or captured."""
+    from vllm.model_executor.models.interfaces import get_eagle_decoder, supports_eagle3
+
+    from .worker import StepReader
+
+    model, name, chosen = runner.model, type(runner.model).__name__, Settings.of(runner.vllm_config)
+    assert chosen is not None
+    if not supports_eagle3(model):
+        raise ValueError(
+            f"vLLM's {name} cannot return a block's state; try --model-impl transformers."
+        )
+    if runner.use_pp and not getattr(
+        get_eagle_decoder(model), "supports_aux_hidden_states_over_pp", 0
+    ):
+        raise ValueError(
+            f"vLLM's {name} cannot pass a block's state along under pipeline parallelism."
+        )
+    if runner.parallel_config.tensor_parallel_size > 1 and any(
+        type(module).__module__.startswith(_SPLIT_RESIDUAL) for module in model.modules()
+    ):
+        raise ValueError(
+            f"vLLM's {name} splits a block's state among ranks under tensor parallelism."
+        )
+    # The path that feeds EAGLE-3, which compiled graphs and pipeline stages already carry.
+    model.set_aux_hidden_state_layers((chosen.space.block + 1,))
+    runner.use_aux_hidden_state_outputs = True
+    if runner.pp_handler is not None:
+        runner.pp_handler.configure_aux_hidden_state_relay(model)
+    init_runtime_state(**options)
+    if runner.is_last_pp_rank:
+        read_steps(runner, StepReader(chosen, runner.device, runner.dtype, runner.vocab_size))
+
+
+def read_steps(runner: Any, reader: Any) -> None:
+    from .wire import with_readouts
+
+    step: dict[str, Any] = {}  # lives for one call of sample_tokens
+
+    def compute_sample_logits(original: Method, hidden_states: Any) -> Any:
+        logits = original(hidden_states)  # raw: no mask, bias, penalty or temperature yet
+        if step:
+            step["readouts"] = reader.read(logits, step["states"], step["batch"].logits_indices)
+        return logits
+
+    def sample_tokens(original: Method, *args: Any, **kwargs: Any) -> Any:
+        if (state := runner.execute_model_state) is None:
+            return original(*args, **kwargs)
+        [states] = state.aux_hidden_states
+        whole = len(states) >= state.input_batch.num_tokens
+        step.update(states=states if whole else None, batch=state.input_batch)
+        try:
+            output = pending = original(*args, **kwargs)
+            if not hasattr(pending, "model_runner_output"):  # wrapped to wait for KV checksums
+                pending = pending.output
+            pending.model_runner_output = with_readouts(
+                pending.model_runner_output, step["readouts"], state.input_batch.cu_num_logits_np
+            )
+            return output
+        finally:
+            step.clear()
+
+    Patch(runner.model_state, "compute_sample_logits", compute_sample_logits)
+    Patch(runner, "sample_tokens", sample_tokens)
+
+
+def _start_scheduler(scheduler: Any, config: Any, build: Callable[[], None]) -> None:
+    from .wire import send
+
+    def update_from_output(original: Method, scheduler_output: Any, step: Any) -> Any:
+        outputs = original(scheduler_output, step)
+        send(step, outputs)
+        return outputs
+
+    build()
+    Patch(scheduler, "update_from_output", update_from_output)
+
+
+def _start_front_end(engine: Any, config: Any, build: Callable[[], None]) -> None:
+    from vllm.tokenizers import cached_tokenizer_from_config
+
+    from .scorer import Scorer
+
+    chosen = Settings.of(config)
+    assert chosen is not None
+    scorer = Scorer(chosen, config, cached_tokenizer_from_config(config.model_config))
+    build()
+
+    def validate_params(original: Method, params: Any, *args: Any) -> Any:
+        _validate(getattr(params, "extra_args", None))
+        return original(params, *args)
+
+    Patch(engine.input_processor, "_validate_params", validate_params)
+    score_outputs(engine.output_processor, scorer)
+
+
+def score_outputs(processor: Any, scorer: Any) -> None:
+    """What is kept of a request hangs on vLLM's own state for it, and ends with that."""
+    from .wire import Receiver
+
+    receiver, states = Receiver(), processor.request_states
+
+    def add_request(original: Method, request: Any, *args: Any, **kwargs: Any) -> None:
+        original(request, *args, **kwargs)
+        if (state := states.get(request.request_id)) and not hasattr(state, "ulens_rows"):
+            steps = wants_steps(getattr(request.sampling_params, "extra_args", None))
+            result = functools.partial(scorer.result, steps=steps, adapted=bool(state.lora_name))
+            # Streamed input has several prompts, and so no single answer.
+            state.ulens_rows, state.ulens_result = (
+                bytearray(),
+                None if request.resumable else result,
+            )
+
+    def process_outputs(original: Method, outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        receiver.deliver(outputs, kwargs.get("first_output_idx", 0), states)
+        return original(outputs, *args, **kwargs)
+
+    Patch(processor, "add_request", add_request)
+    Patch(processor, "process_outputs", process_outputs)
+    _wrap_outputs()
+
+
+@functools.cache
+def _wrap_outputs() -> None:
+    from vllm.outputs import RequestOutput
+    from vllm.v1.engine.output_processor import RequestState
+
+    make_output = RequestState._new_completion_output
+
+    # Without `_wraps`, whose extra call would be paid for each token of a stream.
+    def new_completion_output(self: Any, token_ids: Any, finish_reason: Any, stop: Any) -> Any:
+        output = make_output(self, token_ids, finish_reason, stop)
+        if finish_reason is not None and (result := getattr(self, "ulens_result", None)):
+            ids = self.detokenizer.output_token_ids
+            output.ulens = result(ids, self.ulens_rows, output.finish_reason)
+        return output
+
+    RequestState._new_completion_output = new_completion_output
+
+    @_wraps(RequestOutput, "add")
+    def merge(original: Method, self: Any, later: Any, aggregate: bool) -> None:
+        original(self, later, aggregate)  # when a reader lags; it copies only the fields it knows
+        for answer in later.outputs:
+            if hasattr(answer, "ulens"):
+                next(a for a in self.outputs if a.index == answer.index).ulens = answer.ulens
+
+
+def _validate(options: Any) -> None:
+    from vllm.exceptions import VLLMValidationError
+
+    try:
+        wants_steps(options)
+    except ValueError as error:
+        raise VLLMValidationError(str(error), parameter="vllm_xargs") from None
+
+
+def _start_server(engine: Any, config: Any, build: Callable[[], None]) -> None:
+    _start_front_end(engine, config, build)
+    _wrap_endpoints()
+
+
+@functools.cache
+def _wrap_endpoints() -> None:
+    from vllm.entrypoints.openai.chat_completion.batch_serving import OpenAIServingChatBatch
+    from vllm.entrypoints.openai.chat_completion.serving import OpenAIServingChat
+    from vllm.entrypoints.openai.completion.serving import OpenAIServingCompletion
+
+    # The engine's own check would come after a stream's status line.
+    async def create(original: Method, self: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+        _validate(request.vllm_xargs)
+        return await original(self, request, *args, **kwargs)
+
+    _wraps(OpenAIServingChat, "create_chat_completion")(create)
+    _wraps(OpenAIServingCompletion, "create_completion")(create)
+
+    @_wraps(OpenAIServingChat, "chat_completion_full_generator")
+    async def chat(
+        original: Method, self: Any, request: Any, outputs: Any, *a: Any, **k: Any
+    ) -> Any:
+        results: responses.Results = {}
+        watched = responses.watch(outputs, results)
+        return responses.fill(await original(self, request, watched, *a, **k), results)
+
+    @_wraps(OpenAIServingChatBatch, "chat_completion_full_generator_batch")
+    async def chats(original: Method, self: Any, request: Any, each: Any, *a: Any, **k: Any) -> Any:
+        results: responses.Results = {}
+        watched = [responses.watch(outputs, results, index) for index, outputs in enumerate(each)]
+        return responses.fill(await original(self, request, watched, *a, **k), results)
+
+    @_wraps(OpenAIServingChat, "chat_completion_stream_generator")
+    def chat_stream(
+        original: Method, self: Any, request: Any, outputs: Any, *a: Any, **k: Any
+    ) -> Any:
+        results: responses.Results = {}
+        watched = responses.watch(outputs, results)
+        return responses.fill_stream(original(self, request, watched, *a, **k), results)
+
+    @_wraps(OpenAIServingCompletion, "request_output_to_completion_response")
+    def completion(
+        original: Method, self: Any, outputs: Any, request: Any, *a: Any, **k: Any
+    ) -> Any:
+        # With max_tokens=0, vLLM samples a token all the same, and drops it.
+        answered = outputs if request.max_tokens != 0 else ()
+        return responses.fill_from(original(self, outputs, request, *a, **k), answered)
+
+    @_wraps(OpenAIServingCompletion, "completion_stream_generator")
+    def completion_stream(original: Method, self: Any, request: Any, *a: Any, **k: Any) -> Any:
+        results: responses.Results = {}
+        if request.max_tokens == 0:
+            return original(self, request, *a, **k)
+        inputs, outputs, *rest = a
+        watched = responses.watch_prompts(outputs, results, request.n or 1)
+        return responses.fill_stream(original(self, request, inputs, watched, *rest, **k), results)
