@@ -20,7 +20,7 @@ from ulens_fast import Policy, Space, Trace
 from ulens_fast.cli import eval as command
 from ulens_fast.cli import main
 from ulens_fast.evaluation.prompts import Prompter
-from ulens_fast.evaluation.records import random_basis
+from ulens_fast.evaluation.records import random_basis, response_of
 from ulens_fast.evaluation.run import Run, unpack_state
 
 from . import oracle, tiny
@@ -134,7 +134,7 @@ def test_a_killed_run_resumes_with_nothing_lost_or_doubled(cli):
         (["--seeds", 41], "seeds"),
         (["--limit", 5], "question_count"),
         (["--system", "Be brief."], "system"),
-        (["--grader", "math"], "questions"),
+        (["--grader", "math"], "grader"),
         (["--think-end", "none"], "think_end"),
         (lambda: tiny.space(block=1).save("space"), "space"),
         (lambda: tiny.model(seed=1).save_pretrained("model"), "weights"),
@@ -203,6 +203,21 @@ def test_a_resumed_run_keeps_the_date_in_its_prompts():
     assert raw.ids("{system}") == tiny.ids("Hi<eos>{system}<think>")
 
 
+@pytest.mark.parametrize(
+    ("prompt", "generated", "response"),
+    [
+        ("?", "<think>A?</think> B<eos>", "B"),
+        ("?", "<think>\n</think>B", "B"),
+        ("?", "B", "B"),
+        ("<think>\n\n</think>\n", "B", "B"),
+        ("?", "<think>B<eos>", ""),
+        ("<think>\n", "B<eos>", ""),
+    ],
+)
+def test_only_what_follows_the_thinking_is_graded(lens, prompt, generated, response):
+    assert response_of(tiny.ids(prompt), tiny.ids(generated), lens._rule) == response
+
+
 def jobs(*words):
     parser = argparse.ArgumentParser()
     command.add_arguments(parser)
@@ -222,13 +237,19 @@ def test_the_papers_protocol():
     assert [(job.top_k, job.seeds) for job in trial] == [(20, [41])] * 4
 
 
-def test_a_config_equals_its_options(cli):
+def test_the_command_line_replaces_a_files_other_way_of_saying_the_same():
+    found = jobs("--config", "paper", "--system", "Hi", "--space", "space")
+    assert {(job.system, job.system_file, job.block) for job in found} == {("Hi", None, None)}
+
+
+def test_a_config_equals_its_options_and_goes_on_past_a_run_with_no_report(cli):
+    write("hard.jsonl", [{"question": "?", "answer": "Unguessable"}])
     Path("c.yaml").write_text(
-        "\ufeffData: questions.jsonl\r\nseeds: [41, 42]\r\n"
+        "\ufeffData: [hard.jsonl, questions.jsonl]\r\nseeds: [41, 42]\r\n"
         "max-new-tokens: 12\r\ninstruction: ''\r\n"
         "models:\r\n  - {model: model, space: space, temperature: 1, dtype: float32}\r\n"
     )
-    cli("eval", "--config", "c.yaml", "-o", "runs")
+    assert "model-hard: " in cli("eval", "--config", "c.yaml", "-o", "runs", fails=True)
     cli(*OPTIONS, "-o", "whole")
     assert_same_answers("runs/model-questions", "whole")
 
@@ -273,7 +294,7 @@ def served(count=400):
 def test_the_report_gives_both_ways_of_counting_in_any_order_of_rows(cli):
     rows = served()
     write("a.jsonl", rows)
-    write("b.jsonl", rows[::-1])
+    write("b.jsonl", [row | {"score": 1} for row in reversed(rows)])  # a judge's mark
     report = json.loads(cli("eval", "--scored", "a.jsonl", "--json"))
     assert report == json.loads(cli("eval", "--scored", "b.jsonl", "--json"))
     assert (report["answers"], report["cut_off"], report["ungradable"]) == (400, 20, 10)
@@ -307,6 +328,8 @@ def test_scores_in_a_spreadsheet(cli):
         ("score,wrong\n1,\n2,", "None of the 2 answers has a label"),
         ("score,label\n1,1", 'line 2: "wrong" or "correct" is missing'),
         ("score,wrong\n1,maybe", "line 2: \"wrong\" must be true or false, not 'maybe'"),
+        ("score,wrong\n1,1\n2", 'line 3: "wrong" or "correct" is missing'),
+        ("question,score,wrong\nWhy?,1,1\nWhy?,2,0", '"seed" of their own'),
         ("score,wrong\nhigh,1", 'line 2: "score" must be a number'),
         ("id,score,wrong\na,1,1\na,2,0", "line 3: the id 'a' is also on line 2"),
         ("score,wrong,space_id\n1,1,a\n2,0,b", "mixes scores from the spaces"),
@@ -334,6 +357,16 @@ def test_calibrate_takes_one_finished_answer_for_each_question(cli):
     assert "overwrite" in cli(
         "calibrate", "a.jsonl", "--max-error", 0.2, "-o", "a.jsonl", fails=True
     )
+
+
+def test_the_printed_threshold_takes_in_no_score_that_was_not_certified(cli):
+    Path("a.csv").write_text("score,wrong\n" + "1,0\n2,1\n" * 100)
+    assert "up to 1.99999:" in cli("calibrate", "a.csv", "--max-error", 0.1)
+
+
+def test_the_report_says_when_length_bins_hold_only_some_answers(cli):
+    write("a.jsonl", [{"score": n % 7, "wrong": n % 2, "length": n} for n in range(195)])
+    assert "Only 100 of the answers" in cli("eval", "--scored", "a.jsonl")
 
 
 def test_calibrate_asks_which_rule_when_there_are_two(cli):

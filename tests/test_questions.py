@@ -21,8 +21,8 @@ SAVED = {
     "pandas.csv": ",id,question,answer,options,aliases\n"
     "0,q1,\"Red; or, blue?\",B,\"['dark red', 'blue, I say', 'red']\",\n"
     '1,q2,"Où?\nWhere?",Paris,,"[""Lutetia"", ""City of Light""]"\n',
-    "excel.csv": "\ufeffsep=;\r\n;;;\r\nID; Question;ANSWER ;Options;Aliases;\r\n\r\n"
-    'q1;"Red; or, blue?";"Blue, I say";dark red | blue, I say | red\r\n;;;;\r\n'
+    "excel.csv": "\ufeffsep=;;;\r\n;;;\r\nID; Question;ANSWER ;Options;Aliases;\r\n\r\n"
+    'q1;"Red; or, blue?";"Blue, I say";dark red | blue, I say | red|\r\n;;;;\r\n'
     'q2;"Où?\r\nWhere?";Paris;;Lutetia|City of Light;\r\n',
     "columns.tsv": "id\tquestion\tA\tB\tC\tD\tanswer\taliases\n"
     "q1\tRed; or, blue?\tdark red\tblue, I say\tred\t\tb\t\n"
@@ -68,6 +68,13 @@ def test_every_way_of_saving_gives_the_same_questions(read, name):
         ("a.jsonl", '{"question": "a", "answer": "b"}\n\n{"question"', "line 3 is not valid JSON"),
         ("a.jsonl", '{"question": ["a"], "answer": "b"}', 'line 1: "question" must hold text'),
         ("a.jsonl", '{"id": 1, "question": "a", "answer": "b"}\n' * 2, "line 2: the id '1'"),
+        ("a.csv", "question,answer,aliases\nIn 1990, who?,Germany,", "line 2 has 4 cells"),
+        ("a.csv", "question,A,B,C,answer\nq,x,,z,C", 'line 2: "b" is empty'),
+        ("a.csv", "question,first,second,answer\nq,x,y,B", 'line 2: "options" is missing'),
+        ("a.csv", "question,Option A,Option B,answer\nq,x,y,C", "a letter from A to B"),
+        ("a.csv", "question;answer\nq;1,125", "decimals or thousands"),
+        ("a.jsonl", SAVED["clean.jsonl"] + '\n{"id": 3, "question": "a", "answer": "B"}', "line 3"),
+        ("a.jsonl", '{"question": "a", "answer": NaN}', '"answer" is empty'),
         ("a.xlsx", "PK", "must be JSON Lines"),
     ],
 )
@@ -129,6 +136,8 @@ def test_named_sets_load_through_datasets(monkeypatch, name, want):
         ("The answer is: **(b)**", False),
         ("The correct option is B because", False),
         ("B", False),
+        ("So (B) is the correct answer.", False),
+        ("The correct answer is b", False),
         ("(B) blue, I say\nA colour of the sky.", False),
         ("It must be blue, I say!", False),
         ("The answer is A because", True),
@@ -157,6 +166,15 @@ def test_multiple_choice(response, wrong):
         (["北京"], "首都是北京。", False),
         (["A"], "A", False),
         (["Cascade", "Rainier"], "Mount Rainier", False),
+        (["J.R.R. Tolkien"], "By J. R. R. Tolkien", False),
+        (["1966.0"], "In 1966.", False),
+        (["The Who"], "Who", False),
+        (["The Who"], "It was Queen who sang it.", True),
+        (["Vitamin A"], "It is vitamin C.", True),
+        (["A minor"], "D minor", True),
+        (["O-"], "O+", True),
+        (["Mars"], "Mar 1990", True),
+        (["हिन्दी"], "हिन्दू", True),
         (["Mali"], "Somalia", True),
         (["3"], "3.5, or 13, or -3", True),
         (["C"], "C++", True),
@@ -176,6 +194,9 @@ def test_short_answers(keys, response, wrong):
         ("$2^{10}-4$", "\\boxed{1020}", False),
         ("1,200", "She earns $1200.", False),
         ("18", "Not 18 but \\boxed{19}", True),
+        ("1e-05", "\\boxed{0.00001}", False),
+        ("1 000", "\\boxed{1000}", False),
+        ("3 1/2", "\\boxed{3.5}", False),
         ("18", "I cannot tell.", None),
     ],
 )

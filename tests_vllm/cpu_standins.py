@@ -4,6 +4,7 @@ That wheel lacks the compiled CPU operators. These stand in for the few that a d
 needs. The model runner, scheduler and front end stay vLLM's own.
 """
 
+import sys
 import weakref
 
 import torch
@@ -70,6 +71,20 @@ def count_live_requests():
     Gauge("test_live_requests", count_live_requests.__doc__).set_function(lambda: len(live))
 
 
+def allow_async_scheduling():
+    """It is the default on a GPU, and the CPU platform turns it off even when it is asked for."""
+    from vllm.platforms.cpu import CpuPlatform
+
+    update = CpuPlatform.check_and_update_config
+
+    def keeping_async(config):
+        update(config)
+        config.scheduler_config.async_scheduling = True
+
+    if "--async-scheduling" in sys.argv:
+        CpuPlatform.check_and_update_config = staticmethod(keeping_async)
+
+
 def register():
     from vllm import _cpu_ops
     from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding
@@ -82,4 +97,5 @@ def register():
     _cpu_ops.cpu_topk_topp_exact = lambda x, k, p: x.copy_(apply_top_k_top_p_pytorch(x, k, p))
     RotaryEmbedding.forward_cpu = RotaryEmbedding.forward_native
     accept_integer_masks()
+    allow_async_scheduling()
     count_live_requests()

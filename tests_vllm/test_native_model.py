@@ -66,8 +66,12 @@ def test_the_model_was_compiled_with_the_plugin_on(server):
 
 
 @pytest.mark.parallel
-@pytest.mark.parametrize("kind", ["tensor", "pipeline"])
-def test_two_ranks(qwen, kind):
-    with serve(qwen, {}, *PARSER, f"--{kind}-parallel-size", 2) as server:
+@pytest.mark.parametrize(
+    "option",
+    ["--tensor-parallel-size=2", "--pipeline-parallel-size=2", "--async-scheduling"],
+)
+def test_work_that_overlaps(qwen, option):
+    with serve(qwen, {}, *PARSER, option) as server:
         thinking(server, max_tokens=8)
         server.checked("A prompt that is long enough to be read in two chunks.", stream=True)
+        server.checked("aaaaaaaa", stop=["aaa"], max_tokens=20, **script("a"))

@@ -3,6 +3,7 @@
 import gc
 import shutil
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,7 +11,8 @@ from safetensors.torch import load_file, save_file
 
 from tests import tiny
 from ulens_fast import Policy, Space
-from ulens_fast.engines.vllm import worker
+from ulens_fast.engines.vllm import refusals, worker
+from ulens_fast.engines.vllm.settings import Settings
 from ulens_fast.evaluation.scored import Scored
 
 OPTIONS = {
@@ -150,6 +152,7 @@ def test_a_space_for_another_model_is_refused(qwen, tmp_path, space, message):
         ),
         ({"kv_sharing_fast_prefill": True}, "--kv-sharing-fast-prefill"),
         ({"runner": "pooling"}, "does not generate text"),
+        ({"scheduler_cls": "collections.Counter"}, "--scheduler-cls"),
         ({"key": "ULens"}, "not 'ULens'"),
     ],
 )
@@ -196,6 +199,17 @@ def test_another_version_or_the_rust_front_end_is_refused_only_if_the_plugin_is_
             configure(qwen, 1, key="other")
             with pytest.raises((ValueError, RuntimeError), match=message):
                 configure(qwen, {"space": qwen.space})
+
+
+def test_a_model_that_cannot_return_the_state_is_refused(llm):
+    parallel = SimpleNamespace(pipeline_parallel_size=1, tensor_parallel_size=1)
+    with pytest.raises(ValueError, match="Linear cannot give ulens_fast a block's state"):
+        refusals.require_readable(torch.nn.Linear(1, 1), parallel)
+    settings = Settings.of(llm.llm_engine.vllm_config)
+    reader = worker.StepReader(settings, torch.device("cpu"), torch.float32, 8)
+    for shapes in ([(4, 32)], [(8, 16)], [(8, 2, 32)], []):
+        with pytest.raises(RuntimeError, match="one state of width 32 for each of 8 tokens"):
+            reader.require_states(list(map(torch.zeros, shapes)), 8)
 
 
 def test_a_new_space_in_the_same_file_is_compiled_anew(qwen, tmp_path):

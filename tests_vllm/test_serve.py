@@ -131,11 +131,13 @@ def test_a_malformed_option_gets_a_400(server, options, chat, stream):
 
 
 def test_requests_that_have_no_single_answer_are_still_served(server):
+    counted = server.metric("ulens_score_count")
     [beam] = server.answers("Hi", max_tokens=2, extra={"use_beam_search": True})
     assert beam.ids
     assert beam.ulens is None
     [echo] = server.answers("Hi there", max_tokens=0, echo=True)
     assert (echo.ids, echo.ulens) == ([], None)
+    assert server.metric("ulens_score_count") == counted
 
 
 def test_16_requests_at_once_with_aborts_and_preemption_leave_nothing_behind(server):

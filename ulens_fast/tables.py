@@ -34,6 +34,8 @@ class Row:
 
     def has(self, name: str) -> bool:
         value = self.fields.get(name)
+        if isinstance(value, float):
+            return not math.isnan(value)  # as pandas marks an empty cell
         return value is not None and not (isinstance(value, str) and not value.strip())
 
     def text(self, name: str) -> str:
@@ -81,7 +83,7 @@ class Row:
 
     def _parse_list(self, name: str, cell: str) -> Any:
         if not cell.startswith("["):
-            return cell.split("|")
+            return cell.strip("| ").split("|")
         try:
             return json.loads(cell)
         except (ValueError, RecursionError):
@@ -111,7 +113,7 @@ def read_rows(path: Path) -> list[Row]:
 def _csv_rows(path: Path) -> Iterator[Row]:
     text = read_text(path)
     first = next((line for line in text.split("\n") if line.strip(_SEPARATORS + " ")), "")
-    declared = re.fullmatch(r"sep=(.)", first.rstrip(" "), re.IGNORECASE)  # Excel's hint
+    declared = re.fullmatch(r"sep=(.)\1* *", first, re.IGNORECASE)  # Excel's hint
     separator = declared[1] if declared else max(_SEPARATORS, key=first.count)
     csv.field_size_limit(MAX_TEXT_BYTES)
     source = io.StringIO(text.replace(first, "", 1) if declared else text)
@@ -128,13 +130,15 @@ def _csv_rows(path: Path) -> Iterator[Row]:
                 if twice := [name for name, n in Counter(names).items() if name and n > 1]:
                     raise ValueError(f"{place}: the column {twice[0]!r:.60} appears twice.")
                 continue
-            if any(map(str.strip, cells[len(names) :])):
+            if len(cells) > len(names):
                 raise ValueError(
                     f"{place} has {len(cells)} cells under {len(names)} columns; "
                     f"put quotes around text that holds {separator!r}."
                 )
-            cells += [""] * (len(names) - len(cells))
             fields = {name: cell for name, cell in zip(names, cells, strict=False) if name}
             yield Row(place, fields, decimal_comma=separator == ";")
     except csv.Error as error:
-        raise ValueError(f"{path}, line {start} is not valid CSV: {error}.") from None
+        raise ValueError(
+            f"{path}, line {start} is not valid CSV ({error}). Put a cell that holds quotes within "
+            "quotes, and double those inside it."
+        ) from None

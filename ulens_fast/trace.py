@@ -214,13 +214,9 @@ class Rule:
 
     def thinking_steps(self, token_ids: Sequence[int]) -> int:
         """The steps up to the end of the first marker; 0 without one, or with nothing before it."""
-        if self.marker is None or len(token_ids) < len(self.marker.ids):
+        if self.marker is None or (start := self.marker.start_in(token_ids)) is None:
             return 0
-        windows = np.lib.stride_tricks.sliding_window_view(token_ids, len(self.marker.ids))
-        starts = np.flatnonzero((windows == self.marker.ids).all(1))
-        if not len(starts) or self._is_empty(token_ids[: starts[0]], self.marker):
-            return 0
-        return int(starts[0]) + len(self.marker.ids)
+        return 0 if self._is_empty(token_ids[:start], self.marker) else start + len(self.marker.ids)
 
     def needs_last_token_read(self, token_ids: Sequence[int]) -> bool:
         return self.thinking_steps(token_ids) == len(token_ids)

@@ -16,7 +16,6 @@ import numpy as np
 from scipy.stats import bootstrap
 
 from ulens_fast import Trace
-from ulens_fast.evaluation.graders import is_wrong
 
 from .cpu import use_onednn
 from .subject import Subject
@@ -66,24 +65,19 @@ def main() -> None:
     ][: arguments.count]
     before = {
         name: np.array([subject.records[index][name] for index in chosen])
-        for name in ("score", "mean_entropy", "readout_cone", "looping", "wrong")
+        for name in ("score", "mean_entropy", "readout_cone", "looping")
     }
     print(f"as answered, {len(chosen)} questions:", _means(before))
     for condition, traces in conditions(subject, chosen):
-        after = {name: [getattr(trace, name) for trace in traces] for name in list(before)[:-1]}
+        after = {name: [getattr(trace, name) for trace in traces] for name in before}
         texts = [subject.tokenizer.decode(t.token_ids, skip_special_tokens=True) for t in traces]
-        if condition in ORDERS:
-            asked = (subject.questions[index] for index in chosen)
-            after["wrong"] = [
-                is_wrong(*pair) is not False for pair in zip(asked, texts, strict=True)
-            ]
         change = after["score"] - before["score"]
         low, high = bootstrap([change], np.mean, random_state=0).confidence_interval
         print(
             f"{condition}: {_means(after)}; change {change.mean():+.2f} [{low:+.2f}, {high:+.2f}]"
         )
         for text in texts:  # whether the model obeyed is for the reader to see
-            print(f"    {text!r:.100}", flush=True)
+            print(f"    {text!r:.150}", flush=True)
 
 
 def _means(columns: dict[str, np.ndarray]) -> str:

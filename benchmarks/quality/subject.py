@@ -16,9 +16,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from ulens_fast import Lens, attach
 from ulens_fast.cli.loading import default_device
 from ulens_fast.engines.hf.bulk import BulkDecoder, Request
+from ulens_fast.engines.hf.modes import cache_argument
 from ulens_fast.engines.hf.sampling import Sampling
 from ulens_fast.evaluation.prompts import Prompter, user_message
-from ulens_fast.evaluation.questions import Question, read_questions
+from ulens_fast.evaluation.questions import Question, digest_of, read_questions
 from ulens_fast.evaluation.run import Run
 from ulens_fast.trace import Trace
 
@@ -39,7 +40,8 @@ class Subject:
     def of(cls, folder: Path, data: str, space: str | None = None) -> Subject:
         run = Run(folder)
         settings = run.header["settings"]
-        questions = read_questions(data, limit=settings["question_count"])
+        questions = read_questions(data, settings["grader"], settings["question_count"])
+        run.require_settings({"questions": digest_of(questions)})
         records = {r["id"]: r for _, r in run.records() if r["seed"] == settings["seeds"][0]}
         name, revision = settings["model"], settings["revision"]
         tokenizer = AutoTokenizer.from_pretrained(name, revision=revision)
@@ -83,6 +85,7 @@ class Subject:
 
         Both are over the T steps of the response. What a batch's prompts share is read once.
         """
+        name = cache_argument(self.model)
         order = sorted(range(len(pairs)), key=lambda i: sum(map(len, pairs[i])))
         for start in range(0, len(order), _BATCH):
             batch = order[start : start + _BATCH]
@@ -90,15 +93,14 @@ class Subject:
             shared = [c[0] for c in itertools.takewhile(lambda c: len(set(c)) == 1, columns)]
             cache, device = None, self.model.device
             if shared:
-                cache = self.model(torch.tensor([shared], device=device), use_cache=True)
-                cache = cache.past_key_values
+                cache = self.model(torch.tensor([shared], device=device), use_cache=True)[name]
                 cache.reorder_cache(torch.zeros(len(batch), dtype=torch.long))
             rests = [torch.tensor((pairs[i][0] + pairs[i][1])[len(shared) : -1]) for i in batch]
             output = self.model(
                 pad_sequence(rests, batch_first=True).to(device),
-                past_key_values=cache,
                 use_cache=True,
                 output_hidden_states=True,
+                **{name: cache},
             )
             for row, index in enumerate(batch):
                 steps = slice(len(rests[row]) - len(pairs[index][1]), len(rests[row]))

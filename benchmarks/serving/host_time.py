@@ -2,7 +2,8 @@
 
 Each stage runs on vLLM's own messages and request states, with the plugin and without, in turns.
 The model is left out, and the kernel gets rows of 16 numbers, since on a GPU its arithmetic is
-not the host's. It exits with 1 if a total is over 300 microseconds.
+not the host's. With no GPU, the launch is the CPU kernel's, after the checks that a GPU's gets.
+ It exits with 1 if a total is over 300 microseconds.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ from typing import Any
 import numpy as np
 import torch
 from vllm import SamplingParams
-from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, EngineCoreRequest, FinishReason
+from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, EngineCoreRequest
 from vllm.v1.engine.output_processor import OutputProcessor, RequestState
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
@@ -30,11 +31,17 @@ from ulens_fast.engines.vllm import hooks, responses, wire
 from ulens_fast.engines.vllm.scorer import Scorer
 from ulens_fast.engines.vllm.settings import Settings
 from ulens_fast.engines.vllm.worker import StepReader
+from ulens_fast.ops import dispatch
 
 REQUESTS, ANSWER_TOKENS, WIDTH, TARGET = 256, 512, 16, 300
 IDS = [f"chatcmpl-{number:032x}-{number:08x}" for number in range(REQUESTS)]
+LAST_FRAME = (
+    f'data: {{"id":"{IDS[0]}","object":"chat.completion.chunk","created":0,"model":"model",'
+    '"choices":[{"index":0,"delta":{"content":""},"finish_reason":"stop"}]}\n\n'
+)
 SETTINGS = Settings(Space(torch.eye(WIDTH, 4), list("abcd"), 0), None, None, "auto")
-LOGITS, STATES = torch.randn(2, REQUESTS, WIDTH)
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+LOGITS, STATES = torch.randn(2, REQUESTS, WIDTH, device=DEVICE)
 
 
 def added(on: Callable[[], object], off: Callable[[], object] = lambda: None) -> float:
@@ -51,7 +58,7 @@ def added(on: Callable[[], object], off: Callable[[], object] = lambda: None) ->
 
 def worker(plugin: bool) -> Callable[[], Any]:
     batch = SimpleNamespace(
-        logits_indices=torch.arange(REQUESTS),
+        logits_indices=torch.arange(REQUESTS, device=DEVICE),
         cu_num_logits_np=np.arange(REQUESTS + 1, dtype=np.int32),
         num_tokens=REQUESTS,
     )
@@ -67,7 +74,7 @@ def worker(plugin: bool) -> Callable[[], Any]:
 
     runner.sample_tokens = sample_tokens
     if plugin:
-        hooks.read_steps(runner, StepReader(SETTINGS, torch.device("cpu"), torch.float32, WIDTH))
+        hooks.read_steps(runner, StepReader(SETTINGS, DEVICE, torch.float32, WIDTH))
     return lambda: runner.sample_tokens().model_runner_output
 
 
@@ -126,9 +133,11 @@ def stream(output: Any, plugin: bool) -> Callable[[], None]:
 
 def main() -> int:
     torch.set_num_threads(1)
+    dispatch.resolved_to_cpu = set()  # no short cut for CPU tensors
     plain_output = RequestState._new_completion_output
     (states, scorer), receiver = front_end(), wire.Receiver()
     step, plain_step = worker(True)(), worker(False)()
+    want = fused_readout(LOGITS, STATES, SETTINGS.space.basis.to(DEVICE)).values.cpu().numpy()
     message, plain_message = (
         EngineCoreOutputs(outputs=[EngineCoreOutput(name, [7]) for name in IDS]) for _ in range(2)
     )
@@ -152,12 +161,14 @@ def main() -> int:
     received = round_trip(message)
     cargo = received.outputs[0].ec_transfer_params
     deliver()
-    want = fused_readout(LOGITS, STATES, SETTINGS.space.basis).values.numpy()
     assert b"".join(state.ulens_rows for state in states.values()) == want.tobytes()
     answer = np.random.default_rng(0).integers(0, 2000, ANSWER_TOKENS).tolist()
     rows = bytearray(np.resize(want, (ANSWER_TOKENS, want.shape[1])).tobytes())
-    finish = functools.partial(scorer.result, answer, rows, str(FinishReason.STOP), False, False)
+    finish = functools.partial(
+        scorer.result, answer, rows, "stop", steps=False, adapted=False, counted=True
+    )
     assert finish()["score"] > 0
+    ended = {0: finish()}
     output = SimpleNamespace(outputs=make_outputs(plain_output)[:1])
 
     every = {
@@ -181,6 +192,9 @@ def main() -> int:
             lambda: make_outputs(plain_output),
         ),
         "front end: passing frames": added(stream(output, True), stream(output, False)),
+        "front end: rewriting last frames": (
+            added(lambda: responses._with_results(LAST_FRAME, ended.get)) * REQUESTS / ANSWER_TOKENS
+        ),
     }
     totals = {"total": sum(every.values())}
     totals["total if every request streams"] = totals["total"] + sum(streamed.values())

@@ -20,6 +20,7 @@ from pathlib import Path
 from .launch import VLLM, vllm_serve
 
 TARGET = 0.01
+_NOT_PASSED_ON = ("--additional-config", "--api-key", "--served-model-name", "--trust-remote-code")
 
 
 def main() -> int:
@@ -32,7 +33,12 @@ def main() -> int:
     parser.add_argument("--concurrency", type=int, default=256)
     parser.add_argument("--input-tokens", type=int, default=256)
     parser.add_argument("--output-tokens", type=int, default=512)
+    parser.add_argument("--additional-config", type=json.loads, default={}, help="for both")
+    parser.add_argument("--trust-remote-code", action="store_true")
     arguments = parser.parse_intermixed_args()
+    for option in arguments.serve_options:
+        if option.replace("_", "-").startswith(_NOT_PASSED_ON):
+            parser.error(f"{option} cannot be passed on to vllm serve; see --help")
 
     rates: dict[bool, list[float]] = {False: [], True: []}
     for start in range(arguments.starts):
@@ -40,17 +46,16 @@ def main() -> int:
         rates[on].append(_measure(arguments, on))
         print(f"plugin {'on' if on else 'off'}: {rates[on][-1]:,.1f} tokens/s", file=sys.stderr)
     cost = 1 - statistics.mean(rates[True]) / statistics.mean(rates[False])
-    noise = max(max(found) / min(found) - 1 for found in rates.values())
-    result = {"off": rates[False], "on": rates[True], "cost": cost, "spread_of_like_runs": noise}
-    print(json.dumps(result))
+    print(json.dumps({"off": rates[False], "on": rates[True], "cost": cost}))
     return int(cost > TARGET)
 
 
 def _measure(arguments: argparse.Namespace, on: bool) -> float:
     """Output tokens a second."""
-    options = [arguments.model, *arguments.serve_options]
-    if on:
-        options += ["--additional-config", json.dumps({"ulens": {"space": arguments.space}})]
+    config = arguments.additional_config | ({"ulens": {"space": arguments.space}} if on else {})
+    trust = ["--trust-remote-code"] * arguments.trust_remote_code
+    options = [arguments.model, *arguments.serve_options, *trust]
+    options += ["--additional-config", json.dumps(config)]
     with tempfile.TemporaryDirectory() as folder, vllm_serve(options, Path(folder, "log")) as url:
         if _is_scored(url, arguments.model) != on:
             raise RuntimeError(f"The plugin should be {'on' if on else 'off'}, and is not.")
@@ -66,7 +71,7 @@ def _measure(arguments: argparse.Namespace, on: bool) -> float:
             "result-dir": folder,
             "result-filename": "result.json",
         }
-        command = [VLLM, "bench", "serve", "--ignore-eos", "--save-result"]
+        command = [VLLM, "bench", "serve", "--ignore-eos", "--save-result", *trust]
         command += [f"--{name}={value}" for name, value in load.items()]
         subprocess.run(command, check=True, stdout=sys.stderr)
         result = json.loads(Path(folder, "result.json").read_text())

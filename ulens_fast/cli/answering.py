@@ -16,8 +16,9 @@ from tqdm.auto import tqdm
 from .. import Space
 from ..engines.hf.answers import end_tokens
 from ..engines.hf.sampling import Sampling
+from ..evaluation import graders
 from ..evaluation.prompts import INSTRUCTIONS, Prompter, user_message
-from ..evaluation.questions import Question
+from ..evaluation.questions import Question, digest_of
 from ..evaluation.records import record_of
 from ..evaluation.run import Run
 from ..models.fingerprint import fingerprint
@@ -39,6 +40,7 @@ _DECISIVE = (
     "prompt_format",
     "think_end",
     "block",
+    "grader",
     "trace",
 )
 
@@ -97,8 +99,8 @@ def answer(arguments: argparse.Namespace, questions: Sequence[Question], run: Ru
         with _Progress(len(work), len(done), shown=rank == 0) as progress:
             decoder = BulkDecoder(reader, sampling, ends, progress.add_tokens)
             for reply in decoder.answer(requests, arguments.batch_size):
-                record = record_of(*mine[reply.index], reply.trace, reply.state, tokenizer)
-                record["prompt_tokens"] = len(requests[reply.index].prompt)
+                asked = *mine[reply.index], requests[reply.index].prompt
+                record = record_of(*asked, reply.trace, reply.state, reader.rule)
                 record["seconds"] = round(reply.seconds, 4)
                 if arguments.trace:
                     record["trace"] = reply.trace.to_dict()
@@ -126,8 +128,9 @@ def _given_settings(arguments: argparse.Namespace, questions: Sequence[Question]
         "space": Space.load(arguments.space).id if arguments.space else None,
         "system": _system_prompt(arguments),
         "instructions": instructions,
+        "grader_version": graders.VERSION,
         "question_count": len(questions),
-        "questions": digest([dataclasses.astuple(question) for question in questions], {}),
+        "questions": digest_of(questions),
     }
 
 

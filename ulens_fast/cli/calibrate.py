@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import decimal
 import json
 import math
 from pathlib import Path
@@ -88,10 +89,14 @@ def _text(policy: Policy) -> list[str]:
         f"{counts['usable']:,} of {counts['answers']:,} answers finished with a score and no loop; "
         f"{counts['usable_wrong']:,} of those are wrong or ungradable."
     ]
+    if policy.space_id is None:
+        lines.append("The answers name no space_id, so the policy cannot refuse another space.")
     if policy.threshold > -math.inf:
+        # Rounding up would take in scores that were not certified.
+        shown = decimal.Context(6, decimal.ROUND_FLOOR).create_decimal(policy.threshold)
         return [
             *lines,
-            f"Accept scores up to {policy.threshold:.4g}: {promise}.",
+            f"Accept scores up to {shown}: {promise}.",
             f"Here that accepts {counts['accepted']:,} answers "
             f"({counts['accepted'] / counts['answers']:.0%}), of which "
             f"{counts['accepted_wrong']:,} are wrong.",

@@ -98,13 +98,20 @@ def run(arguments: argparse.Namespace) -> None:
     folders = [job.output for job, _ in jobs]
     if len(set(folders)) < len(folders):
         raise ValueError(f"Two runs would share the folder {max(folders, key=folders.count)}.")
+    failures = []
     for job, questions in jobs:
         stored = Run(job.output)
         if not int(os.environ.get("RANK", 0)):
             describe(questions, stored)
         if answer(job, questions, stored):
-            report = _report(job.output, arguments.json)
-            (job.output / "report.json").write_text(json.dumps(report, indent=1) + "\n")
+            try:
+                report = _report(job.output, arguments.json)
+            except ValueError as error:  # labels of one class must not hold up the other runs
+                failures.append(f"{job.output}: {error}")
+            else:
+                (job.output / "report.json").write_text(json.dumps(report, indent=1) + "\n")
+    if failures:
+        raise ValueError("\n".join(failures))
 
 
 def _jobs(arguments: argparse.Namespace) -> list[argparse.Namespace]:

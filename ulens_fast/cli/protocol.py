@@ -11,6 +11,7 @@ from ..evaluation.named_sets import NAMED_SETS
 from ..user_files import read_yaml, with_plain_keys
 
 PAPER = Path(__file__).parents[1] / "evaluation" / "paper.yaml"
+_ALTERNATIVES = ({"system", "system_file"}, {"space", "block"})
 
 
 def read_protocol(
@@ -34,6 +35,9 @@ def read_protocol(
             continue
         if isinstance(options.get("space"), str):
             options["space"] = str(path.parent / options["space"])
+        for pair in _ALTERNATIVES:
+            if given.keys() & pair:
+                options = {name: value for name, value in options.items() if name not in pair}
         job = vars(_parse(options, parser, place))
         job |= {name: value for name, value in given.items() if name in job}
         for name in data:

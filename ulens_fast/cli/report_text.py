@@ -72,6 +72,8 @@ def _view(title: str, view: Mapping[str, Any]) -> Iterator[str]:
         if view[key] is not None:
             yield ""
             yield from _table(heading, view[key])
+    if view["answers_in_bins"] not in (None, view["answers"]):
+        yield f"Only {view['answers_in_bins']:,} of the answers are in length bins of 20 or more."
     if view["note"]:
         yield f"\n{view['note']}"
 

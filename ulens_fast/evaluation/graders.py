@@ -4,22 +4,32 @@ from __future__ import annotations
 
 import re
 import unicodedata
+from decimal import Decimal
+
+import regex
 
 from .questions import LETTERS, Question
 
-# A number with its sign and decimals, a Chinese or Japanese character, or a word such as "C++".
-_WORD = re.compile(
-    r"(?:(?<![\w.])-)?\d+(?:\.\d+)?(?:(?:st|nd|rd|th|s)\b)?"
-    r"|[\u3040-\u30ff\u3400-\u9fff]|[^\W\d_\u3040-\u30ff\u3400-\u9fff]+(?:\+\+|#)?"
+VERSION = 1  # a run resumes only under the same: raise it when a response may get another grade
+
+_WORD = regex.compile(
+    r"(?:(?<![\w.])-)?\d+(?:\.\d+)?(?:(?:st|nd|rd|th|s)\b)?"  # a number, with sign and decimals
+    r"|[\p{Han}\p{Hiragana}\p{Katakana}]"  # scripts without spaces
+    r"|[[\p{L}\p{M}]--[\p{Han}\p{Hiragana}\p{Katakana}]]+(?:(?:\++|#|-)(?!\w))?",  # "C++", "O-"
+    regex.VERSION1,
 )
-_ARTICLES = ("a", "an", "the")
+# Not where little would be left, as in "The Who", nor in the name of a key in music.
+_ARTICLE = re.compile(r"^(?:the|an|a(?! (?:major|minor|flat|sharp)\b)) (?=.{4})")
 _WRAPPING = r"(?:\\(?:text|textbf|mathrm)\{|[\s*_$\"'`(\[{])*"
 # "A" and "I" are words too, so they count only where no other word follows.
-_LETTER = r"([B-HJ-Z](?![\w'-])|[AI](?![\w'-])(?! +(?!because\b|since\b|is\b)[^\W\d])|[a-z](?=\)))"
+_LETTER = (
+    r"([B-HJ-Z](?![\w'-])|[AI](?![\w'-])(?! +(?!because\b|since\b|is\b)[^\W\d])|[a-z](?=\)|\W*$))"
+)
 _STATED = re.compile(
     r"(?:(?i:\b(?:answer|(?:correct|right|best) (?:option|choice))\b[\s*\"]*"
     r"(?:is\b:?|would be\b|:)[\s*]*(?:option\b|choice\b)?)|\\boxed\{)" + _WRAPPING + _LETTER
 )
+_PRAISED = re.compile(r"(?:(?i:option) \(?|\()([A-Z])\)?\** is (?:the )?(?:correct|right|best)\b")
 _OPENING = re.compile(rf"\A{_WRAPPING}(?i:option )?([A-Z])(?:[.):*\]](?!\w\.)|\s*$)", re.MULTILINE)
 _LISTED = re.compile(r"^\W*([A-Z])[.)]\s", re.MULTILINE)
 
@@ -35,25 +45,27 @@ def is_wrong(question: Question, response: str) -> bool | None:
 
 def _choice(question: Question, response: str) -> bool | None:
     letters = LETTERS[: len(question.options)]
-    stated = _STATED.findall(response)
+    stated = _STATED.findall(response) or _PRAISED.findall(response)
     if not stated and len(set(_LISTED.findall(response))) < 2:  # not a copy of the options
         stated = _OPENING.findall(response)
     if stated := [letter.upper() for letter in stated if letter.upper() in letters]:
         return bool(stated[-1] == question.answer)
     said, options = _words(response), [_words(option) for option in question.options]
-    named = [option for option in options if option in said]
+    named = [option for option in options if _holds(said, option)]
     # "red" within "dark red" was not chosen.
-    named = [option for option in named if not any(option in o and option != o for o in named)]
+    named = [
+        option for option in named if not any(o != option and _holds(o, option) for o in named)
+    ]
     return letters[options.index(named[0])] == question.answer if len(named) == 1 else None
 
 
 def _short(question: Question, response: str) -> bool:
-    said, asked, answer = _words(response), _words(question.text), _words(question.answer)
+    said, asked = _words(response), _words(question.text)
+    keys = [_words(key) for key in (question.answer, *question.aliases)]
+    if any(key in (said, f"the {said}", f"a {said}", f"an {said}") for key in keys):
+        return True
     # A response often repeats the question, which shows nothing about an alias that stands there.
-    return answer in said or any(
-        alias == said or (alias in said and alias not in asked)
-        for alias in map(_words, question.aliases)
-    )
+    return _holds(said, keys[0]) or any(_holds(said, k) and not _holds(asked, k) for k in keys[1:])
 
 
 def _math(question: Question, response: str) -> bool | None:
@@ -61,20 +73,32 @@ def _math(question: Question, response: str) -> bool | None:
 
     if not (found := parse(response)):
         return None
-    keys = (question.answer, *question.aliases)
-    return any(
-        verify(parse(key if "$" in key.replace("\\$", "") else f"${key}$"), found) for key in keys
+    return any(verify(parse(_latex(key)), found) for key in (question.answer, *question.aliases))
+
+
+def _latex(key: str) -> str:
+    if re.fullmatch(r"-?\d+(\.\d+)?[eE][-+]?\d{1,3}", key):
+        key = format(Decimal(key), "f")
+    elif re.fullmatch(r"-?\d{1,3}(\s\d{3})+", key):
+        key = "".join(key.split())
+    elif mixed := re.fullmatch(r"(\d+) (\d+)/(\d+)", key):
+        key = r"{}+\frac{{{}}}{{{}}}".format(*mixed.groups())
+    return key if "$" in key.replace("\\$", "") else f"${key}$"
+
+
+def _holds(text: str, key: str) -> bool:
+    """Whether the words of `key` stand in those of `text`, in the singular or with an s."""
+    stems = [re.sub(r"(?<=[a-z]{4})s$", "", word) for word in _ARTICLE.sub("", key).split()]
+    pattern = " ".join(
+        re.escape(stem) + "s?" * (stem.isalpha() and len(stem) > 2) for stem in stems
     )
+    return re.search(f" {pattern} ", f" {text} ") is not None
 
 
 def _words(text: str) -> str:
-    """The words of `text` with a space on each side, so that `in` matches whole words only."""
+    """The words of `text` in one spelling, with a space between them."""
     text = unicodedata.normalize("NFKD", text.casefold()).replace("\u2212", "-")
-    text = re.sub(r"[\u0300-\u036f]", "", text)  # accents
-    text = re.sub(r"(?<=\d),(?=\d{3}\b)|['\u2019]|(?<=\b[a-z])\.(?=[a-z]\b)", "", text)
-    # Dropping a final s on both sides lets plurals and possessives match.
-    words = [
-        re.sub(r"(?<=\w{3})s+$", "", word) for word in _WORD.findall(text.replace("&", " and "))
-    ]
-    words = [word for word in words if word not in _ARTICLES] or words or text.split()
-    return f" {' '.join(words)} "
+    text = re.sub(r"[\u0300-\u036f'\u2019]", "", text)  # accents and apostrophes
+    text = re.sub(r"(?<=\d),(?=\d{3}\b)|(?<=\d)\.0+\b", "", text)
+    text = re.sub(r"(?<=\b[a-z])\.(?: (?=[a-z]\.)|(?=[a-z]\b))", "", text)  # initials
+    return " ".join(_WORD.findall(text.replace("&", " and ")) or text.split())

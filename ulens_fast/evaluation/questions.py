@@ -6,14 +6,16 @@ import hashlib
 import re
 import string
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 
+from ..spaces.files import digest
 from ..tables import Row, read_rows
 from .named_sets import NAMED_SETS
 
 GRADERS = ("choice", "short", "math")
 LETTERS = string.ascii_uppercase
+_OPTION_PREFIXES = ("", "option_", "option ", "choice_", "choice ")
 _LOOKS_LIKE_MATHS = re.compile(r"[\d\s.,/()+*=%-]+|.*[\\^$].*", re.DOTALL)
 
 
@@ -40,6 +42,7 @@ def read_questions(source: str, grader: str = "auto", limit: int | None = None) 
 
     numbered = not any(row.has("id") for row in rows)
     otherwise = _open_grader(rows) if grader == "auto" else grader
+    some_have_options = any(map(_has_options, rows))
     questions: dict[str, Question] = {}
     places: dict[str, str] = {}
     for number, row in enumerate(rows, 1):
@@ -47,47 +50,61 @@ def read_questions(source: str, grader: str = "auto", limit: int | None = None) 
         if name in places:
             row.refuse(f"the id {name!r:.60} is also on {places[name].rpartition(', ')[2]}")
         places[name] = row.place
-        is_choice = grader in ("auto", "choice") and _has_options(row)
+        is_choice = grader == "auto" and (
+            _has_options(row) or (some_have_options and _is_letter(row.text("answer")))
+        )
         questions[name] = _question(name, row, "choice" if is_choice else otherwise)
     # By a digest of the id, which gives the same sample in any order of rows, on any Python.
     order = sorted(questions, key=lambda name: hashlib.sha256(ascii(name).encode()).digest())
     return [questions[name] for name in order[:limit]]
 
 
+def digest_of(questions: Sequence[Question]) -> str:
+    return digest([astuple(question) for question in questions], {})
+
+
 def _open_grader(rows: Sequence[Row]) -> str:
     """The grader for the rows that have no options."""
-    if all(_has_options(row) or "options" in row.fields for row in rows) and not any(
-        row.has("answer") and len(row.text("answer")) > 1 for row in rows if not _has_options(row)
-    ):
-        return "choice"  # a row with a letter for its answer has lost its options
     answers = [row.text("answer") for row in rows if not _has_options(row)]
+    if all(answer.isupper() and _is_letter(answer) for answer in answers):
+        return "choice"  # so that the options are asked for
     maths = sum(bool(_LOOKS_LIKE_MATHS.fullmatch(answer)) for answer in answers)
     has_aliases = any(row.has("aliases") and row.texts("aliases") for row in rows)
     return "math" if maths > len(answers) / 2 and not has_aliases else "short"
 
 
+def _is_letter(answer: str) -> bool:
+    return re.fullmatch(r"\(?[A-Ja-j][.)]?", answer) is not None
+
+
 def _has_options(row: Row) -> bool:
-    return any(row.has(name) and row.fields[name] != [] for name in ("options", "choices")) or all(
-        map(row.has, "ab")
-    )
+    listed = any(row.has(name) and row.fields[name] != [] for name in ("options", "choices"))
+    return listed or bool(_option_columns(row))
+
+
+def _option_columns(row: Row) -> list[str]:
+    """The fields such as "a" or "option_a", from the first to the last that is filled."""
+    prefix = next((p for p in _OPTION_PREFIXES if row.fields.keys() >= {p + "a", p + "b"}), None)
+    names = [] if prefix is None else [prefix + letter for letter in LETTERS.lower()]
+    while names and not row.has(names[-1]):
+        names.pop()
+    return names
 
 
 def _question(name: str, row: Row, grader: str) -> Question:
     text, answer = row.text("question"), row.text("answer")
+    if grader == "math" and row.decimal_comma and re.fullmatch(r"-?[\d.]+,\d+", answer):
+        row.refuse(f"the comma in {answer!r:.60} may mark decimals or thousands; write 1234.5")
     if grader != "choice":
         aliases = filter(None, row.texts("aliases")) if row.has("aliases") else ()
         return Question(name, text, grader, answer, aliases=tuple(aliases))
-    options = _options(row)
+    if columns := _option_columns(row):
+        options = [row.text(column) for column in columns]
+    else:
+        options = row.texts("choices" if "choices" in row.fields else "options")
     if not 2 <= len(options) <= len(LETTERS):
         row.refuse(f"a question needs 2 to {len(LETTERS)} options, not {len(options)}")
     return Question(name, text, grader, _letter(row, answer, options), tuple(options))
-
-
-def _options(row: Row) -> list[str]:
-    if all(map(row.has, "ab")):  # a column for each
-        last = max(place for place, letter in enumerate(LETTERS) if row.has(letter.lower()))
-        return [row.text(letter.lower()) for letter in LETTERS[: last + 1]]
-    return row.texts("choices" if row.has("choices") else "options")
 
 
 def _letter(row: Row, answer: str, options: list[str]) -> str:

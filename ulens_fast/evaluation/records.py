@@ -10,18 +10,19 @@ import torch
 
 from ..ops import fused_readout
 from ..spaces.basis import lowdin
-from ..trace import Floats, Trace
+from ..trace import Floats, Rule, Trace
 from .graders import is_wrong
 from .questions import Question
 from .run import pack_state
 
+_SEAM = 6  # tokens on each side of the end of the prompt
+
 
 def record_of(
-    question: Question, seed: int, trace: Trace, state: Floats, tokenizer: Any
+    question: Question, seed: int, prompt: list[int], trace: Trace, state: Floats, rule: Rule
 ) -> dict[str, Any]:
     """`state` [D] is the one that the score read."""
-    ids = trace.token_ids[trace.thinking_steps :].tolist()
-    response = tokenizer.decode(ids, skip_special_tokens=True).strip()
+    response = response_of(prompt, trace.token_ids.tolist(), rule)
     basis = random_basis(len(state), len(trace.names))
     control = fused_readout(torch.zeros(1, 1), torch.tensor(state)[None], basis).cone.item()
     return {
@@ -35,7 +36,21 @@ def record_of(
         "random_cone": None if math.isnan(control) else control,
         "token_ids": trace.token_ids.tolist(),
         "state": pack_state(state),
+        "prompt_tokens": len(prompt),
     }
+
+
+def response_of(prompt: list[int], token_ids: list[int], rule: Rule) -> str:
+    """The text after any thinking. It is empty if a thinking was opened and never closed."""
+    marker, decode = rule.marker, rule.tokenizer.decode
+    if marker is not None and (start := marker.start_in(token_ids)) is not None:
+        token_ids = token_ids[start + len(marker.ids) :]
+    elif marker is not None:
+        # The template may have opened the thinking, or opened and closed it.
+        seam = decode(prompt[-_SEAM:] + token_ids[:_SEAM]).rpartition(decode(list(marker.ids)))[2]
+        if any(tag in seam for tag in marker.framing[:1]):
+            return ""
+    return str(decode(token_ids, skip_special_tokens=True).strip())
 
 
 @functools.cache

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from .bootstrap import CONFIDENCE, RESAMPLES, compare
-from .ranking import require_both_classes
+from .ranking import length_bins, require_both_classes
 from .scored import Scored
 
 FORMAT_VERSION = 1
@@ -68,11 +68,12 @@ def _view(answers: Sequence[Scored], rivals: list[str]) -> dict[str, Any]:
     scores = {name: np.where(np.isnan(column), np.inf, column) for name, column in columns.items()}
     questions = [answer.id for answer in answers]
     view: dict[str, Any] = {"answers": len(answers), "wrong": int(wrong.sum())}
-    view |= dict.fromkeys(("raw", "length_controlled", "note"))
+    view |= dict.fromkeys(("raw", "length_controlled", "answers_in_bins", "note"))
     try:
         view["raw"] = compare(scores, wrong, questions)
         if "length" in scores:
             view["length_controlled"] = compare(scores, wrong, questions, scores["length"])
+            view["answers_in_bins"] = sum(map(len, length_bins(scores["length"])))
         else:
             view["note"] = 'Controlling for length takes a "length" in every record.'
     except ValueError as error:

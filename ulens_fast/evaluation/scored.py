@@ -79,14 +79,16 @@ def read_scored(source: Path) -> list[Scored]:
 def _flattened(row: Row) -> Row:
     """A response's "ulens" object, a saved trace and "baselines" all give plain fields."""
     fields = dict(row.fields)
+    if "ulens" in fields and fields["ulens"] is None:  # the server could not score it
+        fields["score"] = None
     if isinstance(fields.get("trace"), dict) and not fields.keys() >= {"score", "looping"}:
         try:
-            fields = Trace.from_dict(fields["trace"]).summary() | fields
+            fields |= Trace.from_dict(fields["trace"]).summary()
         except ValueError as error:
             row.refuse(str(error).rstrip("."))
     for name in ("ulens", "baselines"):
         if isinstance(fields.get(name), dict):
-            fields = fields[name] | fields
+            fields |= fields[name]  # a plain "score" beside these may be a judge's
     return dataclasses.replace(row, fields=fields)
 
 
@@ -110,7 +112,7 @@ def _scored(row: Row) -> Scored:
     except ValueError as error:
         row.refuse(str(error).rstrip("."))
     return Scored(
-        id=optional("id") or "",
+        id=optional("id") or optional("question_id") or optional("question") or "",
         seed=int(seed),
         wrong=wrong if correct is None else not correct,
         score=row.number("score"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import numbers
 import re
@@ -34,6 +35,16 @@ class Marker:
 
     ids: tuple[int, ...]
     framing: tuple[str, ...] = ()
+
+    def start_in(self, token_ids: Sequence[int]) -> int | None:
+        """Where it first stands."""
+        ids, start = list(token_ids), -1
+        with contextlib.suppress(ValueError):
+            while True:
+                start = ids.index(self.ids[0], start + 1)
+                if tuple(ids[start : start + len(self.ids)]) == self.ids:
+                    return start
+        return None
 
 
 def find_marker(think_end: MarkerLike, tokenizer: Any, vocabulary: int) -> Marker | None:

@@ -2,7 +2,8 @@
 
 Departures: entailment comes from BART instead of DeBERTa, and similarity from the distilled
 STS-B cross-encoder instead of RoBERTa-large. Samples with the same text count as equivalent
-without asking either. SentenceSAR takes each pair in one order only.
+without asking either. SentenceSAR takes each pair in one order only. Samples are drawn from the
+top 50 tokens within the run's own token limit, and those that it cuts off are kept.
 """
 
 from __future__ import annotations

@@ -21,7 +21,7 @@ import torch
 from ...models.anatomy import UnsupportedModelError
 from ...ops.reference import top_logit_mean
 from ...trace import Floats, Steps, Trace
-from .modes import CACHE_NAMES
+from .modes import cache_argument
 from .reader import Reader
 from .roomy_cache import make_roomy
 from .sampling import Sampling
@@ -109,9 +109,10 @@ class BulkDecoder:
     def _forward(self, ids: torch.Tensor, cache: Any) -> tuple[torch.Tensor, torch.Tensor, Any]:
         """The last position's logits [B, V] and states [B, D], and the cache."""
         anatomy, tap = self.reader.anatomy, self.reader.tap
-        accepted = inspect.signature(anatomy.model.forward).parameters
-        name = next((name for name in CACHE_NAMES if name in accepted), "past_key_values")
-        options = {name: cache} | ({"logits_to_keep": 1} if "logits_to_keep" in accepted else {})
+        name = cache_argument(anatomy.model)
+        options = {name: cache}
+        if "logits_to_keep" in inspect.signature(anatomy.model.forward).parameters:
+            options["logits_to_keep"] = 1
         tap.slot.listening = True
         try:
             output = anatomy.model(input_ids=ids.to(anatomy.device), use_cache=True, **options)

@@ -10,12 +10,11 @@ from collections.abc import Callable
 from typing import Any
 
 from ..patch import Patch
-from . import responses, settings
-from .settings import Settings, is_enabled, wants_steps
+from . import refusals, responses
+from .settings import Settings, is_enabled, is_pinned, pin, wants_steps
+from .worker import StepReader
 
 Method = Callable[..., Any]
-# Under tensor parallelism these split the residual stream, unless a drafter has asked for it.
-_SPLIT_RESIDUAL = ("vllm.models.deepseek_v32.", "vllm.models.hy_v4.", "vllm.models.qwen3_5.xpu.")
 
 
 def _wraps(owner: type, name: str) -> Callable[[Method], None]:
@@ -40,12 +39,14 @@ def register() -> None:
     @_wraps(VllmConfig, "__post_init__")
     def configure(original: Method, self: Any) -> None:
         if wanted := is_enabled(self) and self.model_config is not None:
-            settings.require_version(vllm.__version__)
+            refusals.require_version(vllm.__version__)
         original(self)
-        if wanted and "pinned" not in self.additional_config[settings.KEY]:  # not a derived config
-            settings.check_and_pin(self, vllm.envs.VLLM_USE_RUST_FRONTEND is not False)
+        if wanted and not is_pinned(self):  # vLLM derives further configs, for parts of a model
+            chosen = Settings.of(self)
+            refusals.require_servable(self, chosen)
+            pin(self, chosen.space)
 
-    if not settings.SUPPORTED_VLLM.contains(vllm.__version__, prereleases=False):
+    if vllm.__version__ not in refusals.SUPPORTED_VLLM:
         return
     from vllm.v1.core.sched.scheduler import Scheduler
     from vllm.v1.engine.async_llm import AsyncLLM
@@ -69,45 +70,37 @@ def _start_worker(worker: Any, config: Any, build: Callable[[], None]) -> None:
 
     def init_device(original: Method) -> None:
         original()
-        Patch(
-            worker.model_runner, "_init_runtime_state", functools.partial(_tap, worker.model_runner)
-        )
+        runner = worker.model_runner
+        if not hasattr(runner, "_init_runtime_state"):
+            raise ValueError(f"ulens_fast cannot read vLLM's {type(runner).__name__}.")
+        Patch(runner, "_init_runtime_state", functools.partial(_tap, runner))
 
     Patch(worker, "init_device", init_device)
 
 
 def _tap(runner: Any, init_runtime_state: Method, **options: Any) -> None:
     """Runs once the weights are loaded, before anything is compiled or captured."""
-    from vllm.model_executor.models.interfaces import get_eagle_decoder, supports_eagle3
-
-    from .worker import StepReader
-
-    model, name, chosen = runner.model, type(runner.model).__name__, Settings.of(runner.vllm_config)
-    assert chosen is not None
-    if not supports_eagle3(model):
-        raise ValueError(
-            f"vLLM's {name} cannot return a block's state; try --model-impl transformers."
-        )
-    if runner.use_pp and not getattr(
-        get_eagle_decoder(model), "supports_aux_hidden_states_over_pp", 0
-    ):
-        raise ValueError(
-            f"vLLM's {name} cannot pass a block's state along under pipeline parallelism."
-        )
-    if runner.parallel_config.tensor_parallel_size > 1 and any(
-        type(module).__module__.startswith(_SPLIT_RESIDUAL) for module in model.modules()
-    ):
-        raise ValueError(
-            f"vLLM's {name} splits a block's state among ranks under tensor parallelism."
-        )
+    model, chosen = runner.model, Settings.of(runner.vllm_config)
+    refusals.require_readable(model, runner.parallel_config)
     # The path that feeds EAGLE-3, which compiled graphs and pipeline stages already carry.
     model.set_aux_hidden_state_layers((chosen.space.block + 1,))
     runner.use_aux_hidden_state_outputs = True
     if runner.pp_handler is not None:
         runner.pp_handler.configure_aux_hidden_state_relay(model)
     init_runtime_state(**options)
-    if runner.is_last_pp_rank:
-        read_steps(runner, StepReader(chosen, runner.device, runner.dtype, runner.vocab_size))
+    if not runner.is_last_pp_rank:
+        return
+    reader = StepReader(chosen, runner.device, runner.dtype, runner.vocab_size)
+
+    def first_pass(execute_model: Method, *args: Any, **kwargs: Any) -> Any:
+        once.remove()
+        output = execute_model(*args, **kwargs)
+        if kwargs.get("dummy_run") and (state := runner.execute_model_state):  # still starting up
+            reader.require_states(state.aux_hidden_states, state.input_batch.num_tokens)
+        return output
+
+    once = Patch(runner, "execute_model", first_pass)
+    read_steps(runner, reader)
 
 
 def read_steps(runner: Any, reader: Any) -> None:
@@ -118,15 +111,16 @@ def read_steps(runner: Any, reader: Any) -> None:
     def compute_sample_logits(original: Method, hidden_states: Any) -> Any:
         logits = original(hidden_states)  # raw: no mask, bias, penalty or temperature yet
         if step:
-            step["readouts"] = reader.read(logits, step["states"], step["batch"].logits_indices)
+            batch = step["batch"]
+            step["readouts"] = reader.read(
+                logits, step["states"], batch.num_tokens, batch.logits_indices
+            )
         return logits
 
     def sample_tokens(original: Method, *args: Any, **kwargs: Any) -> Any:
         if (state := runner.execute_model_state) is None:
             return original(*args, **kwargs)
-        [states] = state.aux_hidden_states
-        whole = len(states) >= state.input_batch.num_tokens
-        step.update(states=states if whole else None, batch=state.input_batch)
+        step.update(states=state.aux_hidden_states, batch=state.input_batch)
         try:
             output = pending = original(*args, **kwargs)
             if not hasattr(pending, "model_runner_output"):  # wrapped to wait for KV checksums
@@ -160,7 +154,7 @@ def _start_front_end(engine: Any, config: Any, build: Callable[[], None]) -> Non
     from .scorer import Scorer
 
     chosen = Settings.of(config)
-    assert chosen is not None
+    refusals.require_servable(config, chosen)  # it may have been pinned for another engine
     scorer = Scorer(chosen, config, cached_tokenizer_from_config(config.model_config))
     build()
 
@@ -182,7 +176,12 @@ def score_outputs(processor: Any, scorer: Any) -> None:
         original(request, *args, **kwargs)
         if (state := states.get(request.request_id)) and not hasattr(state, "ulens_rows"):
             steps = wants_steps(getattr(request.sampling_params, "extra_args", None))
-            result = functools.partial(scorer.result, steps=steps, adapted=bool(state.lora_name))
+            result = functools.partial(
+                scorer.result,
+                steps=steps,
+                adapted=bool(state.lora_name),
+                counted=state.max_tokens_param != 1,
+            )
             # Streamed input has several prompts, and so no single answer.
             state.ulens_rows, state.ulens_result = (
                 bytearray(),

@@ -50,9 +50,20 @@ class Scorer:
             )
 
     def result(
-        self, token_ids: Sequence[int], rows: bytearray, reason: str, steps: bool, adapted: bool
+        self,
+        token_ids: Sequence[int],
+        rows: bytearray,
+        reason: str,
+        *,
+        steps: bool,
+        adapted: bool,
+        counted: bool,
     ) -> dict[str, Any] | None:
-        """None for an answer with no token. `adapted` says that a LoRA adapter generated it."""
+        """None for an answer with no token. `adapted` says that a LoRA adapter generated it.
+
+        Only a `counted` answer enters the histogram: vLLM makes requests of one token for its own
+        ends, such as beam search.
+        """
         if not token_ids:
             return None
         try:
@@ -67,7 +78,7 @@ class Scorer:
                 result["steps"] = plain_values(
                     {name: getattr(trace, name) for name in _STEP_READINGS}
                 )
-            if math.isfinite(score := trace.score):
+            if counted and math.isfinite(score := trace.score):
                 labels = self._model_name, trace.readout_at, trace.finish_reason
                 _histogram().labels(*labels).observe(score)
             return result
