@@ -27,7 +27,7 @@ def thinking(server, **options):
     """Answers over so few tokens that the marker turns up, and that drafts are often right."""
     options = {"temperature": 2, "seed": 1, "max_tokens": 16, "n": 4, **options}
     allowed = {"allowed_token_ids": [*tiny.ids("ab"), tiny.MARKER], "skip_special_tokens": False}
-    answers = server.answers("abab</think>abba", chat=True, extra=allowed, **options)
+    answers = server.answers("abab</think>abba<think>", chat=True, extra=allowed, **options)
     for answer in answers:
         if answer.ulens["thinking_steps"] < len(answer.ids):
             server.subject.check(answer.ulens, answer.prompt, answer.ids, answer.finish_reason)
