@@ -9,14 +9,12 @@ from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from .loops import is_looping
 from .models.marker import Marker
 from .models.tokenizer import TokenTexts
 from .ops import result as column
-from .ops.reference import strengths
 from .spaces.space import Space
 
 Floats = NDArray[np.float32]
@@ -64,7 +62,7 @@ class Trace:
         """Which state the score reads: "think_end" or "prompt_end"."""
         return "think_end" if self.thinking_steps else "prompt_end"
 
-    @property
+    @cached_property
     def mean_entropy(self) -> float:
         """Over the thinking, or over every step if there is none."""
         return _mean(self.entropy[: self.thinking_steps or None])
@@ -185,9 +183,12 @@ def finish_reason_of(given: Any) -> str | None:
 
 
 def shares_of(alignment: Floats) -> Floats:
-    """Each direction's share for alignments [..., K]."""
-    parts = strengths(torch.from_numpy(alignment.copy()))
-    return (parts / parts.sum(-1, keepdim=True)).numpy()
+    """Each direction's share for alignments [..., K]. In NumPy, which costs a server far less."""
+    exact = alignment.astype(np.float64)
+    lengths = np.sqrt((exact * exact).sum(-1, keepdims=True) / exact.shape[-1])
+    parts = np.log1p(np.exp(exact / np.maximum(lengths, 1e-300)))
+    shares: Floats = (parts / parts.sum(-1, keepdims=True)).astype(np.float32)
+    return shares
 
 
 @dataclass(frozen=True)
@@ -261,7 +262,7 @@ class Rule:
 
 
 def _mean(values: Floats) -> float:
-    return float(values.mean(dtype=np.float64))
+    return float(values.sum(dtype=np.float64)) / len(values)
 
 
 def _texts(tokenizer: Any, ids: NDArray[np.int64]) -> list[str]:

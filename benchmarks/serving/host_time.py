@@ -1,8 +1,8 @@
 """Host time that the plugin adds to a step of 256 requests: python -m benchmarks.serving.host_time
 
 Each stage runs on vLLM's own messages and request states, with the plugin and without, in turns.
-The model is left out, and the kernel gets rows of 16 numbers, since on a GPU its arithmetic is
-not the host's. With no GPU, the launch is the CPU kernel's, after the checks that a GPU's gets.
+The model is left out, and so is the kernel's arithmetic, which on a GPU is not the host's. With no
+GPU, the launch is the CPU kernel's, after the checks that a GPU's gets.
  It exits with 1 if a total is over 300 microseconds.
 """
 
@@ -32,6 +32,7 @@ from ulens_fast.engines.vllm.scorer import Scorer
 from ulens_fast.engines.vllm.settings import Settings
 from ulens_fast.engines.vllm.worker import StepReader
 from ulens_fast.ops import dispatch
+from ulens_fast.ops.backends import KERNELS
 
 REQUESTS, ANSWER_TOKENS, WIDTH, TARGET = 256, 512, 16, 300
 IDS = [f"chatcmpl-{number:032x}-{number:08x}" for number in range(REQUESTS)]
@@ -76,6 +77,17 @@ def worker(plugin: bool) -> Callable[[], Any]:
     if plugin:
         hooks.read_steps(runner, StepReader(SETTINGS, DEVICE, torch.float32, WIDTH))
     return lambda: runner.sample_tokens().model_runner_output
+
+
+def arithmetic() -> float:
+    """What the CPU kernel spends on all rows but the first."""
+    if DEVICE.type != "cpu":
+        return 0
+    basis, calls = SETTINGS.space.basis, []
+    for rows in (REQUESTS, 1):
+        inputs = LOGITS[:rows], STATES[:rows], basis
+        calls.append(functools.partial(KERNELS["cpu"], *inputs, fused_readout(*inputs)))
+    return added(*calls)
 
 
 def front_end() -> tuple[dict[str, Any], Scorer]:
@@ -149,7 +161,7 @@ def main() -> int:
 
     def deliver() -> None:
         received.outputs[0].ec_transfer_params = cargo
-        receiver.deliver(received.outputs, 0, states)
+        receiver.deliver(received.outputs, states)
 
     def round_trip(sent: Any) -> Any:
         return decoder.decode(encoder.encode(sent))
@@ -172,7 +184,7 @@ def main() -> int:
     output = SimpleNamespace(outputs=make_outputs(plain_output)[:1])
 
     every = {
-        "worker: launch and copy": added(worker(True), worker(False)),
+        "worker: launch and copy": added(worker(True), worker(False)) - arithmetic(),
         "worker to scheduler: pickle": added(
             lambda: pickle.loads(pickle.dumps(step, 5)),
             lambda: pickle.loads(pickle.dumps(plain_step, 5)),

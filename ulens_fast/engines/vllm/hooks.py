@@ -189,7 +189,7 @@ def score_outputs(processor: Any, scorer: Any) -> None:
             )
 
     def process_outputs(original: Method, outputs: Any, *args: Any, **kwargs: Any) -> Any:
-        receiver.deliver(outputs, kwargs.get("first_output_idx", 0), states)
+        receiver.deliver(outputs, states)
         return original(outputs, *args, **kwargs)
 
     Patch(processor, "add_request", add_request)
