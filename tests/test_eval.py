@@ -330,6 +330,7 @@ def test_scores_in_a_spreadsheet(cli):
         ("score,wrong\n1,maybe", "line 2: \"wrong\" must be true or false, not 'maybe'"),
         ("score,wrong\n1,1\n2", 'line 3: "wrong" or "correct" is missing'),
         ("question,score,wrong\nWhy?,1,1\nWhy?,2,0", '"seed" of their own'),
+        ("score;wrong;length\n1;1;1.000", "must be a count of tokens"),
         ("score,wrong\nhigh,1", 'line 2: "score" must be a number'),
         ("id,score,wrong\na,1,1\na,2,0", "line 3: the id 'a' is also on line 2"),
         ("score,wrong,space_id\n1,1,a\n2,0,b", "mixes scores from the spaces"),

@@ -84,7 +84,7 @@ def test_a_bad_row_is_named_with_its_line(read, name, content, message):
 
 
 def test_the_grader_follows_the_answers_unless_it_is_given(read):
-    maths = "question,answer\na,18\nb,\\frac{1}{2}\nc,n"
+    maths = "question,answer\na,18\nb,\\frac{1}{2}\nc,n\nd,1.2E+03\ne,x"
     assert {q.grader for q in read("a.csv", maths)} == {"math"}
     assert {q.grader for q in read("a.csv", maths, grader="short")} == {"short"}
     assert {q.grader for q in read("a.csv", "question,answer\na,1066\nb,Hastings")} == {"short"}

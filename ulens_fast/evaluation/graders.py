@@ -77,6 +77,7 @@ def _math(question: Question, response: str) -> bool | None:
 
 
 def _latex(key: str) -> str:
+    key = key.replace("\u2212", "-")
     if re.fullmatch(r"-?\d+(\.\d+)?[eE][-+]?\d{1,3}", key):
         key = format(Decimal(key), "f")
     elif re.fullmatch(r"-?\d{1,3}(\s\d{3})+", key):

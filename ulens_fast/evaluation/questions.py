@@ -16,7 +16,7 @@ from .named_sets import NAMED_SETS
 GRADERS = ("choice", "short", "math")
 LETTERS = string.ascii_uppercase
 _OPTION_PREFIXES = ("", "option_", "option ", "choice_", "choice ")
-_LOOKS_LIKE_MATHS = re.compile(r"[\d\s.,/()+*=%-]+|.*[\\^$].*", re.DOTALL)
+_LOOKS_LIKE_MATHS = re.compile(r"[\d\s.,/()+*=%\u2212-]+([eE][-+]?\d+)?|.*[\\^$].*", re.DOTALL)
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import math
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -135,6 +135,8 @@ def _rivals(row: Row) -> dict[str, float]:
     if isinstance(others := row.fields.get("baselines"), dict):
         nested = dataclasses.replace(row, fields=others)
         rivals |= {name: nested.number(name) for name in others if name not in (*rivals, "ulens")}
-    if not 0 <= rivals.get("length", 0) < math.inf:
-        row.refuse(f'"length" must be a count of tokens, not {row.fields["length"]!r:.60}')
+    # In a semicolon file, "1.400" is a thousands point.
+    length = row.text("length") if "length" in rivals else "0"
+    if not re.fullmatch(r"\d+([.,]0{1,2})?", length):
+        row.refuse(f'"length" must be a count of tokens, not {length!r:.60}')
     return rivals
