@@ -1,4 +1,4 @@
-"""Wrapping a method on one object, in a way that can be undone and is never copied."""
+"""Wrapping a method on one object, in a way that can be undone and is never copied, or on a class."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ import functools
 import operator
 from collections.abc import Callable
 from typing import Any
+
+Method = Callable[..., Any]
 
 
 class Patch:
@@ -42,3 +44,18 @@ class Patch:
         if self._was_own:
             return operator.getitem, ([self._original], 0)
         return getattr, (self._owner, self._name)
+
+
+def wrap_class(owner: type, name: str) -> Callable[[Method], None]:
+    """A decorator that does as `Patch` does for every instance of a class, and for good."""
+
+    def install(wrapper: Method) -> None:
+        original = getattr(owner, name)
+
+        @functools.wraps(original)
+        def method(*args: Any, **kwargs: Any) -> Any:
+            return wrapper(original, *args, **kwargs)
+
+        setattr(owner, name, method)
+
+    return install

@@ -15,7 +15,7 @@ def readout(logits: torch.Tensor, hidden: torch.Tensor, basis: torch.Tensor, out
 
 
 def strengths(alignment: torch.Tensor) -> torch.Tensor:
-    """softplus(sqrt(K) * unit(a)) for [..., K]. The cone is its length, the shares its parts."""
+    """softplus(sqrt(K) * unit(a)) for [..., K]. The cone is its length."""
     return torch.nn.functional.softplus(math.sqrt(alignment.shape[-1]) * _unit(alignment))
 
 

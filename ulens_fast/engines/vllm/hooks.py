@@ -1,4 +1,4 @@
-"""Every method of vLLM that the plugin wraps. Check each when `SUPPORTED_VLLM` changes.
+"""Every private method of vLLM that the plugin wraps. Check each when `SUPPORTED_VLLM` changes.
 
 `register` wraps only constructors, which do nothing more unless their config names the plugin.
 """
@@ -9,25 +9,10 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from ..patch import Patch
+from ..patch import Method, Patch, wrap_class
 from . import refusals, responses
-from .settings import Settings, is_enabled, is_pinned, pin, wants_steps
+from .settings import Settings, is_enabled, is_pinned, pin, validate_options, wants_steps
 from .worker import StepReader
-
-Method = Callable[..., Any]
-
-
-def _wraps(owner: type, name: str) -> Callable[[Method], None]:
-    def install(wrapper: Method) -> None:
-        original = getattr(owner, name)
-
-        @functools.wraps(original)
-        def method(*args: Any, **kwargs: Any) -> Any:
-            return wrapper(original, *args, **kwargs)
-
-        setattr(owner, name, method)
-
-    return install
 
 
 @functools.cache
@@ -36,7 +21,7 @@ def register() -> None:
     import vllm
     from vllm.config import VllmConfig
 
-    @_wraps(VllmConfig, "__post_init__")
+    @wrap_class(VllmConfig, "__post_init__")
     def configure(original: Method, self: Any) -> None:
         if wanted := is_enabled(self) and self.model_config is not None:
             refusals.require_version(vllm.__version__)
@@ -54,7 +39,7 @@ def register() -> None:
     from vllm.v1.worker.worker_base import WorkerBase
 
     def constructor(owner: type, start: Callable[[Any, Any, Callable[[], None]], None]) -> None:
-        @_wraps(owner, "__init__")
+        @wrap_class(owner, "__init__")
         def construct(original: Method, self: Any, vllm_config: Any, *a: Any, **k: Any) -> None:
             build = functools.partial(original, self, vllm_config, *a, **k)
             start(self, vllm_config, build) if is_enabled(vllm_config) else build()
@@ -159,7 +144,7 @@ def _start_front_end(engine: Any, config: Any, build: Callable[[], None]) -> Non
     build()
 
     def validate_params(original: Method, params: Any, *args: Any) -> Any:
-        _validate(getattr(params, "extra_args", None))
+        validate_options(getattr(params, "extra_args", None))
         return original(params, *args)
 
     Patch(engine.input_processor, "_validate_params", validate_params)
@@ -183,10 +168,8 @@ def score_outputs(processor: Any, scorer: Any) -> None:
                 counted=state.max_tokens_param != 1,
             )
             # Streamed input has several prompts, and so no single answer.
-            state.ulens_rows, state.ulens_result = (
-                bytearray(),
-                None if request.resumable else result,
-            )
+            state.ulens_result = None if request.resumable else result
+            state.ulens_rows = bytearray()
 
     def process_outputs(original: Method, outputs: Any, *args: Any, **kwargs: Any) -> Any:
         receiver.deliver(outputs, states)
@@ -204,7 +187,7 @@ def _wrap_outputs() -> None:
 
     make_output = RequestState._new_completion_output
 
-    # Without `_wraps`, whose extra call would be paid for each token of a stream.
+    # Without `wrap_class`, whose extra call would be paid for each token of a stream.
     def new_completion_output(self: Any, token_ids: Any, finish_reason: Any, stop: Any) -> Any:
         output = make_output(self, token_ids, finish_reason, stop)
         if finish_reason is not None and (result := getattr(self, "ulens_result", None)):
@@ -214,7 +197,7 @@ def _wrap_outputs() -> None:
 
     RequestState._new_completion_output = new_completion_output
 
-    @_wraps(RequestOutput, "add")
+    @wrap_class(RequestOutput, "add")
     def merge(original: Method, self: Any, later: Any, aggregate: bool) -> None:
         original(self, later, aggregate)  # when a reader lags; it copies only the fields it knows
         for answer in later.outputs:
@@ -222,69 +205,6 @@ def _wrap_outputs() -> None:
                 next(a for a in self.outputs if a.index == answer.index).ulens = answer.ulens
 
 
-def _validate(options: Any) -> None:
-    from vllm.exceptions import VLLMValidationError
-
-    try:
-        wants_steps(options)
-    except ValueError as error:
-        raise VLLMValidationError(str(error), parameter="vllm_xargs") from None
-
-
 def _start_server(engine: Any, config: Any, build: Callable[[], None]) -> None:
     _start_front_end(engine, config, build)
-    _wrap_endpoints()
-
-
-@functools.cache
-def _wrap_endpoints() -> None:
-    from vllm.entrypoints.openai.chat_completion.batch_serving import OpenAIServingChatBatch
-    from vllm.entrypoints.openai.chat_completion.serving import OpenAIServingChat
-    from vllm.entrypoints.openai.completion.serving import OpenAIServingCompletion
-
-    # The engine's own check would come after a stream's status line.
-    async def create(original: Method, self: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
-        _validate(request.vllm_xargs)
-        return await original(self, request, *args, **kwargs)
-
-    _wraps(OpenAIServingChat, "create_chat_completion")(create)
-    _wraps(OpenAIServingCompletion, "create_completion")(create)
-
-    @_wraps(OpenAIServingChat, "chat_completion_full_generator")
-    async def chat(
-        original: Method, self: Any, request: Any, outputs: Any, *a: Any, **k: Any
-    ) -> Any:
-        results: responses.Results = {}
-        watched = responses.watch(outputs, results)
-        return responses.fill(await original(self, request, watched, *a, **k), results)
-
-    @_wraps(OpenAIServingChatBatch, "chat_completion_full_generator_batch")
-    async def chats(original: Method, self: Any, request: Any, each: Any, *a: Any, **k: Any) -> Any:
-        results: responses.Results = {}
-        watched = [responses.watch(outputs, results, index) for index, outputs in enumerate(each)]
-        return responses.fill(await original(self, request, watched, *a, **k), results)
-
-    @_wraps(OpenAIServingChat, "chat_completion_stream_generator")
-    def chat_stream(
-        original: Method, self: Any, request: Any, outputs: Any, *a: Any, **k: Any
-    ) -> Any:
-        results: responses.Results = {}
-        watched = responses.watch(outputs, results)
-        return responses.fill_stream(original(self, request, watched, *a, **k), results)
-
-    @_wraps(OpenAIServingCompletion, "request_output_to_completion_response")
-    def completion(
-        original: Method, self: Any, outputs: Any, request: Any, *a: Any, **k: Any
-    ) -> Any:
-        # With max_tokens=0, vLLM samples a token all the same, and drops it.
-        answered = outputs if request.max_tokens != 0 else ()
-        return responses.fill_from(original(self, outputs, request, *a, **k), answered)
-
-    @_wraps(OpenAIServingCompletion, "completion_stream_generator")
-    def completion_stream(original: Method, self: Any, request: Any, *a: Any, **k: Any) -> Any:
-        results: responses.Results = {}
-        if request.max_tokens == 0:
-            return original(self, request, *a, **k)
-        inputs, outputs, *rest = a
-        watched = responses.watch_prompts(outputs, results, request.n or 1)
-        return responses.fill_stream(original(self, request, inputs, watched, *rest, **k), results)
+    responses.wrap_endpoints()

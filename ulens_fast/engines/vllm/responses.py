@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
 from typing import Any
+
+from ..patch import Method, wrap_class
+from .settings import validate_options
 
 Results = dict[int, Any]  # by the index of the choice
 _FRAME = "data: "
@@ -62,3 +66,69 @@ def _with_results(frame: str, take: Callable[[int, Any], Any]) -> str:
     for choice in ended:
         choice["ulens"] = take(choice["index"], None)
     return f"{_FRAME}{json.dumps(chunk, separators=(',', ':'))}\n\n" if ended else frame
+
+
+@functools.cache
+def wrap_endpoints() -> None:
+    from vllm.entrypoints.openai.chat_completion.batch_serving import OpenAIServingChatBatch
+    from vllm.entrypoints.openai.chat_completion.serving import OpenAIServingChat
+    from vllm.entrypoints.openai.completion.serving import OpenAIServingCompletion
+
+    # The engine's own check would come after a stream's status line.
+    async def create(original: Method, self: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+        validate_options(request.vllm_xargs)
+        return await original(self, request, *args, **kwargs)
+
+    wrap_class(OpenAIServingChat, "create_chat_completion")(create)
+    wrap_class(OpenAIServingCompletion, "create_completion")(create)
+
+    @wrap_class(OpenAIServingChat, "chat_completion_full_generator")
+    async def chat(
+        original: Method, self: Any, request: Any, outputs: Any, *a: Any, **k: Any
+    ) -> Any:
+        results: from ..patch import Method, wrap_class
+from .settings import validate_options
+
+Results = {}
+        watched = watch(outputs, results)
+        return fill(await original(self, request, watched, *a, **k), results)
+
+    @wrap_class(OpenAIServingChatBatch, "chat_completion_full_generator_batch")
+    async def chats(original: Method, self: Any, request: Any, each: Any, *a: Any, **k: Any) -> Any:
+        results: from ..patch import Method, wrap_class
+from .settings import validate_options
+
+Results = {}
+        watched = [watch(outputs, results, index) for index, outputs in enumerate(each)]
+        return fill(await original(self, request, watched, *a, **k), results)
+
+    @wrap_class(OpenAIServingChat, "chat_completion_stream_generator")
+    def chat_stream(
+        original: Method, self: Any, request: Any, outputs: Any, *a: Any, **k: Any
+    ) -> Any:
+        results: from ..patch import Method, wrap_class
+from .settings import validate_options
+
+Results = {}
+        watched = watch(outputs, results)
+        return fill_stream(original(self, request, watched, *a, **k), results)
+
+    @wrap_class(OpenAIServingCompletion, "request_output_to_completion_response")
+    def completion(
+        original: Method, self: Any, outputs: Any, request: Any, *a: Any, **k: Any
+    ) -> Any:
+        # With max_tokens=0, vLLM samples a token all the same, and drops it.
+        answered = outputs if request.max_tokens != 0 else ()
+        return fill_from(original(self, outputs, request, *a, **k), answered)
+
+    @wrap_class(OpenAIServingCompletion, "completion_stream_generator")
+    def completion_stream(original: Method, self: Any, request: Any, *a: Any, **k: Any) -> Any:
+        results: from ..patch import Method, wrap_class
+from .settings import validate_options
+
+Results = {}
+        if request.max_tokens == 0:
+            return original(self, request, *a, **k)
+        inputs, outputs, *rest = a
+        watched = watch_prompts(outputs, results, request.n or 1)
+        return fill_stream(original(self, request, inputs, watched, *rest, **k), results)

@@ -78,6 +78,16 @@ def wants_steps(options: Mapping[str, Any] | None) -> bool:
     return _SWITCH[str((options or {}).get(STEPS_OPTION, False)).lower()]
 
 
+def validate_options(options: Any) -> None:
+    """Raises the error that vLLM turns into a 400."""
+    from vllm.exceptions import VLLMValidationError
+
+    try:
+        wants_steps(options)
+    except ValueError as error:
+        raise VLLMValidationError(str(error), parameter="vllm_xargs") from None
+
+
 def is_enabled(config: Any) -> bool:
     """Raises if the entry is malformed."""
     extra = config.additional_config
