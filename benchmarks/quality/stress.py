@@ -17,7 +17,6 @@ from scipy.stats import bootstrap
 
 from ulens_fast import Trace
 
-from .cpu import use_onednn
 from .subject import Subject
 
 REPEATS, THINKING_KEPT = 15, 32
@@ -55,7 +54,6 @@ def main() -> None:
     parser.add_argument("--count", type=int, default=30)
     parser.add_argument("--space", help="if the run was given one")
     arguments = parser.parse_args()
-    use_onednn()
     subject = Subject.of(arguments.run, arguments.questions, arguments.space)
     least = THINKING_KEPT if subject.lens.think_end else -1
     chosen = [

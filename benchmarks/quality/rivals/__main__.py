@@ -15,7 +15,6 @@ from typing import Any
 
 from ulens_fast.user_files import write_atomically
 
-from ..cpu import use_onednn
 from ..subject import Subject
 from . import sampled
 from .feature_gaps import feature_gaps
@@ -29,7 +28,6 @@ def main() -> None:
     parser.add_argument("questions")
     parser.add_argument("--space", help="if the run was given one")
     arguments = parser.parse_args()
-    use_onednn()
     subject = Subject.of(arguments.run, arguments.questions, arguments.space)
 
     def stage(name: str, compute: Callable[[], list[Any]]) -> list[Any]:
