@@ -86,19 +86,13 @@ def wrap_endpoints() -> None:
     async def chat(
         original: Method, self: Any, request: Any, outputs: Any, *a: Any, **k: Any
     ) -> Any:
-        results: from ..patch import Method, wrap_class
-from .settings import validate_options
-
-Results = {}
+        results: Results = {}
         watched = watch(outputs, results)
         return fill(await original(self, request, watched, *a, **k), results)
 
     @wrap_class(OpenAIServingChatBatch, "chat_completion_full_generator_batch")
     async def chats(original: Method, self: Any, request: Any, each: Any, *a: Any, **k: Any) -> Any:
-        results: from ..patch import Method, wrap_class
-from .settings import validate_options
-
-Results = {}
+        results: Results = {}
         watched = [watch(outputs, results, index) for index, outputs in enumerate(each)]
         return fill(await original(self, request, watched, *a, **k), results)
 
@@ -106,10 +100,7 @@ Results = {}
     def chat_stream(
         original: Method, self: Any, request: Any, outputs: Any, *a: Any, **k: Any
     ) -> Any:
-        results: from ..patch import Method, wrap_class
-from .settings import validate_options
-
-Results = {}
+        results: Results = {}
         watched = watch(outputs, results)
         return fill_stream(original(self, request, watched, *a, **k), results)
 
@@ -123,10 +114,7 @@ Results = {}
 
     @wrap_class(OpenAIServingCompletion, "completion_stream_generator")
     def completion_stream(original: Method, self: Any, request: Any, *a: Any, **k: Any) -> Any:
-        results: from ..patch import Method, wrap_class
-from .settings import validate_options
-
-Results = {}
+        results: Results = {}
         if request.max_tokens == 0:
             return original(self, request, *a, **k)
         inputs, outputs, *rest = a
