@@ -73,7 +73,7 @@ def test_a_warm_attach_to_a_27b_model(benchmark, report):
     )
     tokenizer = transformers.AutoTokenizer.from_pretrained(models.SMOL)
     recipe = Recipe.of(model, tokenizer)
-    cached = Space(torch.eye(5120, 4), recipe.words.names, recipe.block, recipe.provenance())
+    cached = Space(torch.eye(5120, 4), recipe.words.names, *recipe.blocks, recipe.provenance())
     cached.save(cache_directory() / f"{recipe.key}.safetensors")
 
     def warm_attach():

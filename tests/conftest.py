@@ -44,3 +44,22 @@ def lens(model):
 
     with attach(model, tiny.tokenizer(), space=tiny.space()) as attached:
         yield attached
+
+
+@pytest.fixture
+def passes(monkeypatch):
+    """The size of each backward pass, with a way to interfere before it."""
+    from ulens_fast.spaces import pullback
+
+    class Passes(list):
+        before = staticmethod(lambda size: None)
+
+    sizes, backward = Passes(), pullback.Pullback._backward
+
+    def counted(self, target, source, seeds):
+        sizes.before(len(seeds) * seeds.shape[1])
+        sizes.append(len(seeds) * seeds.shape[1])
+        return backward(self, target, source, seeds)
+
+    monkeypatch.setattr(pullback.Pullback, "_backward", counted)
+    return sizes

@@ -1,6 +1,7 @@
 """The method, written slowly and without the package, as the source of expected values."""
 
 import copy
+import functools
 
 import numpy as np
 import pytest
@@ -91,9 +92,62 @@ def jacobian(model, block, prompt):
     return full[:, :, counted].double().sum(0).mean(1)  # [target, D, source, D]
 
 
-def basis(model, tokenizer, words, corpus, block, gain, centred=False, unembedding=None):
+def with_r_rules(model):
+    """A copy of a Llama, Qwen3 or Gemma 3 whose forward code holds the R-lens's stop-gradients."""
+    model = copy.deepcopy(model)
+    gemma = "gemma" in model.config.model_type
+
+    def norm(module, x):
+        scale = (x.square().mean(-1, keepdim=True) + model.config.rms_norm_eps).rsqrt()
+        return x * scale.detach() * (module.weight + gemma)
+
+    def mlp(module, x):
+        z = module.gate_proj(x)
+        tanh_gate = (1 + torch.tanh((2 / np.pi) ** 0.5 * (z + 0.044715 * z**3))) / 2
+        product = z * (tanh_gate if gemma else z.sigmoid()).detach() * module.up_proj(x)
+        return module.down_proj(product / 2 + product.detach() / 2)
+
+    for block in blocks_of(model):
+        block.mlp.forward = functools.partial(mlp, block.mlp)
+        for name, child in block.named_children():
+            if name.endswith("layernorm"):
+                child.forward = functools.partial(norm, child)
+    return model
+
+
+def lens(model, block, tokenizer, corpus):
     prompts = [tokenizer.encode(text)[:128] for text in corpus]
-    lens = torch.stack([jacobian(model, block, p) for p in prompts if len(p) >= 18]).mean(0)
+    return torch.stack([jacobian(model, block, p) for p in prompts if len(p) >= 18]).mean(0)
+
+
+def states(model, block, ids):
+    """The block's output [T, D] over one unpadded text."""
+    seen = []
+    hook = blocks_of(model)[block].register_forward_hook(lambda _m, _a, y: seen.append(_state(y)))
+    with hook, torch.no_grad():
+        model(input_ids=torch.tensor([ids]), use_cache=False)
+    return seen[0][0].double()
+
+
+def steered(model, spaces, alphas, positions):
+    """A copy of the model that adds alpha |h| u at these positions of an uncached pass."""
+    model = copy.deepcopy(model)
+
+    def add(space, _module, _args, output):
+        state = _state(output).clone()
+        for position in filter(lambda p: p < state.shape[1], positions):
+            length = state[:, position].norm(dim=1, keepdim=True)
+            for name, alpha in alphas.items():
+                state[:, position] += alpha * length * space.basis[:, space.names.index(name)]
+        return (state, *output[1:]) if isinstance(output, tuple) else state
+
+    for space in spaces:
+        blocks_of(model)[space.block].register_forward_hook(functools.partial(add, space))
+    return model
+
+
+def basis(model, tokenizer, words, corpus, block, gain, centred=False, unembedding=None):
+    matrix = lens(model, block, tokenizer, corpus)
     if unembedding is None:
         unembedding = model.get_output_embeddings().weight
 
@@ -103,7 +157,7 @@ def basis(model, tokenizer, words, corpus, block, gain, centred=False, unembeddi
             single = [t for t in map(tokenizer.encode, (" " + word, word)) if len(t) == 1]
             if single:
                 v = (unembedding[single[0][0]] * gain).detach().double()
-                directions.append(unit(((v - v.mean() if centred else v) @ lens).numpy()))
+                directions.append(unit(((v - v.mean() if centred else v) @ matrix).numpy()))
         return np.mean(directions, axis=0)
 
     b = np.array([unit(side(c["anchors"]) - side(c["poles"])) for c in words.values()]).T

@@ -16,8 +16,10 @@ from .test_models import with_adapters
 
 @pytest.fixture
 def fits(monkeypatch):
-    made, fit_basis = [], cache_module.fit_basis
-    monkeypatch.setattr(cache_module, "fit_basis", lambda *args: made.append(1) or fit_basis(*args))
+    made, fit_directions = [], cache_module.fit_directions
+    monkeypatch.setattr(
+        cache_module, "fit_directions", lambda *args: made.append(1) or fit_directions(*args)
+    )
     return made
 
 
@@ -46,7 +48,8 @@ def test_the_key_covers_everything_that_decides_the_basis(model):
         key(tiny.model(rope_parameters={"rope_type": "default", "rope_theta": 5.0})),
         key(tiny.model(hidden_act="gelu")),
         key(model, Shifted()),
-        key(model, block=1),
+        key(model, blocks=[1]),
+        key(model, blocks=[1, 2]),
         key(model, exact=True),
         key(model, words=swapped),
         key(model, corpus=tiny.CORPUS[:3]),
@@ -133,8 +136,8 @@ def test_a_failed_write_leaves_the_old_file_whole(tmp_path, monkeypatch):
 
 def fit_in_step(start, results):
     torch.set_num_threads(1)
-    model, made, fit_basis = tiny.model(), [], cache_module.fit_basis
-    cache_module.fit_basis = lambda *args: made.append(1) or fit_basis(*args)
+    model, made, fit_directions = tiny.model(), [], cache_module.fit_directions
+    cache_module.fit_directions = lambda *args: made.append(1) or fit_directions(*args)
     start.wait()
     results.put((fit(model).id, len(made)))
 

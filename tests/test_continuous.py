@@ -8,6 +8,7 @@ from ulens_fast import attach
 from ulens_fast.ops import backends, reference
 
 from . import oracle, tiny
+from .test_reading import EXTRA, assert_each_space_is_read_alone
 
 PROMPTS = [tiny.ids(text) for text in ("Hi", "x" * 45, "Who wrote it?", "x" * 40 + "y")]
 
@@ -50,6 +51,14 @@ def test_generate_batch(model, decoding, batching):
     for name, output in results.items():
         assert output.generated_tokens == plain[name].generated_tokens
         assert_right(output, model)
+
+
+def test_further_spaces(model):
+    with attach(model, space=tiny.space(), think_end=None, extra=EXTRA):
+        results = model.generate_batch(PROMPTS, **generation(), **engine())
+    assert len(results) == len(PROMPTS)
+    for output in results.values():
+        assert_each_space_is_read_alone(output.ulens, model, output.prompt_ids)
 
 
 def test_preempted_requests(model, monkeypatch):

@@ -8,9 +8,10 @@ import torch
 
 from ulens_fast import Space
 from ulens_fast.spaces import pullback
-from ulens_fast.spaces.cache import fit_space
+from ulens_fast.spaces.cache import fit_spaces
 from ulens_fast.spaces.corpus import tokenize_corpus
 from ulens_fast.spaces.fit import Recipe
+from ulens_fast.spaces.words import read_words
 
 from . import oracle, tiny
 
@@ -22,7 +23,7 @@ def fit(model, **options):
 
 
 def uncached(model, **options):
-    return fit_space(Recipe.of(model, tiny.tokenizer(), tiny.WORDS, tiny.CORPUS, **options))
+    return fit_spaces(Recipe.of(model, tiny.tokenizer(), tiny.WORDS, tiny.CORPUS, **options))[0]
 
 
 def assert_same(space, other):
@@ -54,7 +55,8 @@ def test_the_blocks_below_run_once_for_each_prompt_and_without_a_graph(model):
         lambda _m, _a, output: calls.append((output.shape[:2], output.requires_grad))
     )
     fit(model, exact=True)
-    assert sum(prompts for (prompts, tokens), _ in calls if tokens > 1) == 3
+    read = sum(prompts * tokens for (prompts, tokens), _ in calls if tokens > 1)
+    assert read == sum(len(tiny.CORPUS[i]) - 1 for i in (0, 2, 3))
     assert not any(graph for _, graph in calls)
 
 
@@ -103,24 +105,6 @@ def test_autocast_does_not_reach_the_fit(model):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_half_precision(model, dtype):
     assert oracle.lowest_cosine(uncached(model), uncached(tiny.model().to(dtype)).basis) > 0.99
-
-
-@pytest.fixture
-def passes(monkeypatch):
-    """The size of each backward pass, with a way to interfere before it."""
-
-    class Passes(list):
-        before = staticmethod(lambda size: None)
-
-    sizes, backward = Passes(), pullback.Pullback._backward
-
-    def counted(self, target, source, seeds):
-        sizes.before(len(seeds) * seeds.shape[1])
-        sizes.append(len(seeds) * seeds.shape[1])
-        return backward(self, target, source, seeds)
-
-    monkeypatch.setattr(pullback.Pullback, "_backward", counted)
-    return sizes
 
 
 @pytest.mark.parametrize(("exact", "stop_after"), [(True, 1), (True, 3), (False, 1), (False, 2)])
@@ -242,6 +226,14 @@ def test_files_as_people_save_them(model, tmp_path):
     [
         ("words", "w.json", b'{"x": 1, "x": 2}', "'x' twice"),
         ("words", "w.json", b"{", "not valid JSON"),
+        ("words", "w.json", b'{"x": {"anchors": [false], "poles": ["a"]}}', "in quotes"),
+        ("words", "w.yaml", b"- a\n- b", "must map"),
+        ("words", "w.yaml", b"", "must map"),
+        ("words", "w.yaml", b"anchors: [a]\npoles: [b]", "'anchors' must be an object"),
+        ("words", "w.yaml", b"x:\n  anchors: [a]\n  poles:", "'x' has no poles"),
+        ("words", "w.yaml", b"x:\n  anchors: a, b\n  poles: [c]", "must be a list"),
+        ("words", "w.yaml", b"x:\n  anchors: [a]\n  anchors: [b]", "line 3 gives 'anchors' twice"),
+        ("words", "w.yaml", b"x:\n\tanchors: [a]", "not valid YAML"),
         ("corpus", "c.jsonl", b'{"text": "a"}\n\n{"body": "b"}', "line 3"),
         ("corpus", "c.txt", "text".encode("utf-16"), "UTF-8"),
         ("corpus", "c.csv", b"text\nhello", r"\.txt file"),
@@ -251,6 +243,49 @@ def test_a_bad_file_is_named(model, tmp_path, option, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(ValueError, match=message):
         fit(model, **{option: tmp_path / name})
+
+
+def test_yaml_keeps_bare_words_as_they_were_written(tmp_path):
+    text = "No:\r\n  Anchors: [false, no, Off, null, 1.0]\r\n\r\n  poles:\r\n  - yes\r\n  -\r\n"
+    (tmp_path / "w.YML").write_text(text, encoding="utf-8-sig", newline="")
+    want = sides(["false", "no", "Off", "null", "1.0"], ["yes"])
+    assert read_words(tmp_path / "w.YML") == {"No": want}
+
+
+def test_the_shipped_words_go_by_name():
+    assert list(read_words("emotions")) == ["anger", "sadness", "fear", "negative"]
+    assert read_words("uncertainty") == read_words(None)
+    with pytest.raises(FileNotFoundError, match="emotions"):
+        read_words("moods")
+
+
+def test_a_cached_space_lists_the_words_that_were_dropped_this_time(model):
+    words = {**tiny.WORDS, "third": sides(["k", "many"], "la")}
+    first, second = fit(model), fit(model, words=words)
+    assert first.id == second.id
+    assert second.provenance["dropped_words"] == ["many", "several"]
+
+
+def test_the_cosines_are_those_of_the_categories_before_they_are_made_orthogonal(model):
+    space = fit(model, exact=True)
+    alone = [fit(model, words={name: w}, exact=True).basis for name, w in tiny.WORDS.items()]
+    directions = torch.cat(alone, dim=1)
+    cosines = torch.tensor(space.provenance["cosines"])
+    torch.testing.assert_close(cosines, directions.T @ directions, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(("exact", "cosine"), [(True, 0.99999), (False, 0.99)])
+def test_several_blocks_take_the_passes_of_one(model, passes, exact, cosine):
+    options = {"words": tiny.WORDS, "corpus": tiny.CORPUS, "exact": exact}
+    alone = [fit(model, block=block, exact=exact) for block in (0, 1, 3)]
+    for_one = sum(passes) // 3
+    passes.clear()
+    for _ in range(2):  # the second time from the cache
+        spaces = Space.fit_blocks(model, tiny.tokenizer(), [3, 0, 1], **options)
+        assert sum(passes) == for_one
+        for space, want in zip(spaces, alone, strict=True):
+            assert space.block == want.block
+            assert oracle.lowest_cosine(space, want.basis) > cosine
 
 
 def test_the_shipped_corpus_has_a_hundred_distinct_passages():

@@ -40,7 +40,7 @@ def test_a_wheel_built_from_the_sdist_without_nvcc_runs_the_main_job(source, tmp
     assert {path.name.split("-")[0] for path in installed.parent.iterdir()} == {"ulens_fast"}
     assert (installed / "triton_kernels" / "readout.py").is_file()
     for path in (ROOT / "ulens_fast").rglob("*"):
-        if path.suffix in (".py", ".json", ".jsonl", ".safetensors", ".yaml"):
+        if path.is_file() and path.suffix not in (".pyc", ".so"):
             assert (installed / path.relative_to(ROOT / "ulens_fast")).is_file()
 
     model.save_pretrained(tmp_path / "model")
@@ -68,7 +68,8 @@ def test_a_checkout_with_no_compiled_module_says_so(source):
 
 def test_importing_the_package_does_not_load_transformers_or_triton():
     script = "import sys, ulens_fast; print(HEAVY & sys.modules.keys())"
-    script = script.replace("HEAVY", "{'transformers', 'triton', 'ulens_fast.evaluation', 'vllm'}")
+    script = script.replace("HEAVY", "{'transformers', 'triton', 'vllm', *LAZY}")
+    script = script.replace("LAZY", "('ulens_fast.evaluation', 'ulens_fast.view')")
     assert python("-c", script, cwd=ROOT).stdout.strip() == "set()"
 
 

@@ -24,7 +24,9 @@ def real(request):
 
 @pytest.fixture
 def no_fitting(monkeypatch):
-    monkeypatch.setattr(cache, "fit_basis", lambda *_: pytest.fail("the bundled space was missed"))
+    monkeypatch.setattr(
+        cache, "fit_directions", lambda *_: pytest.fail("the bundled space was missed")
+    )
 
 
 @pytest.mark.parametrize("do_sample", [False, True])

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ulens_fast import Trace, attach
-from ulens_fast.models.tokenizer import TokenTexts
+from ulens_fast.models.tokenizer import token_texts
 
 from . import oracle, tiny
 
@@ -113,11 +113,11 @@ def test_a_nan_logit_gives_a_nan_score_for_that_row_only(model, lens):
 
 @given(st.text())
 def test_token_texts_join_up_to_the_text(text):
-    assert "".join(TokenTexts(tiny.tokenizer()).all(tiny.ids(text))) == text
+    assert "".join(token_texts(tiny.tokenizer(), tiny.ids(text))) == text
 
 
 def test_a_split_character_goes_to_its_last_token():
-    assert TokenTexts(tiny.tokenizer()).all(tiny.ids("a中🙂")) == [
+    assert token_texts(tiny.tokenizer(), tiny.ids("a中🙂")) == [
         "a",
         "",
         "",

@@ -148,9 +148,9 @@ def model(name="llama", seed=0, **changes):
     return made
 
 
-def space(width=WIDTH, block=BLOCK):
-    basis = torch.linalg.qr(torch.randn(width, 4, generator=torch.Generator().manual_seed(1))).Q
-    return Space(basis, ["north", "east", "south", "west"], block)
+def space(width=WIDTH, block=BLOCK, seed=1, names=("north", "east", "south", "west")):
+    drawn = torch.randn(width, len(names), generator=torch.Generator().manual_seed(seed))
+    return Space(torch.linalg.qr(drawn).Q, names, block)
 
 
 def forced(*scripts, prompt_length):

@@ -4,9 +4,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from .engines.hf.lens import Lens, attach
+from .engines.hf.steer import steer
 from .engines.hf.stopping import StopWhenUncertain
 from .models.anatomy import UnsupportedModelError
 from .ops import fused_readout
+from .spaces.finding import sort_words, suggest_words
+from .spaces.jacobian import JacobianLens
 from .spaces.space import Space
 from .trace import Trace
 
@@ -17,6 +20,7 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 
 __all__ = [
+    "JacobianLens",
     "Lens",
     "Policy",
     "Space",
@@ -26,6 +30,9 @@ __all__ = [
     "attach",
     "evaluation",
     "fused_readout",
+    "sort_words",
+    "steer",
+    "suggest_words",
 ]
 
 

@@ -13,16 +13,16 @@ from numpy.typing import NDArray
 
 from .loops import is_looping
 from .models.marker import Marker
-from .models.tokenizer import TokenTexts
+from .models.tokenizer import token_texts
 from .ops import result as column
+from .spaces.reading import Floats, Reading, shares_of
 from .spaces.space import Space
-
-Floats = NDArray[np.float32]
 
 FINISH_REASONS = ("stop", "length", "aborted", "unknown")
 READOUT_RULES = ("think_end", "prompt_end")
 FORMAT = "ulens_fast.trace"
 FORMAT_VERSION = 1
+SMOOTHING = 10  # tokens, in pictures
 
 # OpenAI's and vLLM's names, beside our own.
 _FINISH_REASONS = {
@@ -36,6 +36,7 @@ _FINISH_REASONS = {
 _LONGEST_EMPTY_THINKING = 256
 # With no tokenizer to show its text, an empty thinking is known by being short and near-certain.
 _BLANK_STEPS, _BLANK_ENTROPY = 8, 0.25
+_SEAM = 6  # tokens on each side of the end of the prompt
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -55,6 +56,7 @@ class Trace:
     readout_alignment: Floats  # [K]
     finish_reason: str
     space_id: str
+    extra: Mapping[str, Reading] = field(default_factory=dict)  # further spaces, by step
     _texts: Callable[[], list[str]] | None = field(default=None)
 
     @property
@@ -138,7 +140,29 @@ class Trace:
     def to_dict(self) -> dict[str, Any]:
         """Plain values that make strict JSON. NaN becomes None, and -inf the text "-inf"."""
         plain = {name: plain_values(getattr(self, name)) for name in (*_STORED, "tokens")}
+        if self.extra:
+            plain["extra"] = {
+                label: {name: plain_values(getattr(reading, name)) for name in _OF_A_READING}
+                for label, reading in self.extra.items()
+            }
         return {"format": FORMAT, "version": FORMAT_VERSION, **self.summary(), **plain}
+
+    def to_html(self, title: str = "") -> str:
+        """One page that needs no network: tokens coloured by their leading kind, and charts."""
+        from .view.trace_page import trace_page
+
+        return trace_page([(title, self)])
+
+    def _repr_html_(self) -> str:
+        from .view.page import framed
+
+        return framed(self.to_html())
+
+    def plot(self, ax: Any = None, *, smoothing: int = SMOOTHING) -> Any:
+        """Draws the shares and entropy, averaged over `smoothing` tokens, and returns the axes."""
+        from .view.plot import plot_trace
+
+        return plot_trace(self, ax, smoothing)
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Trace:
@@ -170,7 +194,8 @@ _SUMMARY = (
     "space_id",
     "baselines",
 )
-_STORED = tuple(entry.name for entry in fields(Trace) if not entry.name.startswith("_"))
+_STORED = tuple(entry.name for entry in fields(Trace) if entry.name not in ("extra", "_texts"))
+_OF_A_READING = tuple(entry.name for entry in fields(Reading))
 
 
 def finish_reason_of(given: Any) -> str | None:
@@ -180,15 +205,6 @@ def finish_reason_of(given: Any) -> str | None:
     if (reason := _FINISH_REASONS.get(str(given).strip().lower())) is None:
         raise ValueError(f"finish_reason must be one of {FINISH_REASONS}, not {given!r:.60}.")
     return reason
-
-
-def shares_of(alignment: Floats) -> Floats:
-    """Each direction's share for alignments [..., K]. In NumPy, which costs a server far less."""
-    exact = alignment.astype(np.float64)
-    lengths = np.sqrt((exact * exact).sum(-1, keepdims=True) / exact.shape[-1])
-    parts = np.log1p(np.exp(exact / np.maximum(lengths, 1e-300)))
-    shares: Floats = (parts / parts.sum(-1, keepdims=True)).astype(np.float32)
-    return shares
 
 
 @dataclass(frozen=True)
@@ -203,6 +219,7 @@ class Steps:
     readouts: Floats  # [T or T + 1, 6 + K]
     token_logits: Floats  # [T]
     top_logits: Floats | None = None  # [T]
+    extra: Floats | None = None  # [T or more, sum of K], the further spaces' alignments
 
 
 @dataclass(frozen=True)
@@ -212,12 +229,21 @@ class Rule:
     space: Space
     marker: Marker | None
     tokenizer: Any = None
+    extra: Mapping[str, Space] = field(default_factory=dict)
 
     def thinking_steps(self, token_ids: Sequence[int]) -> int:
         """The steps up to the end of the first marker; 0 without one, or with nothing before it."""
         if self.marker is None or (start := self.marker.start_in(token_ids)) is None:
             return 0
         return 0 if self._is_empty(token_ids[:start], self.marker) else start + len(self.marker.ids)
+
+    def has_opened_thinking(self, prompt: list[int], token_ids: list[int]) -> bool:
+        """By the answer's first tokens or by the template, which may have closed it again."""
+        if self.marker is None:
+            return False
+        seam = self.tokenizer.decode(prompt[-_SEAM:] + token_ids[:_SEAM])
+        unclosed = seam.rpartition(self.tokenizer.decode(list(self.marker.ids)))[2]
+        return any(tag in unclosed for tag in self.marker.framing[:1])
 
     def needs_last_token_read(self, token_ids: Sequence[int]) -> bool:
         return self.thinking_steps(token_ids) == len(token_ids)
@@ -249,8 +275,20 @@ class Rule:
                 readout_alignment=readout[column.ALIGNMENT :].copy(),
                 finish_reason=finish_reason,
                 space_id=self.space.id,
-                _texts=None if self.tokenizer is None else partial(_texts, self.tokenizer, ids),
+                extra={} if steps.extra is None else self.extra_readings(steps.extra[: len(ids)]),
+                _texts=None
+                if self.tokenizer is None
+                else partial(token_texts, self.tokenizer, ids),
             )
+
+    def extra_readings(self, alignments: Floats) -> dict[str, Reading]:
+        """Splits [T, sum of K] among the further spaces."""
+        readings, start = {}, 0
+        for label, space in self.extra.items():
+            end = start + len(space.names)
+            readings[label] = Reading(space.names, space.id, alignments[:, start:end].copy())
+            start = end
+        return readings
 
     def _is_empty(self, thinking: Sequence[int], marker: Marker) -> bool:
         if self.tokenizer is None or len(thinking) > _LONGEST_EMPTY_THINKING:
@@ -263,10 +301,6 @@ class Rule:
 
 def _mean(values: Floats) -> float:
     return float(values.sum(dtype=np.float64)) / len(values)
-
-
-def _texts(tokenizer: Any, ids: NDArray[np.int64]) -> list[str]:
-    return TokenTexts(tokenizer).all(ids.tolist())
 
 
 def plain_values(value: Any) -> Any:
@@ -285,17 +319,24 @@ def plain_values(value: Any) -> Any:
 
 
 def _read_trace(data: Mapping[str, Any]) -> Trace:
-    def floats(name: str, *shape: int) -> Floats:
-        values = np.array(data[name], dtype=np.float32)
+    def floats(name: str, *shape: int, of: Mapping[str, Any] = data) -> Floats:
+        values = np.array(of[name], dtype=np.float32)
         if values.shape != shape:
             raise ValueError(f"{name} has shape {values.shape}, not {shape}")
         return values
 
-    def texts(name: str, size: int) -> list[str]:
-        values = data[name]
+    def texts(name: str, size: int, of: Mapping[str, Any] = data) -> list[str]:
+        values = of[name]
         if not isinstance(values, list) or [type(value) for value in values] != [str] * size:
             raise ValueError(f"{name} is not a list of {size} strings")
         return list(values)
+
+    def reading(saved: Mapping[str, Any]) -> Reading:
+        names = texts("names", len(saved["names"]), saved)
+        if not 1 <= len(names) <= column.MAX_DIRECTIONS or len(set(names)) < len(names):
+            raise ValueError(f"names is {names!r:.80}")
+        alignment = floats("alignment", steps, len(names), of=saved)
+        return Reading(tuple(names), str(saved["space_id"]), alignment)
 
     ids = np.array(data["token_ids"])
     if ids.ndim != 1 or ids.dtype.kind != "i":
@@ -305,19 +346,21 @@ def _read_trace(data: Mapping[str, Any]) -> Trace:
         raise ValueError(f"thinking_steps is {thinking!r} for {steps} steps")
     if data["finish_reason"] not in FINISH_REASONS:
         raise ValueError(f"finish_reason is {data['finish_reason']!r}")
+    main = reading(data)
     return Trace(
         token_ids=ids.astype(np.int64),
         entropy=floats("entropy", steps),
         logprob=floats("logprob", steps),
         cone=floats("cone", steps),
-        alignment=floats("alignment", steps, directions),
+        alignment=main.alignment,
         self_certainty=floats("self_certainty", steps),
         top_logprob=None if data["top_logprob"] is None else floats("top_logprob", steps),
-        names=tuple(texts("names", directions)),
+        names=main.names,
         thinking_steps=thinking,
         readout_cone=float(floats("readout_cone")),
         readout_alignment=floats("readout_alignment", directions),
         finish_reason=data["finish_reason"],
-        space_id=str(data["space_id"]),
+        space_id=main.space_id,
+        extra={str(label): reading(saved) for label, saved in dict(data.get("extra", {})).items()},
         _texts=None if data["tokens"] is None else texts("tokens", steps).copy,
     )

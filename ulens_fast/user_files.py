@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import uuid
@@ -62,11 +63,16 @@ def with_plain_keys(record: Any, place: str) -> dict[str, Any]:
     return plain
 
 
-def read_yaml(path: Path) -> Any:
-    """Refuses a key given twice, as `parse_json` does, and aliases, which can hide any size."""
+def read_yaml(path: Path, only_text: bool = False) -> Any:
+    """Refuses a key given twice, as `parse_json` does, and aliases, which can hide any size.
+
+    With `only_text`, a bare `no`, `null` or `1.0` stays the word that was written.
+    """
     import yaml
 
-    class Loader(yaml.SafeLoader):
+    base: Any = yaml.BaseLoader if only_text else yaml.SafeLoader
+
+    class Loader(base):
         def compose_node(self, parent: Any, index: Any) -> Any:
             if self.check_event(yaml.AliasEvent):
                 raise ValueError(f"{path}, line {self.line + 1}: write the alias (*) out in full.")
@@ -108,12 +114,20 @@ def read_document(path: Path, kind: str, version: int, fields: Sequence[str]) ->
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    """Readers see the old file or the whole new one, never a part."""
+    with replacing(path) as temporary:
+        temporary.write_bytes(content)
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Gives a file to fill. Readers of `path` see the old file or the whole new one."""
     temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
-        with temporary.open("wb") as file:
-            file.write(content)
-            file.flush()
+        temporary.touch()
+        mode = temporary.stat().st_mode
+        yield temporary
+        temporary.chmod(mode)  # safetensors makes its files private
+        with temporary.open("ab") as file:
             os.fsync(file.fileno())
         temporary.replace(path)
     except OSError as error:

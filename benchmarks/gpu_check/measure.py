@@ -15,7 +15,7 @@ from ulens_fast.models.anatomy import Anatomy
 from ulens_fast.models.rewired import differentiable
 from ulens_fast.ops import resolve_backend
 from ulens_fast.ops.backends import KERNELS
-from ulens_fast.spaces.fit import Recipe, fit_basis
+from ulens_fast.spaces.fit import Recipe, fit_directions
 from ulens_fast.spaces.pullback import Pullback
 from ulens_fast.spaces.words import WordTokens
 
@@ -182,17 +182,17 @@ def fit_speed(device):
     contrast = torch.randn(4, words, dtype=torch.float64)
     tokens = WordTokens(tuple("abcd"), list(range(8, 8 + words)), contrast, [])
     prompts = torch.randint(8, anatomy.vocabulary, (passages, 127)).tolist()
-    recipe = Recipe(anatomy, anatomy.readout_block(), tokens, prompts, False, "random")
+    recipe = Recipe(anatomy, (anatomy.readout_block(),), tokens, prompts, False, "random")
 
     def jacobian_rows(count):
         rows = torch.eye(count, anatomy.width, dtype=torch.float64)
         with differentiable(model):
-            list(Pullback(anatomy, recipe.block).sweep(rows, prompts[:1]))
+            list(Pullback(anatomy, recipe.blocks).sweep(rows, prompts[:1]))
 
     jacobian_rows(4)
     rows = min(512, anatomy.width)
     full = seconds_of(lambda: jacobian_rows(rows), device) * anatomy.width / rows * passages
-    fit = seconds_of(lambda: fit_basis(recipe), device)
+    fit = seconds_of(lambda: fit_directions(recipe), device)
     emit(fit_seconds=fit, full_jacobian_seconds=full, times_faster=full / fit)
 
 

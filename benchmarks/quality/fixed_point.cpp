@@ -106,7 +106,8 @@ extern "C" void multiply(const float* x, const Panel* w, float* y, long m, long 
             accumulate(packed[run * tiles + t], *panel, sums[p] + t * kRows);
           }
       for (long row = 0; row < rows; ++row)
-        for (long p = 0, at = group * kPanels * kColumns; p < kPanels && at < n; ++p, at += kColumns)
+        for (long p = 0, at = group * kPanels * kColumns; p < kPanels && at < n;
+             ++p, at += kColumns)
           std::memcpy(y + (first + row) * n + at, sums[p][row], std::min(kColumns, n - at) * 4);
     }
   }

@@ -1,15 +1,16 @@
 #!/usr/bin/env bash
 # Everything in docs/results.md: run.sh DATA OUT, from the repository's root. It resumes.
-# DATA holds triviaqa.jsonl and arc_easy.jsonl.
+# DATA holds triviaqa.jsonl and arc_easy.jsonl. FIXED_POINT=1 is faster on a CPU with AVX2.
 set -euo pipefail
 data=$1 out=$2
 trivia=$data/triviaqa.jsonl
-evaluate() { python -m benchmarks.quality.cpu eval --dtype float32 "$@"; }
+run() { python -m ${FIXED_POINT:+benchmarks.quality.fixed_point} "$@"; }
+evaluate() { run ulens_fast eval --dtype float32 --trace "$@"; }
 
 evaluate --model HuggingFaceTB/SmolLM2-1.7B-Instruct --data "$trivia" --limit 1000 \
-  --max-new-tokens 96 --batch-size 100 -o "$out/triviaqa"
+  --max-new-tokens 96 --batch-size 48 -o "$out/triviaqa"
 evaluate --model HuggingFaceTB/SmolLM2-1.7B-Instruct --data "$data/arc_easy.jsonl" --limit 500 \
-  --max-new-tokens 96 --batch-size 64 -o "$out/arc_easy"
+  --max-new-tokens 96 --batch-size 48 -o "$out/arc_easy"
 evaluate --model HuggingFaceTB/SmolLM3-3B --data "$trivia" --limit 200 \
   --system "Think before you answer. /think" --max-new-tokens 1024 --batch-size 100 -o "$out/thinking"
 
@@ -25,9 +26,9 @@ brief=$(
 )
 evaluate --model HuggingFaceTB/SmolLM2-360M-Instruct --data "$trivia" --limit 300 \
   --instruction "" --prompt-format "$brief"$'\n' --max-new-tokens 16 --batch-size 100 -o "$out/rivals"
-python -m benchmarks.quality.rivals "$out/rivals" "$trivia"
-python -m ulens_fast eval --scored "$out/rivals/rivals.jsonl"
+run benchmarks.quality.rivals "$out/rivals" "$trivia"
+run ulens_fast eval --scored "$out/rivals/rivals.jsonl"
 
-python -m benchmarks.quality.probes "$out/triviaqa" "$out/arc_easy"
-python -m benchmarks.quality.stress "$out/triviaqa" "$trivia"
-python -m benchmarks.quality.stress "$out/thinking" "$trivia"
+run benchmarks.quality.probes "$out/triviaqa" "$out/arc_easy"
+run benchmarks.quality.stress "$out/triviaqa" "$trivia"
+run benchmarks.quality.stress "$out/thinking" "$trivia"

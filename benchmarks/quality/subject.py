@@ -16,11 +16,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from ulens_fast import Lens, attach
 from ulens_fast.cli.loading import default_device
 from ulens_fast.engines.hf.bulk import BulkDecoder, Request
-from ulens_fast.engines.hf.modes import cache_argument
 from ulens_fast.engines.hf.sampling import Sampling
 from ulens_fast.evaluation.prompts import Prompter, user_message
 from ulens_fast.evaluation.questions import Question, digest_of, read_questions
 from ulens_fast.evaluation.run import Run
+from ulens_fast.models.anatomy import Anatomy
 from ulens_fast.trace import Trace
 
 Pair = tuple[list[int], list[int]]  # a prompt and its response
@@ -85,7 +85,7 @@ class Subject:
 
         Both are over the T steps of the response. What a batch's prompts share is read once.
         """
-        name = cache_argument(self.model)
+        name = Anatomy.of(self.model).cache_name
         order = sorted(range(len(pairs)), key=lambda i: sum(map(len, pairs[i])))
         for start in range(0, len(order), _BATCH):
             batch = order[start : start + _BATCH]

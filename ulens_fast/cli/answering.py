@@ -24,8 +24,8 @@ from ..evaluation.run import Run
 from ..models.fingerprint import fingerprint
 from ..spaces.files import digest
 from ..user_files import read_text
+from ..view.text import printable
 from .loading import default_budget, load_tokenizer, load_with_lens, room_after
-from .text import printable
 
 # The options that decide a run's answers, and so must not change when it resumes.
 _DECISIVE = (

@@ -3,69 +3,106 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
-import math
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from ..trace import Trace
+from .. import Trace, steer
+from ..engines.hf.steer import check_alphas, require_categories
+from ..spaces.words import read_words
+from ..trace import plain_values
+from ..user_files import write_atomically
+from ..view.readings import answer_shares
 from .loading import (
     add_lens_arguments,
+    block_list,
     default_budget,
+    inclusive_range,
     load_tokenizer,
     load_with_lens,
     positive,
+    require_writable,
     room_after,
 )
-from .text import printable
-
-_BAR = 40
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("question")
+    add = parser.add_argument
+    add("question")
     add_lens_arguments(parser)
-    parser.add_argument(
-        "--max-new-tokens",
-        type=positive,
-        metavar="N",
-        help="default: 512, or 4096 for a model that thinks",
+    add("--max-new-tokens", type=positive, metavar="N", help="default: 512, or 4096 with thinking")
+    add("--seed", type=int, help="sample with the model's own settings, instead of greedily")
+    add("--steer", type=_push, action="append", metavar="NAME=ALPHA", help="as ambiguity=0.1")
+    add("--steer-blocks", type=block_list, metavar="A-B", help="default: 1/2 to 5/6 of the way up")
+    add(
+        "--steer-window",
+        type=inclusive_range,
+        metavar="A-B",
+        help="generated tokens, from 0, to steer instead of the prompt",
     )
-    parser.add_argument(
-        "--seed", type=int, help="sample with the model's own settings, instead of greedily"
-    )
-    parser.add_argument("--json", action="store_true", help="print one JSON object with the trace")
+    add("--steer-words", metavar="FILE", help="the categories to steer, as for fit --words")
+    add("--html", type=Path, metavar="FILE", help="also save the answer as a page")
+    add("--json", action="store_true", help="print one JSON object with the trace")
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from ..view.terminal import LiveAnswer
+
     if not arguments.question.strip():
         raise ValueError("The question is empty.")
+    require_writable(arguments.html, "--html")
+    alphas = _alphas(arguments)
     tokenizer = load_tokenizer(arguments)
     model, lens = load_with_lens(arguments, tokenizer)
     inputs = _encode(arguments.question, tokenizer).to(model.device)
     room = room_after(inputs["input_ids"].shape[1], model, "The question")
     budget = int(min(arguments.max_new_tokens or default_budget(lens), room))
-    if arguments.seed is not None:
-        torch.manual_seed(arguments.seed)
 
-    sampling = arguments.seed is not None
-    for token in lens.stream(**inputs, max_new_tokens=budget, do_sample=sampling, use_cache=True):
-        ends_answer = token.trace is not None and token.token_id in tokenizer.all_special_ids
-        if not arguments.json and not ends_answer:
-            print(printable(token.text or ""), end="", flush=True)
-    trace = lens.last[0]
+    with _steering(arguments, alphas, model, tokenizer):
+        if sampling := arguments.seed is not None:
+            torch.manual_seed(arguments.seed)
+        tokens = lens.stream(**inputs, max_new_tokens=budget, do_sample=sampling, use_cache=True)
+        with contextlib.closing(tokens):
+            if arguments.json:
+                list(tokens)
+                print(json.dumps(_result(arguments.question, lens.last[0], tokenizer)))
+            else:
+                LiveAnswer(lens._rule, inputs["input_ids"][0].tolist()).show(tokens)
+    if arguments.html is not None:
+        write_atomically(arguments.html, lens.last[0].to_html(arguments.question).encode())
 
-    if arguments.json:
-        answer = tokenizer.decode(trace.token_ids[trace.thinking_steps :], skip_special_tokens=True)
-        saved = trace.to_dict()
-        shares = {
-            name: None if math.isnan(share) else share for name, share in _shares(trace).items()
-        }
-        result = {"answer": answer.strip(), "score": saved["score"], "shares": shares}
-        print(json.dumps({**result, "trace": saved}))
-    else:
-        print("\n\n" + printable(_report(trace)))
+
+def _push(text: str) -> tuple[str, float]:
+    name, _, alpha = text.rpartition("=")
+    with contextlib.suppress(ValueError):
+        if name:
+            return name.strip(), float(alpha)
+    raise argparse.ArgumentTypeError(f"must be like ambiguity=0.1, not {text!r:.60}")
+
+
+def _alphas(arguments: argparse.Namespace) -> dict[str, float]:
+    """Checked before the model loads."""
+    alphas = dict(arguments.steer or ())
+    if len(alphas) < len(arguments.steer or ()):
+        raise ValueError("--steer names a category twice.")
+    if alphas:
+        check_alphas(alphas)
+        require_categories(alphas, list(read_words(arguments.steer_words)))
+    elif arguments.steer_blocks or arguments.steer_window or arguments.steer_words:
+        raise ValueError("The other steering options need --steer NAME=ALPHA.")
+    return alphas
+
+
+def _steering(
+    arguments: argparse.Namespace, alphas: dict[str, float], model: Any, tokenizer: Any
+) -> contextlib.AbstractContextManager[object]:
+    if not alphas:
+        return contextlib.nullcontext()
+    blocks, window, words = arguments.steer_blocks, arguments.steer_window, arguments.steer_words
+    return steer(model, alphas, tokenizer, blocks=blocks, window=window, words=words)
 
 
 def _encode(question: str, tokenizer: Any) -> Any:
@@ -77,25 +114,11 @@ def _encode(question: str, tokenizer: Any) -> Any:
     )
 
 
-def _shares(trace: Trace) -> dict[str, float]:
-    if trace.readout_at == "think_end":
-        return trace.readout_shares
-    return dict(zip(trace.names, trace.shares.mean(0).tolist(), strict=True))
-
-
-def _report(trace: Trace) -> str:
-    thinks = trace.readout_at == "think_end"
-    steps = f"{trace.thinking_steps} thinking steps" if thinks else f"{len(trace)} steps"
-    lines = [
-        f"Score {trace.score:.2f} = cone {trace.readout_cone:.2f} x mean entropy "
-        f"{trace.mean_entropy:.2f} over {steps}. Higher means more likely wrong.",
-        "Kinds of doubt, "
-        + ("where the thinking ends:" if thinks else "averaged over the answer:"),
-    ]
-    width = max(map(len, trace.names))
-    for name, share in _shares(trace).items():
-        bar = "" if math.isnan(share) else "#" * round(share * _BAR)
-        lines.append(f"  {name:<{width}}  {share:4.0%}  {bar}")
-    if trace.finish_reason != "stop":
-        lines.append("The answer was cut off before its end; --max-new-tokens allows more.")
-    return "\n".join(lines)
+def _result(question: str, trace: Trace, tokenizer: Any) -> dict[str, Any]:
+    answer = tokenizer.decode(trace.token_ids[trace.thinking_steps :], skip_special_tokens=True)
+    return {
+        "question": question,
+        "answer": answer.strip(),
+        **plain_values({"score": trace.score, "shares": answer_shares(trace)}),
+        "trace": trace.to_dict(),
+    }

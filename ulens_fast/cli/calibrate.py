@@ -12,8 +12,8 @@ from ..evaluation.policy import Policy, why_never_accepted
 from ..evaluation.report import counts_as_wrong
 from ..evaluation.scored import read_scored
 from ..trace import READOUT_RULES
+from ..view.text import printable
 from .extras import require_extra
-from .text import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

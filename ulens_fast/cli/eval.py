@@ -13,11 +13,11 @@ from ..evaluation.named_sets import NAMED_SETS
 from ..evaluation.questions import GRADERS, Question, read_questions
 from ..evaluation.run import Run
 from ..user_files import parse_json
+from ..view.text import printable
 from .answering import answer, describe
 from .extras import require_extra
 from .loading import add_lens_arguments, bounded, positive
 from .protocol import read_protocol
-from .text import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import argparse
 import math
 import os
+import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -56,6 +58,24 @@ def bounded(kind: type[int | float], lowest: float, highest: float) -> Callable[
         return kind(text)
 
     return number
+
+
+def inclusive_range(text: str) -> range:
+    if not (ends := re.fullmatch(r"(\d{1,9})(?:-(\d{1,9}))?", text.strip())):
+        raise argparse.ArgumentTypeError(f"must be like 12 or 12-20, not {text!r:.60}")
+    if not (numbers := range(int(ends[1]), int(ends[2] or ends[1]) + 1)):
+        raise argparse.ArgumentTypeError(f"must run upwards, not {text}")
+    return numbers
+
+
+def block_list(text: str) -> list[int]:
+    # Far past any model's depth, and so refused by name once the model is known.
+    return [block for part in text.split(",") for block in inclusive_range(part)[:10_000]]
+
+
+def require_writable(path: Path | None, option: str) -> None:
+    if path is not None and (path.is_dir() or not os.access(path.parent, os.W_OK)):
+        raise ValueError(f"{option} must be a file in a folder that can be written to: {path}")
 
 
 def default_device() -> torch.device:

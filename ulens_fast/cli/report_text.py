@@ -6,21 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..evaluation.ranking import METRICS
-
-METHOD_NAMES = {
-    "ulens": "U-lens",
-    "cone": "cone alone",
-    "entropy": "entropy alone",
-    "random_basis": "random basis",
-    "random_cone": "random cone alone",
-    "thinking_length": "thinking length",
-    "msp": "MSP",
-    "predictive_entropy": "predictive entropy",
-    "max_entropy": "max entropy",
-    "mean_nll": "mean NLL",
-    "self_certainty": "Self-Certainty",
-    "deepconf": "DeepConf",
-}
+from ..evaluation.report import METHOD_NAMES
 
 
 def report_text(report: Mapping[str, Any]) -> str:

@@ -10,8 +10,8 @@ from pathlib import Path
 from tqdm.auto import tqdm
 
 from ..engines.hf.answers import check_answer
-from ..engines.hf.scoring import BATCH_TOKENS
 from ..models.anatomy import Anatomy
+from ..models.batches import BATCH_TOKENS
 from ..models.marker import find_marker
 from .loading import add_lens_arguments, load_tokenizer, load_with_lens, positive, think_end
 from .transcripts import read_transcripts

@@ -89,6 +89,13 @@ def weighted_metrics(scores: Values, wrong: Labels, copies: NDArray[Any]) -> Val
     return result
 
 
+def errors_among_lowest(scores: Values, wrong: Labels, counts: NDArray[Any]) -> Values:
+    """How many of the lowest `counts` scores are of wrong answers, over every order of ties."""
+    _, group, sizes = np.unique(scores, return_inverse=True, return_counts=True)
+    errors = np.bincount(group, weights=wrong)
+    return np.interp(counts, [0, *sizes.cumsum()], [0, *errors.cumsum()])
+
+
 def _metrics(scores: Values, wrong: Labels) -> list[float]:
     from scipy.stats import rankdata
     from sklearn.metrics import average_precision_score, roc_auc_score

@@ -15,8 +15,6 @@ from .graders import is_wrong
 from .questions import Question
 from .run import pack_state
 
-_SEAM = 6  # tokens on each side of the end of the prompt
-
 
 def record_of(
     question: Question, seed: int, prompt: list[int], trace: Trace, state: Floats, rule: Rule
@@ -45,11 +43,8 @@ def response_of(prompt: list[int], token_ids: list[int], rule: Rule) -> str:
     marker, decode = rule.marker, rule.tokenizer.decode
     if marker is not None and (start := marker.start_in(token_ids)) is not None:
         token_ids = token_ids[start + len(marker.ids) :]
-    elif marker is not None:
-        # The template may have opened the thinking, or opened and closed it.
-        seam = decode(prompt[-_SEAM:] + token_ids[:_SEAM]).rpartition(decode(list(marker.ids)))[2]
-        if any(tag in seam for tag in marker.framing[:1]):
-            return ""
+    elif rule.has_opened_thinking(prompt, token_ids):
+        return ""
     return str(decode(token_ids, skip_special_tokens=True).strip())
 
 

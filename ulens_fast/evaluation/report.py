@@ -4,22 +4,36 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from .bootstrap import CONFIDENCE, RESAMPLES, compare
-from .ranking import length_bins, require_both_classes
+from .ranking import Values, length_bins, require_both_classes
 from .scored import Scored
 
 FORMAT_VERSION = 1
+METHOD_NAMES = {
+    "ulens": "U-lens",
+    "cone": "cone alone",
+    "entropy": "entropy alone",
+    "random_basis": "random basis",
+    "random_cone": "random cone alone",
+    "thinking_length": "thinking length",
+    "msp": "MSP",
+    "predictive_entropy": "predictive entropy",
+    "max_entropy": "max entropy",
+    "mean_nll": "mean NLL",
+    "self_certainty": "Self-Certainty",
+    "deepconf": "DeepConf",
+}
 
 
 def report_on(answers: Sequence[Scored]) -> dict[str, Any]:
     """Plain values that make strict JSON. Raises if the labels are all of one class."""
     finished = [answer for answer in answers if answer.finish_reason == "stop"]
-    graded = [answer for answer in finished if answer.wrong is not None]
+    graded = list(filter(is_graded, answers))
     if not graded:
         raise ValueError(
             f"None of the {len(answers)} answers has a label to rank by: "
@@ -55,17 +69,27 @@ def report_on(answers: Sequence[Scored]) -> dict[str, Any]:
     }
 
 
+def is_graded(answer: Scored) -> bool:
+    return answer.finish_reason == "stop" and answer.wrong is not None
+
+
 def counts_as_wrong(answer: Scored) -> bool:
     return answer.finish_reason != "stop" or answer.wrong is not False
+
+
+def scores_of(answers: Sequence[Scored], methods: Iterable[str]) -> dict[str, Values]:
+    """A NaN is never accepted, so it ranks as the most doubtful."""
+    columns = {
+        name: [answer.score if name == "ulens" else answer.rivals[name] for answer in answers]
+        for name in methods
+    }
+    return {name: np.where(np.isnan(column), np.inf, column) for name, column in columns.items()}
 
 
 def _view(answers: Sequence[Scored], rivals: list[str]) -> dict[str, Any]:
     """Where a table cannot be made, it is None and "note" says why."""
     wrong = np.array([counts_as_wrong(answer) for answer in answers])
-    columns = {"ulens": [answer.score for answer in answers]}
-    columns |= {name: [answer.rivals[name] for answer in answers] for name in rivals}
-    # A NaN is never accepted, so it ranks as the most doubtful.
-    scores = {name: np.where(np.isnan(column), np.inf, column) for name, column in columns.items()}
+    scores = scores_of(answers, ["ulens", *rivals])
     questions = [answer.id for answer in answers]
     view: dict[str, Any] = {"answers": len(answers), "wrong": int(wrong.sum())}
     view |= dict.fromkeys(("raw", "length_controlled", "answers_in_bins", "note"))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +12,8 @@ import torch
 from torch import nn
 
 from .adapters import input_dependent_adapter
+
+CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
 class UnsupportedModelError(TypeError):
@@ -89,6 +93,28 @@ class Anatomy:
         device = self.model.get_input_embeddings().weight.device
         return torch.device("cpu") if device.type == "meta" else device
 
+    @property
+    def cache_name(self) -> str:
+        """The name under which the model takes and returns its cache."""
+        accepted = inspect.signature(self.model.forward).parameters
+        return next((name for name in CACHE_NAMES if name in accepted), "past_key_values")
+
+    def provenance(self) -> dict[str, Any]:
+        """What a space or a lens records of the model that it was made for."""
+        return {
+            "model": str(self.model.name_or_path),
+            "architecture": self.architecture,
+            "depth": self.depth,
+            "dtype": str(self.model.dtype).removeprefix("torch."),
+        }
+
+    def require_tokens(self, texts: Iterable[list[int]]) -> None:
+        if (largest := max(map(max, texts))) >= self.vocabulary:
+            raise ValueError(
+                f"The tokenizer gives id {largest}, but the model has {self.vocabulary} "
+                "tokens; pass the model's own tokenizer."
+            )
+
     def readout_block(self, block: int | None = None) -> int:
         """`block` once checked, or by default the one two thirds of the way up."""
         if block is None:
@@ -100,6 +126,26 @@ class Anatomy:
             )
         return block
 
+    def checked_blocks(self, blocks: Iterable[int]) -> tuple[int, ...]:
+        """In rising order, each once."""
+        if isinstance(blocks, str) or not isinstance(blocks, Iterable):
+            raise TypeError(f"blocks must be a list or a range of blocks, not {blocks!r:.60}.")
+        if not (checked := {self.readout_block(block) for block in blocks}):
+            raise ValueError("blocks is empty; name at least one.")
+        return tuple(sorted(checked))
+
+
+def differences(known: Mapping[str, Any], block: int, model: Any) -> str:
+    """How what is `known` of a space or lens at `block` fails to suit an `Anatomy`, if at all."""
+    found = [
+        f"{quantity} {known[quantity]}, but the model has {getattr(model, quantity)}"
+        for quantity in ("architecture", "width", "depth")
+        if quantity in known and known[quantity] != getattr(model, quantity)
+    ]
+    if block >= model.depth:
+        found.append(f"block {block}, but the model has {model.depth} blocks")
+    return "; ".join(found)
+
 
 def state_of(block_output: Any) -> torch.Tensor:
     """The residual stream [B, T, D] in what a block returns."""
@@ -110,6 +156,13 @@ def state_of(block_output: Any) -> torch.Tensor:
             "only a single residual stream [batch, tokens, width] can be read."
         )
     return state
+
+
+def with_state(block_output: Any, state: torch.Tensor) -> Any:
+    """What a block returned, with `state` for its residual stream."""
+    if isinstance(block_output, torch.Tensor):
+        return state
+    return type(block_output)([state, *block_output[1:]])
 
 
 def _unwrap(model: Any) -> Any:

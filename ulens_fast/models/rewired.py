@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .anatomy import Anatomy
+from .anatomy import Anatomy, UnsupportedModelError
 
 Forward = Callable[..., Any]
 
@@ -25,13 +25,13 @@ class StopForward(Exception):  # noqa: N818
 
 
 def rewire(anatomy: Anatomy, forwards: Mapping[nn.Module, Forward]) -> Forward:
-    """The model's cacheless forward, with `forwards[module]` in place of `module.forward`."""
+    """The model's forward, cacheless by default, with `forwards[module]` for `module.forward`."""
     model = twin_of(anatomy.model, forwards)
     off = {flag: False for flag in _EXTRA_OUTPUTS if getattr(anatomy.config, flag, False)}
 
     def run(**inputs: Any) -> Any:
         with contextlib.suppress(StopForward):
-            return model(**inputs, **off, use_cache=False, return_dict=True)
+            return model(**{"use_cache": False, **inputs}, **off, return_dict=True)
 
     return run
 
@@ -64,6 +64,20 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     finally:
         for module in training:
             module.training = True
+
+
+@contextlib.contextmanager
+def backward_passes(model: nn.Module, advice: str) -> Iterator[None]:
+    """As `differentiable`, and gives `advice` for a model that cannot run them."""
+    try:
+        with differentiable(model):
+            yield
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:
+        raise UnsupportedModelError(
+            f"This needs a backward pass, which the model could not run ({error}). {advice}"
+        ) from error
 
 
 @contextlib.contextmanager

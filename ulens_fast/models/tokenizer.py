@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterable
 from typing import Any
 
 from .anatomy import Anatomy
@@ -40,6 +41,11 @@ def own_tokenizer(anatomy: Anatomy) -> Any:
     return None
 
 
+def token_texts(tokenizer: Any, token_ids: Iterable[int]) -> list[str]:
+    texts, ids = TokenTexts(tokenizer), list(map(int, token_ids))
+    return [texts.next(token, place == len(ids)) for place, token in enumerate(ids, 1)]
+
+
 class TokenTexts:
     """Gives each token its text, so that the pieces join up to the decoded sequence.
 
@@ -60,9 +66,6 @@ class TokenTexts:
         piece = text[len(self._decode(self._before)) :]
         self._before, self._held = self._held, []
         return piece
-
-    def all(self, token_ids: list[int]) -> list[str]:
-        return [self.next(token, i == len(token_ids)) for i, token in enumerate(token_ids, 1)]
 
     def _decode(self, ids: list[int]) -> str:
         return str(

@@ -1,4 +1,4 @@
-"""The direction in the last block's output that raises a token's logit."""
+"""From the last block's output to logits, and the direction there that raises a token's logit."""
 
 from __future__ import annotations
 
@@ -9,22 +9,39 @@ import torch
 from torch import nn
 
 from .anatomy import Anatomy, UnsupportedModelError, state_of
-from .rewired import Forward, rewire
+from .rewired import Forward, evaluating, rewire
 
 _ROWS_PER_PASS = 64
 
 
-def token_cotangents(anatomy: Anatomy, token_ids: Sequence[int]) -> torch.Tensor:
+def token_cotangents(
+    anatomy: Anatomy, token_ids: Sequence[int], stored_gain: bool = False
+) -> torch.Tensor:
     """W_U[token] * gain as float64 [N, D], centred if the final norm centres.
 
     Both factors are measured by calling the modules, not read from their weights, so a norm that
-    applies 1 + w and an adapted, quantized or offloaded head all come out right.
-    Call it under `differentiable`.
+    applies 1 + w and an adapted, quantized or offloaded head all come out right. With
+    `stored_gain`, the norm's weight is taken as it stands. Call it under `differentiable`.
     """
     norm, norm_input, head_input = _find_final_norm(anatomy)
-    gain, centres = _measure_norm(norm, norm_input)
-    cotangents = _head_rows(anatomy.head, head_input, token_ids) * gain
+    rows = _head_rows(anatomy.head, head_input, token_ids)
+    if stored_gain:
+        weight = getattr(norm, "weight", None)
+        if weight is None or weight.is_meta:
+            raise ValueError("The final norm has no stored gain, or it is offloaded.")
+        return rows * _vector(weight.detach())
+    gain, centres = measure_norm(norm, norm_input)
+    cotangents = rows * gain
     return cotangents - cotangents.mean(1, keepdim=True) if centres else cotangents
+
+
+def unembed(anatomy: Anatomy, states: torch.Tensor) -> torch.Tensor:
+    """The final norm and then the head, from [N, D] to float32 [N, V] on the CPU."""
+    with torch.no_grad(), evaluating(anatomy.model):
+        norm, norm_input, head_input = _find_final_norm(anatomy)
+        normed = norm(states[None].to(norm_input))
+        logits: torch.Tensor = anatomy.head(normed.to(head_input))
+    return logits[0].float().cpu()
 
 
 def _find_final_norm(anatomy: Anatomy) -> tuple[nn.Module, torch.Tensor, torch.Tensor]:
@@ -72,7 +89,9 @@ def _vector(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.cpu().double().flatten()
 
 
-def _measure_norm(norm: nn.Module, like: torch.Tensor) -> tuple[torch.Tensor, bool]:
+def measure_norm(norm: nn.Module, like: torch.Tensor) -> tuple[torch.Tensor, bool]:
+    """The gain [D] that `norm` applies to one position shaped `like` this, and if it centres."""
+
     def apply(x: torch.Tensor) -> torch.Tensor:
         # Scaled up so that the norm's epsilon does not count.
         return _vector(norm((16 * x).to(like).view(like.shape)))

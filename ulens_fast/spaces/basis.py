@@ -12,11 +12,11 @@ _INDEPENDENT_ABOVE = 1e-4
 
 def unit(rows: torch.Tensor) -> torch.Tensor:
     """Each row over its length; a row of zeros stays one."""
-    return rows * inverse_norms(rows)[:, None]
+    return rows * inverse_norms(rows)[..., None]
 
 
 def inverse_norms(rows: torch.Tensor) -> torch.Tensor:
-    norms = rows.norm(dim=1)
+    norms = rows.norm(dim=-1)
     return torch.where(norms > 0, 1 / norms, 0)
 
 

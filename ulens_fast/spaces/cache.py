@@ -10,8 +10,8 @@ from pathlib import Path
 
 import filelock
 
-from .fit import Recipe, fit_basis
-from .space import Space
+from .fit import Recipe, fit_directions
+from .space import Space, space_along
 
 BUNDLED = Path(__file__).parent / "bundled"
 
@@ -25,23 +25,25 @@ def cache_directory() -> Path:
     return Path(os.path.expanduser(chosen))
 
 
-def cached_space(recipe: Recipe) -> Space:
-    """The bundled or cached space for `recipe`, fitted first if there is none."""
-    key = recipe.key
-    entry = cache_directory() / f"{key}.safetensors"
-    for path in (*BUNDLED.glob("*.safetensors"), entry):
-        if (space := _load(path, key)) is not None:
-            return space
+def cached_spaces(recipe: Recipe) -> list[Space]:
+    """The bundled or cached space at each of the recipe's blocks, fitted first if need be."""
+    key, several = recipe.key, len(recipe.blocks) > 1
+    stem = cache_directory() / key
+    entries = [Path(f"{stem}{f'-{b}' if several else ''}.safetensors") for b in recipe.blocks]
+    for paths in (*([path] for path in BUNDLED.glob("*.safetensors")), entries):
+        if spaces := _load(paths, key, recipe):
+            return spaces
 
-    with _lock(entry.with_suffix(".lock")):
-        if (space := _load(entry, key)) is not None:  # another process has just fitted it
-            return space
-        if os.path.exists(entry):
-            _log.warning("The cached space %s is damaged; fitting it again.", entry)
-        checkpoint = entry.with_suffix(".partial")
-        space = fit_space(recipe, checkpoint)
+    with _lock(stem.with_suffix(".lock")):
+        if spaces := _load(entries, key, recipe):  # another process has just fitted them
+            return spaces
+        if os.path.exists(entries[0]):
+            _log.warning("The cached space %s is damaged; fitting it again.", entries[0])
+        checkpoint = stem.with_suffix(".partial")
+        spaces = fit_spaces(recipe, checkpoint)
         try:
-            space.save(entry)
+            for space, entry in zip(spaces, entries, strict=True):
+                space.save(entry)
             checkpoint.unlink(missing_ok=True)
         except OSError as error:
             _log.warning(
@@ -49,20 +51,24 @@ def cached_space(recipe: Recipe) -> Space:
                 "Set ULENS_FAST_CACHE to a folder that you can write to.",
                 error,
             )
-    return space
+    return spaces
 
 
-def fit_space(recipe: Recipe, checkpoint: Path | None = None) -> Space:
-    basis = fit_basis(recipe, checkpoint)
-    return Space(basis, recipe.words.names, recipe.block, recipe.provenance())
+def fit_spaces(recipe: Recipe, checkpoint: Path | None = None) -> list[Space]:
+    return [
+        space_along(directions, recipe.words.names, block, recipe.provenance())
+        for block, directions in zip(recipe.blocks, fit_directions(recipe, checkpoint), strict=True)
+    ]
 
 
-def _load(path: Path, key: str) -> Space | None:
+def _load(paths: list[Path], key: str, recipe: Recipe) -> list[Space]:
     try:
-        space = Space.load(path)
+        spaces = [Space.load(path) for path in paths]
     except (OSError, ValueError):
-        return None
-    return space if space.provenance.get("key") == key else None
+        return []
+    for space in spaces:
+        space.provenance |= recipe.words.provenance()  # dropped words are no part of the key
+    return spaces if all(space.provenance.get("key") == key for space in spaces) else []
 
 
 @contextlib.contextmanager

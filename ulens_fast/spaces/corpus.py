@@ -8,6 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from ..models.anatomy import Anatomy
 from ..user_files import read_records, read_text
 from .files import DATA
 
@@ -17,6 +18,12 @@ PROMPT_TOKENS = 128
 SKIPPED_POSITIONS = 16
 MAX_PASSAGES = 100_000
 _CHARACTERS_READ = 64 * PROMPT_TOKENS
+
+
+def prompts_for(anatomy: Anatomy, corpus: CorpusLike, tokenizer: Any) -> list[list[int]]:
+    prompts = tokenize_corpus(corpus, tokenizer, int(min(PROMPT_TOKENS, anatomy.max_tokens)))
+    anatomy.require_tokens(prompts)
+    return prompts
 
 
 def tokenize_corpus(corpus: CorpusLike, tokenizer: Any, max_tokens: int) -> list[list[int]]:

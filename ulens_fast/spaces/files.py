@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import hashlib
 import json
 from pathlib import Path
@@ -11,7 +12,7 @@ import safetensors
 import safetensors.torch
 import torch
 
-from ..user_files import write_atomically
+from ..user_files import replacing
 
 DATA = Path(__file__).parent / "data"
 
@@ -20,7 +21,7 @@ def digest(header: object, tensors: dict[str, torch.Tensor]) -> str:
     """SHA-256 of `header` as sorted JSON, then of the tensors' bytes in order of name."""
     sha = hashlib.sha256(json.dumps(header, sort_keys=True).encode())
     for name in sorted(tensors):
-        sha.update(tensors[name].contiguous().numpy().tobytes())
+        sha.update(tensors[name].contiguous().numpy().data)
     return sha.hexdigest()
 
 
@@ -33,8 +34,12 @@ def write_tensors(
         "header": json.dumps(header),
         "sha256": digest(header, tensors),
     }
-    content = safetensors.torch.save({k: v.contiguous() for k, v in tensors.items()}, metadata)
-    write_atomically(path, content)
+    with replacing(path) as temporary:
+        try:
+            whole = {name: tensor.contiguous() for name, tensor in tensors.items()}
+            safetensors.torch.save_file(whole, temporary, metadata)
+        except safetensors.SafetensorError as error:
+            raise OSError(errno.EIO, str(error)) from None
 
 
 def read_tensors(

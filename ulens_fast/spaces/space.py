@@ -3,18 +3,27 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..models.anatomy import Anatomy
+from ..models.anatomy import Anatomy, differences
+from ..models.batches import BATCH_TOKENS
+from ..models.rewired import backward_passes
+from ..models.tokenizer import text_tokenizer
+from ..models.unembedding import token_cotangents
 from ..ops.result import MAX_DIRECTIONS
+from .basis import lowdin, unit
 from .corpus import CorpusLike
 from .files import digest, read_tensors, write_tensors
-from .words import WordsLike
+from .words import WordsLike, words_for
+
+if TYPE_CHECKING:
+    from .jacobian import LensLike
+    from .reading import TextReading, Texts
 
 FORMAT_VERSION = 1
 _ORTHONORMAL_WITHIN = 1e-3
@@ -80,15 +89,75 @@ class Space:
     ) -> Space:
         """Fits a space, or loads it if these weights, words and corpus were fitted before.
 
-        `words` maps each name to {"anchors": [...], "poles": [...]}, or is a JSON file of that.
-        `corpus` is a list of texts, or a .txt or .jsonl file. `exact` pulls every word back
-        through every passage, which takes 45 times as many passes with the defaults.
+        `words` maps each name to {"anchors": [...], "poles": [...]}, or is a YAML or JSON file of
+        that, or "emotions". `corpus` is a list of texts, or a .txt or .jsonl file. `exact` pulls
+        every word back through every passage, which takes 45 times as many passes by default.
         """
-        from .cache import cached_space
+        blocks = [Anatomy.of(model).readout_block(block)]
+        return cls.fit_blocks(model, tokenizer, blocks, words=words, corpus=corpus, exact=exact)[0]
+
+    @classmethod
+    def fit_blocks(
+        cls,
+        model: Any,
+        tokenizer: Any,
+        blocks: Iterable[int],
+        *,
+        words: WordsLike = None,
+        corpus: CorpusLike = None,
+        exact: bool = False,
+    ) -> list[Space]:
+        """As `fit`, with a space for each block in rising order, from the same backward passes."""
+        from .cache import cached_spaces
         from .fit import Recipe
 
         with torch.device("cpu"):  # whatever default device the caller has set
-            return cached_space(Recipe.of(model, tokenizer, words, corpus, block, exact))
+            return cached_spaces(Recipe.of(model, tokenizer, words, corpus, blocks, exact))
+
+    @classmethod
+    def from_lens(
+        cls,
+        lens: LensLike,
+        model: Any,
+        tokenizer: Any,
+        *,
+        words: WordsLike = None,
+        block: int | None = None,
+        gain: str = "applied",
+    ) -> Space:
+        """The space that a `JacobianLens` gives, or anything that `JacobianLens.load` takes.
+
+        `block` defaults to the lens's only block, or else to the model's readout block.
+        `gain="stored"` takes the final norm's weight as it stands, as the paper's code does.
+        """
+        from .jacobian import one_block
+
+        if gain not in ("applied", "stored"):
+            raise ValueError(f'gain must be "applied" or "stored", not {gain!r:.60}.')
+        anatomy = Anatomy.of(model)
+        with torch.device("cpu"):
+            tokens = words_for(anatomy, words, text_tokenizer(tokenizer))
+            lens = one_block(lens, anatomy, block)
+            with backward_passes(anatomy.model, "Load its head unquantized."):
+                cotangents = token_cotangents(anatomy, tokens.token_ids, gain == "stored")
+            [block] = lens.blocks
+            provenance = {
+                **anatomy.provenance(),
+                "estimator": "r-lens" if lens.provenance.get("r_lens") else "lens",
+                "gain": gain,
+                "prompts": lens.n_prompts,
+                **tokens.provenance(),
+            }
+            directions = tokens.contrast @ unit(cotangents @ lens[block].double())
+            return space_along(directions, tokens.names, block, provenance)
+
+    def read(
+        self, model: Any, tokenizer: Any, texts: Texts, *, batch_tokens: int = BATCH_TOKENS
+    ) -> list[TextReading]:
+        """Each text's readings by token read, without generating. A text may be token ids."""
+        from .reading import read_texts
+
+        return read_texts(self, Anatomy.of(model), tokenizer, texts, batch_tokens)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         header = {"names": self._names, "block": self._block, "provenance": self.provenance}
@@ -109,21 +178,35 @@ class Space:
     def require_match(self, anatomy: Anatomy | SimpleNamespace) -> None:
         """Raises unless the space suits this architecture, width and depth."""
         known = {**self.provenance, "width": len(self._basis)}
-        differences = [
-            f"{quantity} {known[quantity]}, but the model has {getattr(anatomy, quantity)}"
-            for quantity in ("architecture", "width", "depth")
-            if quantity in known and known[quantity] != getattr(anatomy, quantity)
-        ]
-        if self._block >= anatomy.depth:
-            differences.append(f"block {self._block}, but the model has {anatomy.depth} blocks")
-        if differences:
+        if found := differences(known, self._block, anatomy):
             raise ValueError(
-                f"This space is for another model: it has {'; '.join(differences)}. "
+                f"This space is for another model: it has {found}. "
                 "Fit one for this model with Space.fit."
             )
 
     def __repr__(self) -> str:
         return f"Space(names={self._names}, block={self._block}, width={len(self._basis)})"
+
+
+SpaceLike = Space | str | os.PathLike[str]
+
+
+def space_for(given: SpaceLike, anatomy: Anatomy) -> Space:
+    """`given`, loaded if it is a file, once it is known to suit the model."""
+    if not isinstance(given, (Space, str, os.PathLike)):
+        raise TypeError(f"Expected a Space or its file, not {type(given).__name__}.")
+    space = given if isinstance(given, Space) else Space.load(given)
+    space.require_match(anatomy)
+    return space
+
+
+def space_along(
+    directions: torch.Tensor, names: Sequence[str], block: int, provenance: Mapping[str, Any]
+) -> Space:
+    """The space nearest to the categories' `directions` [K, D], which records their cosines."""
+    basis, units = lowdin(directions, names), unit(directions)
+    cosines = (units @ units.T).round(decimals=6).tolist()
+    return Space(basis, names, block, {**provenance, "cosines": cosines})
 
 
 def _checked_basis(given: Any) -> torch.Tensor:

@@ -2,8 +2,9 @@
 
 Departures: entailment comes from BART instead of DeBERTa, and similarity from the distilled
 STS-B cross-encoder instead of RoBERTa-large. Samples with the same text count as equivalent
-without asking either. SentenceSAR takes each pair in one order only. Samples are drawn from the
-top 50 tokens within the run's own token limit, and those that it cuts off are kept.
+without asking either. SentenceSAR takes each pair in one order only. Samples are drawn at Kuhn
+et al.'s temperature of 0.5, but from the top 50 tokens and within the run's own token limit, and
+those that it cuts off are kept.
 """
 
 from __future__ import annotations
@@ -36,7 +37,7 @@ Sample = dict[str, Any]  # "text" with the question before it, "logprob" and "to
 
 def draw(subject: Subject) -> list[list[Sample]]:
     prompts = [prompt for prompt, _ in subject.pairs() for _ in range(SAMPLES)]
-    traces = iter(subject.generate(prompts, Sampling(temperature=1.0, top_k=50), 20 * SAMPLES))
+    traces = iter(subject.generate(prompts, Sampling(temperature=0.5, top_k=50), 20 * SAMPLES))
 
     def sample(question: str) -> Sample:
         trace = next(traces)

@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from ...models.anatomy import Anatomy
+from ...models.batches import MAX_TOKENS, checked_ids
 from ...trace import FINISH_REASONS
-
-MAX_TOKENS = 2**22
 
 
 @dataclass(frozen=True)
@@ -47,8 +46,8 @@ def check_answer(
         raise ValueError(
             f"The finish reason of {name} must be one of {FINISH_REASONS}, not {reason!r:.60}."
         )
-    prompt = _ids(prompt, f"The prompt of {name}", anatomy.vocabulary)
-    response = _ids(response, f"The response of {name}", anatomy.vocabulary)
+    prompt = checked_ids(prompt, f"The prompt of {name}", anatomy.vocabulary)
+    response = checked_ids(response, f"The response of {name}", anatomy.vocabulary)
     settings = anatomy.model.generation_config
     sources = (settings, anatomy.config, tokenizer)
     pads = {getattr(source, "pad_token_id", None) for source in sources}
@@ -78,14 +77,3 @@ def end_tokens(eos_token_id: Any) -> list[int]:
         return []
     plain = eos_token_id.tolist() if hasattr(eos_token_id, "tolist") else eos_token_id
     return [plain] if isinstance(plain, int) else list(plain)
-
-
-def _ids(given: Any, what: str, vocabulary: int) -> list[int]:
-    ids = np.asarray(given.tolist() if hasattr(given, "tolist") else given)
-    if ids.shape == (0,):
-        raise ValueError(f"{what} is empty; it needs at least one token.")
-    if ids.ndim != 1 or ids.dtype.kind not in "iu":
-        raise TypeError(f"{what} must be a list of token ids, not {given!r:.60}.")
-    if len(outside := ids[(ids < 0) | (ids >= vocabulary)]):
-        raise ValueError(f"{what} holds id {outside[0]}, but the model has {vocabulary} tokens.")
-    return list(ids.tolist())

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from ...models.adapters import drop_adapters_by_row
 from ...trace import Trace
-from ..patch import Patch
+from ..patch import Patch, patch_block
 from .continuous import ManagerWatcher
 from .reader import Reader
 from .streaming import OnToken
@@ -49,9 +49,9 @@ class Attachment:
                 Patch(model, "_update_model_kwargs_for_generation", self._step),
                 Patch(model, "init_continuous_batching", self._init_continuous_batching),
                 Patch(model, "generate_batch", self._generate_batch),
-                Patch(reader.block, "forward", reader.tap.forward),
-                Patch(reader.block, "_replicate_for_data_parallel", _unpatched_replica),
             ]
+            for block, tap in reader.taps.items():
+                self._patches += patch_block(reader.anatomy.blocks[block], tap.forward)
 
     def remove(self) -> None:
         while self._patches:
@@ -79,7 +79,8 @@ class Attachment:
             raise
         finally:
             thread.call, thread.busy, slot.listening = outer
-            slot.state = None
+            for tap in reader.taps.values():
+                tap.slot.state = None
         if traces is not None:
             try:
                 thread.last = traces
@@ -118,11 +119,3 @@ class Attachment:
         if traces and None not in traces:
             self._thread.last = cast(list[Trace], traces)
         return results
-
-
-def _unpatched_replica(replicate: Callable[[], Any]) -> Any:
-    """A `DataParallel` replica copies the block's attributes, and must run its own weights."""
-    replica = replicate()
-    for name in ("forward", "_replicate_for_data_parallel"):
-        vars(replica).pop(name, None)
-    return replica

@@ -21,7 +21,6 @@ import torch
 from ...models.anatomy import UnsupportedModelError
 from ...ops.reference import top_logit_mean
 from ...trace import Floats, Steps, Trace
-from .modes import cache_argument
 from .reader import Reader
 from .roomy_cache import make_roomy
 from .sampling import Sampling
@@ -109,7 +108,7 @@ class BulkDecoder:
     def _forward(self, ids: torch.Tensor, cache: Any) -> tuple[torch.Tensor, torch.Tensor, Any]:
         """The last position's logits [B, V] and states [B, D], and the cache."""
         anatomy, tap = self.reader.anatomy, self.reader.tap
-        name = cache_argument(anatomy.model)
+        name = anatomy.cache_name
         options = {name: cache}
         if "logits_to_keep" in inspect.signature(anatomy.model.forward).parameters:
             options["logits_to_keep"] = 1
@@ -134,7 +133,8 @@ class BulkDecoder:
         draws = [row.draws.random() if on else 0 for row, on in zip(rows, answering, strict=True)]
         chosen = self.sampling.choose(logits, history, draws)
         extras = torch.stack([logits.gather(1, chosen[:, None])[:, 0], top_logit_mean(logits)], 1)
-        steps = torch.cat([self.reader.read(logits, states).values, extras], 1).float().cpu()
+        readout = self.reader.read(logits, {rule.space.block: states})
+        steps = torch.cat([readout.values, extras], 1).float().cpu()
         marker = [] if rule.marker is None else list(rule.marker.ids)
 
         tokens, done = chosen.tolist(), [False] * len(rows)

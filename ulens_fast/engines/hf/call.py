@@ -87,7 +87,7 @@ class Call:
             logits = outputs.logits[:, -1]
             if self._settings.guidance_scale not in (None, 1):
                 logits = logits.clone()  # a CUDA graph reuses their memory for the guidance pass
-            self.recorder.read(logits, self._reader.tap.take())
+            self.recorder.read(logits, self._reader.take())
         self._model_kwargs = update(outputs, model_kwargs, **kwargs)
         return self._model_kwargs
 
@@ -188,7 +188,7 @@ class Call:
             sequences, next_sequence_length=1 if model_kwargs["use_cache"] else None, **model_kwargs
         )
         logits = model(**inputs, return_dict=True).logits
-        self.recorder.read(logits[:, -1], self._reader.tap.take())
+        self.recorder.read(logits[:, -1], self._reader.take())
 
     def _replay_obstacle(self) -> str | None:
         return modes.why_not_replayable(self._reader.anatomy, self._settings, self._arguments)

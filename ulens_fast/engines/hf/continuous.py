@@ -20,8 +20,14 @@ from ..patch import Patch
 from .reader import Reader
 from .scoring import teacher_force
 
-# A step's row is its `Readout.values`, and then these.
+# A step's row is its `Readout.values`, the further spaces' alignments, and then these.
 _TOKEN_LOGIT, _TOP_LOGITS = -2, -1
+
+
+def _columns(reader: Reader) -> tuple[int, int]:
+    """Where a row's `Readout.values` end, and where it does."""
+    readout = ALIGNMENT + len(reader.rule.space.names)
+    return readout, readout + reader.extra_columns + 2
 
 
 class _ReadingModel:
@@ -32,7 +38,7 @@ class _ReadingModel:
 
     def __init__(self, reader: Reader, runner: Any, rows: int) -> None:
         self._reader, self._runner = reader, runner
-        device, columns = reader.anatomy.model.device, ALIGNMENT + len(reader.rule.space.names) + 2
+        device, (self._readout, columns) = reader.anatomy.model.device, _columns(reader)
         reader.basis_on(device)  # the copy to the device must not be captured
         with torch.inference_mode(False):
             self.buffer = torch.zeros(rows, columns, dtype=torch.float32, device=device)
@@ -48,8 +54,11 @@ class _ReadingModel:
             logits = logits[batch["logits_indices"]]
         rows = self.buffer[: len(logits)]
         # Even uncaptured steps allocate from the graphs' pool, where nothing may be kept.
-        out = Readout(rows.new_empty(len(rows), rows.shape[1] - 2), owns_scratch=False)
-        rows[:, :_TOKEN_LOGIT] = self._reader.read(logits, self._reader.tap.take(), out).values
+        out = Readout(rows.new_empty(len(rows), self._readout), owns_scratch=False)
+        states = self._reader.take()
+        rows[:, : self._readout] = self._reader.read(logits, states, out).values
+        if self._reader.extra_columns:
+            rows[:, self._readout : _TOKEN_LOGIT] = self._reader.read_extra(logits, states)
         if self._reader.deepconf:
             rows[:, _TOP_LOGITS] = top_logit_mean(logits)
         # Processors may write to float32 logits in place; other dtypes are copied for them.
@@ -185,10 +194,11 @@ class ManagerWatcher:
             with _unpaged(reader.anatomy.model):
                 [(_, steps)] = teacher_force(reader, [output.prompt_ids], [ids])
         else:
-            columns = ALIGNMENT + len(reader.rule.space.names) + 2
+            readout, columns = _columns(reader)
             rows = np.frombuffer(request.rows, np.float32).reshape(len(ids), columns)
             top = rows[:, _TOP_LOGITS] if reader.deepconf else None
-            steps = Steps(ids, rows[:, :_TOKEN_LOGIT], rows[:, _TOKEN_LOGIT], top)
+            extra = rows[:, readout:_TOKEN_LOGIT]
+            steps = Steps(ids, rows[:, :readout], rows[:, _TOKEN_LOGIT], top, extra)
         return reader.rule.trace(steps, "stop" if ids[-1] in request.end_tokens else "length")
 
 

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any
 
 from ...models.anatomy import Anatomy
+from ...models.batches import BATCH_TOKENS
 from ...models.marker import MarkerLike, find_marker
 from ...models.tokenizer import own_tokenizer, text_tokenizer
 from ...ops import resolve_backend
-from ...spaces.space import Space
+from ...spaces.reading import TextReading, Texts, read_texts
+from ...spaces.space import Space, SpaceLike, space_for
 from ...trace import Rule, Trace
 from .answers import check_answers
 from .attachment import Attachment, ThreadState, require_unattached
 from .modes import require_standard_generate
 from .reader import Reader
 from .recorder import Recorder
-from .scoring import BATCH_TOKENS, teacher_force
+from .scoring import teacher_force
 from .streaming import OnToken, StreamedToken, stream
 
 
@@ -25,11 +26,12 @@ def attach(
     model: Any,
     tokenizer: Any = None,
     *,
-    space: Space | str | os.PathLike[str] | None = None,
+    space: SpaceLike | None = None,
     think_end: MarkerLike = "auto",
     backend: str = "auto",
     on_trace: Callable[[Trace], object] | None = None,
     deepconf: bool = False,
+    extra: Mapping[str, SpaceLike] | None = None,
 ) -> Lens:
     """Makes every `model.generate` call leave a `Trace` for each sequence in `Lens.last`.
 
@@ -37,6 +39,7 @@ def attach(
     `think_end` is the marker that ends the model's thinking: text, a token id, a list of ids, or
     None. `on_trace` is called with each finished trace, on the thread that generated it.
     `deepconf` also records the top 20 log-probabilities, which takes a second look at the logits.
+    `extra` names further spaces, whose readings go to `Trace.extra`.
     """
     anatomy = Anatomy.of(model)
     require_standard_generate(anatomy.model)
@@ -44,13 +47,12 @@ def attach(
     resolve_backend(backend, anatomy.device)
     if on_trace is not None and not callable(on_trace):
         raise TypeError(f"on_trace must be a function, not {type(on_trace).__name__}.")
-    if isinstance(space, (str, os.PathLike)):
-        space = Space.load(space)
     if space is not None:
-        if not isinstance(space, Space):
-            raise TypeError(f"space must be a Space or its file, not {type(space).__name__}.")
-        space.require_match(anatomy)
+        space = space_for(space, anatomy)
         space.require_scorable()
+    if not isinstance(extra or {}, Mapping) or not all(isinstance(n, str) for n in extra or ()):
+        raise TypeError(f'extra must be like {{"feelings": space}}, not {extra!r:.60}.')
+    further = {label: space_for(given, anatomy) for label, given in (extra or {}).items()}
 
     tokenizer = own_tokenizer(anatomy) if tokenizer is None else text_tokenizer(tokenizer)
     if tokenizer is None and space is None:
@@ -59,7 +61,7 @@ def attach(
             "Pass tokenizer=, or both space= and think_end=."
         )
     marker = find_marker(think_end, tokenizer, anatomy.vocabulary)
-    rule = Rule(space or Space.fit(model, tokenizer), marker, tokenizer)
+    rule = Rule(space or Space.fit(model, tokenizer), marker, tokenizer, further)
     return Lens(model, Reader(anatomy, rule, backend, deepconf, space is not None), on_trace)
 
 
@@ -122,6 +124,20 @@ class Lens:
             for index, steps in teacher_force(reader, prompts, responses, batch_tokens)
         }
         return [traces[index] for index in range(len(answers))]
+
+    def read(
+        self, texts: Texts, space: SpaceLike | None = None, *, batch_tokens: int = BATCH_TOKENS
+    ) -> list[TextReading]:
+        """Each text's readings by token read, without generating. A text may be token ids.
+
+        `space` defaults to the lens's own.
+        """
+        reader = self._attached()
+        if space is None:
+            reader.require_fitted_weights()
+        chosen = self.space if space is None else space_for(space, reader.anatomy)
+        tokenizer = self._rule.tokenizer
+        return read_texts(chosen, reader.anatomy, tokenizer, texts, batch_tokens, reader.backend)
 
     def stream(self, *args: Any, **generate_kwargs: Any) -> Generator[StreamedToken, None, None]:
         """Runs `generate` for one sequence, and yields each token with its readings.

@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import functools
-import inspect
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from ...models.adapters import has_adapters_by_row
-from ...models.anatomy import Anatomy, UnsupportedModelError, refuse_input_dependent_adapters
+from ...models.anatomy import (
+    CACHE_NAMES,
+    Anatomy,
+    UnsupportedModelError,
+    refuse_input_dependent_adapters,
+)
 
 _READ_LIVE = ("greedy_search", "sample")
 _READ_AFTERWARDS = ("beam_search", "beam_sample", "assisted_generation")
@@ -26,7 +30,6 @@ _REPLAYABLE_INPUTS = {
     "eos_token_id",
     "pad_token_id",
 }
-_CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
 def require_standard_generate(model: Any) -> None:
@@ -111,14 +114,8 @@ def prompt_of(arguments: Mapping[str, Any]) -> torch.Tensor | None:
     return ids_of(arguments) if embeddings is None else embeddings
 
 
-def cache_argument(model: Any) -> str:
-    """The name under which the model takes and returns its cache."""
-    accepted = inspect.signature(model.forward).parameters
-    return next((name for name in _CACHE_NAMES if name in accepted), "past_key_values")
-
-
 def cache_of(arguments: Mapping[str, Any]) -> Any:
-    return next((arguments[name] for name in _CACHE_NAMES if arguments.get(name) is not None), None)
+    return next((arguments[name] for name in CACHE_NAMES if arguments.get(name) is not None), None)
 
 
 def _holds_tensors(value: Any) -> bool:

@@ -9,7 +9,7 @@ from ...ops import Readout
 from ...ops.reference import top_logit_mean
 from ...ops.result import ALIGNMENT
 from ...trace import Floats, Steps
-from .reader import Reader
+from .reader import Reader, States
 
 _STEPS_PER_PAGE = 256
 
@@ -34,6 +34,8 @@ class _Series:
         return self._pages[-1][self._used - 1]
 
     def latest(self, count: int | None = None) -> torch.Tensor:
+        if count is not None and count <= self._used:
+            return self._pages[-1][self._used - count : self._used]
         pages = self._pages if count is None else self._pages[-(count // _STEPS_PER_PAGE + 2) :]
         steps = torch.cat([*pages[:-1], pages[-1][: self._used]])
         return steps if count is None else steps[-count:]
@@ -51,15 +53,17 @@ class Recorder:
         self._logits: torch.Tensor | None = None  # of a step that is read and not yet chosen
         self._out = Readout(torch.empty(0))  # one for all steps, so that they share its scratch
         self._readouts, self._token_logits = _Series(), _Series()
-        self._top_logits, self._done = _Series(), _Series()
+        self._top_logits, self._extra, self._done = _Series(), _Series(), _Series()
 
-    def read(self, logits: torch.Tensor, states: torch.Tensor) -> None:
-        """Takes raw logits [B, V] and states [B, D]."""
+    def read(self, logits: torch.Tensor, states: States) -> None:
+        """Takes raw logits [B, V]."""
         basis, batch = self._reader.basis_on(logits.device), logits.shape[0]
         self._out.values = self._readouts.next(basis, batch, ALIGNMENT + basis.shape[1])
         self._reader.read(logits, states, self._out)
         if self._reader.deepconf:
             self._top_logits.next(basis, batch).copy_(top_logit_mean(logits))
+        if columns := self._reader.extra_columns:
+            self._extra.next(basis, batch, columns).copy_(self._reader.read_extra(logits, states))
         self._logits = logits
 
     def choose(self, tokens: torch.Tensor, padding: int) -> None:
@@ -82,6 +86,10 @@ class Recorder:
         """The readouts [count, B, 6 + K] of the last steps read, on the device."""
         return self._readouts.latest(count)
 
+    def latest_extra(self) -> Floats:
+        """The further spaces' alignments [B, sum of K] at the last step read."""
+        return self._extra.latest(1)[0].cpu().numpy()
+
     def lengths(self) -> list[int]:
         """How many steps each row took to finish."""
         done = self._done.on_host()
@@ -92,12 +100,14 @@ class Recorder:
         """The steps of each row's tokens, with the one after them where that was read."""
         readouts, token_logits = self._readouts.on_host(), self._token_logits.on_host()
         top_logits = self._top_logits.on_host() if self._reader.deepconf else None
+        extra = self._extra.on_host() if self._reader.extra_columns else None
         return [
             Steps(
                 token_ids=ids,
                 readouts=readouts[: len(ids) + 1, row],
                 token_logits=token_logits[: len(ids), row, 0],
                 top_logits=None if top_logits is None else top_logits[: len(ids), row],
+                extra=None if extra is None else extra[:, row],
             )
             for row, ids in enumerate(token_ids)
         ]

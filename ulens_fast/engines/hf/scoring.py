@@ -9,14 +9,15 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from ...models.anatomy import state_of
-from ...models.rewired import StopForward, evaluating, rewire, twin_of
+from ...models.batches import BATCH_TOKENS, like_lengths
+from ...models.rewired import Forward, StopForward, evaluating, rewire, twin_of
 from ...ops.reference import top_logit_mean
+from ...spaces.steering import steered_pass
 from ...trace import Floats, Steps
-from .reader import BLOCK_DID_NOT_RUN, Reader
+from .reader import BLOCK_DID_NOT_RUN, Reader, States
 
 Prompt = list[int] | torch.Tensor  # token ids, or their embeddings [P, D]
 
-BATCH_TOKENS = 8192
 _LOGITS_PER_CHUNK = 2**25
 
 
@@ -36,33 +37,25 @@ def teacher_force(
         for prompt, ids in zip(prompts, responses, strict=True)
     ]
     lengths = [len(prompt) + len(ids) for prompt, ids in zip(prompts, fed, strict=True)]
-    for batch in _batches(lengths, batch_tokens, reader.anatomy.rescales_after):
+    for batch in like_lengths(lengths, batch_tokens, reader.anatomy.rescales_after):
         with torch.no_grad(), evaluating(reader.anatomy.model):
             inputs = _inputs(reader, [prompts[i] for i in batch], [fed[i] for i in batch])
-            states, decoded = _run_decoder(reader, inputs)
+            starts, longest = [len(prompts[i]) for i in batch], lengths[batch[0]]
+            with steered_pass(reader.anatomy.model, starts, longest):
+                states, decoded = _run_decoder(reader, inputs)
             head = _Head(reader, decoded)
             finals = decoded.last_hidden_state
             spans = [slice(len(prompts[i]) - 1, lengths[i]) for i in batch]
             steps = [
-                head.read(finals[row, span], states[row, span], responses[i])
+                head.read(finals[row, span], _part(states, (row, span)), responses[i])
                 for row, (i, span) in enumerate(zip(batch, spans, strict=True))
             ]
             del states, decoded, finals
         yield from zip(batch, steps, strict=True)
 
 
-def _batches(lengths: list[int], batch_tokens: int, alone_after: float) -> Iterator[list[int]]:
-    """Groups of like length, each within `batch_tokens` once padded."""
-    batch: list[int] = []
-    for index in sorted(range(len(lengths)), key=lambda i: -lengths[i]):
-        longest = lengths[batch[0]] if batch else 0
-        full = longest * (len(batch) + 1) > batch_tokens
-        if full or longest > min(2 * lengths[index] + 16, alone_after):
-            yield batch
-            batch = []
-        batch.append(index)
-    if batch:
-        yield batch
+def _part(states: States, where: Any) -> States:
+    return {block: state[where] for block, state in states.items()}
 
 
 def _inputs(reader: Reader, prompts: list[Prompt], fed: list[list[int]]) -> dict[str, torch.Tensor]:
@@ -79,25 +72,28 @@ def _inputs(reader: Reader, prompts: list[Prompt], fed: list[list[int]]) -> dict
     return {name: pad_sequence(rows, batch_first=True)}
 
 
-def _run_decoder(reader: Reader, inputs: dict[str, torch.Tensor]) -> tuple[torch.Tensor, Any]:
-    """The readout block's states [B, T, D] and the decoder's output. The head does not run."""
-    seen: dict[str, Any] = {}
+def _run_decoder(reader: Reader, inputs: dict[str, torch.Tensor]) -> tuple[States, Any]:
+    """The read blocks' states [B, T, D] and the decoder's output. The head does not run."""
+    blocks, states, decoded = reader.anatomy.blocks, {}, []
 
-    def keep_states(*args: Any, **kwargs: Any) -> Any:
-        output = reader.block.forward(*args, **kwargs)
-        seen["states"] = state_of(output).clone()
-        return output
+    def keeping(block: int) -> Forward:
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            output = blocks[block].forward(*args, **kwargs)
+            states[block] = state_of(output).clone()
+            return output
 
-    decoder = twin_of(reader.anatomy.decoder, {reader.block: keep_states})
+        return forward
+
+    decoder = twin_of(reader.anatomy.decoder, {blocks[b]: keeping(b) for b in reader.taps})
 
     def stop_after_decoder(*args: Any, **kwargs: Any) -> None:
-        seen["decoded"] = decoder.forward(*args, **kwargs)
+        decoded.append(decoder.forward(*args, **kwargs))
         raise StopForward
 
     rewire(reader.anatomy, {reader.anatomy.decoder: stop_after_decoder})(**inputs)
-    if "states" not in seen:
+    if len(states) < len(reader.taps):
         raise RuntimeError(BLOCK_DID_NOT_RUN)
-    return seen["states"], seen["decoded"]
+    return states, decoded[0]
 
 
 class _Head:
@@ -113,17 +109,19 @@ class _Head:
         )
         self._rows = max(1, _LOGITS_PER_CHUNK // reader.anatomy.vocabulary)
 
-    def read(self, finals: torch.Tensor, states: torch.Tensor, token_ids: list[int]) -> Steps:
-        """Takes the decoder's output and the readout block's, [T or T + 1, D], for T tokens."""
+    def read(self, finals: torch.Tensor, states: States, token_ids: list[int]) -> Steps:
+        """Takes the decoder's output and the read blocks', [T or T + 1, D], for T tokens."""
         reader, count = self._reader, len(token_ids)
         targets = torch.tensor([*token_ids, 0])[: len(finals), None]
-        readouts, token_logits, top_logits = [], [], []
+        readouts, token_logits, top_logits, extra = [], [], [], []
         for start in range(0, len(finals), self._rows):
             rows = slice(start, start + self._rows)
             self._chunk[:] = [finals[None, rows]]
             unused_ids = torch.zeros_like(targets[rows].T, device=reader.anatomy.device)
             logits = self._run(input_ids=unused_ids).logits[0]
-            readouts.append(reader.read(logits, states[rows]).values)
+            readouts.append(reader.read(logits, _part(states, rows)).values)
+            if reader.extra_columns:
+                extra.append(reader.read_extra(logits, _part(states, rows)))
             token_logits.append(logits.gather(1, targets[rows].to(logits.device))[:, 0])
             if reader.deepconf:
                 top_logits.append(top_logit_mean(logits))
@@ -133,4 +131,5 @@ class _Head:
             return torch.cat(parts).float().cpu().numpy()
 
         top = host(top_logits)[:count] if top_logits else None
-        return Steps(token_ids, host(readouts), host(token_logits)[:count], top)
+        further = host(extra) if extra else None
+        return Steps(token_ids, host(readouts), host(token_logits)[:count], top, further)

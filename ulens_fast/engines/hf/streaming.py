@@ -29,6 +29,7 @@ class StreamedToken:
     entropy: float
     cone: float
     shares: dict[str, float]
+    extra: dict[str, dict[str, float]]  # each further space's alignments
     trace: Trace | None = None
 
 
@@ -51,12 +52,17 @@ def stream(
         if final:  # a deferred stop check runs one step more, which is then dropped
             return torch.ones_like(done)
         token_id, last, row = int(tokens), bool(done), recorder.latest(1)[0, 0].cpu().numpy()
+        further = rule.extra_readings(recorder.latest_extra()) if rule.extra else {}
         token = StreamedToken(
             token_id=token_id,
             text=None if texts is None else texts.next(token_id, last),
             entropy=float(row[ENTROPY]),
             cone=float(row[CONE]),
             shares=dict(zip(rule.space.names, shares_of(row[ALIGNMENT:]).tolist(), strict=True)),
+            extra={
+                label: dict(zip(reading.names, reading.alignment[0].tolist(), strict=True))
+                for label, reading in further.items()
+            },
         )
         if not last:
             events.put(token)

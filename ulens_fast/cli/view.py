@@ -1,0 +1,56 @@
+"""Make a page from saved traces, or from an evaluation run."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import webbrowser
+from pathlib import Path
+
+from ..user_files import write_atomically
+from ..view.page import is_ours
+from ..view.text import printable
+from .extras import require_extra
+from .loading import require_writable
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("file", type=Path, help="JSON or JSON Lines that holds traces, or a run's folder")
+    add("-o", "--output", type=Path, metavar="FILE", help="default: beside the file, as .html")
+    which = parser.add_mutually_exclusive_group().add_argument
+    which("--id", nargs="+", help="show only the traces with these ids")
+    which("--scored", action="store_true", help="make the evaluation page from scored records")
+    add("--open", action="store_true", help="open the page in a browser")
+    add("--json", action="store_true", help="print the page's path as JSON")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    source: Path = arguments.file
+    if not source.exists():
+        raise FileNotFoundError(f"There is no file or folder {source}.")
+    evaluation = arguments.scored or (source.is_dir() and not arguments.id)
+    if source.is_dir():
+        default = source / ("report.html" if evaluation else "traces.html")
+    else:
+        default = source.with_suffix(".html")
+    output: Path = arguments.output or default
+    require_writable(output, "--output")
+    if output.exists() and (output.samefile(source) or not (arguments.output or is_ours(output))):
+        raise ValueError(f"The page would overwrite {output}; choose another --output.")
+
+    if evaluation:
+        require_extra("eval", "scipy", "sklearn")
+        from ..evaluation.scored import read_scored
+        from ..view.evaluation_page import evaluation_page
+
+        page = evaluation_page(source.resolve().name, read_scored(source))
+    else:
+        from ..view.saved import read_traces
+        from ..view.trace_page import trace_page
+
+        page = trace_page(read_traces(source, arguments.id))
+    write_atomically(output, page.encode())
+    print(json.dumps({"page": str(output)}) if arguments.json else printable(f"Saved to {output}"))
+    if arguments.open:
+        webbrowser.open(output.resolve().as_uri())

@@ -1,0 +1,1 @@
+"""Showing readings: in a terminal, as a page, and as a plot."""

@@ -1,0 +1,41 @@
+"""Self-contained pages. Their data goes in as JSON, and their scripts only ever set it as text."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import json
+from pathlib import Path
+
+import jinja2
+from markupsafe import escape
+
+from .readings import COLOURS
+from .text import printable
+
+_WEB = Path(__file__).parent / "web"
+_GENERATOR = b'<meta name="generator" content="ulens_fast">'
+
+
+def page(template: str, scripts: list[str], title: str, data: dict[str, object]) -> str:
+    environment = jinja2.Environment(loader=jinja2.FileSystemLoader(_WEB), autoescape=True)
+    script = "\n".join((_WEB / f"{name}.js").read_text("utf-8") for name in ("chart", *scripts))
+    return environment.get_template(f"{template}.html").render(
+        title=printable(title),
+        # With no "<" in it, nothing in the data can end its element.
+        data=json.dumps({**data, "colours": COLOURS}, allow_nan=False).replace("<", r"\u003c"),
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+
+
+def framed(html: str) -> str:
+    """For a notebook, from which the sandbox keeps the page apart."""
+    style = "width: 100%; height: 680px; border: 0; resize: vertical"
+    frame = f'<iframe title="Trace" sandbox="allow-scripts" style="{style}"'
+    return f'{frame} srcdoc="{escape(html)}"></iframe>'
+
+
+def is_ours(path: Path) -> bool:
+    with path.open("rb") as file:
+        return _GENERATOR in file.read(512)

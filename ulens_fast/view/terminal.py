@@ -1,0 +1,106 @@
+"""An answer in the terminal as it is decoded, coloured by each token's leading kind."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Iterable
+
+from rich.console import Console
+from rich.segment import Segment, Segments
+from rich.style import Style
+
+from ..engines.hf.streaming import StreamedToken
+from ..trace import Rule, Trace
+from .readings import COLOURS, answer_shares, score_line, warnings_about, where_shares_are
+from .text import printable
+
+_BAR = 40
+_BASIC = ("blue", "yellow", "magenta", "cyan", "bright_black", "red", "bright_blue", "green")
+_TAG_TOKENS = 8  # an opening tag and the white space around it never take more
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        raise BrokenPipeError  # which the command answers with the usual status
+
+
+class LiveAnswer:
+    """A pipe gets the answer's plain text. `NO_COLOR` drops the colours and their legend."""
+
+    def __init__(self, rule: Rule, prompt: list[int]) -> None:
+        self._rule, self._prompt = rule, prompt
+        self._console = _Console(file=sys.stdout)
+        self._coloured = self._console.color_system is not None and not self._console.no_color
+        self._ids: list[int] = []
+        self._thinking = self._answering = False
+        self._line_is_open = False
+        self._carriage_return = ""
+
+    def show(self, tokens: Iterable[StreamedToken]) -> None:
+        if self._coloured:
+            self._write("Leading kind:")
+            for kind, name in enumerate(self._rule.space.names):
+                self._write(f"  ■ {name}", self._style(kind))
+            self._write("\n\n")
+        # A token's colour is that of the state that has read it, which is the next step's.
+        waiting = None
+        for token in tokens:
+            if waiting is not None:
+                self._token(waiting, list(token.shares.values()))
+            waiting = token
+        assert waiting is not None and waiting.trace is not None
+        if waiting.token_id not in self._rule.tokenizer.all_special_ids:
+            self._token(waiting, [math.nan])
+        self._summary(waiting.trace)
+
+    def _token(self, token: StreamedToken, shares: list[float]) -> None:
+        self._ids.append(token.token_id)
+        marker = self._rule.marker
+        undecided = not (self._thinking or self._answering) and len(self._ids) <= _TAG_TOKENS
+        if undecided and self._rule.has_opened_thinking(self._prompt, self._ids):
+            self._thinking = True
+            self._heading("thinking")
+        # A Windows line end may be split over two tokens.
+        text = self._carriage_return + (token.text or "")
+        self._carriage_return = "\r" if text.endswith("\r") and token.trace is None else ""
+        text = text.removesuffix(self._carriage_return)
+        kind = None if math.isnan(shares[0]) else shares.index(max(shares))
+        self._write(text, self._style(kind) + Style(italic=self._thinking))
+        ended = marker is not None and tuple(self._ids[-len(marker.ids) :]) == marker.ids
+        if ended and not self._answering:
+            self._thinking, self._answering = False, True
+            self._heading("answer")
+
+    def _summary(self, trace: Trace) -> None:
+        self._write(f"\n\n{score_line(trace)}\nKinds of doubt, {where_shares_are(trace)}:\n")
+        width = max(map(len, trace.names))
+        for kind, (name, share) in enumerate(answer_shares(trace).items()):
+            self._write(f"  {name:<{width}}  {share:4.0%}  ")
+            length = 0 if math.isnan(share) else round(share * _BAR)
+            self._write(("█" if self._coloured else "#") * length, self._style(kind))
+            self._write("\n")
+        for warning in warnings_about(trace):
+            self._write(f"{warning}\n")
+        if trace.finish_reason == "length":
+            self._write("--max-new-tokens allows more.\n")
+
+    def _heading(self, title: str) -> None:
+        if self._console.is_terminal:
+            self._write("\n" * self._line_is_open)
+            self._console.rule(title, style="dim", align="left")
+
+    def _style(self, kind: int | None) -> Style:
+        if kind is None or not self._coloured:
+            return Style()
+        lap, place = divmod(kind, len(COLOURS))
+        # With 16 colours, the nearest ones would not be distinct.
+        basic = self._console.color_system in ("standard", "windows")
+        colour = _BASIC[place] if basic else COLOURS[place]
+        return Style(color=colour, underline=lap % 2 == 1, bold=lap >= 2)
+
+    def _write(self, text: str, style: Style | None = None) -> None:
+        """As segments, so that nothing in the text is taken for markup, or wrapped."""
+        if text:
+            self._console.print(Segments([Segment(printable(text), style)]), end="", crop=False)
+            self._line_is_open = not text.endswith("\n")

@@ -1,0 +1,88 @@
+"""The page for one trace or several."""
+
+from __future__ import annotations
+
+import base64
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..spaces.reading import Reading, shares_of
+from ..trace import SMOOTHING, Floats, Trace, plain_values
+from .page import page
+from .readings import answer_shares, score_line, warnings_about, where_shares_are
+from .text import printable
+
+MAX_TOKENS = 2**20
+
+
+def trace_page(titled: Sequence[tuple[str, Trace]]) -> str:
+    require_few_enough(sum(len(trace) for _, trace in titled))
+    traces = [_data(title, trace) for title, trace in titled]
+    title = titled[0][0] if len(titled) == 1 else ""
+    data = {"traces": traces, "smoothing": SMOOTHING}
+    return page("trace", ["tokens", "simplex", "trace"], title[:200] or "U-lens trace", data)
+
+
+def require_few_enough(tokens: int) -> None:
+    if tokens > MAX_TOKENS:
+        raise ValueError(
+            f"A page holds up to {MAX_TOKENS:,} tokens, and these traces have more. "
+            "Choose some of them, as with view --id."
+        )
+
+
+def _data(title: str, trace: Trace) -> dict[str, Any]:
+    texts = trace.tokens or [f"{token} " for token in trace.token_ids.tolist()]
+    own = Reading(trace.names, trace.space_id, trace.alignment)
+    return {
+        "title": printable(title),
+        "score": score_line(trace),
+        "warnings": warnings_about(trace) + ["It was saved with ids only."] * (not trace.tokens),
+        "where": where_shares_are(trace),
+        "thinking": trace.thinking_steps,
+        "texts": [printable(text) for text in _with_plain_line_ends(texts)],
+        "entropy": _packed(trace.entropy),
+        "logprob": _packed(trace.logprob),
+        "spaces": [
+            _space("scored", own, [*answer_shares(trace).values()], trace.readout_alignment),
+            *(_further_space(label, reading, trace) for label, reading in trace.extra.items()),
+        ],
+    }
+
+
+def _further_space(label: str, reading: Reading, trace: Trace) -> dict[str, Any]:
+    at = trace.thinking_steps
+    readout = reading.alignment[at] if at < len(trace) else np.nan * reading.alignment[0]
+    overall = shares_of(readout) if at else reading.shares.mean(0)
+    return _space(label, reading, overall.tolist(), readout)
+
+
+def _space(label: str, reading: Reading, overall: list[float], readout: Floats) -> dict[str, Any]:
+    """Its series are by token read: a step later than the reading's own, with NaN at the end."""
+
+    def by_token(steps: Floats) -> str:
+        return _packed(np.append(steps[1:], np.nan))
+
+    return {
+        "label": printable(label),
+        "names": [printable(name) for name in reading.names],
+        "shares": [by_token(column) for column in reading.shares.T],
+        "alignment": [by_token(column) for column in reading.alignment.T],
+        "cone": by_token(reading.cone),
+        "overall": plain_values(overall),
+        "readout": plain_values(shares_of(readout)),
+    }
+
+
+def _with_plain_line_ends(texts: list[str]) -> list[str]:
+    """A Windows line end may be split over two tokens."""
+    return [
+        text.removesuffix("\r") if after.startswith("\n") else text
+        for text, after in zip(texts, [*texts[1:], ""], strict=True)
+    ]
+
+
+def _packed(values: Floats) -> str:
+    return base64.b64encode(values.astype("<f4").tobytes()).decode()
