@@ -23,7 +23,7 @@ test-oldest: $(OLDEST)/installed
 	PYTHONPATH=$(CURDIR)/$(OLDEST) $(BIN)/python -c \
 	  "import transformers; assert transformers.__version__.startswith('5.17.')"
 	PYTHONPATH=$(CURDIR)/$(OLDEST) OMP_NUM_THREADS=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
-	  $(BIN)/python -m pytest -p xdist -n 2 --dist worksteal -m "not builds"
+	  $(BIN)/python -m pytest -p xdist -n 2 --dist worksteal -m "not builds and not browser"
 
 test-vllm: $(VLLM)/installed
 	$(VLLM)/bin/python -m pytest tests_vllm -m "not parallel" -n 2 --dist loadfile

@@ -50,10 +50,11 @@ def sharing_weights(model):
     return copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
 
 
-def attach_random(model):
+def attach_random(model, further_blocks=()):
     basis = torch.linalg.qr(torch.randn(model.config.hidden_size, 4)).Q
     block = round(2 * model.config.num_hidden_layers / 3) - 1
-    return attach(model, space=Space(basis, list("abcd"), block), think_end=7)
+    extra = {str(other): Space(basis, list("abcd"), other) for other in further_blocks}
+    return attach(model, space=Space(basis, list("abcd"), block), think_end=7, extra=extra)
 
 
 def generator(model, batch, steps, **settings):

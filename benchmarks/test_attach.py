@@ -38,6 +38,19 @@ def test_time_added_to_a_step(race, report, batch):
     report("percent of that step", 100 * added / step, at_most=0.5)
 
 
+def test_time_that_a_further_space_adds(race, report):
+    steps, alone = 128, models.random_model(49_152)
+    further = {name: models.sharing_weights(alone) for name in ("same", "other")}
+    models.attach_random(alone)
+    lenses = [models.attach_random(model, [b]) for b, model in enumerate(further.values())]
+    ways = {name: models.generator(model, 1, steps) for name, model in further.items()}
+    seconds = race(models.generator(alone, 1, steps), ways, rounds=30, warm=False)
+    assert [len(lens.last[0].extra) for lens in lenses] == [1, 1]
+    for name in ways:
+        added = np.median(np.subtract(seconds[name], seconds["ours"])) / steps
+        report(f"microseconds added at the {name} block", added * 1e6)
+
+
 def test_against_keeping_logits_and_hidden_states(race, report):
     batch, steps = 8, 128
     plain, tokenizer = models.pretrained()

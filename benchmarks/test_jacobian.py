@@ -1,14 +1,12 @@
 """The whole J-lens against the scheme of github.com/anthropics/jacobian-lens."""
 
-import subprocess
-import sys
-
 import torch
 
 from ulens_fast import JacobianLens
 from ulens_fast.spaces.corpus import read_corpus
 
 from . import models
+from .memory import peak_growth
 
 BLOCKS, COPIES = (24, 26, 28), 8
 
@@ -42,29 +40,21 @@ def ours(model, tokenizer, passage):
     return torch.stack([lens[block] for block in BLOCKS])
 
 
-def longest_passage():
-    return max(read_corpus(None), key=len)
+def test_against_the_replicated_prompt(race, report):
+    model, tokenizer = models.pretrained()
+    passage, results, peaks = max(read_corpus(None), key=len), {}, {}
+    assert len(tokenizer.encode(passage)) >= 128
+    JacobianLens.fit(model, tokenizer, blocks=[29], corpus=[passage])  # brings in every weight
 
+    def measured(scheme):
+        def run():
+            results[scheme] = scheme(model, tokenizer, passage)
 
-def test_speed(race, report):
-    given, results = (*models.pretrained(), longest_passage()), {}
-    assert len(given[1].encode(given[2])) >= 128
-    seconds = race(
-        lambda: results.update(ours=ours(*given)),
-        {"replicated": lambda: results.update(theirs=replicated(*given))},
-        rounds=2,
-        warm=False,
-    )
-    torch.testing.assert_close(results["ours"], results["theirs"], atol=1e-4, rtol=1e-4)
+        return lambda: peaks.update({scheme: peak_growth(run) / 1e6})
+
+    seconds = race(measured(ours), {"replicated": measured(replicated)}, rounds=2, warm=False)
+    torch.testing.assert_close(results[ours], results[replicated], atol=1e-4, rtol=1e-4)
     report("seconds", min(seconds["ours"]))
     report("times the speed", min(seconds["replicated"]) / min(seconds["ours"]), at_least=1)
-
-
-def test_memory(benchmark, report):
-    def peak(scheme):
-        command = [sys.executable, "-m", "benchmarks.test_jacobian", scheme]
-        return int(subprocess.check_output(command)) / 1e6
-
-    theirs, own = peak("replicated"), benchmark.pedantic(peak, ["ours"], rounds=1)
-    report("MB above the loaded model, replicated", theirs)
-    report("MB above the loaded model", own, at_most=theirs)
+    report("peak MB, replicated", peaks[replicated])
+    report("peak MB", peaks[ours], at_most=peaks[replicated])

@@ -2,8 +2,10 @@
 
 import copy
 import json
+import math
 
 import pytest
+import yaml
 
 from ulens_fast import Space, Trace
 from ulens_fast.cli import main
@@ -78,6 +80,44 @@ def test_fit(run, model, tmp_path):
     want = Space.fit(model, tiny.tokenizer(), words=tiny.WORDS, corpus=tiny.CORPUS, block=1)
     assert Space.load(tmp_path / "out").id == result["space_id"] == want.id
     assert "first, second, third" in run("fit", *files)
+
+
+def test_fit_reports_dropped_words_and_angles(run, model, tmp_path):
+    (tmp_path / "words.yaml").write_text(yaml.safe_dump(tiny.WORDS))
+    printed = run("fit", "--words", tmp_path / "words.yaml", "-o", tmp_path / "out")
+    assert (
+        "first: 3 of 4 anchors and 2 of 2 poles are single tokens.\n    Dropped: several" in printed
+    )
+    cosine = Space.load(tmp_path / "out").provenance["cosines"][0][2]
+    assert f"{math.degrees(math.acos(cosine)):.0f} degrees  first, third" in printed
+
+
+def test_fit_saves_a_lens_and_takes_a_space_from_it(run, model, tmp_path):
+    (tmp_path / "words.json").write_text(json.dumps(tiny.WORDS))
+    (tmp_path / "corpus.txt").write_text("\n".join(tiny.CORPUS))
+    words, lens = ["--words", tmp_path / "words.json", "--json"], tmp_path / "lens.pt"
+    first = run("fit", *words, "--corpus", tmp_path / "corpus.txt", "--save-lens", lens, "--r-lens")
+    second = run("fit", *words, "--lens", lens)
+    want = Space.from_lens(lens, model, tiny.tokenizer(), words=tiny.WORDS)
+    assert json.loads(first)["space_id"] == json.loads(second)["space_id"] == want.id
+    assert want.provenance["estimator"] == "r-lens"
+    assert "--r-lens needs --save-lens" in run("fit", "--r-lens", fails=True)
+    assert "cannot go with" in run("fit", "--lens", lens, "--exact", fails=True)
+    assert "overwrite the lens" in run("fit", "--lens", lens, "-o", lens, fails=True)
+
+
+@pytest.mark.parametrize(("window", "after"), [([], None), (["--steer-window", "0-1"], 2)])
+def test_ask_steers(run, model, tmp_path, window, after):
+    (tmp_path / "words.json").write_text(json.dumps(tiny.WORDS))
+    options = ["--steer-words", tmp_path / "words.json", "--steer-blocks", "1-2", *window]
+    printed = run("ask", "Why?", "--steer", "third=0.3", *options, "--max-new-tokens", 5, "--json")
+    prompt = tiny.ids("user: Why?<eos>\nassistant: ")
+    positions = range(len(prompt), len(prompt) + after) if after else range(len(prompt))
+    spaces = Space.fit_blocks(model, tiny.tokenizer(), [1, 2], words=tiny.WORDS)
+    steered = oracle.steered(model, spaces, {"third": 0.3}, positions)
+    trace = Trace.from_dict(json.loads(printed)["trace"])
+    oracle.assert_teacher_forced(trace, steered, tiny.space(), prompt)
+    assert "no category 'doubt'" in run("ask", "Why?", "--steer", "doubt=1", fails=True)
 
 
 def test_errors_are_one_line_with_no_traceback(run, tmp_path):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from ulens_fast import JacobianLens, Space, sort_words, suggest_words
+from ulens_fast import JacobianLens, Space, UnsupportedModelError, sort_words, suggest_words
 from ulens_fast.spaces.words import read_words
 
 from . import oracle, tiny
@@ -57,6 +57,16 @@ def test_suggestions_decode_the_mean_difference_through_a_brute_force_jacobian(n
     for through in ({"corpus": corpus}, {"lens": lens}):
         assert suggest_words({"mood": PAIRS}, model, tokenizer, count=3, **through) == want
     assert Space.from_lens(lens, model, tokenizer, words=want).provenance["dropped_words"] == []
+
+
+def test_a_kernel_whose_backward_cannot_be_differentiated_is_refused(model):
+    class Opaque(torch.autograd.Function):
+        forward = staticmethod(lambda _, x: x.clone())
+        backward = staticmethod(lambda _, gradient: gradient.detach())
+
+    model.model.layers[-1].mlp.register_forward_hook(lambda _m, _a, output: Opaque.apply(output))
+    with pytest.raises(UnsupportedModelError, match="Pass lens="):
+        suggest_words({"mood": PAIRS}, model, tiny.tokenizer(), corpus=tiny.CORPUS)
 
 
 @pytest.mark.parametrize(

@@ -49,8 +49,9 @@ def test_the_r_lens_refuses_a_block_that_its_rules_do_not_cover(name, why):
 
 
 @pytest.mark.parametrize("stop_after", [1, 4, 6])
-def test_a_resumed_fit_equals_an_uninterrupted_one(model, passes, stop_after, cache):
+def test_a_resumed_fit_equals_an_uninterrupted_one(model, passes, stop_after, cache, tmp_path):
     want = fit(model, blocks=[0, 2])
+    want.save(tmp_path / "lens.pt")
     passes.clear()
 
     def interrupt(_):
@@ -61,9 +62,12 @@ def test_a_resumed_fit_equals_an_uninterrupted_one(model, passes, stop_after, ca
     with pytest.raises(KeyboardInterrupt):
         fit(model, blocks=[0, 2])
     del passes.before
-    assert fit(model, blocks=[0, 2], r_lens=True)[0].ne(want[0]).any()  # it has its own checkpoint
+    fit(model, blocks=[0, 2], r_lens=True).save(tmp_path / "r.pt")  # from a checkpoint of its own
     resumed = fit(model, blocks=[0, 2])
     assert all(resumed[block].equal(want[block]) for block in (0, 2))
+    with pytest.raises(OSError):
+        resumed.save(tmp_path / "absent" / "lens.pt")
+    fit(model, blocks=[0, 2]).save(tmp_path / "lens.pt")  # the work is kept until it is saved
     assert sum(passes) == 2 * 3 * tiny.WIDTH
     assert not list(cache.glob("*.partial"))
 

@@ -63,7 +63,7 @@ def test_the_block_of_a_lens_that_has_one(space_from):
         ({"jacobian_sum": {2: J}}, "counts None prompts"),
         ({"J": {2: torch.eye(48)}}, "width 48, but the model has 32"),
         ({"J": {0: J, 1: J}}, r"no block 2; it has \[0, 1\]"),
-        ({"J": {39: J}}, "block 39, but the model has 4 blocks"),
+        ({"J": {2: J, 39: J}}, "block 39, but the model has 4 blocks"),
         ({"J": {2: J[:5]}}, "must be square"),
         ({"J": {2: J / 0}}, "NaN or infinity"),
         ({"J": {2: J.int()}}, "torch.int32"),

@@ -41,8 +41,11 @@ def test_a_lens_reads_any_space_and_runs_no_block_above_it(lens, model):
 
 
 def test_bad_input_is_named(lens, model):
-    with pytest.raises(TypeError, match="must be a list"):
-        lens.read("text")
+    for texts in ("text", tiny.batch("a", "b")):
+        with pytest.raises(TypeError, match="must be a list"):
+            lens.read(texts)
+    with pytest.raises(ValueError, match="Text 0 starts with padding"):
+        lens.read(tiny.batch("a", "bc")["input_ids"])
     with pytest.raises(ValueError, match="Text 1 is empty"):
         lens.read(["a", ""])
     with pytest.raises(ValueError, match="limit is 64"):

@@ -163,7 +163,10 @@ def test_bad_arguments_are_named_and_change_nothing(model, alphas, options, mess
 
 
 def test_what_cannot_be_steered_is_refused(model):
+    earlier = model.generate
     with steer(model, ALPHAS, spaces=SPACES):
+        with pytest.raises(RuntimeError, match="before steer"):
+            earlier(**INPUTS)
         with pytest.raises(NotImplementedError, match="continuous batching"):
             model.generate_batch([PROMPTS[0]])
         with pytest.raises(NotImplementedError, match="token healing"):

@@ -14,13 +14,13 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from .. import Space
-from ..engines.hf.answers import end_tokens
 from ..engines.hf.sampling import Sampling
 from ..evaluation import graders
 from ..evaluation.prompts import INSTRUCTIONS, Prompter, user_message
 from ..evaluation.questions import Question, digest_of
 from ..evaluation.records import record_of
 from ..evaluation.run import Run
+from ..models.batches import end_tokens
 from ..models.fingerprint import fingerprint
 from ..spaces.files import digest
 from ..user_files import read_text

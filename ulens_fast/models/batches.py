@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from .anatomy import Anatomy
+
 BATCH_TOKENS = 8192
 MAX_TOKENS = 2**22  # of one sequence
 
@@ -34,3 +36,28 @@ def checked_ids(given: Any, what: str, vocabulary: int) -> list[int]:
     if len(outside := ids[(ids < 0) | (ids >= vocabulary)]):
         raise ValueError(f"{what} holds id {outside[0]}, but the model has {vocabulary} tokens.")
     return list(ids.tolist())
+
+
+def require_unpadded(ids: list[int], what: str, anatomy: Anatomy, tokenizer: Any) -> None:
+    pads, openers = (special_ids(f"{end}_token_id", anatomy, tokenizer) for end in ("pad", "bos"))
+    closers = set(end_tokens(anatomy.model.generation_config.eos_token_id))
+    for side, edge, natural in (("starts", ids[:2], openers), ("ends", ids[:-3:-1], closers)):
+        # Where the padding token also opens or closes a text, one of them is no padding.
+        if edge[0] in pads and (edge[0] not in natural or edge == [edge[0]] * 2):
+            raise ValueError(
+                f"{what} {side} with padding (id {edge[0]}), which the model would "
+                "read as text. Pass each prompt without it: ids[attention_mask.bool()]."
+            )
+
+
+def special_ids(name: str, anatomy: Anatomy, tokenizer: Any) -> set[int | None]:
+    sources = (anatomy.model.generation_config, anatomy.config, tokenizer)
+    return {getattr(source, name, None) for source in sources}
+
+
+def end_tokens(eos_token_id: Any) -> list[int]:
+    """`eos_token_id` in any of transformers' forms, as a list."""
+    if eos_token_id is None:
+        return []
+    plain = eos_token_id.tolist() if hasattr(eos_token_id, "tolist") else eos_token_id
+    return [plain] if isinstance(plain, int) else list(plain)

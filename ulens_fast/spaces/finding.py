@@ -98,9 +98,9 @@ def suggest_words(
         prompts = prompts_for(anatomy, corpus, tokenizer) if lens is None else []
         ids = {name: _ids_of_pairs(name, them, anatomy, tokenizer) for name, them in pairs.items()}
         gaps = unit(torch.stack([_mean_gap(texts, anatomy, block) for texts in ids.values()]))
-        carried = _carry(gaps, anatomy, block, prompts) if lens is None else gaps @ lens[block].T
-        if not carried.isfinite().all():
+        if not gaps.isfinite().all():
             raise ValueError("The model's states hold NaN or infinity.")
+        carried = _carry(gaps, anatomy, block, prompts) if lens is None else gaps @ lens[block].T
         logits = direction_logits(anatomy, carried)[:, : len(tokenizer)]
         return {
             name: {
@@ -142,8 +142,10 @@ def _mean_gap(texts: list[list[int]], anatomy: Anatomy, block: int) -> torch.Ten
 def _carry(
     gaps: torch.Tensor, anatomy: Anatomy, block: int, prompts: list[list[int]]
 ) -> torch.Tensor:
-    with backward_passes(anatomy.model, "Pass a lens that was fitted on another copy."):
+    with backward_passes(anatomy.model, "Pass lens= instead of a corpus."):
         pullback = Pullback(anatomy, [block])
+        if not pullback.can_push(gaps[0], prompts[0]):
+            raise RuntimeError("its kernels have no second derivative")
         pushed = [pullback.push(gaps, ids) for ids in tqdm(prompts, "Decoding", unit="passage")]
     return torch.stack(pushed).mean(0)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -38,6 +39,7 @@ class JacobianLens:
             for block in sorted(matrices)
         }
         self.n_prompts, self.provenance = n_prompts, dict(provenance or {})
+        self._checkpoints: list[Path] = []  # kept until it is saved, since a fit can take days
         shape = self[self.blocks[0]].shape[-1:] * 2
         for block, matrix in self._matrices.items():
             if matrix.ndim != 2 or matrix.shape != shape:
@@ -82,10 +84,12 @@ class JacobianLens:
         anatomy = Anatomy.of(model)
         blocks = anatomy.checked_blocks([anatomy.readout_block()] if blocks is None else blocks)
         with torch.device("cpu"):  # whatever default device the caller has set
-            matrices, count, provenance = fit_jacobians(
+            matrices, count, provenance, checkpoints = fit_jacobians(
                 anatomy, text_tokenizer(tokenizer), blocks, corpus, r_lens, distributed
             )
-        return cls(dict(zip(blocks, matrices, strict=True)), count, provenance)
+        lens = cls(dict(zip(blocks, matrices, strict=True)), count, provenance)
+        lens._checkpoints = checkpoints
+        return lens
 
     @classmethod
     def merge(cls, lenses: Iterable[JacobianLens]) -> JacobianLens:
@@ -107,6 +111,9 @@ class JacobianLens:
     def save(self, path: str | os.PathLike[str]) -> None:
         """In the format of github.com/anthropics/jacobian-lens."""
         write_lens(Path(path), self._matrices, self.n_prompts, self.provenance)
+        while self._checkpoints:
+            with contextlib.suppress(OSError):
+                self._checkpoints.pop().unlink()
 
     @classmethod
     def load(
@@ -166,13 +173,14 @@ def direction_logits(anatomy: Anatomy, directions: torch.Tensor) -> torch.Tensor
 def one_block(source: LensLike, anatomy: Anatomy, block: int | None) -> JacobianLens:
     """The lens at `block` alone, once it is known to suit the model."""
     lens = source if isinstance(source, JacobianLens) else LensFile.open(source)
+    highest = max(lens.blocks, default=0)
     if block is None and len(lens.blocks) == 1:
         [block] = lens.blocks
     else:
         block = anatomy.readout_block(block)
     if isinstance(lens, LensFile):
         lens = _read(lens, [block])
-    if found := differences({**lens.provenance, "width": lens.width}, block, anatomy):
+    if found := differences({**lens.provenance, "width": lens.width}, highest, anatomy):
         raise ValueError(f"This lens is for another model: it has {found}.")
     return JacobianLens({block: lens[block]}, lens.n_prompts, lens.provenance)
 

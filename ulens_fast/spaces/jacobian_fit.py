@@ -7,6 +7,7 @@ import contextlib
 import datetime
 import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -31,8 +32,8 @@ def fit_jacobians(
     corpus: CorpusLike,
     r_lens: bool,
     distributed: bool,
-) -> tuple[torch.Tensor, int, dict[str, Any]]:
-    """The matrices [blocks, D, D], how many prompts they are the mean of, and their provenance."""
+) -> tuple[torch.Tensor, int, dict[str, Any], list[Path]]:
+    """The matrices [blocks, D, D], their number of prompts and provenance, and the checkpoints."""
     prompts = prompts_for(anatomy, corpus, tokenizer)
     provenance = {**anatomy.provenance(), "weights": fingerprint(anatomy), "r_lens": bool(r_lens)}
     recipe = ["lens", provenance["weights"], provenance["dtype"], blocks, bool(r_lens)]
@@ -40,8 +41,9 @@ def fit_jacobians(
         rank, size = (0, 1) if group is None else (group.rank(), group.size())
         if group is not None:
             _require_alike(digest([recipe, prompts], {}), anatomy, group)
-        mine = prompts[rank::size]
-        checkpoint = cache_directory() / f"{digest([recipe, mine, rank], {})[:32]}.partial"
+        keys = [digest([recipe, prompts[other::size]], {})[:32] for other in range(size)]
+        checkpoints = [cache_directory() / f"{key}.partial" for key in keys]
+        mine, checkpoint = prompts[rank::size], checkpoints[rank]
         with contextlib.suppress(OSError):
             checkpoint.parent.mkdir(parents=True, exist_ok=True)
         with backward_passes(anatomy.model, "Fit the lens on an unquantized copy."):
@@ -51,9 +53,7 @@ def fit_jacobians(
         if group is not None:
             for matrix in total:
                 dist.all_reduce(matrix, group=group)
-    with contextlib.suppress(OSError):
-        checkpoint.unlink()
-    return total.div_(len(prompts)), len(prompts), provenance
+    return total.div_(len(prompts)), len(prompts), provenance, checkpoints
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import pickle
 import re
@@ -28,6 +29,7 @@ PINNED = {
         f"{_NEURONPEDIA}/qwen3.5-27b/jlens/Salesforce-wikitext/Qwen3.5-27B_jacobian_lens.pt"
     ),
 }
+_DEPTHS = dict(zip(PINNED.values(), (60, 64), strict=True))
 _ON_THE_HUB = re.compile(r"hf://(?P<repo>[^/@]+/[^/@]+)(@(?P<revision>[^/]+))?/(?P<file>.+)")
 
 
@@ -56,7 +58,9 @@ class LensFile:
             ) from None
         except (RuntimeError, ValueError, EOFError, LookupError) as error:
             raise ValueError(f"{path} is damaged or is not a lens file: {error!r:.160}") from None
-        return _of_saved(path, saved)
+        file = _of_saved(path, saved)
+        depth = _DEPTHS.get(PINNED.get(str(source), str(source)))
+        return file if depth is None else dataclasses.replace(file, provenance={"depth": depth})
 
     @property
     def blocks(self) -> tuple[int, ...]:
@@ -133,4 +137,5 @@ def _of_saved(path: Path, saved: Any) -> LensFile:
     if not whole and (summed or count is not None):
         raise ValueError(f"{path} counts {count!r:.20} prompts; a lens needs 1 or more.")
     by_block: dict[int | None, Any] = {int(block): matrix for block, matrix in stored.items()}
-    return LensFile(path, by_block, count and int(count), summed, ours.get("provenance", {}))
+    count = None if count is None else int(count)
+    return LensFile(path, by_block, count, summed, ours.get("provenance", {}))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -93,6 +94,16 @@ class Pullback:
                 for h in vectors
             ]
         return torch.cat(pushed)
+
+    def can_push(self, vector: torch.Tensor, prompt: list[int]) -> bool:
+        """Whether `push` agrees with a backward pass.
+
+        Autograd cannot see inside a custom kernel's backward, and would leave that branch out.
+        """
+        pushed = self.push(vector[None], prompt)
+        [(_, _, pulled)] = self.sweep(pushed, [prompt])
+        rounding = max(1e-3, 4 * torch.finfo(self._anatomy.model.dtype).eps)
+        return math.isclose(pulled[0, 0] @ vector, pushed.square().sum(), rel_tol=rounding)
 
     def _sweep_group(
         self, cotangents: torch.Tensor, prompts: Sequence[list[int]], row: int

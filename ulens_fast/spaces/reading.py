@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch.nn.utils.rnn import pad_sequence
 
 from ..models.anatomy import Anatomy, state_of
-from ..models.batches import MAX_TOKENS, checked_ids, like_lengths
+from ..models.batches import MAX_TOKENS, checked_ids, like_lengths, require_unpadded
 from ..models.rewired import StopForward, evaluating, rewire
 from ..models.tokenizer import text_tokenizer, token_texts
 from ..ops import fused_readout
@@ -92,8 +92,8 @@ def read_texts(
     batch_tokens: int,
     backend: str = "auto",
 ) -> list[TextReading]:
-    if isinstance(texts, str):
-        raise TypeError("texts must be a list; put a single text in one.")
+    if isinstance(texts, (str, Mapping)):
+        raise TypeError(f"texts must be a list of texts or of id lists, not {texts!r:.60}.")
     space.require_match(anatomy)
     tokenizer = None if tokenizer is None else text_tokenizer(tokenizer)
     ids = [ids_of(text, f"Text {index}", anatomy, tokenizer) for index, text in enumerate(texts)]
@@ -121,6 +121,7 @@ def ids_of(text: Any, name: str, anatomy: Anatomy, tokenizer: Any) -> list[int]:
         opened = bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)
         text = tokenizer(text, add_special_tokens=not opened, verbose=False)["input_ids"]
     ids = checked_ids(text, name, anatomy.vocabulary)
+    require_unpadded(ids, name, anatomy, tokenizer)
     if len(ids) > (limit := min(anatomy.max_tokens, MAX_TOKENS)):
         raise ValueError(f"{name} has {len(ids):,} tokens; the limit is {limit:,}.")
     return ids
@@ -136,7 +137,6 @@ def states_of(
         kept.append(state_of(module.forward(*args, **kwargs)))
         raise StopForward
 
-    run = rewire(anatomy, {module: stop})
     for batch in like_lengths(list(map(len, texts)), batch_tokens, anatomy.rescales_after):
         # Padded on the right, where a causal model needs no mask.
         rows = [torch.tensor(texts[index], device=anatomy.device) for index in batch]
@@ -146,6 +146,6 @@ def states_of(
             evaluating(anatomy.model),
             steered_pass(anatomy.model, [ids.shape[1]], ids.shape[1]),
         ):
-            run(input_ids=ids)
+            rewire(anatomy, {module: stop})(input_ids=ids)
         for index, states in zip(batch, kept.pop(), strict=True):
             yield index, states[: len(texts[index])]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import time
 from pathlib import Path
 
@@ -15,6 +16,8 @@ from .pullback import Pullback
 _CHECKPOINT_VERSION = 2
 _CHECKPOINT_SECONDS = 15.0
 _WORK_PER_SAVE = 30  # so that saving a lens of many gigabytes stays a small part of the time
+
+_log = logging.getLogger("ulens_fast")
 
 
 class Sums:
@@ -33,6 +36,7 @@ class Sums:
                     checkpoint, "checkpoint", _CHECKPOINT_VERSION
                 )
         self._latest: tuple[str, int, slice, torch.Tensor] | None = None
+        self._warned = False
         self._save_at = time.monotonic() + _CHECKPOINT_SECONDS
         self._bar = tqdm(
             desc=title,
@@ -65,10 +69,14 @@ class Sums:
         started = time.monotonic()
         if self._checkpoint is not None and self._latest is not None:
             self._record_latest()
-            with contextlib.suppress(OSError):  # a full disk must not cost the fit itself
+            try:
                 write_tensors(
                     self._checkpoint, "checkpoint", _CHECKPOINT_VERSION, self._done, self._totals
                 )
+            except OSError as error:  # a full disk must not cost the fit itself
+                if not self._warned:
+                    _log.warning("This fit will not resume if it is stopped: %s", error)
+                self._warned = True
         now = time.monotonic()
         self._save_at = now + max(_CHECKPOINT_SECONDS, _WORK_PER_SAVE * (now - started))
 

@@ -6,7 +6,7 @@ from ..trace import Trace
 
 # Chosen to stay apart under the three kinds of dichromacy, on white and on black. The first four
 # are the farthest apart. Beyond eight, they repeat with another line style.
-COLOURS = ("#3d7be0", "#c98a00", "#d1336c", "#12a89d", "#8f8f8f", "#a85400", "#8a4fd6", "#c37fc0")
+COLOURS = ("#0078f0", "#c38700", "#c32d4b", "#785a96", "#e1784b", "#9687e1", "#b487a5", "#a54b00")
 
 
 def colour_of(kind: int) -> str:

@@ -16,7 +16,7 @@ from .readings import COLOURS, answer_shares, score_line, warnings_about, where_
 from .text import printable
 
 _BAR = 40
-_BASIC = ("blue", "yellow", "magenta", "cyan", "bright_black", "red", "bright_blue", "green")
+_BASIC = ("bright_blue", "yellow", "red", "magenta", "cyan", "green", "bright_black", "blue")
 _TAG_TOKENS = 8  # an opening tag and the white space around it never take more
 
 

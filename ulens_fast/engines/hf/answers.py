@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ...models.anatomy import Anatomy
-from ...models.batches import MAX_TOKENS, checked_ids
+from ...models.batches import MAX_TOKENS, checked_ids, end_tokens, require_unpadded, special_ids
 from ...trace import FINISH_REASONS
 
 
@@ -48,18 +48,9 @@ def check_answer(
         )
     prompt = checked_ids(prompt, f"The prompt of {name}", anatomy.vocabulary)
     response = checked_ids(response, f"The response of {name}", anatomy.vocabulary)
-    settings = anatomy.model.generation_config
-    sources = (settings, anatomy.config, tokenizer)
-    pads = {getattr(source, "pad_token_id", None) for source in sources}
-    openers = {getattr(source, "bos_token_id", None) for source in sources}
-    closers = end_tokens(settings.eos_token_id)
-    for side, edge, natural in (("starts", prompt[:2], openers), ("ends", prompt[:-3:-1], closers)):
-        # Where the padding token also opens or closes a text, one of them is no padding.
-        if edge[0] in pads and (edge[0] not in natural or edge == [edge[0]] * 2):
-            raise ValueError(
-                f"The prompt of {name} {side} with padding (id {edge[0]}), which the model would "
-                "read as text. Pass each prompt without it: ids[attention_mask.bool()]."
-            )
+    require_unpadded(prompt, f"The prompt of {name}", anatomy, tokenizer)
+    pads = special_ids("pad_token_id", anatomy, tokenizer)
+    closers = end_tokens(anatomy.model.generation_config.eos_token_id)
     ends = np.flatnonzero(np.isin(response, closers))
     if len(ends):
         response = response[: ends[0] + 1]
@@ -69,11 +60,3 @@ def check_answer(
     if length > limit:
         raise ValueError(f"Scoring {name} takes {length:,} positions; the limit is {limit:,}.")
     return Answer(prompt, response, reason or ("stop" if len(ends) else "unknown"))
-
-
-def end_tokens(eos_token_id: Any) -> list[int]:
-    """`eos_token_id` in any of transformers' forms, as a list."""
-    if eos_token_id is None:
-        return []
-    plain = eos_token_id.tolist() if hasattr(eos_token_id, "tolist") else eos_token_id
-    return [plain] if isinstance(plain, int) else list(plain)

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from transformers import StaticCache, StoppingCriteriaList, StopStringCriteria
 
+from ...models.batches import end_tokens
 from ...trace import Steps, Trace
 from . import modes
-from .answers import end_tokens
 from .reader import Reader
 from .recorder import Recorder
 from .scoring import Prompt, teacher_force

@@ -134,6 +134,7 @@ class _Follower:
         return {
             "generate": self._generate,
             "prepare_inputs_for_generation": self._prepare,
+            "_prepare_model_inputs": self._begin,
             "forward": self._forward,
             "init_continuous_batching": self._refuse_continuous_batching,
             "_replicate_for_data_parallel": _refuse_replicas,
@@ -164,6 +165,11 @@ class _Follower:
             if outer[0]:
                 slot.prompt_length = outer[1]
             slot.generating = outer[0]
+
+    def _begin(self, begin: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not self._steering.slot.generating:
+            raise RuntimeError("generate was called through a reference taken before steer.")
+        return begin(*args, **kwargs)
 
     def _prepare(
         self, prepare: Callable[..., Any], input_ids: Any, *args: Any, **kwargs: Any
