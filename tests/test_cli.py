@@ -70,6 +70,9 @@ def test_ask_shows_the_shares_at_the_marker_and_spells_out_escape_codes(run, mod
     assert printed.startswith("\\x1b[2J</think>ok\n")
     assert "where the thinking ends" in printed
     assert "cut off" not in printed
+    run("ask", "Why?", "--html", tmp_path / "answer.html")
+    assert "<title>Why?</title>" in (tmp_path / "answer.html").read_text("utf-8")
+    assert json.loads(run("ask", "Why?", "--json"))["answer"] == "ok"
 
 
 def test_fit(run, model, tmp_path):

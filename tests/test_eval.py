@@ -20,7 +20,7 @@ from ulens_fast import Policy, Space, Trace
 from ulens_fast.cli import eval as command
 from ulens_fast.cli import main
 from ulens_fast.evaluation.prompts import Prompter
-from ulens_fast.evaluation.records import random_basis, response_of
+from ulens_fast.evaluation.records import random_basis
 from ulens_fast.evaluation.run import Run, unpack_state
 
 from . import oracle, tiny
@@ -215,7 +215,7 @@ def test_a_resumed_run_keeps_the_date_in_its_prompts():
     ],
 )
 def test_only_what_follows_the_thinking_is_graded(lens, prompt, generated, response):
-    assert response_of(tiny.ids(prompt), tiny.ids(generated), lens._rule) == response
+    assert lens._rule.response(tiny.ids(prompt), tiny.ids(generated)) == response
 
 
 def jobs(*words):

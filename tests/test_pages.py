@@ -107,6 +107,8 @@ def test_a_long_trace_keeps_few_elements_and_its_chart_leads_to_any_token(show):
     expect(token(page, len(trace) - 1)).to_be_in_viewport()
     expect(token(page, 0)).not_to_be_attached()
     assert page.locator("#text span").count() < 4000
+    page.locator("#text").evaluate("pane => pane.scrollBy(0, -900)")
+    expect(page.locator("#tip")).to_be_hidden()
     assert len(points(page.locator("#entropy .series"))) < 2200
 
     page.mouse.down()
@@ -117,11 +119,13 @@ def test_a_long_trace_keeps_few_elements_and_its_chart_leads_to_any_token(show):
     expect(page.locator("#whole")).to_be_hidden()
 
 
-@pytest.mark.parametrize("kinds", [2, 3, 11])
+@pytest.mark.parametrize("kinds", [2, 3, 32])
 def test_any_number_of_kinds(show, kinds):
     page = show(made_up.trace(WORDS, [f"kind {i}" for i in range(kinds)]).to_html())
     expect(page.locator("#shares .series")).to_have_count(kinds)
     assert len({token(page, i).get_attribute("style") for i in range(kinds)}) == kinds
+    token(page, 1).hover()
+    expect(page.locator("#tip")).to_be_in_viewport(ratio=1)
     page.locator("#legend button").nth(1).click()
     assert {colour_of(page, i) for i in range(kinds)} == {COLOURS[1]}
 

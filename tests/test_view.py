@@ -11,6 +11,7 @@ import torch
 from matplotlib.figure import Figure
 
 from ulens_fast.cli import main
+from ulens_fast.evaluation.run import Run
 from ulens_fast.view import trace_page
 from ulens_fast.view.readings import COLOURS
 from ulens_fast.view.terminal import LiveAnswer
@@ -152,6 +153,8 @@ def test_every_way_of_saving_a_trace_gives_the_same_page(view):
         (json.dumps(TRACE)[:-40], "not valid JSON"),
         (json.dumps(TRACE) + "\n\n{", "line 3 is not valid JSON"),
         (b"\x89PNG\r\n", "not UTF-8"),
+        (b"\xe8\x01\0\0\0\0\0\0{}", "not a saved trace"),
+        (json.dumps({**TRACE, "version": None}), "no version number"),
         ("[1]", "item 1 is not a saved trace"),
         ('{"name": "package"}', "not a saved trace"),
         ('{"format": "ulens_fast.report"}', "run's folder"),
@@ -175,6 +178,16 @@ def test_view_chooses_by_id_and_has_a_limit(view, monkeypatch):
     assert "up to 5 tokens" in view(lines, fails=True)
     assert "<title>2: Q2?</title>" in view(lines, "--id", "2")
     assert "no trace with the id '3'" in view(lines, "--id", "3", fails=True)
+
+
+def test_view_shows_a_trace_of_an_unfinished_run(tmp_path, capsys):
+    run = Run(tmp_path)
+    run.begin({}, 5, run.started)
+    run.add({"id": "a", "seed": 41, "question": "Why?", "trace": TRACE})
+    assert main(["view", str(tmp_path), "--id", "a"]) == 0
+    assert "<title>a, seed 41: Why?</title>" in (tmp_path / "traces.html").read_text("utf-8")
+    assert main(["view", str(tmp_path)]) == 1
+    assert "1 of 5 answers" in capsys.readouterr().err
 
 
 def test_view_does_not_overwrite_a_file_that_it_did_not_make(view, tmp_path):

@@ -1,9 +1,11 @@
 """SmolLM2-135M behind `vllm serve`, with a policy, and so little cache that it preempts."""
 
 import json
+import re
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import openai
@@ -43,6 +45,14 @@ def test_each_of_several_sampled_choices_has_its_own_score(server, chat, stream)
     answers = server.checked(prompts, chat=chat, stream=stream, n=2, max_tokens=4, **SAMPLED)
     assert len({answer.ulens["score"] for answer in answers}) == len(answers) == (2 if chat else 4)
     assert "steps" not in answers[0].ulens
+
+
+def test_the_manuals_example(server, smol):
+    page = (Path(__file__).parents[1] / "docs" / "serving.md").read_text("utf-8")
+    [code] = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    names = {"MODEL": smol.name}
+    exec(code.replace("http://localhost:8000", server.url), names)
+    assert names["choice"].ulens["score"] > 0
 
 
 def test_readings_for_each_token_on_request(server, smol):

@@ -168,7 +168,9 @@ class Trace:
     def from_dict(cls, data: Mapping[str, Any]) -> Trace:
         if not isinstance(data, Mapping) or data.get("format") != FORMAT:
             raise ValueError(f'This is not a saved trace: its "format" is not {FORMAT!r}.')
-        if data.get("version") != FORMAT_VERSION:
+        if not isinstance(data.get("version"), int):
+            raise ValueError("The saved trace is damaged: it has no version number.")
+        if data["version"] != FORMAT_VERSION:
             raise ValueError(
                 f"The trace has format version {data.get('version')!r}, and this release reads "
                 f"version {FORMAT_VERSION}; upgrade ulens_fast."
@@ -244,6 +246,14 @@ class Rule:
         seam = self.tokenizer.decode(prompt[-_SEAM:] + token_ids[:_SEAM])
         unclosed = seam.rpartition(self.tokenizer.decode(list(self.marker.ids)))[2]
         return any(tag in unclosed for tag in self.marker.framing[:1])
+
+    def response(self, prompt: list[int], token_ids: list[int]) -> str:
+        """The text after any thinking. It is empty if a thinking was opened and never closed."""
+        if self.marker is not None and (start := self.marker.start_in(token_ids)) is not None:
+            token_ids = token_ids[start + len(self.marker.ids) :]
+        elif self.has_opened_thinking(prompt, token_ids):
+            return ""
+        return str(self.tokenizer.decode(token_ids, skip_special_tokens=True).strip())
 
     def needs_last_token_read(self, token_ids: Sequence[int]) -> bool:
         return self.thinking_steps(token_ids) == len(token_ids)

@@ -58,7 +58,8 @@ def run(arguments: argparse.Namespace) -> None:
     tokenizer = load_tokenizer(arguments)
     model, lens = load_with_lens(arguments, tokenizer)
     inputs = _encode(arguments.question, tokenizer).to(model.device)
-    room = room_after(inputs["input_ids"].shape[1], model, "The question")
+    prompt = inputs["input_ids"][0].tolist()
+    room = room_after(len(prompt), model, "The question")
     budget = int(min(arguments.max_new_tokens or default_budget(lens), room))
 
     with _steering(arguments, alphas, model, tokenizer):
@@ -68,9 +69,10 @@ def run(arguments: argparse.Namespace) -> None:
         with contextlib.closing(tokens):
             if arguments.json:
                 list(tokens)
-                print(json.dumps(_result(arguments.question, lens.last[0], tokenizer)))
+                answer = lens._rule.response(prompt, lens.last[0].token_ids.tolist())
+                print(json.dumps(_result(arguments.question, answer, lens.last[0])))
             else:
-                LiveAnswer(lens._rule, inputs["input_ids"][0].tolist()).show(tokens)
+                LiveAnswer(lens._rule, prompt).show(tokens)
     if arguments.html is not None:
         write_atomically(arguments.html, lens.last[0].to_html(arguments.question).encode())
 
@@ -114,11 +116,10 @@ def _encode(question: str, tokenizer: Any) -> Any:
     )
 
 
-def _result(question: str, trace: Trace, tokenizer: Any) -> dict[str, Any]:
-    answer = tokenizer.decode(trace.token_ids[trace.thinking_steps :], skip_special_tokens=True)
+def _result(question: str, answer: str, trace: Trace) -> dict[str, Any]:
     return {
         "question": question,
-        "answer": answer.strip(),
+        "answer": answer,
         **plain_values({"score": trace.score, "shares": answer_shares(trace)}),
         "trace": trace.to_dict(),
     }

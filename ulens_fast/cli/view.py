@@ -29,6 +29,8 @@ def run(arguments: argparse.Namespace) -> None:
     source: Path = arguments.file
     if not source.exists():
         raise FileNotFoundError(f"There is no file or folder {source}.")
+    if source.is_file() and is_ours(source):
+        raise ValueError(f"{source} is a page already; open it in a browser.")
     evaluation = arguments.scored or (source.is_dir() and not arguments.id)
     if source.is_dir():
         default = source / ("report.html" if evaluation else "traces.html")

@@ -20,7 +20,7 @@ def record_of(
     question: Question, seed: int, prompt: list[int], trace: Trace, state: Floats, rule: Rule
 ) -> dict[str, Any]:
     """`state` [D] is the one that the score read."""
-    response = response_of(prompt, trace.token_ids.tolist(), rule)
+    response = rule.response(prompt, trace.token_ids.tolist())
     basis = random_basis(len(state), len(trace.names))
     control = fused_readout(torch.zeros(1, 1), torch.tensor(state)[None], basis).cone.item()
     return {
@@ -36,16 +36,6 @@ def record_of(
         "state": pack_state(state),
         "prompt_tokens": len(prompt),
     }
-
-
-def response_of(prompt: list[int], token_ids: list[int], rule: Rule) -> str:
-    """The text after any thinking. It is empty if a thinking was opened and never closed."""
-    marker, decode = rule.marker, rule.tokenizer.decode
-    if marker is not None and (start := marker.start_in(token_ids)) is not None:
-        token_ids = token_ids[start + len(marker.ids) :]
-    elif rule.has_opened_thinking(prompt, token_ids):
-        return ""
-    return str(decode(token_ids, skip_special_tokens=True).strip())
 
 
 @functools.cache

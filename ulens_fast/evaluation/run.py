@@ -34,6 +34,13 @@ class Run:
         self._done: set[Key] = set()
         self._read_up_to = 0
 
+    @classmethod
+    def at(cls, source: Path) -> Run | None:
+        """The run whose folder or file of answers `source` is, if any."""
+        if source.name == "answers.jsonl" and source.with_name("run.json").exists():
+            return cls(source.parent)
+        return cls(source) if source.is_dir() else None
+
     @property
     def header(self) -> dict[str, Any]:
         """Empty for a run that has not begun."""
@@ -98,15 +105,15 @@ class Run:
                 os.fsync(file.fileno())
             return bool(len(self.done()) == self.header["answers"])
 
-    def records(self) -> Iterator[tuple[str, dict[str, Any]]]:
-        """Yields (place, record) for each answer. Raises at the end if some are still to come."""
+    def records(self, whole: bool = True) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Yields (place, record) for each answer. If `whole`, raises if some are still to come."""
         if not (header := self.header):
             raise ValueError(f"{self.folder} is not an evaluation run: it has no run.json.")
         count = 0
         for _, place, record in self._lines(0, 1) if self._answers.exists() else ():
             count += 1
             yield place, record
-        if count < header["answers"]:
+        if whole and count < header["answers"]:
             raise ValueError(
                 f"The run in {self.folder} has {count} of {header['answers']} answers, and short "
                 "ones end first, so they are no fair sample. Repeat its eval command to finish it."

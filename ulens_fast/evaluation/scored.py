@@ -45,10 +45,8 @@ class Scored:
 def read_scored(source: Path) -> list[Scored]:
     """From a run's folder, JSON Lines or CSV. Sorted, so the rows' order does not matter."""
     rows: Iterable[Row]
-    if source.is_dir():
-        rows = (Row(place, record) for place, record in Run(source).records())
-    elif source.name == "answers.jsonl" and source.with_name("run.json").exists():
-        return read_scored(source.parent)
+    if run := Run.at(source):
+        rows = (Row(place, record) for place, record in run.records())
     else:
         rows = read_rows(source)
     answers: list[Scored] = []

@@ -42,8 +42,9 @@ def plot_trace(trace: Trace, ax: Any, smoothing: int) -> Any:
     behind.set_ylim(bottom=0)
     behind.set_ylabel("entropy (nats)")
     labels = [handle.get_label() for handle in handles]
-    place = {"loc": "lower center", "bbox_to_anchor": (0.5, 1)}
+    place = {"loc": "upper center", "bbox_to_anchor": (0.5, 0), "borderaxespad": 4.5}
     ax.legend(handles, labels, ncols=3, frameon=False, fontsize="small", **place)
+    ax.figure.sca(ax)
     return ax
 
 

@@ -15,17 +15,19 @@ from .trace_page import require_few_enough
 
 def read_traces(source: Path, ids: Sequence[str] | None = None) -> list[tuple[str, Trace]]:
     """Each trace with a title: its id and question, where the file has them."""
-    titled, found, tokens = [], set(), 0
-    for place, record in Run(source).records() if source.is_dir() else _records(source):
+    titled, found, tokens, run = [], set(), 0, Run.at(source)
+    for place, record in run.records(whole=False) if run else _records(source):
         if not isinstance(record, Mapping):
             raise ValueError(f"{place} is not a saved trace: it is {record!r:.60}.")
-        if ids is not None and str(record.get("id")) not in ids:
+        name = str(record.get("line", "") if record.get("id") is None else record["id"])
+        if ids is not None and name not in ids:
             continue
         trace = _trace_in(record, place)
         require_few_enough(tokens := tokens + len(trace))
-        found.add(str(record.get("id")))
-        parts = [str(record[name]) for name in ("id", "question") if record.get(name) is not None]
-        titled.append((": ".join(parts), trace))
+        found.add(name)
+        seed = f", seed {record['seed']}" if "seed" in record else ""
+        parts = [name + seed, str(record.get("question") or "")]
+        titled.append((": ".join(filter(None, parts)), trace))
     if missing := [name for name in ids or () if name not in found]:
         raise ValueError(f"{source} has no trace with the id {missing[0]!r:.60}.")
     if not titled:
@@ -35,6 +37,9 @@ def read_traces(source: Path, ids: Sequence[str] | None = None) -> list[tuple[st
 
 def _records(path: Path) -> Iterator[tuple[str, Any]]:
     """One JSON value, a list of them, or one on each line."""
+    with path.open("rb") as file:
+        if b"\0" in file.read(16):
+            raise ValueError(f"{path} is not a saved trace, which is JSON in UTF-8.")
     text = read_text(path)
     lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
     try:

@@ -32,6 +32,8 @@ class LiveAnswer:
         self._rule, self._prompt = rule, prompt
         self._console = _Console(file=sys.stdout)
         self._coloured = self._console.color_system is not None and not self._console.no_color
+        drawn = self._coloured and not self._console.options.ascii_only
+        self._square, self._block = ("■", "█") if drawn else ("#", "#")
         self._ids: list[int] = []
         self._thinking = self._answering = False
         self._line_is_open = False
@@ -41,7 +43,7 @@ class LiveAnswer:
         if self._coloured:
             self._write("Leading kind:")
             for kind, name in enumerate(self._rule.space.names):
-                self._write(f"  ■ {name}", self._style(kind))
+                self._write(f"  {self._square} {name}", self._style(kind))
             self._write("\n\n")
         # A token's colour is that of the state that has read it, which is the next step's.
         waiting = None
@@ -50,7 +52,7 @@ class LiveAnswer:
                 self._token(waiting, list(token.shares.values()))
             waiting = token
         assert waiting is not None and waiting.trace is not None
-        if waiting.token_id not in self._rule.tokenizer.all_special_ids:
+        if waiting.trace.finish_reason != "stop":
             self._token(waiting, [math.nan])
         self._summary(waiting.trace)
 
@@ -78,7 +80,7 @@ class LiveAnswer:
         for kind, (name, share) in enumerate(answer_shares(trace).items()):
             self._write(f"  {name:<{width}}  {share:4.0%}  ")
             length = 0 if math.isnan(share) else round(share * _BAR)
-            self._write(("█" if self._coloured else "#") * length, self._style(kind))
+            self._write(self._block * length, self._style(kind))
             self._write("\n")
         for warning in warnings_about(trace):
             self._write(f"{warning}\n")

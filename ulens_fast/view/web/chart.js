@@ -33,7 +33,7 @@ function ticks([low, high], most, finest = 0) {
   const steps = [1, 2, 5, 10].map((multiple) => multiple * power);
   const step = Math.max(finest, steps.find((size) => (high - low) / size <= most));
   const found = [];
-  for (let i = Math.ceil(low / step - 1e-9); i * step <= high + 1e-9; i++) found.push(i * step);
+  for (let i = Math.ceil(low / step - 1e-9); i * step <= high + 1e-9; i++) found.push(i * step + 0);
   return found;
 }
 

@@ -4,7 +4,7 @@ const ROUTE_POINTS = 3000;
 
 class Simplex {
   constructor(element) {
-    Object.assign(this, { element, turn: 0.35, tilt: 0.3 });
+    Object.assign(this, { element, turn: 0.2, tilt: 0.4 });
     element.onpointerdown = (event) => element.setPointerCapture(event.pointerId);
     element.onpointermove = (event) => {
       if (event.buttons) this.rotate(event.movementX / 80, event.movementY / 80);
@@ -67,7 +67,7 @@ class Simplex {
     corners.forEach(([x, y], kind) => {
       const name = space.names[kind];
       element.append(svg("circle", { cx: x, cy: y, r: 5, style: styleOf(kind) }, svg("title", {}, name)));
-      const place = { x: clamp(x, -88, 88), y: y + (y < 0 ? -9 : 16), "text-anchor": "middle" };
+      const place = { x: clamp(x, -88, 88), y: y + (y < 0 ? -9 : 17), "text-anchor": "middle" };
       if (corners.length <= 8) element.append(svg("text", place, name));
     });
     const [x, y] = this.place(space.readout);

@@ -38,6 +38,7 @@ function outline(values, [first, last], pixels) {
   return points;
 }
 
+const LISTED_KINDS = 12; // in the tooltip; of more, the largest
 const simplex = new Simplex(byId("simplex"));
 let trace, space, tokens, range, charts, alone, dragged;
 
@@ -133,7 +134,8 @@ function drawChart(element, series, title, lowest) {
     { range: span, ticks: lowest ? ticks(span, pixels / 70, 1) : [], label: (i) => i.toLocaleString("en") },
     { range: heights, ticks: ticks(heights, lowest ? 3 : 4), label: (y) => `${+y.toFixed(3)}`, title },
   );
-  lines.forEach((points, kind) => chart.line(points, { class: "series", style: lowest ? "" : styleOf(kind) }));
+  const opacity = range[1] - range[0] > pixels ? 0.55 : 1; // crowded lines would hide each other
+  lines.forEach((points, kind) => chart.line(points, { class: "series", opacity, style: lowest ? "" : styleOf(kind) }));
   const marker = trace.thinking - 1;
   if (range[0] <= marker && marker <= range[1]) {
     chart.upright(marker, { class: "guide marker" });
@@ -162,7 +164,7 @@ function follow(index, near) {
   tip.replaceChildren(...describe(index));
   const below = near.bottom + tip.offsetHeight + 12 < innerHeight;
   tip.style.top = `${below ? near.bottom + 8 : Math.max(0, near.top - tip.offsetHeight - 8)}px`;
-  tip.style.left = `${clamp(near.left, 0, Math.max(0, innerWidth - tip.offsetWidth - 20))}px`;
+  tip.style.left = `${clamp(near.left, 0, Math.max(0, text.getBoundingClientRect().right - tip.offsetWidth))}px`;
 }
 
 function describe(index) {
@@ -174,8 +176,10 @@ function describe(index) {
   ];
   if (index === trace.thinking - 1) parts.push(html("p", {}, "The marker. The score reads this state."));
   if (index === trace.texts.length - 1) return [...parts, html("p", { class: "note" }, "The last token has no shares.")];
-  const rows = space.names.flatMap((name, kind) => [
-    html(kind === leadingKind(index) ? "strong" : "span", {}, swatch(kind), html("bdi", {}, name)),
+  const kinds = [...space.names.keys()];
+  if (kinds.length > LISTED_KINDS) kinds.sort((a, b) => space.shares[b][index] - space.shares[a][index]);
+  const rows = kinds.slice(0, LISTED_KINDS).flatMap((kind) => [
+    html(kind === leadingKind(index) ? "strong" : "span", {}, swatch(kind), html("bdi", {}, space.names[kind])),
     html("span", {}, percent(space.shares[kind][index])),
     html("span", {}, fixed(space.alignment[kind][index], 3)),
   ]);
@@ -184,12 +188,13 @@ function describe(index) {
 }
 
 function followSpan(span) {
-  if (span?.dataset?.token === undefined) follow(null);
-  else follow(Number(span.dataset.token), span.getBoundingClientRect());
+  if (span?.dataset?.token === undefined) return follow(null);
+  const [near, pane] = [span, text].map((element) => element.getBoundingClientRect());
+  follow(near.bottom < pane.top || near.top > pane.bottom ? null : Number(span.dataset.token), near);
 }
 
 const text = byId("text");
-text.onpointermove = ({ target }) => followSpan(target);
+text.onpointermove = text.onpointerover = ({ target }) => followSpan(target);
 text.onpointerleave = () => followSpan(document.activeElement);
 text.addEventListener("focusin", ({ target }) => {
   if (target.dataset.token === undefined) return;
@@ -197,7 +202,11 @@ text.addEventListener("focusin", ({ target }) => {
   target.setAttribute("aria-describedby", "tip");
   followSpan(target);
 });
-text.addEventListener("focusout", () => follow(null));
+text.addEventListener("focusout", ({ target }) => {
+  target.removeAttribute("aria-describedby");
+  follow(null);
+});
+text.onscroll = () => followSpan(text.querySelector("span:focus") ?? text.querySelector("span:hover"));
 text.onkeydown = (event) => {
   if (event.key === "Escape") follow(null);
   const last = trace.texts.length - 1;
