@@ -54,6 +54,13 @@ def passes(monkeypatch):
     class Passes(list):
         before = staticmethod(lambda size: None)
 
+        def interrupt_after(self, count):
+            def interrupt(_):
+                if len(self) == count:
+                    raise KeyboardInterrupt
+
+            self.before = interrupt
+
     sizes, backward = Passes(), pullback.Pullback._backward
 
     def counted(self, target, source, seeds):

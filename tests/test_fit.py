@@ -114,11 +114,7 @@ def test_an_interrupted_fit_resumes_with_no_pass_repeated(model, passes, exact, 
     assert total == (12 * 3 if exact else 12 + 3 * 2)
     passes.clear()
 
-    def interrupt(_):
-        if len(passes) == stop_after:
-            raise KeyboardInterrupt
-
-    passes.before = interrupt
+    passes.interrupt_after(stop_after)
     with pytest.raises(KeyboardInterrupt):
         fit(model, exact=exact)
     del passes.before

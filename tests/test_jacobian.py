@@ -54,11 +54,7 @@ def test_a_resumed_fit_equals_an_uninterrupted_one(model, passes, stop_after, ca
     want.save(tmp_path / "lens.pt")
     passes.clear()
 
-    def interrupt(_):
-        if len(passes) == stop_after:
-            raise KeyboardInterrupt
-
-    passes.before = interrupt
+    passes.interrupt_after(stop_after)
     with pytest.raises(KeyboardInterrupt):
         fit(model, blocks=[0, 2])
     del passes.before

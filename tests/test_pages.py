@@ -99,10 +99,11 @@ def test_a_long_trace_keeps_few_elements_and_its_chart_leads_to_any_token(show):
     page = show(trace.to_html())
     assert "".join(page.locator("#text > div").all_text_contents()) == "".join(trace.tokens)
     chart = page.locator("#entropy").bounding_box()
-    page.mouse.click(chart["x"] + chart["width"] / 2, chart["y"] + 30)
+    middle = chart["x"] + points(page.locator("#entropy .series"))[[0, -1], 0].mean()
+    page.mouse.click(middle, chart["y"] + 30)
     focused = page.locator("#text span:focus")
     expect(focused).to_be_in_viewport()
-    assert int(focused.get_attribute("data-token")) == pytest.approx(len(trace) / 2, rel=0.05)
+    assert int(focused.get_attribute("data-token")) == pytest.approx(len(trace) / 2, rel=0.01)
     page.keyboard.press("End")
     expect(token(page, len(trace) - 1)).to_be_in_viewport()
     expect(token(page, 0)).not_to_be_attached()
@@ -112,7 +113,7 @@ def test_a_long_trace_keeps_few_elements_and_its_chart_leads_to_any_token(show):
     assert len(points(page.locator("#entropy .series"))) < 2200
 
     page.mouse.down()
-    page.mouse.move(chart["x"] + chart["width"] / 2 + 8, chart["y"] + 30)
+    page.mouse.move(middle + 6, chart["y"] + 30)
     page.mouse.up()
     assert len(points(page.locator("#entropy .series"))) < 600  # zoomed to single tokens
     page.locator("#whole").click()

@@ -183,7 +183,7 @@ def test_view_chooses_by_id_and_has_a_limit(view, monkeypatch):
 def test_view_shows_a_trace_of_an_unfinished_run(tmp_path, capsys):
     run = Run(tmp_path)
     run.begin({}, 5, run.started)
-    run.add({"id": "a", "seed": 41, "question": "Why?", "trace": TRACE})
+    run.add({"id": "a", "seed": 41, "question": "Why?", "wrong": True, "trace": TRACE})
     assert main(["view", str(tmp_path), "--id", "a"]) == 0
     assert "<title>a, seed 41: Why?</title>" in (tmp_path / "traces.html").read_text("utf-8")
     assert main(["view", str(tmp_path)]) == 1

@@ -2,8 +2,8 @@
 
 Each stage runs on vLLM's own messages and request states, with the plugin and without, in turns.
 The model is left out, and so is the kernel's arithmetic, which on a GPU is not the host's. With no
-GPU, the launch is the CPU kernel's, after the checks that a GPU's gets.
- It exits with 1 if a total is over 300 microseconds.
+GPU, the launch is the CPU kernel's, after the checks that a GPU's gets. It exits with 1 if a total
+is over 300 microseconds.
 """
 
 from __future__ import annotations

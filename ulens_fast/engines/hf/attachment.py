@@ -51,7 +51,7 @@ class Attachment:
                 Patch(model, "generate_batch", self._generate_batch),
             ]
             for block, tap in reader.taps.items():
-                self._patches += patch_block(reader.anatomy.blocks[block], tap.forward)
+                self._patches += patch_block(reader.blocks[block], tap.forward)
 
     def remove(self) -> None:
         while self._patches:

@@ -79,6 +79,7 @@ class Reader:
         self.tap = Tap()
         further = {space.block for space in rule.extra.values()} - {rule.space.block}
         self.taps = {rule.space.block: self.tap} | {block: Tap(self.tap) for block in further}
+        self.blocks = {block: anatomy.blocks[block] for block in self.taps}
         self.extra_columns = sum(len(space.names) for space in rule.extra.values())
         self._bases: dict[torch.device, list[torch.Tensor]] = {}
         # A space that the caller chose is theirs to keep in step with the weights.

@@ -74,7 +74,7 @@ def _inputs(reader: Reader, prompts: list[Prompt], fed: list[list[int]]) -> dict
 
 def _run_decoder(reader: Reader, inputs: dict[str, torch.Tensor]) -> tuple[States, Any]:
     """The read blocks' states [B, T, D] and the decoder's output. The head does not run."""
-    blocks, states, decoded = reader.anatomy.blocks, {}, []
+    blocks, states, decoded = reader.blocks, {}, []
 
     def keeping(block: int) -> Forward:
         def forward(*args: Any, **kwargs: Any) -> Any:
@@ -84,14 +84,14 @@ def _run_decoder(reader: Reader, inputs: dict[str, torch.Tensor]) -> tuple[State
 
         return forward
 
-    decoder = twin_of(reader.anatomy.decoder, {blocks[b]: keeping(b) for b in reader.taps})
+    decoder = twin_of(reader.anatomy.decoder, {blocks[b]: keeping(b) for b in blocks})
 
     def stop_after_decoder(*args: Any, **kwargs: Any) -> None:
         decoded.append(decoder.forward(*args, **kwargs))
         raise StopForward
 
     rewire(reader.anatomy, {reader.anatomy.decoder: stop_after_decoder})(**inputs)
-    if len(states) < len(reader.taps):
+    if len(states) < len(blocks):
         raise RuntimeError(BLOCK_DID_NOT_RUN)
     return states, decoded[0]
 
