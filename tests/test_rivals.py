@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks.quality.fixed_point import Packed
 from benchmarks.quality.probes import PROBES
 from benchmarks.quality.rivals import tokur
 from benchmarks.quality.rivals.feature_gaps import cross_fitted
@@ -96,3 +97,17 @@ def test_a_probe_scores_wrong_answers_higher(name):
     states = random.normal(size=(600, 8)) + wrong[:, None]
     scores = PROBES[name](states[:400], wrong[:400], states[400:])
     assert metrics(scores, wrong[400:])["auroc"] > 0.9
+
+
+@pytest.mark.builds
+@pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx2"), reason="needs AVX2")
+def test_fixed_point_products_have_a_tenth_of_bfloat16s_error():
+    torch.manual_seed(0)
+    weight, x = torch.randn(150, 700), torch.randn(203, 700)  # no size is a whole number of tiles
+    x[0], x[1], x[2] = 0, weight[0], x[2] * 1e6  # the second makes the largest sum there can be
+    want = x.double() @ weight.double().T
+    errors = [
+        (product - want).norm(dim=1)
+        for product in (Packed(weight)(x), x.bfloat16().float() @ weight.bfloat16().float().T)
+    ]
+    assert (errors[0] <= errors[1] / 10).all()

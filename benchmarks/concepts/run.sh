@@ -14,4 +14,4 @@ run reward_hacks "$data/reward_hacks.jsonl" --test-on 50 --response-tokens 128
 run taxonomies "$evaluation"
 run steering --alphas 0.03 0.1
 run steering --model HuggingFaceTB/SmolLM3-3B --system "Think before you answer. /think" \
-  --window 10-59 --samples 6 --max-new-tokens 100
+  --alphas 0.02 0.1 --window 10-59 --samples 6 --max-new-tokens 100
