@@ -2,8 +2,10 @@
 
 import pytest
 import torch
+from transformers import AutoTokenizer
 
 from ulens_fast import JacobianLens, Space, UnsupportedModelError, sort_words, suggest_words
+from ulens_fast.spaces.finding import _whole_words
 from ulens_fast.spaces.words import read_words
 
 from . import oracle, tiny
@@ -57,6 +59,13 @@ def test_suggestions_decode_the_mean_difference_through_a_brute_force_jacobian(n
     for through in ({"corpus": corpus}, {"lens": lens}):
         assert suggest_words({"mood": PAIRS}, model, tokenizer, count=3, **through) == want
     assert Space.from_lens(lens, model, tokenizer, words=want).provenance["dropped_words"] == []
+
+
+@pytest.mark.hub
+def test_the_middle_of_a_word_is_never_suggested():
+    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    ids = tokenizer.convert_tokens_to_ids(["igraph", "Ġcalm", "ing", "Ġ(", "ĠWhy"])
+    assert list(_whole_words(torch.tensor(ids), tokenizer)) == ["calm", "Why"]
 
 
 def test_a_kernel_whose_backward_cannot_be_differentiated_is_refused(model):

@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_lens_arguments(parser)
     add("--max-new-tokens", type=positive, metavar="N", help="default: 512, or 4096 with thinking")
     add("--seed", type=int, help="sample with the model's own settings, instead of greedily")
-    add("--steer", type=_push, action="append", metavar="NAME=ALPHA", help="as ambiguity=0.1")
+    add("--steer", type=_push, action="append", metavar="NAME=ALPHA", help="as ambiguity=0.03")
     add("--steer-blocks", type=block_list, metavar="A-B", help="default: 1/2 to 5/6 of the way up")
     add(
         "--steer-window",

@@ -161,11 +161,18 @@ def _top_whole_words(logits: torch.Tensor, tokenizer: Any, count: int) -> list[s
 
 
 def _whole_words(token_ids: torch.Tensor, tokenizer: Any) -> Iterator[str]:
-    """Those that `Space.fit` would read as these very tokens, and that can follow a space."""
+    """Those that `Space.fit` would read as these very tokens, and that are no word's middle."""
+
+    def after_a_space(words: list[str]) -> list[list[int]]:
+        texts = [f"a {word}" for word in words]
+        return list(tokenizer(texts, add_special_tokens=False)["input_ids"])
+
+    # Where a word's token holds the space before it, a token without one is a fragment.
+    [usual] = map(len, after_a_space(["a"]))
     for chunk in filter(len, token_ids.split(_CANDIDATES_AT_ONCE)):
         words = [tokenizer.decode([token]).strip() for token in chunk.tolist()]
         token_of = single_tokens(words, tokenizer)
-        spaced = tokenizer([f"a {word}" for word in words], add_special_tokens=False)["input_ids"]
-        for token, word, ids in zip(chunk.tolist(), words, spaced, strict=True):
-            if word.isalpha() and token_of.get(word) == token == ids[-1]:
+        for token, word, ids in zip(chunk.tolist(), words, after_a_space(words), strict=True):
+            starts = len(ids) == usual or not word.isascii()  # some scripts have no spaces
+            if word.isalpha() and starts and token_of.get(word) == token == ids[-1]:
                 yield word
