@@ -3,6 +3,7 @@
 import torch
 
 from ulens_fast import JacobianLens
+from ulens_fast.spaces.cache import cache_directory
 from ulens_fast.spaces.corpus import read_corpus
 
 from . import models
@@ -36,6 +37,8 @@ def replicated(model, tokenizer, passage):
 
 
 def ours(model, tokenizer, passage):
+    for checkpoint in cache_directory().glob("*.partial"):  # or it would resume, with nothing to do
+        checkpoint.unlink()
     lens = JacobianLens.fit(model, tokenizer, blocks=BLOCKS, corpus=[passage])
     return torch.stack([lens[block] for block in BLOCKS])
 

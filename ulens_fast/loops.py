@@ -20,7 +20,7 @@ _HASH = np.full(_PHRASE, 0x5851F42D4C957F2D, dtype=np.int64).cumprod()
 
 def is_looping(token_ids: Ids, thinking_steps: int = 0) -> bool:
     stale = _stale(token_ids)
-    if stale.sum() < _FEWEST_STALE:
+    if np.count_nonzero(stale) < _FEWEST_STALE:
         return False
     if any(p.sum() >= max(_FEWEST_STALE, len(p) / 2) for p in (stale, stale[:thinking_steps])):
         return True
@@ -38,6 +38,9 @@ def _stale(ids: Ids) -> NDArray[np.bool_]:
     stale = np.zeros(len(ids), dtype=bool)
     if len(ids) >= _PHRASE:
         phrases = np.correlate(ids, _HASH)  # it wraps around, as a hash should
+        ranked = np.sort(phrases)  # many times faster than a stable sort, which few answers need
+        if not np.count_nonzero(ranked[2:] == ranked[:-2]):
+            return stale
         order = np.argsort(phrases, kind="stable")
         starts = order[2:][phrases[order[2:]] == phrases[order[:-2]]]
         stale[starts[:, None] + np.arange(_PHRASE)] = True
