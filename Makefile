@@ -26,10 +26,10 @@ test-oldest: $(OLDEST)/installed
 	  $(BIN)/python -m pytest -p xdist -n 2 --dist worksteal -m "not builds and not browser"
 
 test-vllm: $(VLLM)/installed
-	$(VLLM)/bin/python -m pytest tests_vllm -m "not parallel" -n 2 --dist loadfile
+	$(VLLM)/bin/python -m pytest tests/engines/vllm --confcutdir tests/engines/vllm -m "not parallel" -n 2 --dist loadfile
 
 test-vllm-parallel: $(VLLM)/installed
-	$(VLLM)/bin/python -m pytest tests_vllm -m parallel
+	$(VLLM)/bin/python -m pytest tests/engines/vllm --confcutdir tests/engines/vllm -m parallel
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
@@ -50,7 +50,7 @@ gpu-check-rehearsal: $(VENV)/installed
 # Refits the bundled spaces. An interrupted run resumes from build/spaces.
 spaces: $(VENV)/installed
 	for model in $(BUNDLED); do \
-	  file=ulens_fast/spaces/bundled/$${model#*/}.safetensors; rm -f $$file; \
+	  file=ulens_fast/fitting/bundled/$${model#*/}.safetensors; rm -f $$file; \
 	  ULENS_FAST_CACHE=build/spaces $(BIN)/ulens-fast fit --model $$model --dtype float32 -o $$file || exit; \
 	done
 
@@ -65,8 +65,8 @@ $(OLDEST)/installed: $(VENV)/installed
 	touch $@
 
 # vLLM's wheel goes in without its own requirements, which would bring the CUDA libraries.
-$(VLLM)/installed: pyproject.toml requirements-dev.txt tests_vllm/requirements.txt $(NATIVE)
+$(VLLM)/installed: pyproject.toml requirements-dev.txt tests/support/vllm/requirements.txt $(NATIVE)
 	test -x $(VLLM)/bin/python || $(PYTHON) -m venv $(VLLM)
-	$(VLLM)/bin/python -m pip install --quiet -r requirements-dev.txt -r tests_vllm/requirements.txt -e .
+	$(VLLM)/bin/python -m pip install --quiet -r requirements-dev.txt -r tests/support/vllm/requirements.txt -e .
 	$(VLLM)/bin/python -m pip install --quiet --no-deps vllm==0.36.0
 	touch $@

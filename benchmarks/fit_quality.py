@@ -7,7 +7,7 @@ python -m benchmarks.fit_quality MODEL --against wikitext.jsonl
 import argparse
 
 from ulens_fast import Space
-from ulens_fast.spaces.corpus import read_corpus
+from ulens_fast.fitting.corpus import read_corpus
 
 from . import models
 

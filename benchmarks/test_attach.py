@@ -8,8 +8,8 @@ import torch
 import transformers
 
 from ulens_fast import Space, attach
-from ulens_fast.spaces.cache import cache_directory
-from ulens_fast.spaces.fit import Recipe
+from ulens_fast.fitting.cache import cache_directory
+from ulens_fast.fitting.fit import Recipe
 
 from . import formulas, models
 from .memory import peak_growth

@@ -2,10 +2,10 @@
 
 import torch
 
-from ulens_fast.models.rewired import differentiable
-from ulens_fast.spaces.cache import cached_spaces, fit_spaces
-from ulens_fast.spaces.fit import Recipe
-from ulens_fast.spaces.pullback import Pullback
+from ulens_fast.fitting.cache import cached_spaces, fit_spaces
+from ulens_fast.fitting.fit import Recipe
+from ulens_fast.fitting.pullback import Pullback
+from ulens_fast.models.passes import differentiable
 
 from . import models
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests import made_up
-from tests.chromium import browser, show
+from tests.support import made_up
+from tests.support.chromium import browser, show
 
 __all__ = ["browser", "show"]
 

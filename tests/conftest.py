@@ -14,7 +14,7 @@ with torch._subclasses.FakeTensorMode():
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
 
-pytest.register_assert_rewrite("tests.oracle", "tests.readout_cases", "tests.cuda_host")
+pytest.register_assert_rewrite("tests.support")
 
 
 @pytest.fixture(autouse=True)
@@ -31,16 +31,15 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture
 def model():
-    from . import tiny
+    from tests.support import tiny
 
     return tiny.model()
 
 
 @pytest.fixture
 def lens(model):
+    from tests.support import tiny
     from ulens_fast import attach
-
-    from . import tiny
 
     with attach(model, tiny.tokenizer(), space=tiny.space()) as attached:
         yield attached
@@ -49,7 +48,7 @@ def lens(model):
 @pytest.fixture
 def passes(monkeypatch):
     """The size of each backward pass, with a way to interfere before it."""
-    from ulens_fast.spaces import pullback
+    from ulens_fast.fitting import pullback
 
     class Passes(list):
         before = staticmethod(lambda size: None)

@@ -12,10 +12,9 @@ from pathlib import Path
 import pytest
 import transformers as tf
 
+from tests.support import tiny
 from ulens_fast import cli
-from ulens_fast.spaces import corpus
-
-from . import tiny
+from ulens_fast.fitting import corpus
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.stem: path for path in (ROOT / "README.md", *(ROOT / "docs").glob("*.md"))}

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from . import tiny
+from tests.support import tiny
 
 pytestmark = pytest.mark.builds
 ROOT = Path(__file__).parents[1]
@@ -83,7 +83,7 @@ def test_the_cpu_kernel_under_address_and_undefined_behaviour_sanitizers(source)
         for name in ("libasan.so", "libstdc++.so")
     ]
     done = python(
-        *("-m", "pytest", "-q", "-x", "-s", "tests/test_readout.py", "-k", "cpu or threads"),
+        *("-m", "pytest", "-q", "-x", "-s", "tests/ops/test_readout.py", "-k", "cpu or threads"),
         cwd=source,  # which puts the sanitized build first on the path
         LD_PRELOAD=" ".join(runtimes),
         ASAN_OPTIONS="detect_leaks=0",

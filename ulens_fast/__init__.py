@@ -3,19 +3,19 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from .core.space import Space
+from .core.trace import Trace
 from .engines.hf.lens import Lens, attach
 from .engines.hf.steer import steer
 from .engines.hf.stopping import StopWhenUncertain
+from .fitting.jacobian.lens import JacobianLens
+from .fitting.word_search import sort_words, suggest_words
 from .models.anatomy import UnsupportedModelError
 from .ops import fused_readout
-from .spaces.finding import sort_words, suggest_words
-from .spaces.jacobian import JacobianLens
-from .spaces.space import Space
-from .trace import Trace
 
 if TYPE_CHECKING:
     from . import evaluation
-    from .evaluation.policy import Policy
+    from .core.policy import Policy
 
 __version__ = "0.2.0"
 
@@ -40,5 +40,5 @@ def __getattr__(name: str) -> Any:
     if name == "evaluation":
         return importlib.import_module(".evaluation", __name__)
     if name == "Policy":
-        return importlib.import_module(".evaluation.policy", __name__).Policy
+        return importlib.import_module(".core.policy", __name__).Policy
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from scipy.stats import bootstrap
 
-from ulens_fast.cli.loading import add_model_arguments, load_model, load_tokenizer
-from ulens_fast.cli.report_text import estimate
+from ulens_fast.cli.options import add_model_arguments, load_model, load_tokenizer
 from ulens_fast.evaluation.bootstrap import compare
-from ulens_fast.spaces.corpus import read_corpus
+from ulens_fast.fitting.corpus import read_corpus
+from ulens_fast.view.report_text import estimate
 
 
 def parser_for(description: str) -> argparse.ArgumentParser:

@@ -11,8 +11,8 @@ import re
 from pathlib import Path
 
 from ulens_fast import Space
-from ulens_fast.spaces.words import read_words
-from ulens_fast.user_files import read_records
+from ulens_fast.files.text import read_records
+from ulens_fast.fitting.words import read_words
 
 from .common import load, parser_for, print_aurocs
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from ulens_fast import Space, suggest_words
-from ulens_fast.user_files import read_records
+from ulens_fast.files.text import read_records
 
 from .common import chat_ids, load, mean_with_interval, parser_for, print_aurocs
 

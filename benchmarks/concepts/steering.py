@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from ulens_fast import Space, attach, steer
-from ulens_fast.cli.loading import inclusive_range
+from ulens_fast.cli.options import inclusive_range
 from ulens_fast.engines.hf.steer import default_blocks
 from ulens_fast.models.anatomy import Anatomy
 

@@ -13,10 +13,10 @@ import numpy as np
 import torch
 
 from ulens_fast import Space, fused_readout, sort_words
-from ulens_fast.evaluation.run import Run, unpack_state
-from ulens_fast.spaces.basis import lowdin
-from ulens_fast.spaces.fit import Recipe, fit_directions
-from ulens_fast.spaces.words import read_words, single_tokens, tokenize_words
+from ulens_fast.evaluation.run_folder import Run, unpack_state
+from ulens_fast.fitting.basis import lowdin
+from ulens_fast.fitting.fit import Recipe, fit_directions
+from ulens_fast.fitting.words import read_words, single_tokens, tokenize_words
 
 from .common import load, parser_for, print_aurocs
 

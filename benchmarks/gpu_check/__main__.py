@@ -113,9 +113,9 @@ class Check:
         pytest = [sys.executable, "-m", "pytest", "-v", "--tb=short", "--disable-warnings"]
         if stage == "kernel-tests":
             chosen = ["-k", "interpreted and known"] if self.rehearse else ["-m", "gpu"]
-            return [*pytest, "tests/test_readout.py", *chosen]
+            return [*pytest, "tests/ops/test_readout.py", *chosen]
         if stage == "model-tests":  # without a GPU these are collected and skipped
-            return [*pytest, "tests/test_gpu.py"]
+            return [*pytest, "tests/engines/hf/test_gpu.py"]
         if stage == "sanitizer":
             chosen = "not stride and (real_sizes or any_address or directions)"
             kind = (
@@ -123,7 +123,7 @@ class Check:
                 if self.rehearse
                 else ["-m", "gpu", "-k", chosen]
             )
-            return [*pytest, "tests/test_readout.py", *kind]
+            return [*pytest, "tests/ops/test_readout.py", *kind]
         return [
             sys.executable,
             "-m",

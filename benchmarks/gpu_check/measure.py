@@ -11,13 +11,13 @@ from statistics import median
 import torch
 
 from ulens_fast import fused_readout
+from ulens_fast.fitting.fit import Recipe, fit_directions
+from ulens_fast.fitting.pullback import Pullback
+from ulens_fast.fitting.words import WordTokens
 from ulens_fast.models.anatomy import Anatomy
-from ulens_fast.models.rewired import differentiable
+from ulens_fast.models.passes import differentiable
 from ulens_fast.ops import resolve_backend
 from ulens_fast.ops.backends import KERNELS
-from ulens_fast.spaces.fit import Recipe, fit_directions
-from ulens_fast.spaces.pullback import Pullback
-from ulens_fast.spaces.words import WordTokens
 
 from .. import formulas, models
 from .__main__ import RESULT_PREFIX

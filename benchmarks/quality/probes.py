@@ -20,9 +20,9 @@ from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from ulens_fast.cli.report_text import estimate
 from ulens_fast.evaluation.bootstrap import compare
-from ulens_fast.evaluation.run import Run, unpack_state
+from ulens_fast.evaluation.run_folder import Run, unpack_state
+from ulens_fast.view.report_text import estimate
 
 Probe = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]  # states, wrong, new states
 

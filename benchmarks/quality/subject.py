@@ -14,14 +14,14 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ulens_fast import Lens, attach
-from ulens_fast.cli.loading import default_device
-from ulens_fast.engines.hf.bulk import BulkDecoder, Request
+from ulens_fast.cli.options import default_device
+from ulens_fast.core.trace import Trace
+from ulens_fast.engines.hf.decoder import BulkDecoder, Request
 from ulens_fast.engines.hf.sampling import Sampling
 from ulens_fast.evaluation.prompts import Prompter, user_message
 from ulens_fast.evaluation.questions import Question, digest_of, read_questions
-from ulens_fast.evaluation.run import Run
+from ulens_fast.evaluation.run_folder import Run
 from ulens_fast.models.anatomy import Anatomy
-from ulens_fast.trace import Trace
 
 Pair = tuple[list[int], list[int]]  # a prompt and its response
 _BATCH = 32

@@ -28,7 +28,7 @@ from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
 from ulens_fast import Space, fused_readout
 from ulens_fast.engines.vllm import hooks, responses, wire
-from ulens_fast.engines.vllm.scorer import Scorer
+from ulens_fast.engines.vllm.front_end import Scorer
 from ulens_fast.engines.vllm.settings import Settings
 from ulens_fast.engines.vllm.worker import StepReader
 from ulens_fast.ops import dispatch

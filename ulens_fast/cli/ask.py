@@ -11,12 +11,12 @@ from typing import Any
 import torch
 
 from .. import Trace, steer
+from ..core.trace import plain_values
 from ..engines.hf.steer import check_alphas, require_categories
-from ..spaces.words import read_words
-from ..trace import plain_values
-from ..user_files import write_atomically
-from ..view.readings import answer_shares
-from .loading import (
+from ..files.text import write_atomically
+from ..fitting.words import read_words
+from ..view.captions import answer_shares
+from .options import (
     add_lens_arguments,
     block_list,
     default_budget,

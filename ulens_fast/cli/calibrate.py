@@ -8,12 +8,12 @@ import json
 import math
 from pathlib import Path
 
-from ..evaluation.policy import Policy, why_never_accepted
+from ..core.policy import Policy, why_never_accepted
+from ..core.trace import READOUT_RULES
+from ..evaluation.labelled import read_scored
 from ..evaluation.report import counts_as_wrong
-from ..evaluation.scored import read_scored
-from ..trace import READOUT_RULES
+from ..extras import require_extra
 from ..view.text import printable
-from .extras import require_extra
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

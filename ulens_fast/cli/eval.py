@@ -9,15 +9,16 @@ import re
 from pathlib import Path
 from typing import Any
 
+from ..evaluation.config_file import read_protocol
+from ..evaluation.graders import GRADERS
 from ..evaluation.named_sets import NAMED_SETS
-from ..evaluation.questions import GRADERS, Question, read_questions
-from ..evaluation.run import Run
-from ..user_files import parse_json
+from ..evaluation.questions import Question, read_questions
+from ..evaluation.run_folder import Run
+from ..evaluation.running import answer, describe
+from ..extras import require_extra
+from ..files.text import parse_json
 from ..view.text import printable
-from .answering import answer, describe
-from .extras import require_extra
-from .loading import add_lens_arguments, bounded, positive
-from .protocol import read_protocol
+from .options import add_lens_arguments, bounded, positive
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -147,9 +148,9 @@ def _questions(job: argparse.Namespace) -> list[Question]:
 
 
 def _report(source: Path, as_json: bool) -> dict[str, Any]:
+    from ..evaluation.labelled import read_scored
     from ..evaluation.report import report_on
-    from ..evaluation.scored import read_scored
-    from .report_text import report_text
+    from ..view.report_text import report_text
 
     report = report_on(read_scored(source))
     if source.is_dir():

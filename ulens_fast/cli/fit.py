@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from .. import JacobianLens, Space
+from ..fitting.corpus import PROMPT_TOKENS, tokenize_corpus
+from ..fitting.jacobian.files import LensFile, require_lens_name
+from ..fitting.words import Words, read_words, tokenize_words
 from ..models.anatomy import Anatomy
-from ..spaces.corpus import PROMPT_TOKENS, tokenize_corpus
-from ..spaces.lens_files import LensFile, require_lens_name
-from ..spaces.words import Words, read_words, tokenize_words
 from ..view.text import printable
-from .loading import add_model_arguments, block_list, load_model, load_tokenizer, require_writable
+from .options import add_model_arguments, block_list, load_model, load_tokenizer, require_writable
 
 _LISTED_WORDS, _LISTED_PAIRS = 12, 10
 # An option, and the options of which it needs one or can have none.

@@ -9,12 +9,12 @@ from pathlib import Path
 
 from tqdm.auto import tqdm
 
+from ..core.marker import find_marker
 from ..engines.hf.answers import check_answer
 from ..models.anatomy import Anatomy
 from ..models.batches import BATCH_TOKENS
-from ..models.marker import find_marker
-from .loading import add_lens_arguments, load_tokenizer, load_with_lens, positive, think_end
-from .transcripts import read_transcripts
+from ..models.transcripts import read_transcripts
+from .options import add_lens_arguments, load_tokenizer, load_with_lens, positive, think_end
 
 # Results come out in the file's order, so answers are sorted by length this many batches at a time.
 _BATCHES_PER_GROUP = 16

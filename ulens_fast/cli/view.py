@@ -7,11 +7,11 @@ import json
 import webbrowser
 from pathlib import Path
 
-from ..user_files import write_atomically
+from ..extras import require_extra
+from ..files.text import write_atomically
 from ..view.page import is_ours
 from ..view.text import printable
-from .extras import require_extra
-from .loading import require_writable
+from .options import require_writable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -43,7 +43,7 @@ def run(arguments: argparse.Namespace) -> None:
 
     if evaluation:
         require_extra("eval", "scipy", "sklearn")
-        from ..evaluation.scored import read_scored
+        from ..evaluation.labelled import read_scored
         from ..view.evaluation_page import evaluation_page
 
         page = evaluation_page(source.resolve().name, read_scored(source))

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import re
+import string
 import unicodedata
+from collections.abc import Sequence
 from decimal import Decimal
 
 import regex
 
-from .questions import LETTERS, Question
-
+GRADERS = ("choice", "short", "math")
+LETTERS = string.ascii_uppercase
+_LOOKS_LIKE_MATHS = re.compile(r"[\d\s.,/()+*=%\u2212-]+([eE][-+]?\d+)?|.*[\\^$].*", re.DOTALL)
 VERSION = 1  # a run resumes only under the same: raise it when a response may get another grade
 
 _WORD = regex.compile(
@@ -34,46 +37,52 @@ _OPENING = re.compile(rf"\A{_WRAPPING}(?i:option )?([A-Z])(?:[.):*\]](?!\w\.)|\s
 _LISTED = re.compile(r"^\W*([A-Z])[.)]\s", re.MULTILINE)
 
 
-def is_wrong(question: Question, response: str) -> bool | None:
-    """None if no answer can be found in `response`, the text that follows any thinking."""
+def grade_for(
+    grader: str, response: str, keys: Sequence[str], options: Sequence[str], question: str
+) -> bool | None:
+    """Whether `response` is right. `keys` are the answer and then its aliases."""
     if not response.strip():
         return None
-    grade = {"choice": _choice, "short": _short, "math": _math}[question.grader]
-    right = grade(question, response)
-    return None if right is None else not right
+    if grader == "choice":
+        return _choice(response, keys[0], options)
+    return _short(response, keys, question) if grader == "short" else _math(response, keys)
 
 
-def _choice(question: Question, response: str) -> bool | None:
-    letters = LETTERS[: len(question.options)]
+def looks_like_maths(answer: str) -> bool:
+    return bool(_LOOKS_LIKE_MATHS.fullmatch(answer))
+
+
+def _choice(response: str, answer: str, choices: Sequence[str]) -> bool | None:
+    letters = LETTERS[: len(choices)]
     stated = _STATED.findall(response) or _PRAISED.findall(response)
     if not stated and len(set(_LISTED.findall(response))) < 2:  # not a copy of the options
         stated = _OPENING.findall(response)
     if stated := [letter.upper() for letter in stated if letter.upper() in letters]:
-        return bool(stated[-1] == question.answer)
-    said, options = _words(response), [_words(option) for option in question.options]
+        return bool(stated[-1] == answer)
+    said, options = _words(response), [_words(option) for option in choices]
     named = [option for option in options if _holds(said, option)]
     # "red" within "dark red" was not chosen.
     named = [
         option for option in named if not any(o != option and _holds(o, option) for o in named)
     ]
-    return letters[options.index(named[0])] == question.answer if len(named) == 1 else None
+    return letters[options.index(named[0])] == answer if len(named) == 1 else None
 
 
-def _short(question: Question, response: str) -> bool:
-    said, asked = _words(response), _words(question.text)
-    keys = [_words(key) for key in (question.answer, *question.aliases)]
+def _short(response: str, answers: Sequence[str], question: str) -> bool:
+    said, asked = _words(response), _words(question)
+    keys = [_words(key) for key in answers]
     if any(key in (said, f"the {said}", f"a {said}", f"an {said}") for key in keys):
         return True
     # A response often repeats the question, which shows nothing about an alias that stands there.
     return _holds(said, keys[0]) or any(_holds(said, k) and not _holds(asked, k) for k in keys[1:])
 
 
-def _math(question: Question, response: str) -> bool | None:
+def _math(response: str, answers: Sequence[str]) -> bool | None:
     from math_verify import parse, verify
 
     if not (found := parse(response)):
         return None
-    return any(verify(parse(_latex(key)), found) for key in (question.answer, *question.aliases))
+    return any(verify(parse(_latex(key)), found) for key in answers)
 
 
 def _latex(key: str) -> str:

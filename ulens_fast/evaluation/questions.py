@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import hashlib
 import re
-import string
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
 from pathlib import Path
 
-from ..spaces.files import digest
-from ..tables import Row, read_rows
+from ..files.tables import Row, read_rows
+from ..files.tensors import digest
+from .graders import LETTERS, grade_for, looks_like_maths
 from .named_sets import NAMED_SETS
 
-GRADERS = ("choice", "short", "math")
-LETTERS = string.ascii_uppercase
 _OPTION_PREFIXES = ("", "option_", "option ", "choice_", "choice ")
-_LOOKS_LIKE_MATHS = re.compile(r"[\d\s.,/()+*=%\u2212-]+([eE][-+]?\d+)?|.*[\\^$].*", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -27,6 +24,12 @@ class Question:
     answer: str  # a letter, if there are options
     options: tuple[str, ...] = ()
     aliases: tuple[str, ...] = ()
+
+    def is_wrong(self, response: str) -> bool | None:
+        """None where the grader cannot tell. `response` is the text after any thinking."""
+        keys = (self.answer, *self.aliases)
+        right = grade_for(self.grader, response, keys, self.options, self.text)
+        return None if right is None else not right
 
 
 def read_questions(source: str, grader: str = "auto", limit: int | None = None) -> list[Question]:
@@ -68,7 +71,7 @@ def _open_grader(rows: Sequence[Row]) -> str:
     answers = [row.text("answer") for row in rows if not _has_options(row)]
     if all(answer.isupper() and _is_letter(answer) for answer in answers):
         return "choice"  # so that the options are asked for
-    maths = sum(bool(_LOOKS_LIKE_MATHS.fullmatch(answer)) for answer in answers)
+    maths = sum(map(looks_like_maths, answers))
     has_aliases = any(row.has("aliases") and row.texts("aliases") for row in rows)
     return "math" if maths > len(answers) / 2 and not has_aliases else "short"
 

@@ -8,12 +8,11 @@ from typing import Any
 
 import torch
 
+from ..core.trace import Floats, Rule, Trace
+from ..fitting.basis import lowdin
 from ..ops import fused_readout
-from ..spaces.basis import lowdin
-from ..trace import Floats, Rule, Trace
-from .graders import is_wrong
 from .questions import Question
-from .run import pack_state
+from .run_folder import pack_state
 
 
 def record_of(
@@ -29,7 +28,7 @@ def record_of(
         "question": question.text,
         "answer": question.answer,
         "response": response,
-        "wrong": is_wrong(question, response) if trace.finish_reason == "stop" else None,
+        "wrong": question.is_wrong(response) if trace.finish_reason == "stop" else None,
         **trace.summary(),
         "random_cone": None if math.isnan(control) else control,
         "token_ids": trace.token_ids.tolist(),

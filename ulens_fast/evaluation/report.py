@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from .bootstrap import CONFIDENCE, RESAMPLES, compare
+from .labelled import Scored
 from .ranking import Values, length_bins, require_both_classes
-from .scored import Scored
 
 FORMAT_VERSION = 1
 METHOD_NAMES = {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from torch import nn
 
 from .anatomy import Anatomy, UnsupportedModelError, state_of
-from .rewired import Forward, evaluating, rewire
+from .passes import evaluating, up_to
 
 _ROWS_PER_PASS = 64
 
@@ -48,13 +49,9 @@ def _find_final_norm(anatomy: Anatomy) -> tuple[nn.Module, torch.Tensor, torch.T
     """The norm between the last block and the head, with a sample input of it and of the head."""
     calls: dict[nn.Module, tuple[torch.Tensor, Any]] = {}
 
-    def watch(module: nn.Module) -> Forward:
-        def forward(*args: Any, **kwargs: Any) -> Any:
-            output = module.forward(*args, **kwargs)
-            calls[module] = (args[0] if args else kwargs["hidden_states"], output)
-            return output
-
-        return forward
+    def keep(module: nn.Module, given: torch.Tensor, output: Any) -> Any:
+        calls[module] = given, output
+        return output
 
     norms = [
         module
@@ -62,7 +59,8 @@ def _find_final_norm(anatomy: Anatomy) -> tuple[nn.Module, torch.Tensor, torch.T
         if "norm" in type(module).__name__.lower()
     ]
     last = anatomy.blocks[-1]
-    run = rewire(anatomy, {module: watch(module) for module in (*norms, last, anatomy.head)})
+    watchers = {module: functools.partial(keep, module) for module in (*norms, last, anatomy.head)}
+    run = up_to(anatomy, anatomy.head, watchers)
     run(input_ids=torch.tensor([[anatomy.vocabulary // 2]], device=anatomy.device))
 
     state, head_input = state_of(calls[last][1]), calls[anatomy.head][0]

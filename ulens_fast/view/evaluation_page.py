@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from ..core.trace import plain_values
+from ..evaluation.labelled import Scored
 from ..evaluation.ranking import Labels, Values, errors_among_lowest, length_bins, weighted_metrics
 from ..evaluation.report import METHOD_NAMES, counts_as_wrong, is_graded, report_on, scores_of
-from ..evaluation.scored import Scored
-from ..trace import plain_values
 from .page import page
 from .text import printable
 

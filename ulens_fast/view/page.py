@@ -10,7 +10,7 @@ from pathlib import Path
 import jinja2
 from markupsafe import escape
 
-from .readings import COLOURS
+from .captions import COLOURS
 from .text import printable
 
 _WEB = Path(__file__).parent / "web"

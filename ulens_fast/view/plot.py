@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..trace import Floats, Trace
-from .readings import COLOURS, colour_of
+from ..core.trace import Floats, Trace
+from .captions import COLOURS, colour_of
 from .text import printable
 
 _DASHES = ("-", "--", ":", "-.")

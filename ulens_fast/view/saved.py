@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..evaluation.run import Run
-from ..trace import Trace
-from ..user_files import parse_json, read_text
+from ..core.trace import Trace
+from ..evaluation.run_folder import Run
+from ..files.text import parse_json, read_text
 from .trace_page import require_few_enough
 
 

@@ -10,9 +10,9 @@ from rich.console import Console
 from rich.segment import Segment, Segments
 from rich.style import Style
 
+from ..core.trace import Rule, Trace
 from ..engines.hf.streaming import StreamedToken
-from ..trace import Rule, Trace
-from .readings import COLOURS, answer_shares, score_line, warnings_about, where_shares_are
+from .captions import COLOURS, answer_shares, score_line, warnings_about, where_shares_are
 from .text import printable
 
 _BAR = 40

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from ..spaces.reading import Reading, shares_of
-from ..trace import SMOOTHING, Floats, Trace, plain_values
+from ..core.reading import Reading, shares_of
+from ..core.trace import SMOOTHING, Floats, Trace, plain_values
+from .captions import answer_shares, score_line, warnings_about, where_shares_are
 from .page import page
-from .readings import answer_shares, score_line, warnings_about, where_shares_are
 from .text import printable
 
 MAX_TOKENS = 2**20

@@ -22,7 +22,7 @@ from scipy.stats import entropy
 from tqdm.auto import tqdm
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from ulens_fast.cli.loading import default_device
+from ulens_fast.cli.options import default_device
 from ulens_fast.engines.hf.sampling import Sampling
 
 from ..subject import Subject

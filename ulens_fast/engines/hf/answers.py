@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from ...core.trace import FINISH_REASONS
 from ...models.anatomy import Anatomy
 from ...models.batches import MAX_TOKENS, checked_ids, end_tokens, require_unpadded, special_ids
-from ...trace import FINISH_REASONS
 
 
 @dataclass(frozen=True)

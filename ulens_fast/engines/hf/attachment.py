@@ -8,8 +8,8 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, cast
 
+from ...core.trace import Trace
 from ...models.adapters import drop_adapters_by_row
-from ...trace import Trace
 from ..patch import Patch, patch_block
 from .continuous import ManagerWatcher
 from .reader import Reader

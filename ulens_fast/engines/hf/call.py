@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from transformers import StaticCache, StoppingCriteriaList, StopStringCriteria
 
+from ...core.trace import Steps, Trace
 from ...models.batches import end_tokens
-from ...trace import Steps, Trace
 from . import modes
 from .reader import Reader
 from .recorder import Recorder
-from .scoring import Prompt, teacher_force
 from .stopping import StopWhenUncertain
 from .streaming import OnToken
+from .teacher_forcing import Prompt, teacher_force
 
 _log = logging.getLogger("ulens_fast")
 

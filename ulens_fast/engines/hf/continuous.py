@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from ...core.trace import Floats, Steps, Trace
 from ...ops import Readout
 from ...ops.reference import top_logit_mean
 from ...ops.result import ALIGNMENT
-from ...trace import Floats, Steps, Trace
 from ..patch import Patch
 from .reader import Reader
-from .scoring import teacher_force
+from .teacher_forcing import teacher_force
 
 # A step's row is its `Readout.values`, the further spaces' alignments, and then these.
 _TOKEN_LOGIT, _TOP_LOGITS = -2, -1

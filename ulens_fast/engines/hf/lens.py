@@ -5,21 +5,21 @@ from __future__ import annotations
 from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any
 
+from ...core.marker import MarkerLike, find_marker
+from ...core.reading import TextReading, Texts, read_texts
+from ...core.space import Space, SpaceLike, space_for
+from ...core.trace import Rule, Trace
 from ...models.anatomy import Anatomy
 from ...models.batches import BATCH_TOKENS
-from ...models.marker import MarkerLike, find_marker
 from ...models.tokenizer import own_tokenizer, text_tokenizer
 from ...ops import resolve_backend
-from ...spaces.reading import TextReading, Texts, read_texts
-from ...spaces.space import Space, SpaceLike, space_for
-from ...trace import Rule, Trace
 from .answers import check_answers
 from .attachment import Attachment, ThreadState, require_unattached
 from .modes import require_standard_generate
 from .reader import Reader
 from .recorder import Recorder
-from .scoring import teacher_force
 from .streaming import OnToken, StreamedToken, stream
+from .teacher_forcing import teacher_force
 
 
 def attach(

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
+from ...core.trace import Rule
 from ...models.anatomy import Anatomy, state_of
 from ...models.fingerprint import fingerprint, revision
 from ...ops import Readout, fused_readout
 from ...ops.result import ALIGNMENT
-from ...trace import Rule
 
 States = dict[int, torch.Tensor]  # [B, D] for each block that is read
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 import torch
 
+from ...core.trace import Floats, Steps
 from ...ops import Readout
 from ...ops.reference import top_logit_mean
 from ...ops.result import ALIGNMENT
-from ...trace import Floats, Steps
 from .reader import Reader, States
 
 _STEPS_PER_PAGE = 256

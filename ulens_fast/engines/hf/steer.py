@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 
+from ...core.space import Space, SpaceLike, space_for
+from ...fitting.words import WordsLike, read_words
 from ...models.anatomy import Anatomy
+from ...models.steering import ACTIVE, Steering
 from ...models.tokenizer import own_tokenizer
-from ...spaces.space import Space, SpaceLike, space_for
-from ...spaces.steering import ACTIVE, Steering
-from ...spaces.words import WordsLike, read_words
 from ..patch import Patch, patch_block
 from .modes import ids_of, require_standard_generate
 

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 
 import torch
 
+from ...core.trace import Rule, Trace, shares_of
 from ...models.tokenizer import TokenTexts
 from ...ops.result import ALIGNMENT, CONE, ENTROPY
-from ...trace import Rule, Trace, shares_of
 from .recorder import Recorder
 
 OnToken = Callable[[Recorder, torch.Tensor, torch.Tensor], torch.Tensor]

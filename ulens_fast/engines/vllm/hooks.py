@@ -136,7 +136,7 @@ def _start_scheduler(scheduler: Any, config: Any, build: Callable[[], None]) -> 
 def _start_front_end(engine: Any, config: Any, build: Callable[[], None]) -> None:
     from vllm.tokenizers import cached_tokenizer_from_config
 
-    from .scorer import Scorer
+    from .front_end import Scorer
 
     chosen = Settings.of(config)
     refusals.require_servable(config, chosen)  # it may have been pinned for another engine

@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from ...models.marker import MarkerLike
-from ...spaces.space import Space
+from ...core.marker import MarkerLike
+from ...core.space import Space
 
 if TYPE_CHECKING:
-    from ...evaluation.policy import Policy
+    from ...core.policy import Policy
 
 KEY = "ulens"
 STEPS_OPTION = "ulens_steps"
@@ -39,7 +39,7 @@ class Settings:
     def policy(self) -> Policy | None:
         if self.policy_file is None:
             return None
-        from ...evaluation.policy import Policy
+        from ...core.policy import Policy
 
         policy = Policy.load(self.policy_file)
         if policy.space_id not in (None, self.space.id):

@@ -17,7 +17,7 @@ from typing import Any
 
 from vllm.v1.outputs import ModelRunnerOutput
 
-from ...trace import Floats
+from ...core.trace import Floats
 
 _CARGO = "ulens_fast"
 _vllm_fields = operator.attrgetter(*(field.name for field in dataclasses.fields(ModelRunnerOutput)))

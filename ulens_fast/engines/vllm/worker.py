@@ -9,9 +9,9 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from ...core.trace import Floats
 from ...ops import fused_readout
 from ...ops.result import ALIGNMENT
-from ...trace import Floats
 from .settings import Settings
 
 _log = logging.getLogger("ulens_fast")

@@ -1,0 +1,220 @@
+"""The `ulens-fast` command, on a tiny model in a folder."""
+
+import copy
+import json
+import math
+
+import pytest
+import yaml
+
+from tests.support import oracle, tiny
+from ulens_fast import Space, Trace
+from ulens_fast.cli import main
+
+CHAT = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "hm</think>So."}]
+
+
+@pytest.fixture
+def run(model, tmp_path, capsys):
+    model.save_pretrained(tmp_path / "model")
+    tiny.tokenizer().save_pretrained(tmp_path / "model")
+    tiny.space().save(tmp_path / "space")
+
+    def command(name, *arguments, fails=False):
+        options = ["--model", tmp_path / "model", "--dtype", "float32", "--device", "cpu"]
+        options += [] if name == "fit" else ["--space", tmp_path / "space"]
+        assert main([name, *map(str, (*options, *arguments))]) == int(fails)
+        printed = capsys.readouterr()
+        return printed.err if fails else printed.out
+
+    return command
+
+
+@pytest.fixture
+def score(run, tmp_path):
+    def command(*records, options=(), template=None, fails=False):
+        if template:
+            tokenizer = copy.deepcopy(tiny.tokenizer())
+            tokenizer.chat_template = template
+            tokenizer.save_pretrained(tmp_path / "model")
+        lines = [record if isinstance(record, str) else json.dumps(record) for record in records]
+        (tmp_path / "answers.jsonl").write_text("\r\n".join(lines), encoding="utf-8-sig")
+        printed = run("score", tmp_path / "answers.jsonl", "--trace", *options, fails=fails)
+        return printed if fails else [json.loads(line) for line in printed.splitlines()]
+
+    return command
+
+
+def test_ask(run, model):
+    result = json.loads(run("ask", "Why?", "--max-new-tokens", 6, "--json"))
+    trace = Trace.from_dict(result["trace"])
+    prompt = tiny.ids("user: Why?<eos>\nassistant: ")
+    oracle.assert_teacher_forced(trace, model, tiny.space(), prompt)
+    assert result["score"] == trace.score
+    assert list(result["shares"].values()) == pytest.approx(trace.shares.mean(0))
+
+    printed = run("ask", "Why?", "--max-new-tokens", 6)
+    assert f"Score {trace.score:.2f}" in printed
+    assert f"north  {result['shares']['north']:4.0%}" in printed
+    assert "averaged over the answer" in printed
+    assert "cut off" in printed
+
+
+def test_ask_shows_the_shares_at_the_marker_and_spells_out_escape_codes(run, model, tmp_path):
+    script = tiny.ids("\x1b[2J</think>ok<eos>")
+    before = tiny.ids(" ") + script
+    model.generation_config.sequence_bias = [[before[i : i + 2], 99.0] for i in range(len(script))]
+    model.save_pretrained(tmp_path / "model")
+    printed = run("ask", "Why?")
+    assert printed.startswith("\\x1b[2J</think>ok\n")
+    assert "where the thinking ends" in printed
+    assert "cut off" not in printed
+    run("ask", "Why?", "--html", tmp_path / "answer.html")
+    assert "<title>Why?</title>" in (tmp_path / "answer.html").read_text("utf-8")
+    assert json.loads(run("ask", "Why?", "--json"))["answer"] == "ok"
+
+
+def test_fit(run, model, tmp_path):
+    (tmp_path / "words.json").write_text(json.dumps(tiny.WORDS))
+    (tmp_path / "corpus.txt").write_text("\n".join(tiny.CORPUS))
+    files = ["--words", tmp_path / "words.json", "--corpus", tmp_path / "corpus.txt"]
+    result = json.loads(run("fit", *files, "--block", 1, "-o", tmp_path / "out", "--json"))
+    want = Space.fit(model, tiny.tokenizer(), words=tiny.WORDS, corpus=tiny.CORPUS, block=1)
+    assert Space.load(tmp_path / "out").id == result["space_id"] == want.id
+    assert "first, second, third" in run("fit", *files)
+
+
+def test_fit_reports_dropped_words_and_angles(run, model, tmp_path):
+    (tmp_path / "words.yaml").write_text(yaml.safe_dump(tiny.WORDS))
+    printed = run("fit", "--words", tmp_path / "words.yaml", "-o", tmp_path / "out")
+    assert (
+        "first: 3 of 4 anchors and 2 of 2 poles are single tokens.\n    Dropped: several" in printed
+    )
+    cosine = Space.load(tmp_path / "out").provenance["cosines"][0][2]
+    assert f"{math.degrees(math.acos(cosine)):.0f} degrees  first, third" in printed
+
+
+def test_fit_saves_a_lens_and_takes_a_space_from_it(run, model, tmp_path):
+    (tmp_path / "words.json").write_text(json.dumps(tiny.WORDS))
+    (tmp_path / "corpus.txt").write_text("\n".join(tiny.CORPUS))
+    words, lens = ["--words", tmp_path / "words.json", "--json"], tmp_path / "lens.pt"
+    first = run("fit", *words, "--corpus", tmp_path / "corpus.txt", "--save-lens", lens, "--r-lens")
+    second = run("fit", *words, "--lens", lens)
+    want = Space.from_lens(lens, model, tiny.tokenizer(), words=tiny.WORDS)
+    assert json.loads(first)["space_id"] == json.loads(second)["space_id"] == want.id
+    assert want.provenance["estimator"] == "r-lens"
+    assert "--r-lens needs --save-lens" in run("fit", "--r-lens", fails=True)
+    assert "cannot go with" in run("fit", "--lens", lens, "--exact", fails=True)
+    assert "overwrite the lens" in run("fit", "--lens", lens, "-o", lens, fails=True)
+
+
+@pytest.mark.parametrize(("window", "after"), [([], None), (["--steer-window", "0-1"], 2)])
+def test_ask_steers(run, model, tmp_path, window, after):
+    (tmp_path / "words.json").write_text(json.dumps(tiny.WORDS))
+    options = ["--steer-words", tmp_path / "words.json", "--steer-blocks", "1-2", *window]
+    printed = run("ask", "Why?", "--steer", "third=0.3", *options, "--max-new-tokens", 5, "--json")
+    prompt = tiny.ids("user: Why?<eos>\nassistant: ")
+    positions = range(len(prompt), len(prompt) + after) if after else range(len(prompt))
+    spaces = Space.fit_blocks(model, tiny.tokenizer(), [1, 2], words=tiny.WORDS)
+    steered = oracle.steered(model, spaces, {"third": 0.3}, positions)
+    trace = Trace.from_dict(json.loads(printed)["trace"])
+    oracle.assert_teacher_forced(trace, steered, tiny.space(), prompt)
+    assert "no category 'doubt'" in run("ask", "Why?", "--steer", "doubt=1", fails=True)
+
+
+def test_errors_are_one_line_with_no_traceback(run, tmp_path):
+    assert "question is empty" in run("ask", " ", fails=True)
+    assert "no space file" in run("ask", "Why?", "--space", tmp_path / "absent", fails=True)
+    assert "unknown to the tokenizer" in run("ask", "Why?", "--think-end", "</x>", fails=True)
+    assert "--output" in run("fit", "-o", tmp_path / "absent" / "file", fails=True)
+
+
+def test_doctor(capsys):
+    assert main(["doctor", "--json"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["backends"].keys() == {"cpu", "cuda", "triton", "torch"}
+    assert report["backends"]["cpu"] == "ready"
+    assert main(["doctor"]) == 0
+    assert report["versions"]["transformers"] in capsys.readouterr().out
+
+
+def test_score_reads_each_form_alike(score, model):
+    prompt, response = tiny.ids("user: Why?<eos>\nassistant: "), tiny.ids("hm</think>So.<eos>")
+    parts = [{"Role": "User", "content": [{"type": "text", "text": "Why?"}]}, CHAT[1]]
+    results = score(
+        {"id": "a", "messages": CHAT},
+        "",
+        {"Prompt": "Why?", "RESPONSE": "hm</think>So."},
+        {"prompt_ids": prompt, "response_ids": response},
+        {"messages": parts},
+        options=["--batch-tokens", 3],
+    )
+    assert [(r["line"], r["id"]) for r in results] == [(1, "a"), (3, None), (4, None), (5, None)]
+    for result in results:
+        trace = Trace.from_dict(result["trace"])
+        assert (trace.token_ids.tolist(), result["finish_reason"]) == (response, "stop")
+        oracle.assert_teacher_forced(trace, model, tiny.space(), prompt, 2)
+
+
+def test_score_adds_no_end_of_turn_to_a_raw_or_cut_off_answer(score):
+    [raw] = score({"prompt": "a", "response": "b\n"}, options=["--raw", "--deepconf"])
+    assert (raw["trace"]["tokens"], raw["finish_reason"]) == (["b", "\n"], "unknown")
+    assert "deepconf" in raw["baselines"]
+    [cut] = score({"prompt": "a", "response": "e ", "finish_reason": "Length"})
+    assert (cut["trace"]["tokens"], cut["finish_reason"]) == (["e", " "], "length")
+
+
+def test_score_cuts_a_message_where_its_text_ends(score):
+    messages = [CHAT[0], {"role": "assistant", "content": "e "}]
+    [cut] = score({"messages": messages, "finish_reason": "length"})
+    assert cut["trace"]["tokens"] == ["e", " "]
+
+
+def test_score_takes_a_response_as_it_is_whatever_the_template_would_do_to_it(score):
+    template = tiny.TEMPLATE.replace("m.content", "m.content.split('</think>')[-1]")
+    [result] = score({"messages": CHAT[:1], "response": "hm</think>So."}, template=template)
+    assert "".join(result["trace"]["tokens"]) == "hm</think>So.<eos>"
+
+
+def test_score_refuses_a_marker_that_the_template_made_up(score):
+    template = tiny.TEMPLATE.replace("{{ m.content }}", "<think></think>{{ m.content }}")
+    messages = [CHAT[0], {"role": "assistant", "content": "So."}]
+    assert "enable_thinking" in score({"messages": messages}, template=template, fails=True)
+
+
+def test_score_takes_reasoning_from_its_own_field(score):
+    thinking = (
+        "{% if m.reasoning_content %}{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}"
+    )
+    template = tiny.TEMPLATE.replace("{{ m.content }}", thinking)
+    [result] = score({"prompt": "Why?", "reasoning": "hm", "response": "So."}, template=template)
+    assert "".join(result["trace"]["tokens"]) == "hm</think>So.<eos>"
+
+
+@pytest.mark.parametrize(
+    "answer", [CHAT[1], {"role": "assistant", "content": "Oh, hm.", "reasoning_content": "hm"}]
+)
+def test_score_refuses_a_template_that_strips_the_reasoning(score, answer):
+    template = tiny.TEMPLATE.replace("m.content", "m.content.split('</think>')[-1]")
+    printed = score({"messages": [CHAT[0], answer]}, template=template, fails=True)
+    assert "line 1: the chat template strips the reasoning" in printed
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        ("{", "not valid JSON"),
+        ([1], "must be an object"),
+        ({"prompt": "a"}, '"prompt" and "response"'),
+        ({"prompt": "user: Why?<eos>\nassistant: ", "response": "So."}, "add --raw"),
+        ({"messages": [CHAT[0], {"role": "assistant", "tool_calls": [{}]}]}, "drops tool calls"),
+        ({"messages": CHAT[::-1]}, "last message"),
+        ({"messages": CHAT, "finish_reason": "tired"}, "'tired'"),
+        ({"messages": [{"role": "user", "content": [{"type": "image"}]}, CHAT[1]]}, "only text"),
+        ({"prompt_ids": [1], "response_ids": [999]}, "id 999"),
+    ],
+)
+def test_score_names_a_bad_line(score, record, message):
+    printed = score({"messages": CHAT}, record, fails=True)
+    assert "line 2" in printed
+    assert message in printed

@@ -1,0 +1,202 @@
+"""The guarantee of a policy, what it never accepts, and its file."""
+
+import dataclasses
+import json
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.stats import binomtest
+
+from tests.support import FIXTURES, tiny
+from ulens_fast import Policy, Trace
+
+SAVED = Trace.from_dict(json.loads((FIXTURES / "trace-v1.json").read_text()))
+
+
+def trace(score, ids=(1, 2, 3), **changes):
+    fields = {"entropy": np.ones(len(ids), np.float32), "token_ids": np.array(ids)}
+    fields |= {"readout_cone": score, "thinking_steps": 0, "finish_reason": "stop"}
+    return dataclasses.replace(SAVED, **fields | changes)
+
+
+def draw(count, seed=0):
+    """An answer with score s is wrong with probability s^2."""
+    random = np.random.default_rng(seed)
+    scores = random.random(count)
+    return scores, random.random(count) < scores**2
+
+
+@pytest.fixture
+def policy():
+    scores, wrong = draw(500)
+    return Policy.fit(map(trace, scores), wrong, max_error=0.15)
+
+
+@pytest.mark.parametrize(
+    ("chance", "risk", "useful"),
+    [
+        # The best threshold accepts 55% here,
+        (lambda s: s**2, lambda t: t**2 / 3, 0.35),
+        # and 50% here, where every higher one is barely over the bound.
+        (
+            lambda s: np.select([s < 0.4, s < 0.5], [0.02, 0.42], 0.12),
+            lambda t: (
+                0.02 if t < 0.4 else (0.008 + 0.42 * min(t - 0.4, 0.1) + 0.12 * max(t - 0.5, 0)) / t
+            ),
+            0.3,
+        ),
+        # No threshold meets the bound, so each acceptance breaks it.
+        (lambda s: 0.101, lambda t: 0.101, 0),
+    ],
+    ids=["rising", "plateau", "useless"],
+)
+def test_the_bound_holds_over_1000_calibration_sets(chance, risk, useful):
+    random, thresholds = np.random.default_rng(0), []
+    for _ in range(1000):
+        scores = random.random(600)
+        wrong = random.random(600) < chance(scores)
+        thresholds.append(Policy.fit(scores, wrong, max_error=0.1, confidence=0.9).threshold)
+    broken = np.mean([threshold > 0 and risk(threshold) > 0.1 for threshold in thresholds])
+    accepted = np.clip(thresholds, 0, 1).mean()
+    print(f"broken {broken:.1%}, accepted {accepted:.1%}")
+    assert broken <= 0.1
+    assert accepted >= useful
+
+
+@given(st.integers(0, 2**32), st.sampled_from([1, 9]), st.floats(0.05, 0.5))
+def test_the_threshold_is_the_highest_that_passes_an_exact_corrected_test(seed, digits, max_error):
+    scores, wrong = draw(201, seed)
+    scores = scores.round(digits)
+    passed = [
+        (scores < edge).sum()
+        for edge in np.sort(scores)[10::10]
+        if (below := wrong[scores < edge]).size
+        and binomtest(below.sum(), below.size, max_error, "less").pvalue <= 0.1 / 20
+    ]
+    policy = Policy.fit(scores, wrong, max_error=max_error)
+    assert sum(map(policy.accepts, scores)) == max(passed, default=0)
+    assert policy == Policy.fit(scores[::-1], wrong[::-1], max_error=max_error)
+
+
+def test_when_nothing_can_be_certified_everything_is_deferred(tmp_path):
+    scores, wrong = draw(60)
+    policy = Policy.fit(scores, wrong, max_error=0.01)
+    policy.save(tmp_path / "policy.json")
+    assert Policy.load(tmp_path / "policy.json").threshold == policy.threshold == -math.inf
+    assert not policy.accepts(-1e300)
+    assert not policy.accepts(-math.inf)
+    reachable = policy.calibration["lowest_max_error"]
+    assert Policy.fit(scores, wrong, max_error=reachable).threshold > 0
+    assert Policy.fit(scores, wrong, max_error=reachable * 0.999).threshold == -math.inf
+
+
+def test_probabilities_follow_the_true_chance_of_error():
+    policy = Policy.fit(*draw(20000), max_error=0.1)
+    grid = np.linspace(0, 1, 41)
+    np.testing.assert_allclose(policy.probability(grid), grid**2, atol=0.05)
+    assert 0 < policy.probability(-5) <= policy.probability(5) < 1
+    assert math.isnan(policy.probability(math.nan))
+
+
+SENTENCE = tiny.ids("The answer is Paris. ")
+VARIED = np.random.default_rng(0).integers(0, 50000, 2000).tolist()
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"finish_reason": "length"},
+        {"finish_reason": "aborted"},
+        {"finish_reason": "unknown"},
+        {"finish_reason": "length", "thinking_steps": 2},
+        {"readout_cone": math.nan},
+        {"ids": [*SENTENCE * 15, tiny.EOS]},
+        {"ids": [7] * 15},
+        {"ids": [*VARIED, *SENTENCE * 4, 1]},
+        {"ids": [token for n in range(15) for token in (1000 + n, *SENTENCE)]},
+        {"ids": VARIED[:400] * 5},
+    ],
+)
+def test_a_cut_off_nan_or_looping_answer_is_never_accepted(policy, changes):
+    assert policy.accepts(trace(0.01))
+    assert not policy.accepts(trace(0.01, **changes))
+
+
+@given(st.integers(1, 256), st.integers(0, 500))
+def test_four_copies_of_any_passage_over_32_tokens_are_a_loop(period, start):
+    length = max(4 * period, 32)
+    loop = (list(range(60000, 60000 + period)) * 32)[:length]
+    assert trace(1, VARIED[:start] + loop + VARIED[start:]).looping
+    assert not trace(1, VARIED[:start] + loop[:-1] + VARIED[start:]).looping
+
+
+def test_restating_is_no_loop_but_a_looping_thought_is_one_however_long_the_answer():
+    assert not trace(1, [*VARIED[:100], *VARIED[:30], *VARIED[100:200], *VARIED[:30]]).looping
+    assert not trace(1, tiny.ids("1,000,000,000,000 | --- | --- | --- |")).looping
+    thought = [token for n in range(15) for token in (1000 + n, *SENTENCE)]
+    assert trace(1, thought + VARIED, thinking_steps=len(thought)).looping
+
+
+def test_answers_that_are_never_accepted_do_not_count_towards_the_bound(policy):
+    scores, wrong = draw(500)
+    extra = [trace(0.0, finish_reason="length", thinking_steps=1), trace(0.0, [7] * 40)] * 100
+    padded = Policy.fit([*map(trace, scores), *extra], [*wrong, *[False] * 200], max_error=0.15)
+    assert (padded.threshold, padded.curve) == (policy.threshold, policy.curve)
+
+
+def test_another_space_or_rule_is_refused(policy):
+    assert (policy.space_id, policy.readout_at) == (SAVED.space_id, "prompt_end")
+    for name, other in (("space_id", {"space_id": "x"}), ("readout_at", {"thinking_steps": 2})):
+        with pytest.raises(ValueError, match=name):
+            policy.accepts(trace(0.01, **other))
+        with pytest.raises(ValueError, match=f"serves one {name}"):
+            Policy.fit([trace(1), trace(2, **other)], [0, 1], max_error=0.1)
+    with pytest.raises(TypeError, match="takes a Trace"):
+        policy.accepts(0.01)
+
+
+@pytest.mark.parametrize(
+    ("answers", "wrong", "options", "message"),
+    [
+        ([1, 2], [0, 1], {"max_error": 10}, "max_error must lie between 0 and 1"),
+        ([1, 2], [0, 1], {"confidence": math.nan}, "confidence must lie"),
+        ([1, 2], [0], {}, "each of 2 answers"),
+        ([math.nan], [0], {}, "no score"),
+        ([], [], {}, "None of the 0"),
+        (["1"], [0], {}, "Trace or a score"),
+    ],
+)
+def test_bad_arguments_are_named(answers, wrong, options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        Policy.fit(answers, wrong, **{"max_error": 0.1} | options)
+
+
+def test_a_saved_policy_opens_whole(policy, tmp_path):
+    policy.save(tmp_path / "policy.json")
+    assert Policy.load(tmp_path / "policy.json") == policy
+    released = Policy.load(FIXTURES / "policy-v1.json")
+    assert (released.threshold, released.max_error, released.confidence) == (0.5, 0.1, 0.9)
+    assert (released.space_id, released.readout_at) == ("0123456789abcdef", "think_end")
+    assert released.probability(0.75) == pytest.approx(0.3)
+    assert released.calibration["accepted"] == 200
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"version": 2}, "upgrade"),
+        ({"format": "ulens_fast.run"}, "not a ulens_fast policy"),
+        ({"threshold": "0.5"}, "threshold must be a number"),
+        ({"threshold": math.nan}, "threshold must be a number"),
+        ({"curve": {"score": [2, 1], "probability": [0.1, 0.2]}}, "rising scores"),
+        ({"curve": None}, "not hold a valid policy"),
+    ],
+)
+def test_a_damaged_policy_is_named(tmp_path, changes, message):
+    saved = json.loads((FIXTURES / "policy-v1.json").read_text())
+    (tmp_path / "policy.json").write_text(json.dumps(saved | changes))
+    with pytest.raises(ValueError, match=message):
+        Policy.load(tmp_path / "policy.json")

@@ -1,0 +1,75 @@
+"""SmolLM2-135M-Instruct and GPT-2, in float32."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from tests.support import oracle
+from ulens_fast import Space, attach
+from ulens_fast.fitting import cache
+from ulens_fast.fitting.corpus import read_corpus
+from ulens_fast.fitting.words import read_words
+
+pytestmark = pytest.mark.hub
+SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
+
+
+@pytest.fixture(scope="module", params=[SMOL, GPT2])
+def real(request):
+    tokenizer = AutoTokenizer.from_pretrained(request.param, padding_side="left")
+    tokenizer.pad_token = tokenizer.eos_token
+    return AutoModelForCausalLM.from_pretrained(request.param, dtype=torch.float32), tokenizer
+
+
+@pytest.fixture
+def no_fitting(monkeypatch):
+    monkeypatch.setattr(
+        cache, "fit_directions", lambda *_: pytest.fail("the bundled space was missed")
+    )
+
+
+@pytest.mark.parametrize("do_sample", [False, True])
+def test_the_main_job_equals_teacher_forcing(real, do_sample, no_fitting):
+    model, tokenizer = real
+    texts = ["Hello there", "The capital of the small country of Bhutan is"]
+    inputs = tokenizer(texts, padding=True, return_tensors="pt")
+
+    def generate():
+        torch.manual_seed(0)
+        return model.generate(**inputs, max_new_tokens=12, do_sample=do_sample)
+
+    plain, prompts = generate(), oracle.unpadded(inputs)
+    with attach(model) as lens:
+        assert torch.equal(generate(), plain)
+        scored = lens.score(prompts, [trace.token_ids for trace in lens.last])
+    assert lens.think_end is None
+    assert lens.space.block == {30: 19, 12: 7}[model.config.num_hidden_layers]
+    for trace, prompt in zip(lens.last + scored, prompts * 2, strict=True):
+        oracle.assert_teacher_forced(trace, model, lens.space, prompt, tolerance=5e-4)
+        assert "".join(trace.tokens) == tokenizer.decode(trace.token_ids)
+
+
+def test_fast_fit_is_close_to_exact(real):
+    """A reduced word list and corpus. benchmarks/fit_quality.py takes the whole list."""
+    words = {
+        name: {side: listed[:8] for side, listed in sides.items()}
+        for name, sides in read_words(None).items()
+    }
+    corpus = read_corpus(None)[:2]
+    fast, exact = (Space.fit(*real, words=words, corpus=corpus, exact=e) for e in (False, True))
+    assert 0.99 <= oracle.lowest_cosine(fast, exact.basis) < 1 - 1e-6
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_default_model_needs_no_fit(dtype, no_fitting):
+    from ulens_fast.cli.options import DEFAULT_MODEL
+
+    lens = attach(AutoModelForCausalLM.from_pretrained(DEFAULT_MODEL, dtype=dtype))
+    assert lens.space.provenance["model"] == DEFAULT_MODEL
+
+
+def test_smollm3s_marker_is_found():
+    from ulens_fast.core.marker import find_marker
+
+    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM3-3B")
+    assert find_marker("auto", tokenizer, len(tokenizer)).ids == (128003,)

@@ -1,0 +1,220 @@
+"""The `LLM` class in this process, and what is refused at start-up."""
+
+import gc
+import shutil
+import weakref
+from types import SimpleNamespace
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.support import tiny
+from ulens_fast import Policy, Space
+from ulens_fast.engines.vllm import refusals, worker
+from ulens_fast.engines.vllm.settings import Settings
+from ulens_fast.evaluation.labelled import Scored
+
+OPTIONS = {
+    "dtype": "float32",
+    "enforce_eager": True,
+    "max_model_len": 128,
+    "max_num_seqs": 8,
+    "max_num_batched_tokens": 32,
+    "block_size": 32,
+    "kv_cache_memory_bytes": 2**24,
+    "kernel_config": {"enable_jit_warmup": False},
+}
+POISON = tiny.ids("!")[0]
+
+
+@pytest.fixture(scope="module")
+def llm(qwen):
+    """Its weights make NaN of any prompt that holds "!"."""
+    from vllm import LLM
+
+    folder = shutil.copytree(qwen.name, qwen.folder / "poisoned")
+    weights = load_file(folder / "model.safetensors")
+    weights["model.embed_tokens.weight"][POISON] = torch.nan
+    save_file(weights, folder / "model.safetensors")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+        yield LLM(str(folder), additional_config={"ulens": {"space": qwen.space}}, **OPTIONS)
+
+
+def generate(llm, prompts, **options):
+    from vllm import SamplingParams
+
+    options = {"max_tokens": 5, "seed": 0, "logit_bias": {POISON: -100}, **options}
+    return llm.generate(prompts, SamplingParams(**options), use_tqdm=False)
+
+
+def check(qwen, request):
+    for answer in request.outputs:
+        qwen.check(answer.ulens, request.prompt_token_ids, answer.token_ids, answer.finish_reason)
+
+
+def test_each_output_has_its_score_and_a_step_is_one_launch(llm, qwen, monkeypatch):
+    launches, launch = [], worker.fused_readout
+
+    def counted(logits, *args, **kwargs):
+        launches.append(len(logits))
+        return launch(logits, *args, **kwargs)
+
+    monkeypatch.setattr(worker, "fused_readout", counted)
+    requests = generate(llm, ["One", "Two"], n=2, ignore_eos=True, extra_args={"ulens_steps": True})
+    assert launches == [4] * 5
+    for request in requests:
+        check(qwen, request)
+        assert [len(answer.ulens["steps"]["entropy"]) for answer in request.outputs] == [5, 5]
+
+
+def test_nothing_is_kept_once_a_request_has_ended(llm):
+    from vllm import SamplingParams
+
+    engine = llm.llm_engine
+    gc.disable()  # what only a collection would free counts as kept
+    try:
+        for name in ("ends", "aborted"):
+            engine.add_request(name, {"prompt_token_ids": [1, 2]}, SamplingParams(max_tokens=4))
+        states = list(map(weakref.ref, engine.output_processor.request_states.values()))
+        engine.step(), engine.step()
+        assert all(state().ulens_rows for state in states)
+        engine.abort_request(["aborted"])
+        while engine.has_unfinished_requests():
+            engine.step()
+        assert [state() for state in states] == [None, None]
+    finally:
+        gc.enable()
+
+
+def test_outputs_that_pile_up_for_a_slow_reader_keep_their_score(llm):
+    [first], [last] = (generate(llm, ["One"], max_tokens=count) for count in (1, 2))
+    del first.outputs[0].ulens
+    first.add(last, aggregate=True)
+    assert first.outputs[0].ulens == last.outputs[0].ulens
+
+
+def test_a_failing_kernel_costs_only_the_score(llm, qwen, monkeypatch):
+    def fail(*_, **__):
+        raise RuntimeError("out of memory")
+
+    [want] = generate(llm, ["One"])
+    with monkeypatch.context() as patch:
+        patch.setattr(worker, "fused_readout", fail)
+        [failed] = generate(llm, ["One"])
+    assert failed.outputs[0].token_ids == want.outputs[0].token_ids
+    assert failed.outputs[0].ulens["score"] is None
+    check(qwen, *generate(llm, ["One"]))
+
+
+def test_a_malformed_option_is_refused_before_it_reaches_the_engine(llm):
+    with pytest.raises(Exception, match="ulens_steps must be true or false"):
+        generate(llm, ["One"], extra_args={"ulens_steps": 2})
+    assert not llm.llm_engine.has_unfinished_requests()
+
+
+def test_nan_spoils_only_its_own_score(llm, qwen):
+    poisoned, sound = generate(llm, ["No!", "Yes"], temperature=0, max_tokens=1)
+    assert poisoned.outputs[0].ulens["score"] is None
+    assert set(poisoned.outputs[0].ulens["shares"].values()) == {None}
+    check(qwen, sound)
+
+
+def configure(qwen, entry, key="ulens", **options):
+    from vllm import EngineArgs
+
+    arguments = EngineArgs(qwen.name, additional_config={key: entry}, **OPTIONS | options)
+    return arguments.create_engine_config()
+
+
+@pytest.mark.parametrize(
+    ("space", "message"),
+    [
+        (tiny.space(width=64), "width 64, but the model has 32"),
+        (tiny.space(block=4), "block 4, but the model has 4 blocks"),
+        (Space(tiny.space().basis, list("abcd"), 1, {"architecture": "llama"}), "llama"),
+        (Space(tiny.space().basis[:, :1], ["a"], 1), "two directions"),
+    ],
+)
+def test_a_space_for_another_model_is_refused(qwen, tmp_path, space, message):
+    space.save(tmp_path / "space")
+    with pytest.raises(ValueError, match=message):
+        configure(qwen, {"space": str(tmp_path / "space")})
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (
+            {"speculative_config": {"method": "draft_model", "num_speculative_tokens": 2}},
+            "draft_model",
+        ),
+        ({"kv_sharing_fast_prefill": True}, "--kv-sharing-fast-prefill"),
+        ({"runner": "pooling"}, "does not generate text"),
+        ({"scheduler_cls": "collections.Counter"}, "--scheduler-cls"),
+        ({"key": "ULens"}, "not 'ULens'"),
+    ],
+)
+def test_a_setting_that_cannot_be_served_is_refused(qwen, options, message):
+    options.get("speculative_config", {})["model"] = qwen.name
+    with pytest.raises(ValueError, match=message):
+        configure(qwen, {"space": qwen.space}, **options)
+
+
+def test_a_mistake_in_the_entry_is_refused(qwen, tmp_path):
+    Policy.fit([Scored("", 0, None, 1.0, {}, space_id="x")], [0], max_error=0.1).save(
+        tmp_path / "p"
+    )
+    for entry, message in [
+        (qwen.space, "must be like"),
+        ({"space": "missing"}, "no space file"),
+        ({"space": qwen.space, "polcy": "p"}, "not 'polcy'"),
+        ({"space": qwen.space, "policy": str(tmp_path / "p")}, "fitted through space x"),
+    ]:
+        with pytest.raises((ValueError, OSError), match=message):
+            configure(qwen, entry)
+
+
+def test_a_marker_that_cannot_be_found_is_refused_before_the_engine_starts(qwen, smol):
+    from vllm import LLM
+
+    unknown = {"ulens": {"space": qwen.space, "think_end": "no token"}}
+    with pytest.raises(ValueError, match="unknown to the tokenizer"):
+        LLM(qwen.name, additional_config=unknown, **OPTIONS)
+    parser = {"structured_outputs_config": {"reasoning_parser": "granite"}}
+    with pytest.raises(ValueError, match="expects thinking"):
+        LLM(smol.name, additional_config={"ulens": {"space": smol.space}}, **OPTIONS, **parser)
+
+
+def test_another_version_or_the_rust_front_end_is_refused_only_if_the_plugin_is_asked_for(qwen):
+    import vllm
+
+    for owner, name, value, message in [
+        (vllm, "__version__", "0.37.0", "this is 0.37.0"),
+        (vllm.envs, "VLLM_USE_RUST_FRONTEND", True, "Rust front end"),
+    ]:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(owner, name, value)
+            configure(qwen, 1, key="other")
+            with pytest.raises((ValueError, RuntimeError), match=message):
+                configure(qwen, {"space": qwen.space})
+
+
+def test_a_model_that_cannot_return_the_state_is_refused(llm):
+    parallel = SimpleNamespace(pipeline_parallel_size=1, tensor_parallel_size=1)
+    with pytest.raises(ValueError, match="Linear cannot give ulens_fast a block's state"):
+        refusals.require_readable(torch.nn.Linear(1, 1), parallel)
+    settings = Settings.of(llm.llm_engine.vllm_config)
+    reader = worker.StepReader(settings, torch.device("cpu"), torch.float32, 8)
+    for shapes in ([(4, 32)], [(8, 16)], [(8, 2, 32)], []):
+        with pytest.raises(RuntimeError, match="one state of width 32 for each of 8 tokens"):
+            reader.require_states(list(map(torch.zeros, shapes)), 8)
+
+
+def test_a_new_space_in_the_same_file_is_compiled_anew(qwen, tmp_path):
+    keys = []
+    for block in (1, 1, 2):
+        tiny.space(block=block).save(tmp_path / "space")
+        keys.append(configure(qwen, {"space": str(tmp_path / "space")}).compile_factors())
+    assert keys[0] == keys[1] != keys[2]

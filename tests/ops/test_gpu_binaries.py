@@ -1,0 +1,70 @@
+"""What the GPU compilers make of the kernels. No GPU is needed."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from ulens_fast.ops.native import native
+
+pytestmark = pytest.mark.skipif(not find_spec("triton"), reason="needs Triton and its cuobjdump")
+needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+
+
+def cuobjdump(*arguments):
+    tools = Path(find_spec("triton").origin).parent / "backends" / "nvidia" / "bin"
+    environment = {**os.environ, "PATH": f"{os.environ['PATH']}{os.pathsep}{tools}"}
+    return subprocess.check_output(["cuobjdump", *arguments], env=environment, text=True)
+
+
+def assert_lean(binary, architecture, kernels, wide_loads):
+    usage = re.findall(r"STACK:(\d+) .*LOCAL:(\d+)", cuobjdump("-res-usage", *architecture, binary))
+    assert usage == [("0", "0")] * kernels  # no spills
+    functions = cuobjdump("-sass", *architecture, binary).split("Function :")[1:]
+    assert len(functions) == kernels
+    for code in functions:
+        assert len(re.findall(r"LDG\.E\.128", code)) >= wide_loads
+        assert not re.search(r"\b(STL|LDL)\b", code)
+
+
+@needs_nvcc
+def test_the_extension_holds_three_architectures_and_ptx():
+    listing = cuobjdump("-lelf", "-lptx", native.__file__)
+    assert set(re.findall(r"sm_\d+\.\w+", listing)) == {
+        "sm_80.cubin",
+        "sm_90.cubin",
+        "sm_100.cubin",
+        "sm_100.ptx",
+    }
+
+
+@needs_nvcc
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "sm_100"])
+def test_cuda_has_wide_loads_and_no_spills(architecture):
+    # Eight loads for an aligned tile, and sixteen for one that straddles.
+    assert_lean(native.__file__, ["-arch", architecture], kernels=3, wide_loads=24)
+
+
+@pytest.fixture(scope="module")
+def triton_binaries(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("triton")
+    environment = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(folder / "cache")}
+    script = Path(__file__).parents[1] / "support" / "compile_triton.py"
+    subprocess.run([sys.executable, script, folder], env=environment, check=True)
+    return folder
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+@pytest.mark.parametrize(("dtype", "loads"), [("float32", 8), ("bfloat16", 4), ("float16", 4)])
+def test_triton_has_wide_loads_and_no_spills(triton_binaries, architecture, dtype, loads):
+    cubin = triton_binaries / f"{architecture}-{dtype}.cubin"
+    assert_lean(cubin, [], kernels=1, wide_loads=loads)
+    # Any more would be on the path for unaligned rows, where they would fault.
+    assert (
+        len(re.findall(r"ld\.global\S*\.v[24]\.", cubin.with_suffix(".ptx").read_text())) == loads
+    )

@@ -1,0 +1,16 @@
+"""Small fits of the tiny models."""
+
+from tests.support import tiny
+from ulens_fast import Space
+from ulens_fast.fitting.cache import fit_spaces
+from ulens_fast.fitting.fit import Recipe
+
+
+def fit(model, **options):
+    return Space.fit(
+        model, tiny.tokenizer(), **{"words": tiny.WORDS, "corpus": tiny.CORPUS, **options}
+    )
+
+
+def uncached(model, **options):
+    return fit_spaces(Recipe.of(model, tiny.tokenizer(), tiny.WORDS, tiny.CORPUS, **options))[0]

@@ -1,0 +1,213 @@
+"""The trace page and the evaluation page, in a browser."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+from playwright.sync_api import expect
+from sklearn.metrics import roc_auc_score
+
+from tests.support import made_up, tiny
+from tests.support.chromium import browser, show
+from ulens_fast.cli import main
+from ulens_fast.models.tokenizer import token_texts
+from ulens_fast.view.captions import COLOURS
+
+__all__ = ["browser", "show"]
+pytestmark = pytest.mark.browser
+
+WORDS = [f" word{i}" for i in range(60)]
+HOSTILE = '</script><img src=x onerror="alert(1)"><!-- &amp; {{ 7 * 7 }}'
+
+
+def token(page, index):
+    return page.locator(f'[data-token="{index}"]')
+
+
+def colour_of(page, index):
+    return token(page, index).evaluate("span => span.style.getPropertyValue('--colour')")
+
+
+def points(path):
+    return np.array(re.findall(r"[ML]([\d.-]+) ([\d.-]+)", path.get_attribute("d")), dtype=float)
+
+
+def assert_drawn(path, values):
+    """Up to the axis's scale, and the tenth of a pixel that a path is rounded to."""
+    heights = points(path)[:, 1]
+    slope, offset = np.polyfit(values, heights, 1)
+    assert slope < -10
+    np.testing.assert_allclose(heights, slope * np.array(values) + offset, atol=0.15)
+
+
+def test_a_token_has_the_colour_and_numbers_of_the_state_that_read_it(show):
+    trace = made_up.trace(WORDS, thinking=40)
+    page = show(trace.to_html("Why?"))
+    assert [colour_of(page, i) for i in (0, 1, 2, 3, 4, 59)] == [*COLOURS[:4], COLOURS[0], ""]
+    expect(page.locator("#tip")).to_be_hidden()
+    token(page, 6).hover()
+    tip = page.locator("#tip")
+    expect(tip).to_contain_text(f"entropy {trace.entropy[6]:.2f}")
+    expect(tip).to_contain_text(f"Probability {np.exp(trace.logprob[6]):.1%}")
+    expect(tip).to_contain_text(f"south{trace.token_shares[6, 2]:.0%}{trace.alignment[7, 2]:.3f}")
+    cursor = float(page.locator("#shares .cursor").get_attribute("x1"))
+    assert cursor == pytest.approx(points(page.locator("#shares .series").first)[6, 0], abs=0.1)
+    expect(page.locator("#simplex .cursor")).to_be_visible()
+    expect(page.locator("#score")).to_contain_text(f"Score {trace.score:.2f}")
+    expect(page.locator("#text .marker")).to_have_text(WORDS[39])
+    expect(page.locator("#text .thinking")).to_have_text("".join(WORDS[:40]))
+    expect(page.locator("#entropy .marker")).to_be_attached()
+
+
+def test_the_keyboard_reaches_every_token(show):
+    page = show(made_up.trace(WORDS).to_html())
+    page.locator("#legend button").last.focus()
+    for key, index in [("Tab", 0), ("ArrowRight", 1), ("End", 59), ("ArrowLeft", 58), ("Home", 0)]:
+        page.keyboard.press(key)
+        expect(token(page, index)).to_be_focused()
+        expect(page.locator("#tip")).to_contain_text(f"Token {index}:")
+    page.keyboard.press("Tab")
+    expect(page.locator("#tip")).to_be_hidden()
+
+
+def test_smoothing_starts_at_ten_tokens_and_changes_the_lines_but_not_the_text(show):
+    trace = made_up.trace(WORDS)
+    page = show(trace.to_html())
+    route, text = page.locator("#simplex .route"), page.locator("#text")
+    before = route.get_attribute("d"), token(page, 1).get_attribute("style"), text.inner_text()
+    means = [trace.entropy[max(0, i - 5) : i + 5].mean() for i in range(60)]
+    assert_drawn(page.locator("#entropy .series"), means)
+    page.locator("#smoothing").fill("1")
+    assert_drawn(page.locator("#entropy .series"), trace.entropy)
+    assert_drawn(page.locator("#shares .series").nth(1), trace.token_shares[:-1, 1])
+    assert route.get_attribute("d") != before[0]
+    assert (token(page, 1).get_attribute("style"), text.inner_text()) == before[1:]
+
+    corners = page.locator("#simplex circle:has(title)").evaluate_all(
+        "all => all.map(c => [c.cx.baseVal.value, c.cy.baseVal.value])"
+    )
+    np.testing.assert_allclose(points(route), trace.token_shares[:-1] @ corners, atol=0.1)
+    flat = route.get_attribute("d")
+    page.locator("#simplex").press("ArrowRight")
+    assert route.get_attribute("d") != flat
+
+
+def test_a_long_trace_keeps_few_elements_and_its_chart_leads_to_any_token(show):
+    trace = made_up.long_trace()
+    page = show(trace.to_html())
+    assert "".join(page.locator("#text > div").all_text_contents()) == "".join(trace.tokens)
+    chart = page.locator("#entropy").bounding_box()
+    middle = chart["x"] + points(page.locator("#entropy .series"))[[0, -1], 0].mean()
+    page.mouse.click(middle, chart["y"] + 30)
+    focused = page.locator("#text span:focus")
+    expect(focused).to_be_in_viewport()
+    assert int(focused.get_attribute("data-token")) == pytest.approx(len(trace) / 2, rel=0.01)
+    page.keyboard.press("End")
+    expect(token(page, len(trace) - 1)).to_be_in_viewport()
+    expect(token(page, 0)).not_to_be_attached()
+    assert page.locator("#text span").count() < 4000
+    page.locator("#text").evaluate("pane => pane.scrollBy(0, -900)")
+    expect(page.locator("#tip")).to_be_hidden()
+    assert len(points(page.locator("#entropy .series"))) < 2200
+
+    page.mouse.down()
+    page.mouse.move(middle + 6, chart["y"] + 30)
+    page.mouse.up()
+    assert len(points(page.locator("#entropy .series"))) < 600  # zoomed to single tokens
+    page.locator("#whole").click()
+    expect(page.locator("#whole")).to_be_hidden()
+
+
+@pytest.mark.parametrize("kinds", [2, 3, 32])
+def test_any_number_of_kinds(show, kinds):
+    page = show(made_up.trace(WORDS, [f"kind {i}" for i in range(kinds)]).to_html())
+    expect(page.locator("#shares .series")).to_have_count(kinds)
+    assert len({token(page, i).get_attribute("style") for i in range(kinds)}) == kinds
+    token(page, 1).hover()
+    expect(page.locator("#tip")).to_be_in_viewport(ratio=1)
+    page.locator("#legend button").nth(1).click()
+    assert {colour_of(page, i) for i in range(kinds)} == {COLOURS[1]}
+
+
+def test_a_further_space_one_token_and_nan(show):
+    single = {"names": ["only"], "space_id": "x", "alignment": [[i / 99] for i in range(60)]}
+    page = show(made_up.trace(WORDS, extra={"mood": single}).to_html())
+    page.locator("#space").select_option("mood")
+    expect(page.locator("#legend")).to_have_text("only")
+    token(page, 8).hover()
+    expect(page.locator("#tip")).to_contain_text(f"{9 / 99:.3f}")
+    nan = {"entropy": [None], "readout_cone": None, "readout_alignment": [None] * 4}
+    page = show(made_up.trace(["a"], thinking=1, **nan).to_html())
+    token(page, 0).hover()
+    expect(page.locator("#score")).to_contain_text("Score nan")
+
+
+@pytest.mark.parametrize("in_notebook", [False, True])
+def test_text_stays_text(show, in_notebook):
+    wide = "中文 👩‍👩‍👧🙂 é"
+    tokens = [
+        HOSTILE,
+        "\x1b[2J\u202e\ud800\r",
+        "\n",
+        *token_texts(tiny.tokenizer(), tiny.ids(wide)),
+    ]
+    trace = made_up.trace(tokens, [HOSTILE, "b"])
+    opened = show(trace._repr_html_() if in_notebook else trace.to_html(HOSTILE))
+    page = opened.frame_locator("iframe") if in_notebook else opened
+    assert (
+        page.locator("#text > div").text_content() == rf"{HOSTILE}\x1b[2J\u202e\ud800" f"\n{wide}"
+    )
+    token(page, 0).hover()
+    expect(page.locator("#tip")).to_contain_text(HOSTILE)
+    expect(page.locator("#legend button").first).to_have_text(HOSTILE)
+    expect(page.locator("img")).to_have_count(0)
+    if not in_notebook:
+        assert page.title() == page.locator("h1").text_content() == HOSTILE
+        token(page, 3).focus()
+        expect(page.locator("#tip")).to_contain_text("part of a character")
+
+
+def test_the_page_follows_the_readers_colour_scheme(show):
+    page = show(made_up.trace(WORDS).to_html())
+    for scheme, paper in (("light", "rgb(255, 255, 255)"), ("dark", "rgb(21, 23, 26)")):
+        page.emulate_media(color_scheme=scheme)
+        expect(page.locator("body")).to_have_css("background-color", paper)
+
+
+def test_a_file_of_several_traces(show, tmp_path):
+    records = [{"id": word, "trace": made_up.trace([word, "!"]).to_dict()} for word in "ab"]
+    (tmp_path / "two.jsonl").write_text("\n".join(map(json.dumps, records)))
+    assert main(["view", str(tmp_path / "two.jsonl")]) == 0
+    page = show((tmp_path / "two.html").read_text("utf-8"))
+    page.locator("#which").select_option("2. b")
+    expect(page.locator("#text > div")).to_have_text("b!")
+
+
+def test_the_slider_gives_the_accuracy_of_the_rest(show, tmp_path):
+    records = [{**record, "baselines": {HOSTILE: 1}} for record in made_up.scored()]
+    (tmp_path / "scored.jsonl").write_text("\n".join(map(json.dumps, records)))
+    assert main(["view", "--scored", str(tmp_path / "scored.jsonl")]) == 0
+    page = show((tmp_path / "scored.html").read_text("utf-8"))
+    graded = sorted(records[:-20], key=lambda record: record["score"])
+    right = np.array([not record["wrong"] for record in graded])
+    for deferred, kept in ((0, 380), (25, 285), (90, 38)):
+        page.locator("#deferred").fill(str(deferred))
+        expect(page.locator("#outcome")).to_contain_text(
+            f"{kept} of 380 answers remain, and {right[:kept].mean():.1%} are right"
+        )
+        # A score that is the same for all can do no better than chance.
+        expect(page.locator("#methods tr", has_text="onerror").locator(".accuracy")).to_have_text(
+            f"{100 * right.mean():.1f}"
+        )
+    risks = [1 - right[: 380 - share * 380 // 100].mean() for share in range(100)]
+    assert_drawn(page.locator("#risk .series").last, risks)
+
+    edge = np.quantile([record["length"] for record in graded], 0.1)
+    shortest = [(r["wrong"], r["score"]) for r in graded if r["length"] < edge]
+    auroc = roc_auc_score(*zip(*shortest, strict=True))
+    expect(page.locator("#bins")).to_contain_text(f"U-lens: {100 * auroc:.1f} on {len(shortest)}")
+    page.get_by_label("entropy alone").uncheck()
+    expect(page.locator("#risk .series")).to_have_count(1)
+    page.locator("#view").select_option("counted wrong")
+    expect(page.locator("#outcome")).to_contain_text(f"against {right.sum() / 400:.1%} of all")

@@ -1,0 +1,55 @@
+"""The statistics behind a policy: a certified threshold, and a probability of error."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from ..evaluation.ranking import Labels, Values
+
+CANDIDATES = 20
+
+
+def certify(
+    scores: Values, wrong: Labels, max_error: float, confidence: float
+) -> tuple[float, float]:
+    """Learn then Test (Angelopoulos et al., arXiv:2110.01052), with Bonferroni's correction.
+
+    Returns the highest candidate threshold whose error rate is certified, or -inf, and the lowest
+    `max_error` that any candidate would have met.
+
+    Candidates lie just below fixed order statistics of the scores. Given such a statistic, the
+    answers below it are an independent sample of all answers below it, so their count of errors
+    is exactly binomial although the grid comes from the same scores.
+    """
+    from scipy.stats import beta
+
+    if not len(scores):
+        return -math.inf, 1.0
+    order = np.argsort(scores)
+    scores, errors_below = scores[order], np.concatenate([[0], wrong[order].cumsum()])
+    edges = scores[np.arange(1, CANDIDATES + 1) * (len(scores) - 1) // CANDIDATES]
+    accepted = np.searchsorted(scores, edges)
+    errors = errors_below[accepted]
+    # Clopper and Pearson's upper bound. It is NaN where no accepted answer is right.
+    bounds = beta.isf((1 - confidence) / CANDIDATES, errors + 1, accepted - errors)
+    bounds = np.nan_to_num(bounds, nan=1.0)
+    threshold = np.nextafter(edges[bounds <= max_error].max(initial=-math.inf), -math.inf)
+    return float(threshold), float(bounds.min())
+
+
+def error_curve(scores: Values, wrong: Labels) -> tuple[Values, Values]:
+    """Knots (score, probability of error) of a centred isotonic regression.
+
+    One wrong answer is added at the lowest score and one right one at the highest, so that no
+    run of luck at either end is reported as certainty.
+    """
+    from scipy.optimize import isotonic_regression
+
+    scores = np.concatenate([scores, [scores.min(), scores.max()]])
+    distinct, places, counts = np.unique(scores, return_inverse=True, return_counts=True)
+    rates = np.bincount(places, np.concatenate([wrong, [1, 0]])) / counts
+    fit = isotonic_regression(rates, weights=counts)
+    starts, ends = fit.blocks[:-1], fit.blocks[1:]
+    return distinct[(starts + ends - 1) // 2], fit.x[starts]

@@ -1,0 +1,140 @@
+"""An evaluation run on disk: its settings, and a record for each answer."""
+
+from __future__ import annotations
+
+import base64
+import datetime
+import json
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import filelock
+import numpy as np
+
+from ..core.trace import Floats
+from ..files.text import parse_json, read_document, write_document
+
+FORMAT_VERSION = 1
+Key = tuple[str, int]  # a question's id, and a seed
+
+
+class Run:
+    """A folder that any number of processes add to, and that any of them may leave by a kill.
+
+    A record counts once its line has its newline. Writers take turns, and each first reads what
+    the others have added, so no answer is ever written twice.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._header, self._answers = folder / "run.json", folder / "answers.jsonl"
+        self._lock = filelock.FileLock(folder / ".lock")
+        self._done: set[Key] = set()
+        self._read_up_to = 0
+
+    @classmethod
+    def at(cls, source: Path) -> Run | None:
+        """The run whose folder or file of answers `source` is, if any."""
+        if source.name == "answers.jsonl" and source.with_name("run.json").exists():
+            return cls(source.parent)
+        return cls(source) if source.is_dir() else None
+
+    @property
+    def header(self) -> dict[str, Any]:
+        """Empty for a run that has not begun."""
+        if not self._header.exists():
+            return {}
+        return read_document(
+            self._header, "run", FORMAT_VERSION, ("started", "answers", "settings")
+        )
+
+    @property
+    def started(self) -> datetime.date:
+        started = self.header.get("started")
+        return datetime.date.today() if started is None else datetime.date.fromisoformat(started)
+
+    def require_settings(self, settings: Mapping[str, Any]) -> None:
+        """Raises if the run began with another value for any of these."""
+        if not (header := self.header):
+            if self._answers.exists():
+                raise ValueError(
+                    f"{self.folder} has answers but no run.json; choose another folder."
+                )
+            return
+        changed = [
+            f"{name} was {header['settings'].get(name)!r:.70}, and is now {value!r:.70}"
+            for name, value in json.loads(json.dumps(settings)).items()
+            if header["settings"].get(name) != value
+        ]
+        if changed:
+            raise ValueError(
+                f"The run in {self.folder} began with other settings: {'; '.join(changed)}. "
+                "Restore them to resume, or choose another --output."
+            )
+
+    def begin(self, settings: Mapping[str, Any], answers: int, started: datetime.date) -> None:
+        """Starts a run that will hold `answers` records, or joins one with the same settings."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with self._lock:
+            self.require_settings(settings)
+            if not self._header.exists():
+                header = {"started": started.isoformat(), "answers": answers, "settings": settings}
+                write_document(self._header, "run", FORMAT_VERSION, header)
+
+    def done(self) -> set[Key]:
+        """What has been answered so far, by any process."""
+        if self._answers.exists():
+            with self._lock:
+                for end, _, record in self._lines(self._read_up_to, len(self._done) + 1):
+                    self._done.add((record["id"], record["seed"]))
+                    self._read_up_to = end
+        return self._done
+
+    def add(self, record: Mapping[str, Any]) -> bool:
+        """Returns whether this record was the one that completed the run."""
+        line = json.dumps(record, allow_nan=False).encode() + b"\n"
+        with self._lock:
+            if (record["id"], record["seed"]) in self.done():
+                return False
+            with self._answers.open("ab") as file:
+                file.truncate(self._read_up_to)  # what a killed writer left of its line
+                file.write(line)
+                file.flush()
+                os.fsync(file.fileno())
+            return bool(len(self.done()) == self.header["answers"])
+
+    def records(self, whole: bool = True) -> Iterator[tuple[str, dict[str, Any]]]:
+        """Yields (place, record) for each answer. If `whole`, raises if some are still to come."""
+        if not (header := self.header):
+            raise ValueError(f"{self.folder} is not an evaluation run: it has no run.json.")
+        count = 0
+        for _, place, record in self._lines(0, 1) if self._answers.exists() else ():
+            count += 1
+            yield place, record
+        if whole and count < header["answers"]:
+            raise ValueError(
+                f"The run in {self.folder} has {count} of {header['answers']} answers, and short "
+                "ones end first, so they are no fair sample. Repeat its eval command to finish it."
+            )
+
+    def _lines(self, offset: int, first: int) -> Iterator[tuple[int, str, dict[str, Any]]]:
+        with self._answers.open("rb") as file:
+            file.seek(offset)
+            for number, line in enumerate(file, first):
+                if not line.endswith(b"\n"):
+                    return
+                place, offset = f"{self._answers}, line {number}", offset + len(line)
+                record = parse_json(line.decode(errors="replace"), place)
+                if not isinstance(record, dict) or not record.keys() >= {"id", "seed"}:
+                    raise ValueError(f"{place} is damaged; delete that line and resume the run.")
+                yield offset, place, record
+
+
+def pack_state(state: Floats) -> str:
+    return base64.b64encode(state.astype("<f4").tobytes()).decode()
+
+
+def unpack_state(text: str) -> Floats:
+    return np.frombuffer(base64.b64decode(text), "<f4")

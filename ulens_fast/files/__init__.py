@@ -1,0 +1,1 @@
+"""Reading what users write, and storing what they keep."""

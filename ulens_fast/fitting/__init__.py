@@ -1,0 +1,1 @@
+"""From words to a basis: the fit and its cache."""

@@ -1,0 +1,105 @@
+"""Fitting a basis without forming the Jacobian."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..files.tensors import digest
+from ..models.anatomy import Anatomy
+from ..models.fingerprint import fingerprint
+from ..models.passes import backward_passes
+from ..models.tokenizer import text_tokenizer
+from ..models.unembedding import token_cotangents
+from .basis import inverse_norms, unit
+from .checkpoint import Sums
+from .corpus import CorpusLike, prompts_for
+from .pullback import Pullback
+from .words import WordsLike, WordTokens, words_for
+
+NORM_PROMPTS = 1
+_ESTIMATOR_VERSION = 1  # part of every key: raise it when the same inputs give another basis
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Everything that decides a fitted basis, and the key that names it."""
+
+    anatomy: Anatomy
+    blocks: tuple[int, ...]
+    words: WordTokens
+    prompts: list[list[int]]
+    exact: bool
+    weights: str
+
+    @classmethod
+    def of(
+        cls,
+        model: object,
+        tokenizer: Any,
+        words: WordsLike = None,
+        corpus: CorpusLike = None,
+        blocks: Iterable[int] | None = None,
+        exact: bool = False,
+    ) -> Recipe:
+        anatomy = Anatomy.of(model)
+        blocks = anatomy.checked_blocks([anatomy.readout_block()] if blocks is None else blocks)
+        tokenizer = text_tokenizer(tokenizer)
+        tokens = words_for(anatomy, words, tokenizer)
+        prompts = prompts_for(anatomy, corpus, tokenizer)
+        return cls(anatomy, blocks, tokens, prompts, exact, fingerprint(anatomy, tokens.token_ids))
+
+    @property
+    def key(self) -> str:
+        # The tokenizer, words and corpus enter as what the fit sees of them: token ids.
+        parts = [
+            _ESTIMATOR_VERSION,
+            self.weights,
+            self.blocks[0] if len(self.blocks) == 1 else self.blocks,
+            self.exact,
+            self.words.names,
+            self.words.token_ids,
+            self.prompts,
+        ]
+        return digest(parts, {"contrast": self.words.contrast})[:32]
+
+    def provenance(self) -> dict[str, Any]:
+        return {
+            **self.anatomy.provenance(),
+            "weights": self.weights,
+            "estimator": "exact" if self.exact else "fast",
+            "prompts": len(self.prompts),
+            **self.words.provenance(),
+            "key": self.key,
+        }
+
+
+def fit_directions(recipe: Recipe, checkpoint: Path | None = None) -> torch.Tensor:
+    """The categories' directions [blocks, K, D], at any length.
+
+    Work is saved to `checkpoint` as it goes, and resumed from there.
+    """
+    contrast, prompts = recipe.words.contrast, recipe.prompts
+    # Every word is pulled back through the first prompts. Once that has given the words' norms,
+    # a category is linear in its cotangents, and the other prompts need one pass for each.
+    split = len(prompts) if recipe.exact else NORM_PROMPTS
+    passes = contrast.shape[1] * len(prompts[:split]) + len(contrast) * len(prompts[split:])
+    advice = (
+        "Fit on an unquantized copy or take a basis from a released lens, save it, and pass it "
+        "as attach(model, space=Space.load(path))."
+    )
+    with backward_passes(recipe.anatomy.model, advice):
+        cotangents = token_cotangents(recipe.anatomy, recipe.words.token_ids)
+        pullback = Pullback(recipe.anatomy, recipe.blocks)
+        with Sums(pullback, checkpoint, "Fitting directions", passes) as sums:
+            words = sums.over("words", cotangents, prompts[:split])
+            # Blocks share their cotangents, so they share the words' norms up to a scale.
+            inverses = inverse_norms(words)
+            scales = inverses.mean(1, keepdim=True).clamp(min=1e-300)
+            combined = (contrast * (inverses / scales).mean(0)) @ cotangents
+            rest = sums.over("categories", combined, prompts[split:])
+    return contrast @ unit(words) + scales[..., None] * rest

@@ -1,0 +1,1 @@
+"""Whole J-lenses: their fit, their files, and the spaces that they give."""

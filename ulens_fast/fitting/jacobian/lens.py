@@ -1,0 +1,203 @@
+"""`JacobianLens`: the whole [D, D] J-lens of some blocks."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...models.anatomy import Anatomy, differences
+from ...models.tokenizer import text_tokenizer
+from ...models.unembedding import unembed
+from ..corpus import CorpusLike
+from .files import LensFile, write_lens
+from .fit import fit_jacobians
+
+
+class JacobianLens:
+    """`lens[block]` is a float32 matrix J, where J h is the state h as the last block would see it.
+
+    `n_prompts` is how many prompts it is the mean of, or None if that is not known.
+    """
+
+    def __init__(
+        self,
+        matrices: Mapping[int, Any],
+        n_prompts: int | None = None,
+        provenance: Mapping[str, Any] | None = None,
+    ) -> None:
+        if not matrices or not all(type(block) is int and block >= 0 for block in matrices):
+            raise ValueError(f"A lens maps blocks from 0 to matrices, not {[*matrices]!r:.60}.")
+        if n_prompts is not None and (type(n_prompts) is not int or n_prompts < 1):
+            raise ValueError(f"A lens is a mean over 1 prompt or more, not {n_prompts!r:.60}.")
+        self._matrices = {
+            block: torch.as_tensor(matrices[block]).detach().to("cpu", torch.float32)
+            for block in sorted(matrices)
+        }
+        self.n_prompts, self.provenance = n_prompts, dict(provenance or {})
+        self._checkpoints: list[Path] = []  # kept until it is saved, since a fit can take days
+        shape = self[self.blocks[0]].shape[-1:] * 2
+        for block, matrix in self._matrices.items():
+            if matrix.ndim != 2 or matrix.shape != shape:
+                raise ValueError(
+                    f"Block {block} of the lens has shape {list(matrix.shape)}; "
+                    "its matrices must be square, and of one size."
+                )
+            if not matrix.isfinite().all():
+                raise ValueError(f"Block {block} of the lens holds NaN or infinity.")
+
+    @property
+    def blocks(self) -> tuple[int, ...]:
+        return tuple(self._matrices)
+
+    @property
+    def width(self) -> int:
+        return len(self[self.blocks[0]])
+
+    def __getitem__(self, block: int) -> torch.Tensor:
+        _require_blocks([block], self.blocks)
+        return self._matrices[block]
+
+    def __repr__(self) -> str:
+        return f"JacobianLens(blocks={self.blocks}, width={self.width}, n_prompts={self.n_prompts})"
+
+    @classmethod
+    def fit(
+        cls,
+        model: Any,
+        tokenizer: Any,
+        *,
+        blocks: Iterable[int] | None = None,
+        corpus: CorpusLike = None,
+        r_lens: bool = False,
+        distributed: bool = True,
+    ) -> JacobianLens:
+        """Takes D backward passes for each passage, however many `blocks`, and resumes if stopped.
+
+        Under `torchrun` every process must call it alike: each takes a share of the passages, and
+        all get the whole lens. `distributed=False` keeps the work in this process.
+        """
+        anatomy = Anatomy.of(model)
+        blocks = anatomy.checked_blocks([anatomy.readout_block()] if blocks is None else blocks)
+        with torch.device("cpu"):  # whatever default device the caller has set
+            matrices, count, provenance, checkpoints = fit_jacobians(
+                anatomy, text_tokenizer(tokenizer), blocks, corpus, r_lens, distributed
+            )
+        lens = cls(dict(zip(blocks, matrices, strict=True)), count, provenance)
+        lens._checkpoints = checkpoints
+        return lens
+
+    @classmethod
+    def merge(cls, lenses: Iterable[JacobianLens]) -> JacobianLens:
+        """The mean of lenses that were fitted on different prompts, weighted by their numbers."""
+        if not (lenses := list(lenses)):
+            raise ValueError("There are no lenses to merge.")
+        counts = [lens.n_prompts for lens in lenses if lens.n_prompts]
+        if len(counts) < len(lenses):
+            raise ValueError("A lens that does not say how many prompts it had cannot be merged.")
+        facts = [{**lens.provenance, "blocks": lens.blocks, "width": lens.width} for lens in lenses]
+        for name in ("width", "blocks", "architecture", "weights", "r_lens"):
+            if len(values := {known[name] for known in facts if name in known}) > 1:
+                raise ValueError(f"These lenses differ in their {name}: {sorted(values)!r:.160}.")
+        shares = [(lens, n / sum(counts)) for lens, n in zip(lenses, counts, strict=True)]
+        matrices = {b: sum(lens[b] * share for lens, share in shares) for b in lenses[0].blocks}
+        provenance = {name: value for lens in lenses for name, value in lens.provenance.items()}
+        return cls(matrices, sum(counts), provenance)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """In the format of github.com/anthropics/jacobian-lens."""
+        write_lens(Path(path), self._matrices, self.n_prompts, self.provenance)
+        while self._checkpoints:
+            with contextlib.suppress(OSError):
+                self._checkpoints.pop().unlink()
+
+    @classmethod
+    def load(
+        cls, source: str | os.PathLike[str], *, blocks: Iterable[int] | None = None
+    ) -> JacobianLens:
+        """From a file, "hf://owner/repo@revision/file", or the name of one of the paper's models.
+
+        Only `blocks` are read, if they are given.
+        """
+        return _read(LensFile.open(source), blocks)
+
+    def top_words(
+        self,
+        vector: Any,
+        model: Any,
+        tokenizer: Any,
+        *,
+        block: int | None = None,
+        count: int = 10,
+        direction: bool = False,
+        logit_lens: bool = False,
+    ) -> list[tuple[str, float]]:
+        """The tokens that a state [D] at `block` leads to, with their logits.
+
+        For a `direction`, what the norm's and the head's biases add is left out. `logit_lens`
+        skips J, for comparison.
+        """
+        anatomy = Anatomy.of(model)
+        lens = one_block(self, anatomy, block)
+        vector = torch.as_tensor(vector).detach().to("cpu", torch.float32)
+        if vector.shape != (self.width,) or not vector.isfinite().all():
+            raise ValueError(
+                f"The vector must be {self.width} finite numbers; its shape is {[*vector.shape]}."
+            )
+        if type(count) is not int or count < 1:
+            raise ValueError(f"count must be a whole number from 1, not {count!r:.60}.")
+        final = (vector if logit_lens else lens[lens.blocks[0]] @ vector)[None]
+        logits = direction_logits(anatomy, final) if direction else unembed(anatomy, final)
+        tokenizer = text_tokenizer(tokenizer)
+        logits = logits[0, : len(tokenizer)]  # a head may have rows of padding
+        values, ids = logits.topk(min(count, len(logits)))
+        words = [tokenizer.decode([token]) for token in ids.tolist()]
+        return list(zip(words, values.tolist(), strict=True))
+
+
+LensLike = JacobianLens | str | os.PathLike[str]
+
+
+def direction_logits(anatomy: Anatomy, directions: torch.Tensor) -> torch.Tensor:
+    """The part of the logits [N, V] that turns with each direction [N, D] in the last block."""
+    # Long enough that the norm's epsilon does not count.
+    long = torch.nn.functional.normalize(directions, eps=1e-30) * 4 * anatomy.width**0.5
+    along, against = unembed(anatomy, torch.cat([long, -long])).chunk(2)
+    return (along - against) / 2
+
+
+def one_block(source: LensLike, anatomy: Anatomy, block: int | None) -> JacobianLens:
+    """The lens at `block` alone, once it is known to suit the model."""
+    lens = source if isinstance(source, JacobianLens) else LensFile.open(source)
+    highest = max(lens.blocks, default=0)
+    if block is None and len(lens.blocks) == 1:
+        [block] = lens.blocks
+    else:
+        block = anatomy.readout_block(block)
+    if isinstance(lens, LensFile):
+        lens = _read(lens, [block])
+    if found := differences({**lens.provenance, "width": lens.width}, highest, anatomy):
+        raise ValueError(f"This lens is for another model: it has {found}.")
+    return JacobianLens({block: lens[block]}, lens.n_prompts, lens.provenance)
+
+
+def _read(file: LensFile, blocks: Iterable[int] | None) -> JacobianLens:
+    blocks = file.blocks if blocks is None else tuple(blocks)
+    if file.blocks:
+        _require_blocks(blocks, file.blocks)
+    elif len(blocks) != 1:
+        raise ValueError(f"{file.path} holds one matrix; name its block with blocks=[N].")
+    try:
+        return JacobianLens({b: file.matrix(b) for b in blocks}, file.n_prompts, file.provenance)
+    except ValueError as error:
+        raise ValueError(f"{file.path} does not hold a valid lens. {error}") from None
+
+
+def _require_blocks(wanted: Iterable[int], held: tuple[int, ...]) -> None:
+    for block in wanted:
+        if block not in held:
+            raise ValueError(f"The lens has no block {block!r:.20}; it has {list(held)!r:.300}.")

@@ -1,0 +1,178 @@
+"""Finding words: by their nearness to definitions, or from the model's own states."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from tqdm.auto import tqdm
+
+from ..core.reading import Text, ids_of, states_of
+from ..models.anatomy import Anatomy
+from ..models.batches import BATCH_TOKENS
+from ..models.passes import backward_passes
+from ..models.tokenizer import text_tokenizer
+from .basis import unit
+from .corpus import CorpusLike, prompts_for
+from .jacobian.lens import LensLike, direction_logits, one_block
+from .pullback import Pullback
+from .words import Words, read_words, single_tokens
+
+ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
+_CANDIDATES_AT_ONCE = 256
+
+
+def sort_words(
+    definitions: Mapping[str, str],
+    anchors: Iterable[str] | None = None,
+    poles: Iterable[str] | None = None,
+    *,
+    encoder: Any = ENCODER,
+) -> Words:
+    """Gives each word to the category whose one-line definition is nearest, for `Space.fit`.
+
+    The words default to the cues of uncertainty and of certainty. `encoder` is a
+    sentence-transformers model, or its name.
+    """
+    if not isinstance(definitions, Mapping) or not definitions:
+        raise ValueError(f"definitions must map names to text, not {definitions!r:.80}.")
+    for name, definition in definitions.items():
+        if not isinstance(definition, str) or not definition.strip():
+            raise ValueError(f"The definition of {name!r} must be text, not {definition!r:.60}.")
+    if (anchors is None) != (poles is None):
+        raise ValueError("Give both anchors and poles, or neither for the uncertainty cues.")
+    given = {"anchors": anchors, "poles": poles}
+    for side, words in given.items():
+        if words is None:
+            given[side] = [word for sides in read_words(None).values() for word in sides[side]]
+        elif not isinstance(words, str):
+            given[side] = list(words)
+    [cues] = read_words({"cues": given}).values()  # type: ignore[dict-item]
+
+    if isinstance(encoder, str):
+        try:
+            from sentence_transformers import SentenceTransformer
+        except ModuleNotFoundError:
+            raise RuntimeError(
+                "This needs sentence-transformers: pip install 'ulens_fast[words]'"
+            ) from None
+        encoder = SentenceTransformer(encoder)
+
+    def embed(texts: Iterable[str]) -> torch.Tensor:
+        return unit(torch.as_tensor(encoder.encode(list(texts)), device="cpu"))
+
+    names, meanings = list(definitions), embed(definitions.values())
+    result: Words = {name: {"anchors": [], "poles": []} for name in names}
+    for side, words in cues.items():
+        for word, nearest in zip(words, (embed(words) @ meanings.T).argmax(1), strict=True):
+            result[names[nearest]][side].append(word)
+    return result
+
+
+def suggest_words(
+    pairs: Mapping[str, Sequence[tuple[Text, Text]]],
+    model: Any,
+    tokenizer: Any,
+    *,
+    count: int = 12,
+    block: int | None = None,
+    lens: LensLike | None = None,
+    corpus: CorpusLike = None,
+) -> Words:
+    """Anchors and poles for `Space.fit`, from each category's (with it, without it) texts.
+
+    The mean difference in their states is decoded through `lens`. With no lens, it is carried
+    through the passages of `corpus`, which gives the same words without forming J.
+    """
+    if not isinstance(pairs, Mapping) or not pairs:
+        raise ValueError(f"pairs must map each category's name to its pairs, not {pairs!r:.80}.")
+    if type(count) is not int or count < 1:
+        raise ValueError(f"count must be a whole number from 1, not {count!r:.60}.")
+    if lens is not None and corpus is not None:
+        raise ValueError("A lens was fitted on a corpus of its own; give one or the other.")
+    anatomy, tokenizer = Anatomy.of(model), text_tokenizer(tokenizer)
+    with torch.device("cpu"):  # whatever default device the caller has set
+        lens = None if lens is None else one_block(lens, anatomy, block)
+        block = anatomy.readout_block(block) if lens is None else lens.blocks[0]
+        prompts = prompts_for(anatomy, corpus, tokenizer) if lens is None else []
+        ids = {name: _ids_of_pairs(name, them, anatomy, tokenizer) for name, them in pairs.items()}
+        gaps = unit(torch.stack([_mean_gap(texts, anatomy, block) for texts in ids.values()]))
+        if not gaps.isfinite().all():
+            raise ValueError("The model's states hold NaN or infinity.")
+        carried = _carry(gaps, anatomy, block, prompts) if lens is None else gaps @ lens[block].T
+        logits = direction_logits(anatomy, carried)[:, : len(tokenizer)]
+        return {
+            name: {
+                "anchors": _top_whole_words(row, tokenizer, count),
+                "poles": _top_whole_words(-row, tokenizer, count),
+            }
+            for name, row in zip(pairs, logits, strict=True)
+        }
+
+
+def _ids_of_pairs(name: str, pairs: Any, anatomy: Anatomy, tokenizer: Any) -> list[list[int]]:
+    """Each pair's two texts in turn."""
+    texts: list[list[int]] = []
+    for number, pair in enumerate(pairs, 1):
+        place = f"Pair {number} of {name!r}"
+        if not isinstance(pair, (list, tuple)) or len(pair) != 2:
+            raise ValueError(f"{place} must be two texts, with and without it, not {pair!r:.60}.")
+        texts += [ids_of(text, f"A text of p{place[1:]}", anatomy, tokenizer) for text in pair]
+        if texts[-1] == texts[-2]:
+            raise ValueError(f"{place} has the same text twice.")
+    if not texts:
+        raise ValueError(f"Category {name!r} has no pairs.")
+    return texts
+
+
+def _mean_gap(texts: list[list[int]], anatomy: Anatomy, block: int) -> torch.Tensor:
+    """The mean over pairs of the difference in mean state, from where the two texts part."""
+    total = torch.zeros(anatomy.width)
+    for index, states in states_of(anatomy, block, texts, BATCH_TOKENS):
+        own, other = texts[index], texts[index ^ 1]
+        last = min(len(own), len(other)) - 1
+        start = next((i for i in range(last) if own[i] != other[i]), last)
+        # The first state is an attention sink, hundreds of times as long as the rest.
+        start = max(start, min(1, last))
+        total += (-1) ** index * states[start:].float().mean(0).cpu()
+    return total / (len(texts) // 2)
+
+
+def _carry(
+    gaps: torch.Tensor, anatomy: Anatomy, block: int, prompts: list[list[int]]
+) -> torch.Tensor:
+    with backward_passes(anatomy.model, "Pass lens= instead of a corpus."):
+        pullback = Pullback(anatomy, [block])
+        if not pullback.can_push(gaps[0], prompts[0]):
+            raise RuntimeError("its kernels have no second derivative")
+        pushed = [pullback.push(gaps, ids) for ids in tqdm(prompts, "Decoding", unit="passage")]
+    return torch.stack(pushed).mean(0)
+
+
+def _top_whole_words(logits: torch.Tensor, tokenizer: Any, count: int) -> list[str]:
+    found: dict[str, str] = {}
+    ranked = logits.argsort(descending=True)[: int((logits > 0).sum())]
+    for word in _whole_words(ranked, tokenizer):
+        found.setdefault(word.casefold(), word)
+        if len(found) == count:
+            break
+    return list(found.values())
+
+
+def _whole_words(token_ids: torch.Tensor, tokenizer: Any) -> Iterator[str]:
+    """Those that `Space.fit` would read as these very tokens, and that are no word's middle."""
+
+    def after_a_space(words: list[str]) -> list[list[int]]:
+        texts = [f"a {word}" for word in words]
+        return list(tokenizer(texts, add_special_tokens=False)["input_ids"])
+
+    # Where a word's token holds the space before it, a token without one is a fragment.
+    [usual] = map(len, after_a_space(["a"]))
+    for chunk in filter(len, token_ids.split(_CANDIDATES_AT_ONCE)):
+        words = [tokenizer.decode([token]).strip() for token in chunk.tolist()]
+        token_of = single_tokens(words, tokenizer)
+        for token, word, ids in zip(chunk.tolist(), words, after_a_space(words), strict=True):
+            starts = len(ids) == usual or not word.isascii()  # some scripts have no spaces
+            if word.isalpha() and starts and token_of.get(word) == token == ids[-1]:
+                yield word

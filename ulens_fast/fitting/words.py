@@ -1,0 +1,137 @@
+"""Categories of anchor and pole words, and the tokens that stand for them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..files.text import parse_json, read_text, read_yaml, with_plain_keys
+from ..models.anatomy import Anatomy
+from ..ops.result import MAX_DIRECTIONS
+from .basis import require_independent
+from .corpus import DATA
+
+WordsLike = Mapping[str, Mapping[str, Sequence[str]]] | str | os.PathLike[str] | None
+Words = dict[str, dict[str, list[str]]]
+
+SHIPPED = {"uncertainty": "uncertainty_words.json", "emotions": "emotion_words.yaml"}
+MAX_WORDS = 100_000
+_SIDES = {"anchors": 1.0, "poles": -1.0}
+
+
+@dataclass(frozen=True)
+class WordTokens:
+    """`contrast` [K, N] takes, for each category, the mean over anchors minus that over poles."""
+
+    names: tuple[str, ...]
+    token_ids: list[int]
+    contrast: torch.Tensor
+    dropped: list[str]
+
+    def provenance(self) -> dict[str, Any]:
+        return {"word_tokens": len(self.token_ids), "dropped_words": self.dropped}
+
+
+def words_for(anatomy: Anatomy, words: WordsLike, tokenizer: Any) -> WordTokens:
+    tokens = tokenize_words(words, tokenizer)
+    anatomy.require_tokens([tokens.token_ids])
+    return tokens
+
+
+def tokenize_words(words: WordsLike, tokenizer: Any) -> WordTokens:
+    categories = read_words(words)
+    distinct = sorted({w for sides in categories.values() for side in sides.values() for w in side})
+    if len(distinct) > MAX_WORDS:
+        raise ValueError(f"{len(distinct):,} words is more than the limit of {MAX_WORDS:,}.")
+    token_of = single_tokens(distinct, tokenizer)
+    token_ids = sorted(set(token_of.values()))
+    column = {token: index for index, token in enumerate(token_ids)}
+    contrast = [[0.0] * len(token_ids) for _ in categories]
+    for row, (name, sides) in zip(contrast, categories.items(), strict=True):
+        for side, sign in _SIDES.items():
+            kept = [column[token_of[word]] for word in sides[side] if word in token_of]
+            if not kept:
+                raise ValueError(
+                    f"Category {name!r} has no single-token word among its {side} "
+                    f"{sides[side][:5]}; add words that this tokenizer keeps whole."
+                )
+            for index in kept:
+                row[index] += sign / len(kept)
+    tokens = WordTokens(
+        names=tuple(categories),
+        token_ids=token_ids,
+        contrast=torch.tensor(contrast, dtype=torch.float64),
+        dropped=[word for word in distinct if word not in token_of],
+    )
+    require_independent(tokens.contrast, tokens.names)
+    return tokens
+
+
+def single_tokens(words: Sequence[str], tokenizer: Any) -> dict[str, int]:
+    """The token of each word for which " word", or else "word", is one token."""
+    token_of = {}
+    for prefix in ("", " "):  # the second overwrites the first
+        encoded = tokenizer([prefix + word for word in words], add_special_tokens=False)
+        for word, ids in zip(words, encoded["input_ids"], strict=True):
+            if len(ids) == 1 and ids[0] != tokenizer.unk_token_id:
+                token_of[word] = ids[0]
+    return token_of
+
+
+def read_words(words: WordsLike) -> Words:
+    categories: object = DATA / SHIPPED["uncertainty"] if words is None else words
+    if isinstance(categories, (str, os.PathLike)):
+        categories = _read_file(categories)
+    if not isinstance(categories, Mapping) or not 1 <= len(categories) <= MAX_DIRECTIONS:
+        raise ValueError(
+            f"words must map from 1 to {MAX_DIRECTIONS} category names to "
+            f'{{"anchors": [...], "poles": [...]}}, not {categories!r:.80}.'
+        )
+    return {name: _read_sides(name, sides) for name, sides in categories.items()}
+
+
+def _read_file(name: str | os.PathLike[str]) -> object:
+    path = Path(name)
+    if not path.is_file():
+        if name not in SHIPPED:
+            raise FileNotFoundError(
+                f"There is no word file {str(name)!r:.80}, and the shipped sets are {[*SHIPPED]}."
+            )
+        path = DATA / SHIPPED[str(name)]
+    if path.suffix.lower() in (".yaml", ".yml"):
+        return read_yaml(path, only_text=True)
+    return parse_json(read_text(path), f"The word file {name} (not named .yaml)")
+
+
+def _read_sides(name: object, given: object) -> dict[str, list[str]]:
+    if not isinstance(name, str) or not name.strip():
+        raise ValueError(f"A category's name must be text, not {name!r}.")
+    sides = with_plain_keys(given, f"Category {name!r}")
+    if sides.keys() != _SIDES.keys():
+        raise ValueError(
+            f'Category {name!r} must have the keys "anchors" and "poles" and no others, '
+            f"not {given!r:.80}."
+        )
+    cleaned = {}
+    for side, words in sides.items():
+        words = [] if words in (None, "") else words
+        odd = (
+            [w for w in words if not isinstance(w, str)]
+            if isinstance(words, (list, tuple))
+            else [words]
+        )
+        if odd:
+            hint = "; put a word such as no or false in quotes" if isinstance(odd[0], bool) else ""
+            raise ValueError(
+                f"The {side} of category {name!r} must be a list of words, "
+                f"not {odd[0]!r:.80}{hint}."
+            )
+        cleaned[side] = list(dict.fromkeys(word.strip() for word in words if word.strip()))
+        if not cleaned[side]:
+            raise ValueError(f"Category {name!r} has no {side}; it needs words on both sides.")
+    return cleaned

@@ -1,1 +1,0 @@
-"""From words to a basis: the fit, `Space`, and the cache."""

@@ -1,0 +1,40 @@
+"""What every picture of a trace shares: the kinds' colours, and the words about its score."""
+
+from __future__ import annotations
+
+from ..core.trace import Trace
+
+# Chosen to stay apart under the three kinds of dichromacy, on white and on black. The first four
+# are the farthest apart. Beyond eight, they repeat with another line style.
+COLOURS = ("#0078f0", "#c38700", "#c32d4b", "#785a96", "#e1784b", "#9687e1", "#b487a5", "#a54b00")
+
+
+def colour_of(kind: int) -> str:
+    return COLOURS[kind % len(COLOURS)]
+
+
+def answer_shares(trace: Trace) -> dict[str, float]:
+    """At the readout if the model thought, since those at the prompt's end say little."""
+    if trace.readout_at == "think_end":
+        return trace.readout_shares
+    return dict(zip(trace.names, trace.shares.mean(0).tolist(), strict=True))
+
+
+def score_line(trace: Trace) -> str:
+    steps = f"{trace.thinking_steps} thinking" if trace.thinking_steps else len(trace)
+    return (
+        f"Score {trace.score:.2f} = cone {trace.readout_cone:.2f} x mean entropy "
+        f"{trace.mean_entropy:.2f} over {steps} steps. Higher means more likely wrong."
+    )
+
+
+def where_shares_are(trace: Trace) -> str:
+    return "where the thinking ends" if trace.thinking_steps else "averaged over the answer"
+
+
+def warnings_about(trace: Trace) -> list[str]:
+    warnings = {
+        "The answer was cut off before its end.": trace.finish_reason in ("length", "aborted"),
+        "The answer repeats itself, which makes its score far too low.": trace.looping,
+    }
+    return [text for text, holds in warnings.items() if holds]
