@@ -1,8 +1,15 @@
-"""How likely a language model's answer is to be wrong, from the pass that produced it."""
+"""How likely a language model's answer is to be wrong, from the pass that produced it.
+
+Example:
+    lens = ulens_fast.attach(model)
+    model.generate(**inputs)
+    print(lens.last[0].score, lens.last[0].flags)
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from .core.policy import Decision, Policy
 from .core.space import Space
 from .core.trace import Trace
 from .engines.hf.lens import Lens, attach
@@ -15,11 +22,11 @@ from .ops import fused_readout
 
 if TYPE_CHECKING:
     from . import evaluation
-    from .core.policy import Policy
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
+    "Decision",
     "JacobianLens",
     "Lens",
     "Policy",
@@ -39,6 +46,4 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name == "evaluation":
         return importlib.import_module(".evaluation", __name__)
-    if name == "Policy":
-        return importlib.import_module(".core.policy", __name__).Policy
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -13,7 +13,8 @@ import numpy as np
 import torch
 
 from ulens_fast import Space, fused_readout, sort_words
-from ulens_fast.evaluation.run_folder import Run, unpack_state
+from ulens_fast.evaluation.run_folder import RunFolder
+from ulens_fast.files.tensors import unpack_floats
 from ulens_fast.fitting.basis import lowdin
 from ulens_fast.fitting.fit import Recipe, fit_directions
 from ulens_fast.fitting.words import read_words, single_tokens, tokenize_words
@@ -50,7 +51,7 @@ def main() -> None:
     parser = parser_for(__doc__)
     parser.add_argument("run", type=Path)
     arguments = parser.parse_args()
-    run = Run(arguments.run)
+    run = RunFolder(arguments.run)
     arguments.model = run.header["settings"]["model"]
     records = sorted((r for _, r in run.records() if r["wrong"] is not None), key=lambda r: r["id"])
     model, tokenizer, corpus = load(arguments)
@@ -85,7 +86,7 @@ def main() -> None:
     print("Cosines to the bundled space:", (bases["the paper's four"] * bundled.basis).sum(0))
     bases["the paper's four, bundled"] = bundled.basis
 
-    states = torch.tensor(np.array([unpack_state(record["state"]) for record in records]))
+    states = torch.tensor(np.array([unpack_floats(record["state"]) for record in records]))
     entropy = np.array([record["mean_entropy"] for record in records])
     no_logits = torch.zeros(len(states), 1)
     cones = {

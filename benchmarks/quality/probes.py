@@ -21,7 +21,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from ulens_fast.evaluation.bootstrap import compare
-from ulens_fast.evaluation.run_folder import Run, unpack_state
+from ulens_fast.evaluation.run_folder import RunFolder
+from ulens_fast.files.tensors import unpack_floats
 from ulens_fast.view.report_text import estimate
 
 Probe = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]  # states, wrong, new states
@@ -52,7 +53,7 @@ PROBES: dict[str, Probe] = {
 
 
 def main(folders: list[Path]) -> None:
-    if len({Run(folder).header["settings"]["space_id"] for folder in folders}) != 1:
+    if len({RunFolder(folder).header["settings"]["space_id"] for folder in folders}) != 1:
         sys.exit("Give runs that were read through the same space.")
     runs = {folder.name: _load(folder) for folder in folders}
     for tested, (new, labels, ids, ulens) in runs.items():
@@ -71,10 +72,12 @@ def main(folders: list[Path]) -> None:
 
 def _load(folder: Path) -> tuple[np.ndarray, np.ndarray, list[str], np.ndarray]:
     """The graded answers of the run's first seed."""
-    seed = Run(folder).header["settings"]["seeds"][0]
-    records = [r for _, r in Run(folder).records() if r["wrong"] is not None and r["seed"] == seed]
+    seed = RunFolder(folder).header["settings"]["seeds"][0]
+    records = [
+        r for _, r in RunFolder(folder).records() if r["wrong"] is not None and r["seed"] == seed
+    ]
     records.sort(key=lambda record: record["id"])
-    states = np.array([unpack_state(record["state"]) for record in records], dtype=np.float64)
+    states = np.array([unpack_floats(record["state"]) for record in records], dtype=np.float64)
     wrong, ids, scores = ([r[name] for r in records] for name in ("wrong", "id", "score"))
     return states, np.array(wrong), ids, np.array(scores)
 

@@ -14,14 +14,14 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ulens_fast import Lens, attach
-from ulens_fast.cli.options import default_device
 from ulens_fast.core.trace import Trace
-from ulens_fast.engines.hf.decoder import BulkDecoder, Request
+from ulens_fast.engines.hf.decoder import Decoder, Request
 from ulens_fast.engines.hf.sampling import Sampling
 from ulens_fast.evaluation.prompts import Prompter, user_message
 from ulens_fast.evaluation.questions import Question, digest_of, read_questions
-from ulens_fast.evaluation.run_folder import Run
+from ulens_fast.evaluation.run_folder import RunFolder
 from ulens_fast.models.anatomy import Anatomy
+from ulens_fast.models.loading import default_device
 
 Pair = tuple[list[int], list[int]]  # a prompt and its response
 _BATCH = 32
@@ -38,7 +38,7 @@ class Subject:
 
     @classmethod
     def of(cls, folder: Path, data: str, space: str | None = None) -> Subject:
-        run = Run(folder)
+        run = RunFolder(folder)
         settings = run.header["settings"]
         questions = read_questions(data, settings["grader"], settings["question_count"])
         run.require_settings({"questions": digest_of(questions)})
@@ -50,7 +50,7 @@ class Subject:
         ).to(default_device())
         lens = attach(model, tokenizer, space=space, think_end=settings["marker"])
         run.require_settings({"space_id": lens.space.id})
-        template = (settings[key] for key in ("system", "chat_template_kwargs", "prompt_format"))
+        template = (settings[key] for key in ("chat_template_kwargs", "prompt_format"))
         prompter = Prompter(tokenizer, run.started, *template)
         return cls(model, lens, prompter, settings, questions, [records[q.id] for q in questions])
 
@@ -62,7 +62,13 @@ class Subject:
         """The run's own prompt, with `order` added to its instruction, or with another `text`."""
         instruction = f"{self.settings['instructions'][question.grader]} {order}".strip()
         asked = question if text is None else dataclasses.replace(question, text=text)
-        return self.prompter.ids(user_message(asked, instruction))
+        return self.prompter.ids(self.chat(user_message(asked, instruction)))
+
+    def chat(self, message: str) -> list[dict[str, str]]:
+        """`message` after the run's system prompt."""
+        system = self.settings.get("system")
+        before = [] if system is None else [{"role": "system", "content": system}]
+        return [*before, {"role": "user", "content": message}]
 
     def pairs(self) -> list[Pair]:
         return [
@@ -75,7 +81,7 @@ class Subject:
     ) -> list[Trace]:
         sampling = sampling or Sampling(**self.settings["sampling"])
         requests = [Request(p, str(i), self.settings["budget"]) for i, p in enumerate(prompts)]
-        decoder = BulkDecoder(self.lens._attached(), sampling, self.settings["end_tokens"])
+        decoder = Decoder(self.lens._attached(), sampling, self.settings["end_tokens"])
         replies = sorted(decoder.answer(requests, batch_size), key=lambda reply: reply.index)
         return [reply.trace for reply in replies]
 

@@ -1,14 +1,17 @@
 """The `ulens-fast` command, on a tiny model in a folder."""
 
 import copy
+import csv
 import json
 import math
 
 import pytest
+import tokenizers
+import transformers as tf
 import yaml
 
 from tests.support import oracle, tiny
-from ulens_fast import Space, Trace
+from ulens_fast import Policy, Space, Trace
 from ulens_fast.cli import main
 
 CHAT = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "hm</think>So."}]
@@ -125,7 +128,7 @@ def test_ask_steers(run, model, tmp_path, window, after):
 def test_errors_are_one_line_with_no_traceback(run, tmp_path):
     assert "question is empty" in run("ask", " ", fails=True)
     assert "no space file" in run("ask", "Why?", "--space", tmp_path / "absent", fails=True)
-    assert "unknown to the tokenizer" in run("ask", "Why?", "--think-end", "</x>", fails=True)
+    assert "unknown to the tokenizer" in run("ask", "Why?", "--think-end", "", fails=True)
     assert "--output" in run("fit", "-o", tmp_path / "absent" / "file", fails=True)
 
 
@@ -209,7 +212,7 @@ def test_score_refuses_a_template_that_strips_the_reasoning(score, answer):
         ({"prompt": "user: Why?<eos>\nassistant: ", "response": "So."}, "add --raw"),
         ({"messages": [CHAT[0], {"role": "assistant", "tool_calls": [{}]}]}, "drops tool calls"),
         ({"messages": CHAT[::-1]}, "last message"),
-        ({"messages": CHAT, "finish_reason": "tired"}, "'tired'"),
+        ({"messages": CHAT, "correct": "maybe"}, "'maybe'"),
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}, CHAT[1]]}, "only text"),
         ({"prompt_ids": [1], "response_ids": [999]}, "id 999"),
     ],
@@ -218,3 +221,64 @@ def test_score_names_a_bad_line(score, record, message):
     printed = score({"messages": CHAT}, record, fails=True)
     assert "line 2" in printed
     assert message in printed
+
+
+def test_score_reads_a_csv_file_and_calibrate_takes_its_labels(run, score, tmp_path, capsys):
+    rows = [
+        {"id": f"{n}-{k}", "prompt": f"Why {n}?", "response": f" So, {k}", "correct": n > 0}
+        for n in range(5)
+        for k in range(2)
+    ]
+    with (tmp_path / "answers.csv").open("w", newline="") as file:
+        writer = csv.DictWriter(file, [*rows[0], "messages", "finish_reason"], delimiter=";")
+        writer.writeheader()
+        writer.writerows(rows)
+    printed = run("score", tmp_path / "answers.csv")
+    found, want = [json.loads(line) for line in printed.splitlines()], score(*rows)
+    for name in ("id", "correct", "score", "finish_reason"):
+        assert [record[name] for record in found] == [record[name] for record in want]
+    (tmp_path / "scores.jsonl").write_text(printed)
+    options = ["--space", tmp_path / "space", "--max-error", 0.5, "-o", tmp_path / "p", "--json"]
+    assert main(["calibrate", *map(str, (tmp_path / "scores.jsonl", *options))]) == 0
+    result = json.loads(capsys.readouterr().out)
+    assert (result["questions"], result["calibration"]["usable_wrong"]) == (5, 1)
+    assert Policy.load(tmp_path / "p").space.id == tiny.space().id
+
+
+def test_score_takes_any_engines_finish_reason(score):
+    reasons = ["end_turn", "repetition", "tired"]
+    results = score(*({"messages": CHAT, "finish_reason": reason} for reason in reasons))
+    assert [result["finish_reason"] for result in results] == ["stop", "aborted", "unknown"]
+
+
+def test_a_raw_prompt_gets_one_opening_token(score, model, tmp_path):
+    tokenizer = copy.deepcopy(tiny.tokenizer())
+    tokenizer.backend_tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        "<end> $A", special_tokens=[("<end>", tiny.END)]
+    )
+    tokenizer.save_pretrained(tmp_path / "model")
+    rows = [{"prompt": prompt, "response": "b"} for prompt in ("a", "<end>a")]
+    for result in score(*rows, options=["--raw"]):
+        trace = Trace.from_dict(result["trace"])
+        oracle.assert_teacher_forced(trace, model, tiny.space(), tiny.ids("<end>a"))
+
+
+def test_an_adapter_takes_the_tokenizer_of_its_base_model(run, tmp_path):
+    base = tf.AutoModelForCausalLM.from_pretrained(tmp_path / "model")
+    adapted = tiny.with_adapters(base)
+    adapted.save_pretrained(tmp_path / "adapter")
+    printed = run("ask", "Why?", "--model", tmp_path / "adapter", "--max-new-tokens", 3, "--json")
+    trace = Trace.from_dict(json.loads(printed)["trace"])
+    prompt = tiny.ids("user: Why?<eos>\nassistant: ")
+    oracle.assert_teacher_forced(trace, adapted, tiny.space(), prompt)
+
+
+@pytest.mark.parametrize("name", ["llama3.2:1b", "model.Q4.gguf", "http://localhost/v1", "./gone"])
+def test_a_model_that_is_no_hub_name_or_folder_is_told_what_is_supported(run, name):
+    assert "Hugging Face name" in run("ask", "Why?", "--model", name, fails=True)
+
+
+def test_no_output_overwrites_an_input(run, tmp_path):
+    (words := tmp_path / "words.json").write_text(json.dumps(tiny.WORDS))
+    assert "this command reads" in run("fit", "--words", words, "-o", words, fails=True)
+    assert "this command reads" in run("ask", "Why?", "--html", tmp_path / "space", fails=True)

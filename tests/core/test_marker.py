@@ -8,7 +8,7 @@ import torch
 from tests.support import oracle, tiny
 from ulens_fast import attach
 from ulens_fast.core.marker import find_marker
-from ulens_fast.core.trace import Rule
+from ulens_fast.core.thinking import ThinkingFinder
 
 HARMONY = ("<|channel|>", "<|message|>", "<|start|>", "<|end|>")
 ANALYSIS, FINAL = (
@@ -49,10 +49,10 @@ def found(tokenizer, think_end="auto"):
 )
 def test_each_family_of_marker(tokenizer, opening, closing, marker):
     assert found(tokenizer) == (marker or closing)
-    rule = Rule(tiny.space(), find_marker("auto", tokenizer, tiny.VOCABULARY), tokenizer)
+    finder = ThinkingFinder("auto", tokenizer, tiny.VOCABULARY)
     thinking = tokenizer.encode(f"{opening}hm{closing}")
-    assert rule.thinking_steps([*thinking, 1, 2]) == len(thinking)
-    assert rule.thinking_steps(tokenizer.encode(f"{opening} \n\n{closing}answer")) == 0
+    assert finder.find([], [*thinking, 1, 2]).steps == len(thinking)
+    assert finder.find([], tokenizer.encode(f"{opening} \n\n{closing}answer")).steps == 0
 
 
 def test_a_model_that_does_not_think_has_no_marker():
@@ -62,7 +62,7 @@ def test_a_model_that_does_not_think_has_no_marker():
 @pytest.mark.parametrize(
     "tokenizer",
     [
-        tokenizer_with(template="assistant: <think>"),
+        tokenizer_with(template="assistant: <my_thoughts>"),
         tokenizer_with(template="{% if enable_thinking %}{% endif %}"),
         tokenizer_with(reasoning_content={"open": "Hm", "close_pattern": "So+"}),
         tokenizer_with("</think>", "[/THINK]"),
@@ -82,7 +82,6 @@ def test_a_marker_given_by_the_caller(given):
 @pytest.mark.parametrize(
     ("given", "message"),
     [
-        ("[/THINK]", "unknown to the tokenizer"),
         ("", "unknown to the tokenizer"),
         (272, "272 tokens"),
         ([-1], "272 tokens"),

@@ -6,12 +6,14 @@ import math
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import binomtest
 
 from tests.support import FIXTURES, tiny
-from ulens_fast import Policy, Trace
+from tests.support.fits import uncached
+from ulens_fast import Decision, Policy, Space, Trace, attach
 
 SAVED = Trace.from_dict(json.loads((FIXTURES / "trace-v1.json").read_text()))
 
@@ -187,7 +189,10 @@ def test_a_saved_policy_opens_whole(policy, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"version": 2}, "upgrade"),
+        ({"version": 3}, "upgrade"),
+        ({"threshold": 10**400}, "threshold must be a number"),
+        ({"max_error": 10**400}, "max_error must lie"),
+        ({"curve": {"score": [10**400], "probability": [0.1]}}, "not hold a valid policy"),
         ({"format": "ulens_fast.run"}, "not a ulens_fast policy"),
         ({"threshold": "0.5"}, "threshold must be a number"),
         ({"threshold": math.nan}, "threshold must be a number"),
@@ -200,3 +205,94 @@ def test_a_damaged_policy_is_named(tmp_path, changes, message):
     (tmp_path / "policy.json").write_text(json.dumps(saved | changes))
     with pytest.raises(ValueError, match=message):
         Policy.load(tmp_path / "policy.json")
+
+
+FLAGS = (
+    "empty",
+    "forced",
+    "looping",
+    "padded",
+    "prefilled_thinking",
+    "steered",
+    "unclosed_thinking",
+)
+
+
+def test_a_decision_says_why(policy):
+    low, high = trace(0.01), trace(0.99)
+    assert policy.decide(low) == Decision(True, None, policy.probability(0.01))
+    assert policy.decide(high) == Decision(False, "above threshold", policy.probability(0.99))
+    assert not policy.decide(high)
+    assert policy.decide(trace(0.01, finish_reason="length")) == (False, "unfinished", None)
+    assert policy.decide(trace(0.01, thinking_steps=2)) == (False, "other rule", None)
+
+
+@pytest.mark.parametrize("flag", [*FLAGS, "of a later release"])
+def test_a_flagged_answer_is_deferred_and_left_out_of_a_fit(policy, flag):
+    flagged = Trace.from_dict(trace(0.01, flags=(flag,), entropy=SAVED.cone).to_dict())
+    assert policy.decide(flagged) == (False, flag, None)
+    assert not policy.accepts(flagged)
+    scores, wrong = draw(500)
+    mixed = Policy.fit([*map(trace, scores), *[flagged] * 55], [*wrong, *[0] * 55], max_error=0.15)
+    assert (mixed.threshold, mixed.curve) == (policy.threshold, policy.curve)
+    assert mixed.calibration["left_out"] == {flag: 55}
+
+
+@pytest.mark.parametrize(("forced", "allowed"), [(49, False), (50, True), (500, True)])
+def test_a_service_that_forces_a_tenth_of_its_answers_has_them_judged(
+    policy, tmp_path, forced, allowed
+):
+    scores, wrong = draw(500)
+    answers = [trace(s, flags=("forced",) * (n < forced)) for n, s in enumerate(scores)]
+    Policy.fit(answers, wrong, max_error=0.15).save(tmp_path / "policy.json")
+    fitted = Policy.load(tmp_path / "policy.json")
+    assert fitted.allows_forced == (fitted.threshold == policy.threshold) == allowed
+    assert fitted.accepts(trace(0.01, flags=("forced",))) == allowed
+    assert fitted.decide(trace(0.01, flags=("forced", "steered"))).reason == "steered"
+
+
+def answers_through(space, model, count=1):
+    with attach(model, tiny.tokenizer(), space=space) as lens:
+        return lens.score([[n + 1] for n in range(count)], [tiny.ids("ok<eos>")] * count)
+
+
+@pytest.mark.parametrize("saved", [False, True], ids=["traces", "saved traces"])
+def test_a_policy_outlives_the_cache_and_knows_a_refit_from_another_space(model, tmp_path, saved):
+    space = uncached(model)
+    answers = answers_through(space, model, 60)
+    answers = [Trace.from_dict(a.to_dict()) for a in answers] if saved else answers
+    Policy.fit(answers, [False] * 60, max_error=0.3).save(tmp_path / "policy.json")
+    policy = Policy.load(tmp_path / "policy.json")
+    assert policy.space is None if saved else policy.space.basis.equal(space.basis)
+
+    nudged = Space(space.basis + 1e-7, space.names, space.block, space.provenance)
+    for refit in (nudged, uncached(tiny.model().bfloat16()), uncached(tiny.model().half())):
+        assert refit.id != space.id
+        [again] = answers_through(refit, model)
+        for answer in (again, Trace.from_dict(again.to_dict())):
+            assert policy.decide(answer).accept == policy.decide(answers[0]).accept
+        assert Policy.fit([*answers, again], [False] * 61, max_error=0.3).space_id
+
+    model.model.layers[0].mlp.up_proj.weight.data *= 1.001  # as light training would
+    others = [
+        uncached(model),
+        uncached(tiny.model(seed=1).bfloat16()),
+        Space(space.basis, space.names, 1),
+        Space(space.basis * torch.tensor([1, 1, -1]), space.names, space.block),
+    ]
+    for other in others:
+        with pytest.raises(ValueError, match="space_id"):
+            policy.decide(*answers_through(other, model))
+
+
+def test_version_2_policies_open_whole(tmp_path):
+    saved = json.loads((FIXTURES / "policy-v2.json").read_text())
+    policy = Policy.load(FIXTURES / "policy-v2.json")
+    assert (policy.allows_forced, policy.space.id) == (True, saved["space_id"])
+    torch.testing.assert_close(policy.space.basis, tiny.space().basis)
+    policy.save(tmp_path / "again.json")
+    assert json.loads((tmp_path / "again.json").read_text()) == saved
+    saved["space"]["block"] += 1
+    (tmp_path / "again.json").write_text(json.dumps(saved))
+    with pytest.raises(ValueError, match="its space is"):
+        Policy.load(tmp_path / "again.json")

@@ -70,7 +70,7 @@ def test_a_bad_space_is_named(basis, names, block, message):
         (lambda data: data[:-5], "damaged"),
         (lambda data: data[:-2] + b"\x01" + data[-1:], "checksum"),
         (lambda data: data.replace(b'block\\": 5', b'block\\": 6'), "checksum"),
-        (lambda data: data.replace(b'"version":"1"', b'"version":"2"'), "version '2'.*upgrade"),
+        (lambda data: data.replace(b'"version":"1"', b'"version":"2"'), "version 2.*upgrade"),
         (lambda _: safetensors.torch.save({"basis": torch.eye(2)}), "not a ulens_fast space"),
         (lambda _: pickle.dumps(torch.eye(2)), "is not a space file"),
     ],

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from tests.support import FIXTURES, oracle, tiny
 from ulens_fast import Trace, attach
-from ulens_fast.models.tokenizer import token_texts
+from ulens_fast.core.token_texts import token_texts
 
 SAVED = json.loads((FIXTURES / "trace-v1.json").read_text())
 
@@ -24,10 +24,11 @@ def test_version_1_traces_open_whole():
     assert math.isnan(trace.entropy[2])
     assert trace.logprob[2] == -math.inf
     again = trace.to_dict()
+    assert (again.pop("version"), trace.flags) == (2, ())
     for name, value in SAVED.items():
         if name in ("alignment", "readout_alignment", "cone", "readout_cone"):
             np.testing.assert_allclose(again[name], value, rtol=1e-7)
-        else:
+        elif name != "version":
             assert again[name] == value
 
 
@@ -48,8 +49,8 @@ def test_worked_shares(alignment, shares):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format": "other"}, "not a saved trace"),
-        ({"version": 2}, "version 2"),
+        ({"format": "other"}, "not a ulens_fast trace"),
+        ({"version": 3}, "version 3.*upgrade"),
         ({"entropy": [1.0]}, "entropy has shape"),
         ({"token_ids": ["a", "b", "c"]}, "token_ids"),
         ({"thinking_steps": 4}, "thinking_steps"),
@@ -125,3 +126,19 @@ def test_a_split_character_goes_to_its_last_token():
         "",
         "🙂",
     ]
+
+
+def test_a_further_space_of_version_1_gets_its_readout_if_that_was_saved():
+    extra = {"x": {"names": ["a"], "space_id": "s", "alignment": [[0.25], [0.5], [0.75]]}}
+    traces = [Trace.from_dict({**SAVED, "extra": extra, "thinking_steps": n}) for n in (2, 3)]
+    np.testing.assert_equal([t.extra["x"].readout_alignment for t in traces], [[0.75], [math.nan]])
+
+
+def test_version_2_traces_open_whole():
+    saved = json.loads((FIXTURES / "trace-v2.json").read_text())
+    trace = Trace.from_dict(saved)
+    assert (trace.flags, trace.tokens) == (("empty", "forced"), ["h", "m", "</think>"])
+    assert trace.space_sketch.matches(tiny.space().sketch)
+    want = oracle.steps(tiny.model(), tiny.space(block=0), tiny.ids("?"), tiny.ids("hm</think>"))
+    assert trace.extra["low"].readout_alignment == pytest.approx(want["alignment"][3], abs=1e-4)
+    assert {name: trace.to_dict()[name] for name in saved} == saved

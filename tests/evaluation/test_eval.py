@@ -1,6 +1,5 @@
 """`ulens-fast eval` and `calibrate`, on a tiny model in a folder."""
 
-import argparse
 import datetime
 import json
 import os
@@ -12,17 +11,22 @@ import subprocess
 import sys
 from pathlib import Path
 
+import huggingface_hub
 import numpy as np
 import pytest
+import torch
 from sklearn.metrics import roc_auc_score
 
 from tests.support import FIXTURES, oracle, tiny
-from ulens_fast import Policy, Space, Trace
-from ulens_fast.cli import eval as command
+from tests.support.made_up import write
+from ulens_fast import Policy, Space, Trace, attach, evaluation
 from ulens_fast.cli import main
+from ulens_fast.core.thinking import ThinkingFinder
+from ulens_fast.evaluation.config_file import read_config
 from ulens_fast.evaluation.prompts import Prompter
 from ulens_fast.evaluation.records import random_basis
-from ulens_fast.evaluation.run_folder import Run, unpack_state
+from ulens_fast.evaluation.run_folder import RunFolder
+from ulens_fast.files.tensors import unpack_floats
 
 OPTIONS = shlex.split(
     "eval --model model --space space --data questions.jsonl --dtype float32 --device cpu "
@@ -32,15 +36,15 @@ OPTIONS = shlex.split(
 KILLED = """
 import os, signal, sys
 from ulens_fast.cli import main
-from ulens_fast.evaluation.run_folder import Run
-add = Run.add
+from ulens_fast.evaluation.run_folder import RunFolder
+add = RunFolder.add
 def add_or_die(self, record):
     if len(self.done()) == 5:
         with open(self.folder / "answers.jsonl", "a") as file:
             file.write('{"id": "3", "se')
         os.kill(os.getpid(), signal.SIGKILL)
     return add(self, record)
-Run.add = add_or_die
+RunFolder.add = add_or_die
 main(sys.argv[1:])
 """
 
@@ -58,22 +62,6 @@ def folder(model, tmp_path, monkeypatch):
         for n in range(12)
     ]
     write("questions.jsonl", rows)
-
-
-@pytest.fixture
-def cli(capsys):
-    def run(*arguments, fails=False):
-        capsys.readouterr()
-        code = main(list(map(str, arguments)))
-        printed = capsys.readouterr()
-        assert code == int(fails), printed.err
-        return printed.err if fails else printed.out
-
-    return run
-
-
-def write(name, rows):
-    Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
 def records(folder):
@@ -103,13 +91,13 @@ def test_each_record_equals_a_teacher_forced_pass(cli, model):
         assert record["score"] == trace.score
         want = oracle.steps(model, control, prompt, record["token_ids"])["cone"][at]
         assert record["random_cone"] == pytest.approx(want, rel=1e-4)
-        assert unpack_state(record["state"]).shape == (tiny.WIDTH,)
+        assert unpack_floats(record["state"]).shape == (tiny.WIDTH,)
     assert 0 < report["cut_off"] == sum(r["finish_reason"] == "length" for r in found) < 24
     assert report == json.loads(Path("ulens-eval/model-questions/report.json").read_text())
     assert report["counted_wrong"]["raw"].keys() >= {"cone", "entropy", "random_basis", "deepconf"}
 
 
-def test_a_killed_run_resumes_with_nothing_lost_or_doubled(cli):
+def test_a_killed_run_resumes_with_nothing_lost_or_doubled(cli, monkeypatch):
     killed = subprocess.run(
         [sys.executable, "-c", KILLED, *OPTIONS, "-o", "run"], capture_output=True
     )
@@ -122,6 +110,7 @@ def test_a_killed_run_resumes_with_nothing_lost_or_doubled(cli):
     cli(*OPTIONS, "-o", "whole")
     assert_same_answers("run", "whole")
     shutil.rmtree("model")  # a finished run needs none
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     assert cli(*OPTIONS, "-o", "run") == resumed
 
 
@@ -151,7 +140,7 @@ def test_a_run_refuses_to_resume_under_other_settings(cli, change, named):
 
 
 def test_two_writers_of_one_answer_leave_one_record():
-    first, second = Run(Path("run")), Run(Path("run"))
+    first, second = RunFolder(Path("run")), RunFolder(Path("run"))
     for run in (first, second):
         run.begin({}, 2, datetime.date.today())
     answers = [(first, "1"), (second, "1"), (second, "2"), (first, "2")]
@@ -194,13 +183,6 @@ def test_mistakes_are_named_before_a_model_loads(cli):
     assert not Path("ulens-eval").exists()
 
 
-def test_a_resumed_run_keeps_the_date_in_its_prompts():
-    tokenizer = tiny.tokenizer(template="{{ strftime_now('%Y') }}")
-    assert Prompter(tokenizer, datetime.date(1999, 1, 1)).ids("?") == tiny.ids("1999")
-    raw = Prompter(tokenizer, datetime.date.today(), "Hi", {}, "{system}<eos>{question}<think>")
-    assert raw.ids("{system}") == tiny.ids("Hi<eos>{system}<think>")
-
-
 @pytest.mark.parametrize(
     ("prompt", "generated", "response"),
     [
@@ -213,31 +195,7 @@ def test_a_resumed_run_keeps_the_date_in_its_prompts():
     ],
 )
 def test_only_what_follows_the_thinking_is_graded(lens, prompt, generated, response):
-    assert lens._rule.response(tiny.ids(prompt), tiny.ids(generated)) == response
-
-
-def jobs(*words):
-    parser = argparse.ArgumentParser()
-    command.add_arguments(parser)
-    return command._jobs(parser.parse_args(words))
-
-
-def test_the_papers_protocol():
-    found = jobs("--config", "paper")
-    assert len({job.output for job in found}) == len(found) == 12
-    assert {(job.limit, *job.seeds, job.top_p) for job in found} == {(1000, 41, 42, 43, 0.95)}
-    assert {(job.block, job.think_end) for job in found} == {
-        (39, "<channel|>"),
-        (42, "</think>"),
-        (26, "[/THINK]"),
-    }
-    trial = jobs("--config", "paper", "--model", "Qwen/Qwen3.5-27B", "--seeds", "41")
-    assert [(job.top_k, job.seeds) for job in trial] == [(20, [41])] * 4
-
-
-def test_the_command_line_replaces_a_files_other_way_of_saying_the_same():
-    found = jobs("--config", "paper", "--system", "Hi", "--space", "space")
-    assert {(job.system, job.system_file, job.block) for job in found} == {("Hi", None, None)}
+    assert lens._rule.thinking.response(tiny.ids(prompt), tiny.ids(generated)) == response
 
 
 def test_a_config_equals_its_options_and_goes_on_past_a_run_with_no_report(cli):
@@ -269,114 +227,6 @@ def test_a_mistake_in_a_config_is_named(cli, extra, message):
     assert message in cli("eval", "--config", "c.yaml", fails=True)
 
 
-def served(count=400):
-    """Records as a client would keep them from a server's responses."""
-    random = np.random.default_rng(0)
-    return [
-        {
-            "id": n,
-            "correct": None if n % 40 == 1 else bool(random.random() > score**2),
-            "ulens": {
-                "score": score,
-                "mean_entropy": score + random.random(),
-                "readout_at": "think_end" if n % 20 else "prompt_end",
-                "finish_reason": "stop" if n % 20 else "length",
-                "space_id": "s",
-                "baselines": {"length": int(random.integers(1, 900))},
-            },
-        }
-        for n, score in enumerate(random.random(count).tolist())
-    ]
-
-
-def test_the_report_gives_both_ways_of_counting_in_any_order_of_rows(cli):
-    rows = served()
-    write("a.jsonl", rows)
-    write("b.jsonl", [row | {"score": 1} for row in reversed(rows)])  # a judge's mark
-    report = json.loads(cli("eval", "--scored", "a.jsonl", "--json"))
-    assert report == json.loads(cli("eval", "--scored", "b.jsonl", "--json"))
-    assert (report["answers"], report["cut_off"], report["ungradable"]) == (400, 20, 10)
-    kept = np.array([row["id"] % 20 > 0 and row["correct"] is not None for row in rows])
-    wrong = np.array([not row["correct"] for row in rows]) | ~kept
-    for method, field in (("ulens", "score"), ("entropy", "mean_entropy")):
-        scores = np.array([row["ulens"][field] for row in rows])
-        for view, among in (("left_out", kept), ("counted_wrong", slice(None))):
-            found = report[view]["raw"][method]["auroc"]
-            assert found["value"] == pytest.approx(roc_auc_score(wrong[among], scores[among]))
-            assert found["interval"][0] < found["value"] < found["interval"][1]
-    assert report["left_out"]["length_controlled"]["entropy"]["auroc"]["lead_interval"][0] > 0
-    table = cli("eval", "--scored", "a.jsonl")
-    assert f"{100 * report['left_out']['raw']['ulens']['aurc']['value']:.1f} [" in table
-    assert table.count("Length-controlled") == 2
-
-
-def test_scores_in_a_spreadsheet(cli):
-    Path("a.csv").write_text("Score;Wrong\n0,5;FALSE\n1,5;yes\n;1\n2;0\n")
-    report = json.loads(cli("eval", "--scored", "a.csv", "--json"))
-    assert report["nan_scores"] == 1
-    assert report["left_out"]["raw"]["ulens"]["auroc"]["value"] == 0.75
-    assert "length" in report["left_out"]["note"]
-
-
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        ("score,wrong\n1,1\n2,1", "All 2 answers are wrong"),
-        ("score,correct\n1,1\n2,1", "All 2 answers are right"),
-        ("score,wrong\n1,\n2,", "None of the 2 answers has a label"),
-        ("score,label\n1,1", 'line 2: "wrong" or "correct" is missing'),
-        ("score,wrong\n1,maybe", "line 2: \"wrong\" must be true or false, not 'maybe'"),
-        ("score,wrong\n1,1\n2", 'line 3: "wrong" or "correct" is missing'),
-        ("question,score,wrong\nWhy?,1,1\nWhy?,2,0", '"seed" of their own'),
-        ("score;wrong;length\n1;1;1.000", "must be a count of tokens"),
-        ("score,wrong\nhigh,1", 'line 2: "score" must be a number'),
-        ("id,score,wrong\na,1,1\na,2,0", "line 3: the id 'a' is also on line 2"),
-        ("score,wrong,space_id\n1,1,a\n2,0,b", "mixes scores from the spaces"),
-    ],
-)
-def test_scored_records_that_cannot_be_used_are_named(cli, content, message):
-    Path("a.csv").write_text(content)
-    assert message in cli("eval", "--scored", "a.csv", fails=True)
-
-
-def test_calibrate_takes_one_finished_answer_for_each_question(cli):
-    rows = served()
-    # Counted too, these would certify a higher threshold.
-    write("a.jsonl", [row | {"seed": 9, "correct": True} for row in rows] + rows)
-    assert "Accept scores up to" in cli("calibrate", "a.jsonl", "--max-error", 0.2, "-o", "p.json")
-    finished = [row for row in rows if row["id"] % 20]
-    scores, wrong = [r["ulens"]["score"] for r in finished], [not r["correct"] for r in finished]
-    policy = Policy.load("p.json")
-    assert policy.threshold == Policy.fit(scores, wrong, max_error=0.2).threshold > 0
-    assert (policy.space_id, policy.readout_at) == ("s", "think_end")
-
-    assert "Nothing can be certified" in cli("calibrate", "a.jsonl", "--max-error", 0.001)
-    result = json.loads(cli("calibrate", "a.jsonl", "--max-error", 0.001, "--json"))
-    assert (result["certified"], result["threshold"]) == (False, None)
-    assert "overwrite" in cli(
-        "calibrate", "a.jsonl", "--max-error", 0.2, "-o", "a.jsonl", fails=True
-    )
-
-
-def test_the_printed_threshold_takes_in_no_score_that_was_not_certified(cli):
-    Path("a.csv").write_text("score,wrong\n" + "1,0\n2,1\n" * 100)
-    assert "up to 1.99999:" in cli("calibrate", "a.csv", "--max-error", 0.1)
-
-
-def test_the_report_says_when_length_bins_hold_only_some_answers(cli):
-    write("a.jsonl", [{"score": n % 7, "wrong": n % 2, "length": n} for n in range(195)])
-    assert "Only 100 of the answers" in cli("eval", "--scored", "a.jsonl")
-
-
-def test_calibrate_asks_which_rule_when_there_are_two(cli):
-    rows = served()
-    rows[0]["ulens"]["finish_reason"] = "stop"
-    write("a.jsonl", rows)
-    assert "--readout-at" in cli("calibrate", "a.jsonl", "--max-error", 0.2, fails=True)
-    options = ("--max-error", 0.2, "--readout-at", "think_end", "--json")
-    assert json.loads(cli("calibrate", "a.jsonl", *options))["calibration"]["usable"] == 380
-
-
 def test_a_released_run_opens_whole(cli):
     found = records(FIXTURES / "run-v1")
     report = json.loads(cli("eval", "--scored", FIXTURES / "run-v1", "--json"))
@@ -384,8 +234,165 @@ def test_a_released_run_opens_whole(cli):
     assert report["settings"]["seeds"] == [41, 42]
     want = roc_auc_score([r["wrong"] is not False for r in found], [r["score"] for r in found])
     assert report["counted_wrong"]["raw"]["ulens"]["auroc"]["value"] == pytest.approx(want)
-    state = unpack_state(found[0]["state"])
+    state = unpack_floats(found[0]["state"])
     alignment = state @ tiny.space().basis.numpy() / np.linalg.norm(state)
     assert alignment == pytest.approx(
         Trace.from_dict(found[0]["trace"]).readout_alignment, abs=1e-5
     )
+
+
+def test_a_resumed_run_keeps_the_date_in_its_prompts():
+    tokenizer = tiny.tokenizer(template="{{ strftime_now('%Y') }}")
+    chat = [{"role": "user", "content": "?"}]
+    assert Prompter(tokenizer, datetime.date(1999, 1, 1)).ids(chat) == tiny.ids("1999")
+
+
+def test_the_papers_protocol_agrees_with_its_models():
+    """Their depths are those of their configs, and the paper reads two thirds of the way up."""
+    depths = {"gemma-4-31B-it": 60, "Qwen3.5-27B": 64, "Magistral-Small-2507": 40}
+    openings = dict(zip(depths, ("<|channel>thought\n", "<think>", ""), strict=True))
+    runs = read_config("paper", None, {})
+    assert len({run[:2] for run in runs}) == len(runs) == 3 * 4
+    for model, _, settings in runs:
+        name = model.partition("/")[2]
+        assert settings.block == round(2 * depths[name] / 3) - 1
+        tokenizer = tiny.tokenizer((*tiny.SPECIAL[:3], "[/INST]", settings.think_end))
+        prompter = Prompter(tokenizer, datetime.date.today(), {}, settings.prompt_format)
+        prompt = prompter.ids([{"role": role, "content": "?"} for role in ("system", "user")])
+        finder = ThinkingFinder("auto", tokenizer, tiny.VOCABULARY)
+        thought = tokenizer.encode(f"{openings[name]}hm")
+        assert finder.find(prompt, thought).unclosed
+        assert finder.response(prompt, thought + tokenizer.encode(f"{settings.think_end}B")) == "B"
+
+
+def test_the_command_line_overrides_a_file_and_its_other_way_of_saying_the_same():
+    runs = read_config("paper", None, {"system": "Hi", "space": "space"})
+    assert {(s.system, s.system_file, s.block) for *_, s in runs} == {("Hi", None, None)}
+    trial = read_config("paper", "Qwen/Qwen3.5-27B", {"seeds": ["41"]})
+    assert [(s.top_k, s.seeds) for *_, s in trial] == [(20, (41,))] * 4
+
+
+SETTINGS = {"temperature": 1, "seeds": [41, 42], "max_new_tokens": 12, "instruction": ""}
+
+
+def test_python_runs_what_the_command_does_on_a_name_or_a_loaded_model(cli, model):
+    printed = json.loads(cli(*OPTIONS, "-o", "command", "--json"))
+    by_name = evaluation.run(
+        Path("model"), "questions.jsonl", "name", space="space", dtype=torch.float32, **SETTINGS
+    )
+    assert by_name["counted_wrong"]["wrong"] == printed["counted_wrong"]["wrong"]
+    before = oracle.attributes(model.train())
+    with attach(model, tiny.tokenizer(), space=tiny.space(block=0)):
+        options = {"tokenizer": tiny.tokenizer(), "space": tiny.space(), **SETTINGS}
+        evaluation.run(model, Path("questions.jsonl"), "loaded", **options)
+    assert (oracle.attributes(model), model.training) == (before, True)
+    assert_same_answers("name", "command")
+    assert_same_answers("loaded", "command")
+    with pytest.raises(ValueError, match="'temprature' is not one of"):
+        evaluation.run("model", "questions.jsonl", temprature=1)
+
+
+def test_a_finished_run_is_not_reported_for_new_weights(cli):
+    cli(*OPTIONS, "-o", "run")
+    tiny.model(seed=1).save_pretrained("model")
+    assert "weights was" in cli(*OPTIONS, "-o", "run", fails=True)
+
+
+@pytest.mark.parametrize("given", [True, False], ids=["a refitted file", "no cache"])
+def test_a_run_and_its_policy_keep_their_own_space(cli, monkeypatch, given):
+    options = OPTIONS if given else [word for word in OPTIONS if word not in ("--space", "space")]
+    monkeypatch.setattr(Space, "fit", lambda *_, **__: tiny.space())
+    cli(*options, "-o", "run")
+    shutil.copytree("run", "whole")
+    answers = Path("run/answers.jsonl")
+    answers.write_text(answers.read_text().splitlines(keepends=True)[0])
+    Space(tiny.space().basis + 1e-6, tiny.space().names, tiny.BLOCK).save("space")
+    monkeypatch.setattr(Space, "fit", lambda *_, **__: pytest.fail("it was fitted again"))
+    cli(*options, "-o", "run")
+    assert_same_answers("run", "whole")
+    cli("calibrate", "run", "--max-error", 0.5, "-o", "policy.json")
+    assert Policy.load("policy.json").space.id == tiny.space().id
+
+
+def test_no_command_overwrites_a_runs_files_and_a_failed_report_leaves_the_old(cli, monkeypatch):
+    def disk_full(_):
+        raise OSError(28, "No space left on device")
+
+    cli(*OPTIONS, "-o", "run")
+    before = {path: path.read_bytes() for path in Path("run").glob("*.json*")}
+    Path("link").symlink_to("run")
+    for output in (*before, "link/run.json"):
+        for words in (("calibrate", "run", "--max-error", 0.5), ("view", "run"), ("fit",)):
+            assert "part of an evaluation run" in cli(*words, "-o", output, fails=True)
+    monkeypatch.setattr(os, "fsync", disk_full)
+    assert "report.json" in cli(*OPTIONS, "-o", "run", fails=True)
+    assert {path: path.read_bytes() for path in Path("run").glob("*.json*")} == before
+
+
+@pytest.mark.parametrize("damage", [{"settings": None}, {"answers": "6"}, {"started": 1}])
+def test_a_damaged_header_is_named(cli, damage):
+    shutil.copytree(FIXTURES / "run-v1", "run")
+    Path("run/run.json").write_text(
+        json.dumps(json.loads(Path("run/run.json").read_text()) | damage)
+    )
+    for words in ([*OPTIONS, "-o", "run"], ["eval", "--scored", "run"]):
+        assert f'damaged: "{next(iter(damage))}"' in cli(*words, fails=True)
+
+
+SYSTEM = {"role": "system", "content": "S"}
+TURNS = [{"role": "user", "content": "U"}, {"role": "assistant", "content": "A"}]
+
+
+@pytest.mark.parametrize(
+    ("row", "options", "prompt"),
+    [
+        ({"question": "Q", "Context": "C"}, [], "user: C\n\nQ<eos>\nassistant: "),
+        ({"question": "Q", "passage": ["C", "D"]}, [], "user: C\n\nD\n\nQ<eos>\nassistant: "),
+        ({"messages": [SYSTEM, TURNS[0]]}, [], "system: S<eos>\nuser: U<eos>\nassistant: "),
+        (
+            {"messages": TURNS, "question": "Q"},
+            [],
+            "user: U<eos>\nassistant: A<eos>\nuser: Q<eos>\nassistant: ",
+        ),
+        (
+            {"question": "{system}"},
+            ["--system", "{question}", "--prompt-format", "{question}<eos>{system}"],
+            "{system}<eos>{question}",
+        ),
+    ],
+)
+def test_the_model_is_shown_all_that_a_question_holds(model, capsys, row, options, prompt):
+    write("questions.jsonl", [{**row, "answer": "z", "source": "x", "blank": ""}])
+    main([*OPTIONS, *options, "-o", "run", "--trace", "--think-end", "none"])
+    assert "does not see them: ['source']" in capsys.readouterr().err
+    trace = Trace.from_dict(records("run")[0]["trace"])
+    oracle.assert_teacher_forced(trace, model, tiny.space(), tiny.ids(prompt))
+
+
+@pytest.mark.parametrize(
+    ("row", "options", "message"),
+    [
+        ({"question": "Q"}, ["--system", "S", "--prompt-format", "{question}"], "needs {system}"),
+        ({"messages": [SYSTEM, TURNS[0]]}, ["--system", "S"], "so does --system"),
+        ({"messages": TURNS}, [], "must end with the user's question"),
+        ({"messages": TURNS, "question": "Q"}, ["--prompt-format", "{question}"], "earlier turns"),
+    ],
+)
+def test_what_the_model_could_not_be_shown_is_refused(cli, row, options, message):
+    write("questions.jsonl", [{**row, "answer": "z"}])
+    assert message in cli(*OPTIONS, *options, fails=True)
+
+
+def test_a_question_that_stands_twice_counts_once(cli):
+    rows = [json.loads(line) for line in Path("questions.jsonl").read_text().splitlines()]
+    write("questions.jsonl", rows + [row | {"id": row["id"] + 12} for row in rows])
+    report = json.loads(cli(*OPTIONS, "--json"))
+    assert (report["answers"], report["questions"]) == (48, 12)
+
+
+def test_version_2_runs_open_whole(cli):
+    report = json.loads(cli("eval", "--scored", FIXTURES / "run-v2", "--json"))
+    found = records(FIXTURES / "run-v2")
+    assert report["answers"] == len(found) == 6
+    assert report["flags"]["forced"] == sum("forced" in record["flags"] for record in found) > 0
+    torch.testing.assert_close(RunFolder(FIXTURES / "run-v2").space.basis, tiny.space().basis)

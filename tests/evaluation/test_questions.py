@@ -1,6 +1,7 @@
 """Question files as people save them, the named benchmarks, and grading."""
 
 import json
+import re
 
 import datasets
 import pytest
@@ -20,7 +21,7 @@ SAVED = {
     "pandas.csv": ",id,question,answer,options,aliases\n"
     "0,q1,\"Red; or, blue?\",B,\"['dark red', 'blue, I say', 'red']\",\n"
     '1,q2,"Où?\nWhere?",Paris,,"[""Lutetia"", ""City of Light""]"\n',
-    "excel.csv": "\ufeffsep=;;;\r\n;;;\r\nID; Question;ANSWER ;Options;Aliases;\r\n\r\n"
+    "excel.csv": "\ufeff;;;\r\nID; Question;ANSWER ;Options;Aliases;\r\n\r\n"
     'q1;"Red; or, blue?";"Blue, I say";dark red | blue, I say | red|\r\n;;;;\r\n'
     'q2;"Où?\r\nWhere?";Paris;;Lutetia|City of Light;\r\n',
     "columns.tsv": "id\tquestion\tA\tB\tC\tD\tanswer\taliases\n"
@@ -74,6 +75,10 @@ def test_every_way_of_saving_gives_the_same_questions(read, name):
         ("a.csv", "question;answer\nq;1,125", "decimals or thousands"),
         ("a.jsonl", SAVED["clean.jsonl"] + '\n{"id": 3, "question": "a", "answer": "B"}', "line 3"),
         ("a.jsonl", '{"question": "a", "answer": NaN}', '"answer" is empty'),
+        ("a.csv", "sep=;\nquestion;answer\na;b", "other line above the header"),
+        ("a.csv", "Quiz\nquestion,answer\na,b", "It begins 'Quiz"),
+        ("a.csv", "question,answer\na,1\nTOTAL,1", "line 3: a 'TOTAL' row"),
+        ("a.json", '[{"question": "a", "answer": "b"}, {"question": "c"}]', "item 2"),
         ("a.xlsx", "PK", "must be JSON Lines"),
     ],
 )
@@ -96,31 +101,56 @@ def test_a_limit_takes_the_same_sample_in_any_order_of_rows(read):
     assert max(int(question.id) for question in sample) > 25
 
 
-TRIVIA = {"question_id": "t", "question": "Q", "answer": {"value": "V", "aliases": ["W"]}}
-SUPER = {"question": "Q", "options": ["x", "y"], "answer": "y", "answer_letter": "B"}
+# In each set's published layout. The loaders do not read "answer_index", SuperGPQA's "answer" or
+# "normalized_aliases", so those say independently what is right.
+PLANETS = {"question": "Which is red?", "options": ["Venus", "Earth", "Mars"]}
+TRIVIA = {
+    "question": "Which is red?",
+    "answer": {"value": "Mars", "aliases": ["Sol IV"], "normalized_aliases": ["mars", "sol iv"]},
+}
 HUB = {
-    "TIGER-Lab/MMLU-Pro": [
-        {"question_id": 7, "question": "Q", "options": ["x", "y"], "answer": "B"}
+    ("TIGER-Lab/MMLU-Pro", "test"): [
+        PLANETS | {"question_id": 7, "answer": "C", "answer_index": 2}
     ],
-    "m-a-p/SuperGPQA": [SUPER | {"uuid": level, "difficulty": level} for level in ("easy", "hard")],
-    "mandarjoshi/trivia_qa": [TRIVIA, TRIVIA],
-    "json": [{"problem": "Q", "answer": "n", "difficulty": level} for level in (4.0, 4.25)],
+    ("m-a-p/SuperGPQA", "train"): [
+        PLANETS | {"uuid": level, "difficulty": level, "answer": "Mars", "answer_letter": "C"}
+        for level in ("easy", "middle", "hard")
+    ],
+    ("mandarjoshi/trivia_qa", "validation"): [TRIVIA | {"question_id": "t"}] * 2,
+    ("json", "train"): [
+        {"problem": "What is 2 to the 10?", "answer": "2^{10}", "difficulty": level}
+        for level in (4.0, 4.25, 9.5)
+    ],
 }
 
 
 @pytest.mark.parametrize(
-    ("name", "want"),
+    ("name", "count"),
     [
-        ("MMLU-Pro", [Question("7", "Q", "choice", "B", ("x", "y"))]),
-        ("supergpqa", [Question(n, "Q", "choice", "B", ("x", "y")) for n in ("easy", "hard")]),
-        ("supergpqa-hard", [Question("hard", "Q", "choice", "B", ("x", "y"))]),
-        ("triviaqa", [Question("t", "Q", "short", "V", aliases=("W",))]),
-        ("omni-math", [Question(n, "Q", "math", "n") for n in "01"]),
-        ("omni-math-hard", [Question("1", "Q", "math", "n")]),
+        ("MMLU-Pro", 1),
+        ("supergpqa", 3),
+        ("supergpqa-hard", 1),
+        ("triviaqa", 1),
+        ("omni-math", 3),
+        ("omni-math-hard", 2),
     ],
 )
-def test_named_sets_load_through_datasets(monkeypatch, name, want):
-    monkeypatch.setattr(
-        datasets, "load_dataset", lambda path, *_, **__: datasets.Dataset.from_list(HUB[path])
-    )
-    assert sorted(read_questions(name), key=lambda question: question.id) == want
+def test_named_sets_are_pinned_and_grade_as_their_other_columns_say(monkeypatch, name, count):
+    def load(path, *_, split, revision="", data_files=""):
+        assert re.search("[0-9a-f]{40}", revision + data_files)
+        loaded.extend(HUB[path, split])
+        return datasets.Dataset.from_list(loaded)
+
+    loaded = []
+    monkeypatch.setattr(datasets, "load_dataset", load)
+    questions, row = read_questions(name), loaded[0]
+    if "answer_index" in row:
+        right = [row["options"][row["answer_index"]]]
+    elif "problem" in row:
+        right = [f"\\boxed{{{2**10}}}"]
+    else:
+        right = [row["answer"]] if "uuid" in row else row["answer"]["normalized_aliases"]
+    assert len(questions) == count
+    for question in questions:
+        assert [question.is_wrong(response) for response in right] == [False] * len(right)
+        assert question.is_wrong("\\boxed{1000}" if "problem" in row else "Venus")

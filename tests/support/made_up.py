@@ -1,5 +1,8 @@
 """Traces and scored answers with chosen values, for the views."""
 
+import json
+from pathlib import Path
+
 import numpy as np
 
 from ulens_fast import Trace
@@ -52,3 +55,7 @@ def scored(count=400):
         }
         for i in range(count)
     ]
+
+
+def write(name, rows):
+    Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows))

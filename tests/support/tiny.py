@@ -29,8 +29,10 @@ CORPUS = [
 
 
 @functools.cache
-def tokenizer(special=tuple(SPECIAL), template=TEMPLATE):
+def tokenizer(special=tuple(SPECIAL), template=TEMPLATE, pieces=()):
+    """`pieces` are further ordinary tokens, which only a model's own choice can give."""
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    alphabet += [piece.replace("\n", "Ċ").replace(" ", "Ġ") for piece in pieces]
     backend = tokenizers.Tokenizer(
         tokenizers.models.BPE({c: i for i, c in enumerate(alphabet)}, [])
     )

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 
 from tests.support import made_up, tiny
 from ulens_fast.cli import main
-from ulens_fast.evaluation.run_folder import Run
+from ulens_fast.evaluation.run_folder import RunFolder
 from ulens_fast.view import trace_page
 from ulens_fast.view.captions import COLOURS
 from ulens_fast.view.terminal import LiveAnswer
@@ -152,13 +152,13 @@ def test_every_way_of_saving_a_trace_gives_the_same_page(view):
         (json.dumps(TRACE)[:-40], "not valid JSON"),
         (json.dumps(TRACE) + "\n\n{", "line 3 is not valid JSON"),
         (b"\x89PNG\r\n", "not UTF-8"),
-        (b"\xe8\x01\0\0\0\0\0\0{}", "not a saved trace"),
+        (b"\xe8\x01\0\0\0\0\0\0{}", "not UTF-8"),
         (json.dumps({**TRACE, "version": None}), "no version number"),
-        ("[1]", "item 1 is not a saved trace"),
-        ('{"name": "package"}', "not a saved trace"),
+        ("[1]", "must be an object"),
+        ('{"name": "package"}', "not a ulens_fast trace"),
         ('{"format": "ulens_fast.report"}', "run's folder"),
         ('{"score": 1.2}', "--trace"),
-        (json.dumps({**TRACE, "version": 2}), "upgrade ulens_fast"),
+        (json.dumps({**TRACE, "version": 3}), "upgrade ulens_fast"),
         (json.dumps({**TRACE, "entropy": [1]}), "damaged: entropy has shape"),
         (json.dumps({**TRACE, "names": ["a"] * 4}), "damaged: names"),
         (json.dumps({**TRACE, "extra": {"x": 1}}), "damaged"),
@@ -180,7 +180,7 @@ def test_view_chooses_by_id_and_has_a_limit(view, monkeypatch):
 
 
 def test_view_shows_a_trace_of_an_unfinished_run(tmp_path, capsys):
-    run = Run(tmp_path)
+    run = RunFolder(tmp_path)
     run.begin({}, 5, run.started)
     run.add({"id": "a", "seed": 41, "question": "Why?", "wrong": True, "trace": TRACE})
     assert main(["view", str(tmp_path), "--id", "a"]) == 0
@@ -196,3 +196,16 @@ def test_view_does_not_overwrite_a_file_that_it_did_not_make(view, tmp_path):
         json.dumps(TRACE), "-o", str(tmp_path / "saved.json"), fails=True
     )
     assert (tmp_path / "saved.html").read_text() == "mine"
+
+
+def test_every_view_shows_the_flags(terminal):
+    trace = made_up.trace(["a"], flags=["steered"], version=2, space_sketch=None)
+    assert "Flagged steered: " in trace.to_html()
+    assert trace.plot(Figure().subplots()).get_title("left") == "Flagged: steered"
+    assert "Flagged unclosed_thinking: " in terminal("<think>hm<eos>")[0]
+
+
+def test_a_marker_in_ordinary_tokens_sets_the_answer_apart(terminal, lens):
+    lens._rule.thinking.__init__("</hm>", tiny.tokenizer(), tiny.VOCABULARY)
+    printed, _ = terminal("<hm>1</hm>2<eos>")
+    assert re.search(r"1</hm>\nanswer ─+\n2\n", STYLE.sub("", printed))

@@ -10,22 +10,24 @@ from typing import Any
 
 import torch
 
-from .. import Trace, steer
-from ..core.trace import plain_values
-from ..engines.hf.steer import check_alphas, require_categories
-from ..files.text import write_atomically
+from ..core.space import Space
+from ..core.trace import Trace
+from ..engines.hf.lens import attach
+from ..engines.hf.steer import check_alphas, require_categories, steer
+from ..files.atomic import write_atomically
+from ..files.formats import plain_values
 from ..fitting.words import read_words
+from ..models.chat import can_chat, chat_ids, prompt_ids
+from ..models.loading import default_budget, room_after
 from ..view.captions import answer_shares
 from .options import (
     add_lens_arguments,
     block_list,
-    default_budget,
     inclusive_range,
-    load_tokenizer,
-    load_with_lens,
+    model_of,
     positive,
     require_writable,
-    room_after,
+    tokenizer_of,
 )
 
 
@@ -53,14 +55,17 @@ def run(arguments: argparse.Namespace) -> None:
 
     if not arguments.question.strip():
         raise ValueError("The question is empty.")
-    require_writable(arguments.html, "--html")
+    require_writable(arguments.html, "--html", arguments.space, arguments.steer_words)
     alphas = _alphas(arguments)
-    tokenizer = load_tokenizer(arguments)
-    model, lens = load_with_lens(arguments, tokenizer)
-    inputs = _encode(arguments.question, tokenizer).to(model.device)
-    prompt = inputs["input_ids"][0].tolist()
+    tokenizer, chat = tokenizer_of(arguments), [{"role": "user", "content": arguments.question}]
+    templated = can_chat(tokenizer)
+    prompt = chat_ids(tokenizer, chat) if templated else prompt_ids(tokenizer, arguments.question)
+    space, model = arguments.space and Space.load(arguments.space), model_of(arguments)
+    lens = attach(model, tokenizer, space=space, think_end=arguments.think_end)
+    ids = torch.tensor([prompt], device=model.device)
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     room = room_after(len(prompt), model, "The question")
-    budget = int(min(arguments.max_new_tokens or default_budget(lens), room))
+    budget = int(min(arguments.max_new_tokens or default_budget(bool(lens.think_end)), room))
 
     with _steering(arguments, alphas, model, tokenizer):
         if sampling := arguments.seed is not None:
@@ -69,7 +74,7 @@ def run(arguments: argparse.Namespace) -> None:
         with contextlib.closing(tokens):
             if arguments.json:
                 list(tokens)
-                answer = lens._rule.response(prompt, lens.last[0].token_ids.tolist())
+                answer = lens._rule.thinking.response(prompt, lens.last[0].token_ids.tolist())
                 print(json.dumps(_result(arguments.question, answer, lens.last[0])))
             else:
                 LiveAnswer(lens._rule, prompt).show(tokens)
@@ -107,19 +112,11 @@ def _steering(
     return steer(model, alphas, tokenizer, blocks=blocks, window=window, words=words)
 
 
-def _encode(question: str, tokenizer: Any) -> Any:
-    if not tokenizer.chat_template:
-        return tokenizer(question, return_tensors="pt")
-    messages = [{"role": "user", "content": question}]
-    return tokenizer.apply_chat_template(
-        messages, add_generation_prompt=True, return_dict=True, return_tensors="pt"
-    )
-
-
 def _result(question: str, answer: str, trace: Trace) -> dict[str, Any]:
     return {
         "question": question,
         "answer": answer,
         **plain_values({"score": trace.score, "shares": answer_shares(trace)}),
+        "flags": trace.flags,
         "trace": trace.to_dict(),
     }

@@ -6,14 +6,18 @@ import argparse
 import decimal
 import json
 import math
+import sys
 from pathlib import Path
 
-from ..core.policy import Policy, why_never_accepted
+from ..core.policy import Policy
+from ..core.space import Space
 from ..core.trace import READOUT_RULES
-from ..evaluation.labelled import read_scored
-from ..evaluation.report import counts_as_wrong
-from ..extras import require_extra
+from ..evaluation.calibrating import calibrate
+from ..view.report_text import unlabelled_advice
 from ..view.text import printable
+from .options import require_writable
+
+_BULKY = ("space", "space_sketch")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,50 +38,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="which answers to fit on, if some were read after thinking and some without",
     )
     parser.add_argument(
+        "--space", metavar="FILE", help="the scores' space, if it is not bundled, cached or a run's"
+    )
+    parser.add_argument(
         "-o", "--output", type=Path, metavar="FILE", help="where to save the policy"
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    require_extra("eval", "scipy")
-    scored = read_scored(arguments.answers)
     output = arguments.output
-    if output is not None and output.exists() and output.samefile(arguments.answers):
-        raise ValueError(f"--output would overwrite the answers in {output}.")
-    # Answers to one question are not independent. The lowest seed is chosen without the labels.
-    answers = list({answer.id: answer for answer in reversed(scored)}.values())
-    questions = len(answers)
-    rules = {answer.readout_at for answer in answers if why_never_accepted(answer) is None}
-    if arguments.readout_at is not None:
-        answers = [answer for answer in answers if answer.readout_at == arguments.readout_at]
-        if not answers:
-            raise ValueError(f"No answer was read at {arguments.readout_at}.")
-    elif rules >= set(READOUT_RULES):
-        raise ValueError(
-            "Some answers were read after their thinking and some had none, and a policy serves "
-            "one rule. Choose with --readout-at think_end or --readout-at prompt_end."
-        )
-    if all(answer.wrong is None for answer in answers):
-        raise ValueError(f"None of the {len(answers)} answers has a label.")
-    policy = Policy.fit(
-        answers,
-        [counts_as_wrong(answer) for answer in answers],
-        max_error=arguments.max_error,
-        confidence=arguments.confidence,
-    )
+    require_writable(output, "--output", arguments.answers, arguments.space)
+    space = arguments.space and Space.load(arguments.space)
+    bound = arguments.max_error, arguments.confidence
+    found = calibrate(arguments.answers, *bound, arguments.readout_at, space)
     if output is not None:
-        policy.save(output)
+        found.policy.save(output)
 
+    treatment = "are counted wrong, which lowers the threshold"
+    advice = [unlabelled_advice(found.unlabelled, treatment)] * bool(found.unlabelled)
     if arguments.json:
-        certified = policy.threshold > -math.inf
-        print(json.dumps({"certified": certified, "questions": questions, **policy._plain()}))
+        print(*advice, end="\n" * len(advice), file=sys.stderr)
+        fields = {n: v for n, v in found.policy.to_dict().items() if n not in _BULKY}
+        counts = {"questions": found.questions, "unlabelled": found.unlabelled}
+        print(json.dumps({"certified": fields["threshold"] is not None, **counts, **fields}))
         return
-    lines = [
-        f"{questions:,} questions, one answer each, of {len(scored):,} answers.",
-        *_text(policy),
-    ]
-    print(printable("\n".join(lines if output is None else [*lines, f"Saved to {output}"])))
+    lines = [f"{found.questions:,} questions, one answer each, of {found.answers:,} answers."]
+    lines += [*advice, *_text(found.policy), *[f"Saved to {output}"] * (output is not None)]
+    print(printable("\n".join(lines)))
 
 
 def _text(policy: Policy) -> list[str]:
@@ -86,11 +74,19 @@ def _text(policy: Policy) -> list[str]:
         f"at most {100 * policy.max_error:g}% wrong, with {100 * policy.confidence:g}% confidence"
     )
     lines = [
-        f"{counts['usable']:,} of {counts['answers']:,} answers finished with a score and no loop; "
-        f"{counts['usable_wrong']:,} of those are wrong or ungradable."
+        f"{counts['usable']:,} of {counts['answers']:,} answers can be judged by their score; "
+        f"{counts['usable_wrong']:,} of those are wrong or have no label."
     ]
+    if left_out := ", ".join(f"{why} {count:,}" for why, count in counts["left_out"].items()):
+        lines.append(f"Left out, and always deferred: {left_out}.")
+    if policy.allows_forced:
+        lines.append(f"{counts['forced']:,} were forced, so such answers are judged like the rest.")
     if policy.space_id is None:
         lines.append("The answers name no space_id, so the policy cannot refuse another space.")
+    elif policy.space is None:
+        lines.append(
+            f"Space {policy.space_id} is not at hand. Give --space for the policy to carry."
+        )
     if policy.threshold > -math.inf:
         # Rounding up would take in scores that were not certified.
         shown = decimal.Context(6, decimal.ROUND_FLOOR).create_decimal(policy.threshold)

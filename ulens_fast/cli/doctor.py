@@ -12,11 +12,11 @@ import torch
 
 from .. import __version__
 from ..fitting.cache import cache_directory
+from ..models.loading import default_device, fast_dtype
 from ..ops import resolve_backend
 from ..ops.backends import KERNELS
 from ..ops.cpu import INSTRUCTION_SETS
 from ..ops.native import native
-from .options import default_device, fast_dtype
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

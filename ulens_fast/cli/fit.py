@@ -6,18 +6,19 @@ import argparse
 import itertools
 import json
 import math
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from .. import JacobianLens, Space
+from ..core.space import Space
 from ..fitting.corpus import PROMPT_TOKENS, tokenize_corpus
 from ..fitting.jacobian.files import LensFile, require_lens_name
+from ..fitting.jacobian.lens import JacobianLens
 from ..fitting.words import Words, read_words, tokenize_words
+from ..launcher import this_process
 from ..models.anatomy import Anatomy
 from ..view.text import printable
-from .options import add_model_arguments, block_list, load_model, load_tokenizer, require_writable
+from .options import add_model_arguments, block_list, model_of, require_writable, tokenizer_of
 
 _LISTED_WORDS, _LISTED_PAIRS = 12, 10
 # An option, and the options of which it needs one or can have none.
@@ -43,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     _check_options(arguments)
-    tokenizer = load_tokenizer(arguments)
+    tokenizer = tokenizer_of(arguments)
     # A mistake in a file should show before a large model has loaded.
     words = read_words(arguments.words)
     wants_space = not arguments.save_lens or arguments.output or arguments.words
@@ -53,12 +54,12 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.lens:
         LensFile.open(arguments.lens)
 
-    model, lens, block = load_model(arguments), arguments.lens, arguments.block
+    model, lens, block = model_of(arguments), arguments.lens, arguments.block
     result: dict[str, Any] = {}
     lines = []
     if arguments.save_lens:
         lens = _fit_lens(arguments, model, tokenizer, bool(wants_space))
-        if int(os.environ.get("RANK", 0)):
+        if this_process().rank:
             return
         lens.save(arguments.save_lens)
         result = {"lens_blocks": lens.blocks, "prompts": lens.n_prompts, **lens.provenance}
@@ -92,8 +93,8 @@ def _check_options(arguments: argparse.Namespace) -> None:
     for name, others in _EXCLUDES.items():
         if name in given and not given.isdisjoint(others):
             raise ValueError(f"{flags([name])} cannot go with {flags(others)}.")
-    require_writable(arguments.output, "--output")
-    require_writable(arguments.save_lens, "--save-lens")
+    require_writable(arguments.output, "--output", arguments.words, arguments.corpus)
+    require_writable(arguments.save_lens, "--save-lens", arguments.words, arguments.corpus)
     if arguments.save_lens:
         require_lens_name(arguments.save_lens)
     lens = arguments.save_lens or arguments.lens

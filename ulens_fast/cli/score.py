@@ -1,4 +1,4 @@
-"""Score answers that already exist, from a JSON Lines file."""
+"""Score answers that already exist, from a JSON Lines or CSV file."""
 
 from __future__ import annotations
 
@@ -10,19 +10,17 @@ from pathlib import Path
 from tqdm.auto import tqdm
 
 from ..core.marker import find_marker
-from ..engines.hf.answers import check_answer
-from ..models.anatomy import Anatomy
-from ..models.batches import BATCH_TOKENS
+from ..core.reading import BATCH_TOKENS
+from ..core.space import Space
+from ..engines.hf.scored_model import ScoredModel
+from ..evaluation.rescoring import scored_records
 from ..models.transcripts import read_transcripts
-from .options import add_lens_arguments, load_tokenizer, load_with_lens, positive, think_end
-
-# Results come out in the file's order, so answers are sorted by length this many batches at a time.
-_BATCHES_PER_GROUP = 16
+from .options import add_lens_arguments, model_of, positive, tokenizer_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "file", type=Path, help='each line has "prompt" and "response", or chat "messages"'
+        "file", type=Path, help='each row has "prompt" and "response", or chat "messages"'
     )
     add_lens_arguments(parser)
     parser.add_argument(
@@ -41,35 +39,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    tokenizer = load_tokenizer(arguments)
-    marker = find_marker(think_end(arguments), tokenizer, len(tokenizer))
+    tokenizer, think_end = tokenizer_of(arguments), arguments.think_end
+    marker = find_marker(think_end, tokenizer, len(tokenizer))
     transcripts = read_transcripts(arguments.file, tokenizer, marker, arguments.raw)
-    model, lens = load_with_lens(arguments, tokenizer, arguments.deepconf)
-    anatomy = Anatomy.of(model)
-    answers = [
-        check_answer(anatomy, tokenizer, t.prompt, t.response, t.finish_reason, f"line {t.line}")
-        for t in transcripts
-    ]
-
-    sizes = [len(answer.prompt) + len(answer.response) for answer in answers]
-    with tqdm(desc="Scoring", total=sum(sizes), unit="token") as bar:
-        start = tokens = 0
-        for end, size in enumerate(sizes, 1):
-            tokens += size
-            if tokens < _BATCHES_PER_GROUP * arguments.batch_tokens and end < len(sizes):
-                continue
-            group = answers[start:end]
-            traces = lens.score(
-                [answer.prompt for answer in group],
-                [answer.response for answer in group],
-                [answer.finish_reason for answer in group],
-                batch_tokens=arguments.batch_tokens,
-            )
-            for transcript, trace in zip(transcripts[start:end], traces, strict=True):
-                record = {"line": transcript.line, "id": transcript.id, **trace.summary()}
-                if arguments.trace:
-                    record["trace"] = trace.to_dict()
-                tqdm.write(json.dumps(record))
-            sys.stdout.flush()
-            bar.update(tokens)
-            start, tokens = end, 0
+    space, model = arguments.space and Space.load(arguments.space), model_of(arguments)
+    scored = ScoredModel(model, tokenizer, space, think_end, deepconf=arguments.deepconf)
+    for record in scored_records(scored, transcripts, arguments.batch_tokens, arguments.trace):
+        tqdm.write(json.dumps(record))
+        sys.stdout.flush()

@@ -8,7 +8,7 @@ import webbrowser
 from pathlib import Path
 
 from ..extras import require_extra
-from ..files.text import write_atomically
+from ..files.atomic import write_atomically
 from ..view.page import is_ours
 from ..view.text import printable
 from .options import require_writable
@@ -37,16 +37,16 @@ def run(arguments: argparse.Namespace) -> None:
     else:
         default = source.with_suffix(".html")
     output: Path = arguments.output or default
-    require_writable(output, "--output")
-    if output.exists() and (output.samefile(source) or not (arguments.output or is_ours(output))):
+    require_writable(output, "--output", source)
+    if output.exists() and not (arguments.output or is_ours(output)):
         raise ValueError(f"The page would overwrite {output}; choose another --output.")
 
     if evaluation:
         require_extra("eval", "scipy", "sklearn")
-        from ..evaluation.labelled import read_scored
+        from ..evaluation.labelled import read_labelled
         from ..view.evaluation_page import evaluation_page
 
-        page = evaluation_page(source.resolve().name, read_scored(source))
+        page = evaluation_page(source.resolve().name, read_labelled(source))
     else:
         from ..view.saved import read_traces
         from ..view.trace_page import trace_page

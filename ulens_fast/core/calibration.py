@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
 
-from ..evaluation.ranking import Labels, Values
+Values = NDArray[np.float64]
+Labels = NDArray[np.bool_]
 
 CANDIDATES = 20
 
@@ -53,3 +55,13 @@ def error_curve(scores: Values, wrong: Labels) -> tuple[Values, Values]:
     fit = isotonic_regression(rates, weights=counts)
     starts, ends = fit.blocks[:-1], fit.blocks[1:]
     return distinct[(starts + ends - 1) // 2], fit.x[starts]
+
+
+def checked_labels(given: ArrayLike, count: int) -> Labels:
+    """`count` labels as bools. Raises ValueError for any other shape or value."""
+    labels = np.asarray(given)
+    if labels.shape != (count,):
+        raise ValueError(f"wrong needs one label for each of {count} answers, not {labels.shape}.")
+    if odd := [label for label in labels.tolist() if label not in (0, 1)]:
+        raise ValueError(f"Each label in wrong must be True or False, not {odd[0]!r:.60}.")
+    return labels.astype(bool)

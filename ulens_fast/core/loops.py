@@ -19,6 +19,7 @@ _HASH = np.full(_PHRASE, 0x5851F42D4C957F2D, dtype=np.int64).cumprod()
 
 
 def is_looping(token_ids: Ids, thinking_steps: int = 0) -> bool:
+    """Whether an answer's tokens [T], or those of its thinking alone, repeat themselves."""
     stale = _stale(token_ids)
     if np.count_nonzero(stale) < _FEWEST_STALE:
         return False

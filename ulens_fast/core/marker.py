@@ -1,24 +1,22 @@
-"""Finding the tokens that end a model's thinking."""
+"""Which marker ends a model's thinking, from its tokenizer or from the caller."""
 
 from __future__ import annotations
 
-import contextlib
 import json
 import numbers
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Literal
+
+from .token_texts import added_tokens, decode
 
 MarkerLike = str | int | Sequence[int] | None
 
-# gpt-oss changes channel instead of closing a tag, and its answer starts after this.
-_HARMONY_END = "<|channel|>final<|message|>"
-# What stands before these markers even when the model thinks nothing.
-_FRAMING = {
-    _HARMONY_END: ("<|channel|>analysis<|message|>", "<|end|>", "<|start|>assistant"),
-    "<channel|>": ("<|channel>thought", "<|channel>"),
-}
+# gpt-oss changes channel instead of closing a tag. Its header may name the answer's format too.
+_HARMONY = "<|channel|>final<|message|>"
+_HARMONY_SPELLINGS = r"<\|channel\|> ?final[^<]{0,24}(?:<\|constrain\|>[^<]{0,24})?<\|message\|>"
 _CLOSING_TAG = re.compile(
     r"[<\[]\W?(/|end_?)[\w:]*(think|thought|reason)\w*\W?[>\]]", re.IGNORECASE
 )
@@ -31,40 +29,72 @@ _THINKING_FIELD = re.compile("think|reason|thought")
 
 @dataclass(frozen=True)
 class Marker:
-    """`ids` end the thinking. `framing` is the text that an empty thinking still holds."""
+    """The end of a thinking, and the tags that go with it.
 
-    ids: tuple[int, ...]
+    Attributes:
+        text: The marker, or "" without a tokenizer.
+        openings: The tags that open its thinking.
+        framing: Other tags that even an empty thinking holds.
+        ids: Its usual tokens.
+        fixed: Whether those are its tokens whatever text stands around it.
+        text_counts: Where any other tokens that spell it count too: "anywhere", "never", or only
+            in a thinking that was "opened", since elsewhere they are a mention.
+    """
+
+    text: str
+    openings: tuple[str, ...] = ()
     framing: tuple[str, ...] = ()
+    ids: tuple[int, ...] = ()
+    fixed: bool = False
+    text_counts: Literal["anywhere", "opened", "never"] = "opened"
 
-    def start_in(self, token_ids: Sequence[int]) -> int | None:
-        """Where it first stands."""
-        ids, start = list(token_ids), -1
-        with contextlib.suppress(ValueError):
-            while True:
-                start = ids.index(self.ids[0], start + 1)
-                if tuple(ids[start : start + len(self.ids)]) == self.ids:
-                    return start
-        return None
+    @cached_property
+    def pattern(self) -> re.Pattern[str]:
+        """Matches the marker in decoded text, and nothing if it has no text."""
+        spellings = _HARMONY_SPELLINGS if self.text == _HARMONY else re.escape(self.text)
+        return re.compile(spellings or "(?!)")
+
+
+KNOWN_MARKERS = {
+    marker.text: marker
+    for marker in (
+        *(Marker(f"</{n}>", (f"<{n}>",)) for n in ("think", "thinking", "thought", "reasoning")),
+        Marker("[/THINK]", ("[THINK]",)),
+        Marker("\u25c1/think\u25b7", ("\u25c1think\u25b7",)),  # Kimi
+        Marker("<|end_of_thought|>", ("<|begin_of_thought|>",)),
+        Marker("<|inner_suffix|>", ("<|inner_prefix|>",)),  # Apertus
+        Marker("<channel|>", ("<|channel>thought", "<|channel>")),  # Gemma 4
+        Marker(
+            _HARMONY,
+            ("<|channel|>analysis<|message|>",),
+            ("<|end|>", "<|start|>assistant"),
+            text_counts="anywhere",
+        ),
+    )
+}
 
 
 def find_marker(think_end: MarkerLike, tokenizer: Any, vocabulary: int) -> Marker | None:
     """Resolves `think_end`: "auto", text, a token id, a list of ids, or None for no thinking."""
     if think_end is None:
         return None
-    if isinstance(think_end, str):
-        if tokenizer is None:
-            raise ValueError(
-                f"think_end={think_end!r} needs a tokenizer, and the model's own could not be "
-                "loaded. Pass tokenizer=, or give think_end as token ids or None."
-            )
-        ids = _detect(tokenizer) if think_end == "auto" else _require_ids(think_end, tokenizer)
-        if ids is None:
-            return None
+    if not isinstance(think_end, str):
+        ids = _checked(_as_ids(think_end), vocabulary)
+        marker = Marker("") if tokenizer is None else _with_tags(decode(tokenizer, ids), tokenizer)
+        marker = replace(marker, ids=ids, fixed=True, text_counts="never")
+    elif tokenizer is None:
+        raise ValueError(
+            f"think_end={think_end!r} needs a tokenizer, and the model's own could not be "
+            "loaded. Pass tokenizer=, or give think_end as token ids or None."
+        )
+    elif think_end == "auto":
+        text = _detect(tokenizer)
+        return None if text is None else _spelled(text, tokenizer, vocabulary)
     else:
-        ids = _as_ids(think_end)
-    if not all(0 <= token < vocabulary for token in ids):
-        raise ValueError(f"think_end is {list(ids)}, but the model has {vocabulary} tokens.")
-    return Marker(ids) if tokenizer is None else Marker(ids, _framing(ids, tokenizer))
+        marker = replace(_spelled(think_end, tokenizer, vocabulary), text_counts="anywhere")
+    # Under a mistyped marker, a thinking must show as unclosed, and not pass for an answer.
+    known = [tag for other in KNOWN_MARKERS.values() for tag in other.openings]
+    return replace(marker, openings=tuple(dict.fromkeys([*marker.openings, *known])))
 
 
 def _as_ids(given: Any) -> tuple[int, ...]:
@@ -77,22 +107,29 @@ def _as_ids(given: Any) -> tuple[int, ...]:
     return tuple(map(int, ids))
 
 
-def _detect(tokenizer: Any) -> tuple[int, ...] | None:
-    added = _added_tokens(tokenizer)
+def _checked(ids: tuple[int, ...], vocabulary: int) -> tuple[int, ...]:
+    if not all(0 <= token < vocabulary for token in ids):
+        raise ValueError(f"think_end is {list(ids)}, but the model has {vocabulary} tokens.")
+    return ids
+
+
+def _detect(tokenizer: Any) -> str | None:
+    added = added_tokens(tokenizer)
     if {"<|channel|>", "<|message|>"} <= added.keys():
-        return _require_ids(_HARMONY_END, tokenizer)
-    for text in _declared(tokenizer, "close"):
-        if (ids := _fixed_ids(text.strip(), tokenizer)) is not None:
-            return ids
+        return _HARMONY
+    if declared := next(filter(None, map(str.strip, _declared(tokenizer, "close"))), None):
+        return declared
 
     template = getattr(tokenizer, "chat_template", None) or ""
-    template = template if isinstance(template, str) else json.dumps(template)
-    closers = [token for token in added if token in _FRAMING or _CLOSING_TAG.fullmatch(token)]
-    closers = [token for token in closers if token in template] or closers
+    template = template if isinstance(template, str) else json.dumps(template, ensure_ascii=False)
+    whole = [token for token in added if token in KNOWN_MARKERS or _CLOSING_TAG.fullmatch(token)]
+    written = [tag[0] for tag in _CLOSING_TAG.finditer(template)]
+    written += [m.text for m in KNOWN_MARKERS.values() if m.openings[0] in template]
+    closers = [token for token in whole if token in template] or whole or sorted(set(written))
     if len(closers) == 1:
-        return (added[closers[0]],)
+        return closers[0]
     if closers or _TEMPLATE_THINKS.search(template) or any(_thinking_fields(tokenizer)):
-        found = f"any of {closers} could end its thinking" if closers else "no token ends it"
+        found = f"any of {closers} could end its thinking" if closers else "no tag ends it"
         raise ValueError(
             f"This model's tokenizer provides for thinking, but {found}. Pass the marker as "
             "think_end= (text or token ids), or think_end=None if the model will not think."
@@ -100,39 +137,25 @@ def _detect(tokenizer: Any) -> tuple[int, ...] | None:
     return None
 
 
-def _require_ids(text: str, tokenizer: Any) -> tuple[int, ...]:
-    ids = _fixed_ids(text, tokenizer)
-    if ids is None:
-        raise ValueError(
-            f"think_end={text!r} is unknown to the tokenizer: it is not one token, and its pieces "
-            "would change with the text around them. Pass the token ids that the model generates."
-        )
-    return ids
-
-
-def _fixed_ids(text: str, tokenizer: Any) -> tuple[int, ...] | None:
-    """The ids of `text`, if they do not depend on what stands beside it."""
-    added = _added_tokens(tokenizer)
-    if text in added:
-        return (added[text],)
-    ids = tuple(tokenizer.encode(text, add_special_tokens=False))
+def _spelled(text: str, tokenizer: Any, vocabulary: int) -> Marker:
+    added = added_tokens(tokenizer)
+    ids = [added[text]] if text in added else tokenizer.encode(text, add_special_tokens=False)
     if not ids or tokenizer.unk_token_id in ids:
-        return None
-    return ids if len(ids) == 1 or {ids[0], ids[-1]} <= set(added.values()) else None
+        raise ValueError(
+            f"think_end={text!r} is unknown to the tokenizer, which cannot spell it. "
+            "Pass the text or the token ids that the model generates."
+        )
+    fixed = len(ids) == 1 or {ids[0], ids[-1]} <= set(added.values())
+    return replace(_with_tags(text, tokenizer), ids=_checked(tuple(ids), vocabulary), fixed=fixed)
 
 
-def _added_tokens(tokenizer: Any) -> dict[str, int]:
-    special = dict(zip(tokenizer.all_special_tokens, tokenizer.all_special_ids, strict=True))
-    # Mistral's own tokenizers have special tokens only.
-    added = tokenizer.get_added_vocab() if hasattr(tokenizer, "get_added_vocab") else {}
-    return {**special, **added}
-
-
-def _framing(ids: tuple[int, ...], tokenizer: Any) -> tuple[str, ...]:
-    end = tokenizer.decode(list(ids), skip_special_tokens=False)
-    opening = end.replace("/", "").replace("END", "START").replace("end", "start")
-    known = [tags for text, tags in _FRAMING.items() if "".join(end.split()).endswith(text)]
-    return (*_declared(tokenizer, "open"), *(known[0] if known else [opening]))
+def _with_tags(text: str, tokenizer: Any) -> Marker:
+    opening = text.replace("/", "").replace("END", "START").replace("end", "start").strip()
+    marker = Marker(text, (opening,) if opening != text.strip() and opening else ())
+    bare = "".join(text.split())
+    marker = next((m for tag, m in KNOWN_MARKERS.items() if bare.endswith(tag)), marker)
+    declared = filter(None, map(str.strip, _declared(tokenizer, "open")))
+    return replace(marker, text=text, openings=(*declared, *marker.openings))
 
 
 def _thinking_fields(tokenizer: Any) -> Iterator[dict[str, Any]]:

@@ -1,48 +1,43 @@
-"""A space's readings, and taking them over text that is given."""
+"""`Reading`: what one space shows of a series of states."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch.nn.utils.rnn import pad_sequence
-
-from ..models.anatomy import Anatomy, state_of
-from ..models.batches import MAX_TOKENS, checked_ids, like_lengths, require_unpadded
-from ..models.passes import evaluating, up_to
-from ..models.steering import steered_pass
-from ..models.tokenizer import text_tokenizer, token_texts
-from ..ops import fused_readout
-
-if TYPE_CHECKING:
-    from .space import Space
 
 Floats = NDArray[np.float32]
-Text = str | Sequence[int]
-Texts = Sequence[Text]
+Text = str | Sequence[int]  # a text, or its token ids
 
-_MOST_CHARACTERS = 16 * MAX_TOKENS
+BATCH_TOKENS = 8192  # in one forward pass over text that is given
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Reading:
-    """One space's reading of T states. `reading[name]` is that direction's alignment [T]."""
+    """One space's reading of T states. `reading[name]` is that direction's alignment [T].
+
+    Attributes:
+        names: The space's K directions.
+        space_id: The space's `id`.
+        alignment: [T, K], the cosine of each state with each direction.
+    """
 
     names: tuple[str, ...]
     space_id: str
-    alignment: Floats  # [T, K]
+    alignment: Floats
 
     @cached_property
     def cone(self) -> Floats:
-        return cones_of(self.alignment)
+        """[T], how far each state points along all the directions at once."""
+        cones: Floats = np.linalg.norm(_strengths(self.alignment), axis=-1).astype(np.float32)
+        return cones
 
     @cached_property
     def shares(self) -> Floats:
+        """[T, K], each direction's part in that. A row adds up to 1."""
         return shares_of(self.alignment)
 
     def __getitem__(self, name: str) -> Floats:
@@ -59,10 +54,36 @@ class Reading:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class TextReading(Reading):
-    """Row i is of the state that has read token i."""
+    """A reading of a given text. Row i is of the state that has read token i.
+
+    Attributes:
+        token_ids: [T].
+        tokens: Each token's text, or None without a tokenizer.
+    """
 
     token_ids: NDArray[np.int64]
     tokens: list[str] | None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class AnswerReading(Reading):
+    """A further space's reading of an answer. Row i is of the state that produced token i.
+
+    Attributes:
+        readout_alignment: [K], at the step whose state the score reads.
+    """
+
+    readout_alignment: Floats
+
+    @property
+    def readout_shares(self) -> dict[str, float]:
+        """Name -> share, at that step."""
+        return by_name(self.names, shares_of(self.readout_alignment))
+
+
+def by_name(names: Sequence[str], values: Floats) -> dict[str, float]:
+    """Pairs a space's names with values [K]."""
+    return dict(zip(names, values.tolist(), strict=True))
 
 
 def shares_of(alignment: Floats) -> Floats:
@@ -72,74 +93,8 @@ def shares_of(alignment: Floats) -> Floats:
     return shares
 
 
-def cones_of(alignment: Floats) -> Floats:
-    cones: Floats = np.linalg.norm(_strengths(alignment), axis=-1).astype(np.float32)
-    return cones
-
-
 def _strengths(alignment: Floats) -> NDArray[np.float64]:
     exact = alignment.astype(np.float64)
     lengths = np.sqrt((exact * exact).sum(-1, keepdims=True) / exact.shape[-1])
     parts: NDArray[np.float64] = np.log1p(np.exp(exact / np.maximum(lengths, 1e-300)))
     return parts
-
-
-def read_texts(
-    space: Space,
-    anatomy: Anatomy,
-    tokenizer: Any,
-    texts: Texts,
-    batch_tokens: int,
-    backend: str = "auto",
-) -> list[TextReading]:
-    if isinstance(texts, (str, Mapping)):
-        raise TypeError(f"texts must be a list of texts or of id lists, not {texts!r:.60}.")
-    space.require_match(anatomy)
-    tokenizer = None if tokenizer is None else text_tokenizer(tokenizer)
-    ids = [ids_of(text, f"Text {index}", anatomy, tokenizer) for index, text in enumerate(texts)]
-    readings = {}
-    for index, states in states_of(anatomy, space.block, ids, batch_tokens):
-        states = states.float() if states.dtype is torch.float64 else states
-        no_logits, basis = states.new_zeros(len(states), 1), space.basis.to(states.device)
-        readings[index] = TextReading(
-            space.names,
-            space.id,
-            fused_readout(no_logits, states, basis, backend=backend).alignment.cpu().numpy().copy(),
-            np.array(ids[index], dtype=np.int64),
-            None if tokenizer is None else token_texts(tokenizer, ids[index]),
-        )
-    return [readings[index] for index in range(len(ids))]
-
-
-def ids_of(text: Any, name: str, anatomy: Anatomy, tokenizer: Any) -> list[int]:
-    if isinstance(text, str):
-        if tokenizer is None:
-            raise ValueError(f"{name} needs a tokenizer; pass one, or give token ids.")
-        if len(text) > _MOST_CHARACTERS:
-            raise ValueError(f"{name} is over the limit of {_MOST_CHARACTERS:,} characters.")
-        # A chat template writes the opening token itself, and it must not stand twice.
-        opened = bool(tokenizer.bos_token) and text.startswith(tokenizer.bos_token)
-        text = tokenizer(text, add_special_tokens=not opened, verbose=False)["input_ids"]
-    ids = checked_ids(text, name, anatomy.vocabulary)
-    require_unpadded(ids, name, anatomy, tokenizer)
-    if len(ids) > (limit := min(anatomy.max_tokens, MAX_TOKENS)):
-        raise ValueError(f"{name} has {len(ids):,} tokens; the limit is {limit:,}.")
-    return ids
-
-
-def states_of(
-    anatomy: Anatomy, block: int, texts: Sequence[list[int]], batch_tokens: int
-) -> Iterator[tuple[int, torch.Tensor]]:
-    """Yields (index, states [T, D]) for each text. The blocks above `block` do not run."""
-    for batch in like_lengths(list(map(len, texts)), batch_tokens, anatomy.rescales_after):
-        # Padded on the right, where a causal model needs no mask.
-        rows = [torch.tensor(texts[index], device=anatomy.device) for index in batch]
-        ids = pad_sequence(rows, batch_first=True)
-        with (
-            torch.no_grad(),
-            evaluating(anatomy.model),
-            steered_pass(anatomy.model, [ids.shape[1]], ids.shape[1]),
-        ):
-            kept = state_of(up_to(anatomy, anatomy.blocks[block], {})(input_ids=ids))
-        for index, states in zip(batch, kept, strict=True):
-            yield index, states[: len(texts[index])]

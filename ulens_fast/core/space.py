@@ -1,39 +1,49 @@
-"""`Space`: an orthonormal basis for one block of one model."""
+"""`Space`: an orthonormal basis for one block of one model, as a value."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
-from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import torch
 
-from ..files.tensors import digest, read_tensors, write_tensors
-from ..fitting.basis import lowdin, unit
-from ..fitting.corpus import CorpusLike
-from ..fitting.words import WordsLike, words_for
-from ..models.anatomy import Anatomy, differences
-from ..models.batches import BATCH_TOKENS
-from ..models.passes import backward_passes
-from ..models.tokenizer import text_tokenizer
-from ..models.unembedding import token_cotangents
+from ..files.formats import Format
+from ..files.tensors import digest, pack_floats, read_tensors, unpack_floats, write_tensors
 from ..ops.result import MAX_DIRECTIONS
+from .reading import BATCH_TOKENS, Text, TextReading
+from .sketch import Sketch
 
-if TYPE_CHECKING:
-    from ..fitting.jacobian.lens import LensLike
-    from .reading import TextReading, Texts
+WordsLike = Mapping[str, Mapping[str, Sequence[str]]] | str | os.PathLike[str] | None
+CorpusLike = Iterable[str] | str | os.PathLike[str] | None
 
-FORMAT_VERSION = 1
+FORMAT = Format("space", 1)
 _ORTHONORMAL_WITHIN = 1e-3
 
 
-class Space:
-    """A float32 `basis` [D, K] with one name for each column, read at the output of `block`.
+class ModelShape(NamedTuple):
+    """What a space must agree with in a model."""
 
-    `provenance` records how it was made. Its "architecture" and "depth", where present, must
-    match any model that the space is used with.
+    architecture: str
+    width: int
+    depth: int
+
+
+class Space:
+    """Named directions in the output of one block. It is a value; `fit` makes one for a model.
+
+    Args:
+        basis: [D, K] with orthonormal columns, K from 1 to 32. It is copied as float32.
+        names: One for each column.
+        block: The block whose output is read, counted from zero.
+        provenance: How it was made. Its "architecture" and "depth", where present, must match
+            any model that the space is used with.
+
+    Example:
+        Space.fit(model, tokenizer).save("space.safetensors")
+        lens = attach(model, space="space.safetensors")
     """
 
     def __init__(
@@ -65,16 +75,23 @@ class Space:
 
     @property
     def names(self) -> tuple[str, ...]:
+        """The directions' names, in the order of the basis's columns."""
         return self._names
 
     @property
     def block(self) -> int:
+        """The block whose output is read, counted from zero."""
         return self._block
 
     @property
     def id(self) -> str:
         """A digest of the basis, names and block. Traces carry it as `space_id`."""
         return self._id
+
+    @cached_property
+    def sketch(self) -> Sketch:
+        """What a policy knows a refit of this space by, though its `id` differs."""
+        return Sketch.of(self._basis, self._names, self._block, self.provenance)
 
     @classmethod
     def fit(
@@ -89,11 +106,19 @@ class Space:
     ) -> Space:
         """Fits a space, or loads it if these weights, words and corpus were fitted before.
 
-        `words` maps each name to {"anchors": [...], "poles": [...]}, or is a YAML or JSON file of
-        that, or "emotions". `corpus` is a list of texts, or a .txt or .jsonl file. `exact` pulls
-        every word back through every passage, which takes 45 times as many passes by default.
+        Args:
+            model: A transformers causal language model.
+            tokenizer: Its tokenizer.
+            words: Name -> {"anchors": [...], "poles": [...]}, a YAML or JSON file of that, or
+                "emotions". By default, the four kinds of doubt.
+            corpus: Texts, or a .txt or .jsonl file, to average the Jacobian over.
+            block: By default, the one two thirds of the way up.
+            exact: Pull every word back through every passage, in 45 times as many passes.
+
+        Raises:
+            UnsupportedModelError: If the model's gradient cannot be had, or is not true.
         """
-        blocks = [Anatomy.of(model).readout_block(block)]
+        blocks = None if block is None else [block]
         return cls.fit_blocks(model, tokenizer, blocks, words=words, corpus=corpus, exact=exact)[0]
 
     @classmethod
@@ -101,13 +126,13 @@ class Space:
         cls,
         model: Any,
         tokenizer: Any,
-        blocks: Iterable[int],
+        blocks: Iterable[int] | None,
         *,
         words: WordsLike = None,
         corpus: CorpusLike = None,
         exact: bool = False,
     ) -> list[Space]:
-        """As `fit`, with a space for each block in rising order, from the same backward passes."""
+        """As `fit`, with a space for each of `blocks` in rising order, from the same passes."""
         from ..fitting.cache import cached_spaces
         from ..fitting.fit import Recipe
 
@@ -117,7 +142,7 @@ class Space:
     @classmethod
     def from_lens(
         cls,
-        lens: LensLike,
+        lens: Any,
         model: Any,
         tokenizer: Any,
         *,
@@ -125,60 +150,70 @@ class Space:
         block: int | None = None,
         gain: str = "applied",
     ) -> Space:
-        """The space that a `JacobianLens` gives, or anything that `JacobianLens.load` takes.
+        """The space that a whole J-lens gives for some words.
 
-        `block` defaults to the lens's only block, or else to the model's readout block.
-        `gain="stored"` takes the final norm's weight as it stands, as the paper's code does.
+        Args:
+            lens: A `JacobianLens`, or anything that `JacobianLens.load` takes.
+            model: The model that the lens was fitted on.
+            tokenizer: Its tokenizer.
+            words: As in `fit`.
+            block: By default the lens's only block, or else the model's readout block.
+            gain: "stored" takes the final norm's weight as it stands, as the paper's code does.
         """
-        from ..fitting.jacobian.lens import one_block
+        from ..fitting.jacobian.spaces import space_from_lens
 
-        if gain not in ("applied", "stored"):
-            raise ValueError(f'gain must be "applied" or "stored", not {gain!r:.60}.')
-        anatomy = Anatomy.of(model)
-        with torch.device("cpu"):
-            tokens = words_for(anatomy, words, text_tokenizer(tokenizer))
-            lens = one_block(lens, anatomy, block)
-            with backward_passes(anatomy.model, "Load its head unquantized."):
-                cotangents = token_cotangents(anatomy, tokens.token_ids, gain == "stored")
-            [block] = lens.blocks
-            provenance = {
-                **anatomy.provenance(),
-                "estimator": "r-lens" if lens.provenance.get("r_lens") else "lens",
-                "gain": gain,
-                "prompts": lens.n_prompts,
-                **tokens.provenance(),
-            }
-            directions = tokens.contrast @ unit(cotangents @ lens[block].double())
-            return space_along(directions, tokens.names, block, provenance)
+        return space_from_lens(lens, model, tokenizer, words, block, gain)
 
     def read(
-        self, model: Any, tokenizer: Any, texts: Texts, *, batch_tokens: int = BATCH_TOKENS
+        self, model: Any, tokenizer: Any, texts: Sequence[Text], *, batch_tokens: int = BATCH_TOKENS
     ) -> list[TextReading]:
-        """Each text's readings by token read, without generating. A text may be token ids."""
-        from .reading import read_texts
+        """Reads given texts token by token, without generating.
 
-        return read_texts(self, Anatomy.of(model), tokenizer, texts, batch_tokens)
+        Args:
+            model: A model that the space suits.
+            tokenizer: Its tokenizer, or None if the texts are ids.
+            texts: Each is a string or unpadded token ids. No chat template is applied.
+            batch_tokens: How many tokens one forward pass may take.
+        """
+        from ..models.texts import read_texts
+
+        return read_texts(self, model, tokenizer, texts, batch_tokens)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        header = {"names": self._names, "block": self._block, "provenance": self.provenance}
-        write_tensors(Path(path), "space", FORMAT_VERSION, header, {"basis": self._basis})
+        """Writes a safetensors file with a checksum, whole or not at all."""
+        write_tensors(Path(path), FORMAT, self._header(), {"basis": self._basis})
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Space:
-        header, tensors = read_tensors(Path(path), "space", FORMAT_VERSION)
+        """Opens what `save` wrote. Raises ValueError for a damaged or foreign file."""
+        header, tensors = read_tensors(Path(path), FORMAT)
         try:
             return cls(tensors["basis"], header["names"], header["block"], header["provenance"])
         except (KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{path} does not hold a valid space: {error}") from None
 
+    def to_dict(self) -> dict[str, Any]:
+        """The whole space as plain JSON values, for a file that carries it."""
+        return {**self._header(), "basis": pack_floats(self._basis.numpy())}
+
+    @classmethod
+    def from_dict(cls, saved: Mapping[str, Any]) -> Space:
+        """The inverse of `to_dict`."""
+        basis = unpack_floats(saved["basis"]).reshape(-1, len(saved["names"]))
+        return cls(basis, saved["names"], saved["block"], saved["provenance"])
+
+    def _header(self) -> dict[str, Any]:
+        return {"names": self._names, "block": self._block, "provenance": self.provenance}
+
     def require_scorable(self) -> None:
+        """Raises unless the space has the two directions or more that a cone takes."""
         if len(self._names) < 2:
             raise ValueError("A score needs a space of two directions or more; this one has one.")
 
-    def require_match(self, anatomy: Anatomy | SimpleNamespace) -> None:
+    def require_match(self, model: ModelShape) -> None:
         """Raises unless the space suits this architecture, width and depth."""
         known = {**self.provenance, "width": len(self._basis)}
-        if found := differences(known, self._block, anatomy):
+        if found := differences(known, self._block, model):
             raise ValueError(
                 f"This space is for another model: it has {found}. "
                 "Fit one for this model with Space.fit."
@@ -191,22 +226,25 @@ class Space:
 SpaceLike = Space | str | os.PathLike[str]
 
 
-def space_for(given: SpaceLike, anatomy: Anatomy) -> Space:
+def space_for(given: SpaceLike, model: ModelShape) -> Space:
     """`given`, loaded if it is a file, once it is known to suit the model."""
     if not isinstance(given, (Space, str, os.PathLike)):
         raise TypeError(f"Expected a Space or its file, not {type(given).__name__}.")
     space = given if isinstance(given, Space) else Space.load(given)
-    space.require_match(anatomy)
+    space.require_match(model)
     return space
 
 
-def space_along(
-    directions: torch.Tensor, names: Sequence[str], block: int, provenance: Mapping[str, Any]
-) -> Space:
-    """The space nearest to the categories' `directions` [K, D], which records their cosines."""
-    basis, units = lowdin(directions, names), unit(directions)
-    cosines = (units @ units.T).round(decimals=6).tolist()
-    return Space(basis, names, block, {**provenance, "cosines": cosines})
+def differences(known: Mapping[str, Any], block: int, model: ModelShape) -> str:
+    """How what is `known` of a space or lens at `block` fails to suit a model, if at all."""
+    found = [
+        f"{quantity} {known[quantity]}, but the model has {getattr(model, quantity)}"
+        for quantity in ("architecture", "width", "depth")
+        if quantity in known and known[quantity] != getattr(model, quantity)
+    ]
+    if block >= model.depth:
+        found.append(f"block {block}, but the model has {model.depth} blocks")
+    return "; ".join(found)
 
 
 def _checked_basis(given: Any) -> torch.Tensor:

@@ -1,5 +1,6 @@
-"""Measuring how well scores rank errors, and turning them into decisions."""
+"""Measuring how well scores find a model's wrong answers. It needs the `eval` extra."""
 
 from .ranking import metrics
+from .running import run
 
-__all__ = ["metrics"]
+__all__ = ["metrics", "run"]

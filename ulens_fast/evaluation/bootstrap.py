@@ -36,7 +36,9 @@ def compare(
     """
     values = {name: metrics(column, wrong, lengths) for name, column in scores.items()}
     bins = [np.arange(len(wrong))] if lengths is None else length_bins(lengths)
-    draws = _resample(scores, wrong, np.unique(questions, return_inverse=True)[1], bins)
+    # Not np.unique, whose array would give every name the room of the longest.
+    numbers = {name: number for number, name in enumerate(sorted(set(questions)))}
+    draws = _resample(scores, wrong, np.array([numbers[name] for name in questions]), bins)
     first = next(iter(scores))
     result: dict[str, dict[str, Any]] = {name: {} for name in scores}
     for name in scores:

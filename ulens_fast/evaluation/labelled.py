@@ -3,75 +3,89 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..core.trace import READOUT_RULES, Trace, finish_reason_of
+from ..core.baselines import BASELINES
+from ..core.finish_reasons import finish_reason_of
+from ..core.policy import Summary
+from ..core.trace import READOUT_RULES, Trace
 from ..files.tables import Row, read_rows
-from .run_folder import Run
+from ..files.tensors import digest
+from ..files.text import Place
+from .run_folder import RunFolder
 
-BASELINES = (
-    "length",
-    "thinking_length",
-    "msp",
-    "predictive_entropy",
-    "max_entropy",
-    "mean_nll",
-    "self_certainty",
-    "deepconf",
-)
+_WHAT_WAS_ASKED = ("question", "prompt", "context", "passage", "options", "choices")
 
 
-@dataclass(frozen=True)
-class Scored:
-    """It has the attributes of a `Trace` that a `Policy` looks at."""
+@dataclass(frozen=True, kw_only=True)
+class LabelledAnswer(Summary):
+    """An answer's summary, with its label and the rival scores."""
 
-    id: str
-    seed: int
-    wrong: bool | None  # None if it could not be graded
-    score: float
+    question: str  # the same for all answers to one question
+    wrong: bool | None  # None if it has no label
     rivals: Mapping[str, float]
-    finish_reason: str = "stop"
-    looping: bool = False
-    space_id: str | None = None
-    readout_at: str | None = None
     dominant: str | None = None
     seconds: float | None = None
 
 
-def read_scored(source: Path) -> list[Scored]:
-    """From a run's folder, JSON Lines or CSV. Sorted, so the rows' order does not matter."""
-    rows: Iterable[Row]
-    if run := Run.at(source):
-        rows = (Row(place, record) for place, record in run.records())
+def read_labelled(source: Path) -> list[LabelledAnswer]:
+    """From a run's folder or a table. The order of the rows does not matter.
+
+    Answers are sorted by question and then by seed. Where neither tells two apart, their order is
+    as good as random, and owes nothing to their labels.
+    """
+    if run := RunFolder.at(source):
+        # Its ids tell its questions apart, and their text alone does not.
+        rows = [Row(at, {"question_id": record["id"], **record}) for at, record in run.records()]
     else:
-        rows = read_rows(source)
-    answers: list[Scored] = []
-    places: dict[tuple[str, int], str] = {}
-    for row in rows:
-        answer = _scored(_flattened(row))
-        if answers and bool(answer.id) != bool(answers[0].id):
-            row.refuse('either every row has an "id", or none does')
-        if (
-            answer.id
-            and (first := places.setdefault((answer.id, answer.seed), row.place)) != row.place
-        ):
-            row.refuse(
-                f"the id {answer.id!r:.60} is also on {first.rpartition(', ')[2]}; "
-                'answers to the same question each need a "seed" of their own'
-            )
-        answers.append(answer)
+        rows = read_rows(source, ("score", "wrong", "correct"))
+    if not rows:
+        raise ValueError(f"{source} holds no answers.")
+    rows = list(map(_flattened, rows))
+    answers = list(map(_labelled, rows, _questions(rows)))
     if len(spaces := {answer.space_id for answer in answers} - {None}) > 1:
         raise ValueError(f"{source} mixes scores from the spaces {sorted(map(str, spaces))!r:.80}.")
-    if answers[0].id:
-        return sorted(answers, key=lambda answer: (answer.id, answer.seed))
-    return [
-        dataclasses.replace(answer, id=f"{number:09}")
-        for number, answer in enumerate(sorted(answers, key=repr))
+    if not answers[0].question:
+        numbered = enumerate(sorted(answers, key=repr))
+        return [dataclasses.replace(answer, question=f"{n:09}") for n, answer in numbered]
+    keys = [
+        (a.question, _seed(row), digest([_optional(row, "id"), a.score], {}), not a.wrong)
+        for a, row in zip(answers, rows, strict=True)
     ]
+    return [answers[place] for place in sorted(range(len(keys)), key=keys.__getitem__)]
+
+
+def _questions(rows: Sequence[Row]) -> list[str]:
+    """What each row answers, or "" throughout if nothing says.
+
+    An `id` that never repeats may be that of the answer, so the question's text goes before it.
+    """
+    places: dict[object, Place] = {}
+    for row in filter(lambda row: row.has("id"), rows):
+        key = _optional(row, "question_id"), row.text("id"), _seed(row)
+        if (first := places.setdefault(key, row.place)) is not row.place:
+            row.refuse(
+                f"the id {key[1]!r:.60} is also on {first.unit} {first.number}; delete a row that "
+                'stands twice, or give each answer to one question a "seed" of its own'
+            )
+    ids = [row.text("id") for row in rows if row.has("id")]
+    order = (
+        ("id", "question", "prompt") if len(set(ids)) < len(ids) else ("question", "prompt", "id")
+    )
+    for name in ("question_id", *order):
+        if not any(row.has(name) for row in rows):
+            continue
+        if missing := [row for row in rows if not row.has(name)]:
+            missing[0].refuse(f'either every row has its "{name}", or none does')
+        if name in _WHAT_WAS_ASKED:
+            return [digest([row.fields.get(n) for n in _WHAT_WAS_ASKED], {}) for row in rows]
+        return [row.text(name) for row in rows]
+    return [""] * len(rows)
 
 
 def _flattened(row: Row) -> Row:
@@ -84,42 +98,49 @@ def _flattened(row: Row) -> Row:
             fields |= Trace.from_dict(fields["trace"]).summary()
         except ValueError as error:
             row.refuse(str(error).rstrip("."))
-    for name in ("ulens", "baselines"):
-        if isinstance(fields.get(name), dict):
-            fields |= fields[name]  # a plain "score" beside these may be a judge's
+    if isinstance(fields.get("ulens"), dict):
+        fields |= fields["ulens"]  # a plain "score" beside it may be a judge's
+    if isinstance(baselines := fields.get("baselines"), dict):
+        if taken := [name for name in baselines if name.strip().lower() in ("score", "ulens")]:
+            row.refuse(f"a baseline cannot be named {taken[0]!r}, as the score is; rename it")
+        fields |= {name: baselines[name] for name in BASELINES if name in baselines}
     return dataclasses.replace(row, fields=fields)
 
 
-def _scored(row: Row) -> Scored:
-    def optional(name: str) -> Any:
-        return row.text(name) if row.has(name) else None
+def _optional(row: Row, name: str) -> Any:
+    return row.text(name) if row.has(name) else None
 
+
+def _seed(row: Row) -> int:
+    if not (seed := row.number("seed") if row.has("seed") else 0.0).is_integer():
+        row.refuse(f'"seed" must be a whole number, not {seed}')
+    return int(seed)
+
+
+def _labelled(row: Row, question: str) -> LabelledAnswer:
     if not row.fields.keys() & {"wrong", "correct"}:
         row.refuse(f'"wrong" or "correct" is missing; the fields are {[*row.fields]!r:.120}')
     wrong, correct = row.truth("wrong"), row.truth("correct")
     if wrong is not None and wrong == correct:
         row.refuse('"wrong" and "correct" contradict each other')
-    seed = row.number("seed") if row.has("seed") else 0.0
-    if not seed.is_integer():
-        row.refuse(f'"seed" must be a whole number, not {seed}')
-    readout_at = optional("readout_at") and row.text("readout_at").lower()
+    readout_at = _optional(row, "readout_at") and row.text("readout_at").lower()
     if readout_at not in (None, *READOUT_RULES):
         row.refuse(f'"readout_at" must be one of {READOUT_RULES}, not {readout_at!r:.60}')
-    try:
-        reason = finish_reason_of(row.fields.get("finish_reason"))
-    except ValueError as error:
-        row.refuse(str(error).rstrip("."))
-    return Scored(
-        id=optional("id") or optional("question_id") or optional("question") or "",
-        seed=int(seed),
+    flags = row.texts("flags") if row.has("flags") else []
+    flags = re.findall(r"\w+", " ".join(flags).lower()) + ["looping"] * bool(row.truth("looping"))
+    reason = finish_reason_of(_optional(row, "finish_reason"))
+    score, rivals = row.number("score"), _rivals(row)
+    return LabelledAnswer(
+        question=question,
         wrong=wrong if correct is None else not correct,
-        score=row.number("score"),
-        rivals=_rivals(row),
+        score=score,
+        has_nan=not math.isfinite(score + rivals.get("predictive_entropy", 0)),
+        rivals=rivals,
         finish_reason=reason or ("unknown" if "finish_reason" in row.fields else "stop"),
-        looping=bool(row.truth("looping")),
-        space_id=optional("space_id"),
+        flags=tuple(sorted(set(flags))),
+        space_id=_optional(row, "space_id"),
         readout_at=readout_at,
-        dominant=optional("dominant"),
+        dominant=_optional(row, "dominant"),
         seconds=row.number("seconds") if row.has("seconds") else None,
     )
 
@@ -132,7 +153,7 @@ def _rivals(row: Row) -> dict[str, float]:
     rivals |= {name: row.number(name) for name in BASELINES if name in row.fields}
     if isinstance(others := row.fields.get("baselines"), dict):
         nested = dataclasses.replace(row, fields=others)
-        rivals |= {name: nested.number(name) for name in others if name not in (*rivals, "ulens")}
+        rivals |= {name: nested.number(name) for name in others if name not in rivals}
     # In a semicolon file, "1.400" is a thousands point.
     length = row.text("length") if "length" in rivals else "0"
     if not re.fullmatch(r"\d+([.,]0{1,2})?", length):

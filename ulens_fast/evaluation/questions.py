@@ -4,26 +4,36 @@ from __future__ import annotations
 
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import astuple, dataclass
 from pathlib import Path
+from typing import Any
 
+from ..extras import require_extra
 from ..files.tables import Row, read_rows
 from ..files.tensors import digest
+from ..files.text import Place
+from ..models.chat import checked_messages
 from .graders import LETTERS, grade_for, looks_like_maths
 from .named_sets import NAMED_SETS
 
+_CONTEXTS = ("context", "contexts", "passage", "passages")
+_USED = ("id", "question", "messages", "answer", "aliases", "options", "choices", *_CONTEXTS)
 _OPTION_PREFIXES = ("", "option_", "option ", "choice_", "choice ")
 
 
 @dataclass(frozen=True)
 class Question:
+    """One question, with what is needed to ask and to grade it."""
+
     id: str
     text: str
     grader: str
     answer: str  # a letter, if there are options
     options: tuple[str, ...] = ()
     aliases: tuple[str, ...] = ()
+    context: str = ""  # a passage that the model is shown before the question
+    history: tuple[tuple[str, str], ...] = ()  # the role and content of each earlier message
 
     def is_wrong(self, response: str) -> bool | None:
         """None where the grader cannot tell. `response` is the text after any thinking."""
@@ -32,14 +42,30 @@ class Question:
         return None if right is None else not right
 
 
-def read_questions(source: str, grader: str = "auto", limit: int | None = None) -> list[Question]:
-    """`source` is a file or one of `NAMED_SETS`. A smaller `limit` gives a subset of a larger."""
+def read_questions(
+    source: str,
+    grader: str = "auto",
+    limit: int | None = None,
+    on_unused: Callable[[list[str]], object] = lambda columns: None,
+) -> list[Question]:
+    """Every row is checked, and then `limit` of them are taken.
+
+    Args:
+        source: A file, or one of `NAMED_SETS`.
+        grader: One of `GRADERS`, or "auto" to choose by the answers.
+        limit: The size of a fixed random sample. A smaller one is part of a larger.
+        on_unused: Is told the columns of a file that have no meaning here, if there are any.
+    """
     if source.lower() in NAMED_SETS:
+        require_extra("eval", "datasets")
         named = NAMED_SETS[source.lower()]
-        rows = [Row(f"{source}, row {n}", fields) for n, fields in enumerate(named.load(), 1)]
+        rows = [Row(Place(source, n, "row"), fields) for n, fields in enumerate(named.load(), 1)]
         grader = named.grader if grader == "auto" else grader
     elif Path(source).exists():
-        rows = read_rows(Path(source))
+        rows = read_rows(Path(source), ("question", "messages", "answer"))
+        filled = {n for row in rows for n in row.fields.keys() - _option_columns(row) if row.has(n)}
+        if unused := sorted(filled.difference(_USED)):
+            on_unused(unused)
     else:
         raise ValueError(f"{source} is neither a file nor one of {', '.join(NAMED_SETS)}.")
 
@@ -47,11 +73,11 @@ def read_questions(source: str, grader: str = "auto", limit: int | None = None) 
     otherwise = _open_grader(rows) if grader == "auto" else grader
     some_have_options = any(map(_has_options, rows))
     questions: dict[str, Question] = {}
-    places: dict[str, str] = {}
+    places: dict[str, Place] = {}
     for number, row in enumerate(rows, 1):
         name = str(number) if numbered else row.text("id")
         if name in places:
-            row.refuse(f"the id {name!r:.60} is also on {places[name].rpartition(', ')[2]}")
+            row.refuse(f"the id {name!r:.60} is also on {places[name].unit} {places[name].number}")
         places[name] = row.place
         is_choice = grader == "auto" and (
             _has_options(row) or (some_have_options and _is_letter(row.text("answer")))
@@ -63,6 +89,7 @@ def read_questions(source: str, grader: str = "auto", limit: int | None = None) 
 
 
 def digest_of(questions: Sequence[Question]) -> str:
+    """It changes if any question does."""
     return digest([astuple(question) for question in questions], {})
 
 
@@ -95,19 +122,44 @@ def _option_columns(row: Row) -> list[str]:
 
 
 def _question(name: str, row: Row, grader: str) -> Question:
-    text, answer = row.text("question"), row.text("answer")
+    (text, history), answer = _asked(row), row.text("answer")
+    shown: dict[str, Any] = {"context": "\n\n".join(_passages(row)), "history": history}
     if grader == "math" and row.decimal_comma and re.fullmatch(r"-?[\d.]+,\d+", answer):
         row.refuse(f"the comma in {answer!r:.60} may mark decimals or thousands; write 1234.5")
     if grader != "choice":
         aliases = filter(None, row.texts("aliases")) if row.has("aliases") else ()
-        return Question(name, text, grader, answer, aliases=tuple(aliases))
+        return Question(name, text, grader, answer, aliases=tuple(aliases), **shown)
     if columns := _option_columns(row):
         options = [row.text(column) for column in columns]
     else:
         options = row.texts("choices" if "choices" in row.fields else "options")
     if not 2 <= len(options) <= len(LETTERS):
         row.refuse(f"a question needs 2 to {len(LETTERS)} options, not {len(options)}")
-    return Question(name, text, grader, _letter(row, answer, options), tuple(options))
+    return Question(name, text, grader, _letter(row, answer, options), tuple(options), **shown)
+
+
+def _asked(row: Row) -> tuple[str, tuple[tuple[str, str], ...]]:
+    """The question's text, and the messages before it."""
+    if not row.has("messages") or (given := row.nested("messages")) == []:
+        return row.text("question"), ()
+    try:
+        messages = checked_messages(given)
+    except ValueError as error:
+        row.refuse(str(error).rstrip("."))
+    if any(message.get("tool_calls") for message in messages):
+        row.refuse("messages with tool calls cannot be asked; give their text as content")
+    history = [(message["role"], message["content"]) for message in messages]
+    texts = [history.pop()[1].strip()] if history[-1][0] == "user" else []
+    if row.has("question") and not any(row.text("question") in text for text in texts):
+        texts.append(row.text("question"))
+    if not any(texts):
+        row.refuse('"messages" must end with the user\'s question, or "question" must give it')
+    return "\n\n".join(texts), tuple(history)
+
+
+def _passages(row: Row) -> Iterator[str]:
+    for name in filter(row.has, _CONTEXTS):
+        yield from row.texts(name) if isinstance(row.fields[name], list) else [row.text(name)]
 
 
 def _letter(row: Row, answer: str, options: list[str]) -> str:

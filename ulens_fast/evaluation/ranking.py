@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-Values = NDArray[np.float64]
-Labels = NDArray[np.bool_]
+from ..core.calibration import Labels, Values, checked_labels
 
 METRICS = ("auroc", "auprc", "aurc")
 LENGTH_BINS, SMALLEST_BIN = 10, 20
@@ -115,15 +114,6 @@ def checked_numbers(given: ArrayLike, name: str, count: int | None = None) -> Va
     if len(missing := np.flatnonzero(np.isnan(values))):
         raise ValueError(f"{name}[{missing[0]}] is NaN; leave that answer out, or give it a value.")
     return values
-
-
-def checked_labels(given: ArrayLike, count: int) -> Labels:
-    labels = np.asarray(given)
-    if labels.shape != (count,):
-        raise ValueError(f"wrong needs one label for each of {count} answers, not {labels.shape}.")
-    if odd := [label for label in labels.tolist() if label not in (0, 1)]:
-        raise ValueError(f"Each label in wrong must be True or False, not {odd[0]!r:.60}.")
-    return labels.astype(bool)
 
 
 def require_both_classes(wrong: Labels) -> None:

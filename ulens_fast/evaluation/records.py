@@ -3,37 +3,36 @@
 from __future__ import annotations
 
 import functools
-import math
 from typing import Any
 
 import torch
 
-from ..core.trace import Floats, Rule, Trace
+from ..core.steps import project
+from ..files.formats import plain_values
+from ..files.tensors import pack_floats
 from ..fitting.basis import lowdin
-from ..ops import fused_readout
+from .engine import Outcome
 from .questions import Question
-from .run_folder import pack_state
 
 
-def record_of(
-    question: Question, seed: int, prompt: list[int], trace: Trace, state: Floats, rule: Rule
-) -> dict[str, Any]:
-    """`state` [D] is the one that the score read."""
-    response = rule.response(prompt, trace.token_ids.tolist())
-    basis = random_basis(len(state), len(trace.names))
-    control = fused_readout(torch.zeros(1, 1), torch.tensor(state)[None], basis).cone.item()
+def record_of(question: Question, outcome: Outcome, whole_trace: bool) -> dict[str, Any]:
+    """The graded answer, as plain JSON values."""
+    trace, state = outcome.trace, outcome.state
+    control = project(torch.tensor(state)[None], random_basis(len(state), len(trace.names)))
     return {
         "id": question.id,
-        "seed": seed,
+        "seed": outcome.key[1],
         "question": question.text,
         "answer": question.answer,
-        "response": response,
-        "wrong": question.is_wrong(response) if trace.finish_reason == "stop" else None,
+        "response": outcome.response,
+        "wrong": question.is_wrong(outcome.response) if trace.finish_reason == "stop" else None,
         **trace.summary(),
-        "random_cone": None if math.isnan(control) else control,
+        "random_cone": plain_values(control.cone.item()),
         "token_ids": trace.token_ids.tolist(),
-        "state": pack_state(state),
-        "prompt_tokens": len(prompt),
+        "state": pack_floats(state),
+        "prompt_tokens": outcome.prompt_tokens,
+        "seconds": round(outcome.seconds, 4),
+        **({"trace": trace.to_dict()} if whole_trace else {}),
     }
 
 

@@ -5,32 +5,40 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ..core.baselines import BASELINES
+from ..extras import require_extra
+from ..files.formats import Format
 from .bootstrap import CONFIDENCE, RESAMPLES, compare
-from .labelled import Scored
+from .labelled import LabelledAnswer, read_labelled
 from .ranking import Values, length_bins, require_both_classes
+from .run_folder import RunFolder
 
-FORMAT_VERSION = 1
+FORMAT = Format("report", 1)
 METHOD_NAMES = {
     "ulens": "U-lens",
     "cone": "cone alone",
     "entropy": "entropy alone",
     "random_basis": "random basis",
     "random_cone": "random cone alone",
-    "thinking_length": "thinking length",
-    "msp": "MSP",
-    "predictive_entropy": "predictive entropy",
-    "max_entropy": "max entropy",
-    "mean_nll": "mean NLL",
-    "self_certainty": "Self-Certainty",
-    "deepconf": "DeepConf",
+    **{name: baseline.title for name, baseline in BASELINES.items()},
 }
 
 
-def report_on(answers: Sequence[Scored]) -> dict[str, Any]:
+def report_for(source: Path) -> dict[str, Any]:
+    """The report on a run's folder, with its settings, or on a table of labelled scores."""
+    require_extra("eval", "scipy", "sklearn")
+    report = report_on(read_labelled(source))
+    return (
+        {**report, "settings": RunFolder(source).header["settings"]} if source.is_dir() else report
+    )
+
+
+def report_on(answers: Sequence[LabelledAnswer]) -> dict[str, Any]:
     """Plain values that make strict JSON. Raises if the labels are all of one class."""
     finished = [answer for answer in answers if answer.finish_reason == "stop"]
     graded = list(filter(is_graded, answers))
@@ -43,15 +51,16 @@ def report_on(answers: Sequence[Scored]) -> dict[str, Any]:
     rivals = [name for name in answers[0].rivals if all(name in a.rivals for a in answers)]
     if not any(answer.rivals.get("thinking_length") for answer in answers):
         rivals = [name for name in rivals if name != "thinking_length"]
+    flags = Counter(flag for answer in answers for flag in answer.flags)
     left_out = _view(graded, rivals)
     return {
-        "format": "ulens_fast.report",
-        "version": FORMAT_VERSION,
+        **FORMAT.stamp,
         "answers": len(answers),
-        "questions": len({answer.id for answer in answers}),
+        "questions": len({answer.question for answer in answers}),
         "cut_off": len(answers) - len(finished),
         "ungradable": len(finished) - len(graded),
-        "looping": sum(answer.looping for answer in answers),
+        "looping": flags["looping"],
+        "flags": dict(sorted(flags.items())),
         "nan_scores": sum(math.isnan(answer.score) for answer in answers),
         "readout_at": dict(Counter(a.readout_at for a in answers if a.readout_at)),
         "incomplete_methods": sorted(
@@ -69,15 +78,17 @@ def report_on(answers: Sequence[Scored]) -> dict[str, Any]:
     }
 
 
-def is_graded(answer: Scored) -> bool:
+def is_graded(answer: LabelledAnswer) -> bool:
+    """Whether it finished and has a label."""
     return answer.finish_reason == "stop" and answer.wrong is not None
 
 
-def counts_as_wrong(answer: Scored) -> bool:
+def counts_as_wrong(answer: LabelledAnswer) -> bool:
+    """True unless it finished and is known to be right."""
     return answer.finish_reason != "stop" or answer.wrong is not False
 
 
-def scores_of(answers: Sequence[Scored], methods: Iterable[str]) -> dict[str, Values]:
+def scores_of(answers: Sequence[LabelledAnswer], methods: Iterable[str]) -> dict[str, Values]:
     """A NaN is never accepted, so it ranks as the most doubtful."""
     columns = {
         name: [answer.score if name == "ulens" else answer.rivals[name] for answer in answers]
@@ -86,11 +97,11 @@ def scores_of(answers: Sequence[Scored], methods: Iterable[str]) -> dict[str, Va
     return {name: np.where(np.isnan(column), np.inf, column) for name, column in columns.items()}
 
 
-def _view(answers: Sequence[Scored], rivals: list[str]) -> dict[str, Any]:
+def _view(answers: Sequence[LabelledAnswer], rivals: list[str]) -> dict[str, Any]:
     """Where a table cannot be made, it is None and "note" says why."""
     wrong = np.array([counts_as_wrong(answer) for answer in answers])
     scores = scores_of(answers, ["ulens", *rivals])
-    questions = [answer.id for answer in answers]
+    questions = [answer.question for answer in answers]
     view: dict[str, Any] = {"answers": len(answers), "wrong": int(wrong.sum())}
     view |= dict.fromkeys(("raw", "length_controlled", "answers_in_bins", "note"))
     try:
@@ -105,7 +116,7 @@ def _view(answers: Sequence[Scored], rivals: list[str]) -> dict[str, Any]:
     return view
 
 
-def _dominant(graded: Sequence[Scored]) -> dict[str, dict[str, int]]:
+def _dominant(graded: Sequence[LabelledAnswer]) -> dict[str, dict[str, int]]:
     counts = Counter(answer.dominant for answer in graded if answer.dominant)
     return {
         kind: {"answers": count, "wrong": sum(a.dominant == kind and bool(a.wrong) for a in graded)}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import base64
 import datetime
 import json
 import os
@@ -11,16 +10,19 @@ from pathlib import Path
 from typing import Any
 
 import filelock
-import numpy as np
 
-from ..core.trace import Floats
-from ..files.text import parse_json, read_document, write_document
+from ..core.space import Space
+from ..files.formats import Format
+from ..files.text import Place, parse_json
 
-FORMAT_VERSION = 1
+# Version 1 did not carry its space, and its records have no flags.
+FORMAT = Format("run", 2, {1: lambda header: {**header, "space": None}})
+FILES = ("run.json", "answers.jsonl", "report.json", ".lock")
+
 Key = tuple[str, int]  # a question's id, and a seed
 
 
-class Run:
+class RunFolder:
     """A folder that any number of processes add to, and that any of them may leave by a kill.
 
     A record counts once its line has its newline. Writers take turns, and each first reads what
@@ -32,10 +34,10 @@ class Run:
         self._header, self._answers = folder / "run.json", folder / "answers.jsonl"
         self._lock = filelock.FileLock(folder / ".lock")
         self._done: set[Key] = set()
-        self._read_up_to = 0
+        self._read_up_to = self._planned = 0
 
     @classmethod
-    def at(cls, source: Path) -> Run | None:
+    def at(cls, source: Path) -> RunFolder | None:
         """The run whose folder or file of answers `source` is, if any."""
         if source.name == "answers.jsonl" and source.with_name("run.json").exists():
             return cls(source.parent)
@@ -46,14 +48,28 @@ class Run:
         """Empty for a run that has not begun."""
         if not self._header.exists():
             return {}
-        return read_document(
-            self._header, "run", FORMAT_VERSION, ("started", "answers", "settings")
-        )
+        header = FORMAT.read(self._header)
+        for name, kind in {"started": str, "answers": int, "settings": dict}.items():
+            if type(header.get(name)) is not kind:
+                raise ValueError(
+                    f'{self._header} is damaged: "{name}" is {header.get(name)!r:.60}.'
+                )
+        return header
 
     @property
     def started(self) -> datetime.date:
+        """The day on which it began, or today."""
         started = self.header.get("started")
         return datetime.date.today() if started is None else datetime.date.fromisoformat(started)
+
+    @property
+    def space(self) -> Space | None:
+        """The space that its answers were read through, if it carries that."""
+        try:
+            saved = self.header.get("space")
+            return None if saved is None else Space.from_dict(saved)
+        except (KeyError, TypeError) as error:
+            raise ValueError(f"{self._header} does not hold a valid space: {error!r}.") from None
 
     def require_settings(self, settings: Mapping[str, Any]) -> None:
         """Raises if the run began with another value for any of these."""
@@ -74,14 +90,21 @@ class Run:
                 "Restore them to resume, or choose another --output."
             )
 
-    def begin(self, settings: Mapping[str, Any], answers: int, started: datetime.date) -> None:
+    def begin(
+        self,
+        settings: Mapping[str, Any],
+        answers: int,
+        started: datetime.date,
+        space: Space | None = None,
+    ) -> None:
         """Starts a run that will hold `answers` records, or joins one with the same settings."""
         self.folder.mkdir(parents=True, exist_ok=True)
         with self._lock:
             self.require_settings(settings)
+            self._planned = answers
             if not self._header.exists():
                 header = {"started": started.isoformat(), "answers": answers, "settings": settings}
-                write_document(self._header, "run", FORMAT_VERSION, header)
+                FORMAT.write(self._header, {**header, "space": space and space.to_dict()})
 
     def done(self) -> set[Key]:
         """What has been answered so far, by any process."""
@@ -103,9 +126,9 @@ class Run:
                 file.write(line)
                 file.flush()
                 os.fsync(file.fileno())
-            return bool(len(self.done()) == self.header["answers"])
+            return len(self.done()) == self._planned
 
-    def records(self, whole: bool = True) -> Iterator[tuple[str, dict[str, Any]]]:
+    def records(self, whole: bool = True) -> Iterator[tuple[Place, dict[str, Any]]]:
         """Yields (place, record) for each answer. If `whole`, raises if some are still to come."""
         if not (header := self.header):
             raise ValueError(f"{self.folder} is not an evaluation run: it has no run.json.")
@@ -119,22 +142,22 @@ class Run:
                 "ones end first, so they are no fair sample. Repeat its eval command to finish it."
             )
 
-    def _lines(self, offset: int, first: int) -> Iterator[tuple[int, str, dict[str, Any]]]:
+    def _lines(self, offset: int, first: int) -> Iterator[tuple[int, Place, dict[str, Any]]]:
         with self._answers.open("rb") as file:
             file.seek(offset)
             for number, line in enumerate(file, first):
                 if not line.endswith(b"\n"):
                     return
-                place, offset = f"{self._answers}, line {number}", offset + len(line)
-                record = parse_json(line.decode(errors="replace"), place)
-                if not isinstance(record, dict) or not record.keys() >= {"id", "seed"}:
+                place, offset = Place(self._answers, number), offset + len(line)
+                record = parse_json(line.decode(errors="replace").strip(), str(place))
+                if not isinstance(record, dict) or not (
+                    type(record.get("id")) is str and type(record.get("seed")) is int
+                ):
                     raise ValueError(f"{place} is damaged; delete that line and resume the run.")
                 yield offset, place, record
 
 
-def pack_state(state: Floats) -> str:
-    return base64.b64encode(state.astype("<f4").tobytes()).decode()
-
-
-def unpack_state(text: str) -> Floats:
-    return np.frombuffer(base64.b64decode(text), "<f4")
+def is_part_of_a_run(path: Path) -> bool:
+    """Whether writing to `path` would overwrite one of a run's own files."""
+    path = path.resolve()
+    return path.name.lower() in FILES and path.with_name("run.json").exists()

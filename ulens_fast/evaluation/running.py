@@ -1,35 +1,36 @@
-"""Filling an evaluation run: this process's share of its questions, asked and graded."""
+"""Running an evaluation: this process's share of the questions, asked, graded and stored."""
 
 from __future__ import annotations
 
-import argparse
-import dataclasses
+import json
 import os
+import re
 import sys
 from collections import Counter
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from tqdm.auto import tqdm
 
-from .. import Space
-from ..cli.options import default_budget, load_tokenizer, load_with_lens, room_after
-from ..engines.hf.sampling import Sampling
-from ..files.tensors import digest
+from ..core.space import Space
+from ..extras import require_extra
+from ..files.atomic import write_atomically
 from ..files.text import read_text
-from ..models.batches import end_tokens
-from ..models.fingerprint import fingerprint
-from ..view.text import printable
+from ..launcher import this_process
+from ..models.anatomy import Anatomy
 from . import graders
-from .prompts import INSTRUCTIONS, Prompter, user_message
-from .questions import Question, digest_of
+from .engine import Chats, Engine, TransformersEngine
+from .prompts import INSTRUCTIONS, chat_for
+from .questions import digest_of, read_questions
 from .records import record_of
-from .run_folder import Run
+from .report import report_for
+from .run_folder import Key, RunFolder
+from .settings import Settings
 
-# The options that decide a run's answers, and so must not change when it resumes.
+DEFAULT_FOLDER = Path("ulens-eval")
+
+# The settings that decide a run's answers, and so must not change when it resumes.
 _DECISIVE = (
-    "model",
     "revision",
     "seeds",
     "max_new_tokens",
@@ -42,107 +43,164 @@ _DECISIVE = (
     "block",
     "grader",
     "trace",
+    "dtype",
 )
+_GRADED_AS = {"choice": "multiple choice", "short": "short answers", "math": "maths"}
 
 
-def answer(arguments: argparse.Namespace, questions: Sequence[Question], run: Run) -> bool:
-    """Returns whether it falls to this process to report on the finished run."""
-    rank, processes = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-    settings = _given_settings(arguments, questions)
-    run.require_settings(settings)
-    work = [(question, seed) for seed in arguments.seeds for question in questions]
-    done = run.done()
-    mine = [(q, seed) for q, seed in work[rank::processes] if (q.id, seed) not in done]
-    if not mine:
-        return rank == 0 and len(done) == len(work)
+def run(
+    model: Any,
+    data: str | os.PathLike[str],
+    output: str | os.PathLike[str] | None = None,
+    *,
+    tokenizer: Any = None,
+    **settings: Any,
+) -> dict[str, Any] | None:
+    """Asks a model some questions, grades its answers, and reports how well scores rank them.
 
-    from ..engines.hf.decoder import BulkDecoder, Request
+    This is `ulens-fast eval`. Each answer is stored as it ends, and the same call resumes.
 
-    tokenizer = load_tokenizer(arguments)
-    prompter = Prompter(
-        tokenizer,
-        run.started,
-        settings["system"],
-        arguments.chat_template_kwargs,
-        arguments.prompt_format,
-    )
-    prompts = {q.id: prompter.ids(user_message(q, arguments.instruction)) for q in questions}
-    model, lens = load_with_lens(arguments, tokenizer, block=arguments.block)
-    with lens:
-        reader = lens._attached()
-        config = model.generation_config
-        sampling = Sampling.of(config, arguments.temperature, arguments.top_k, arguments.top_p)
-        if not sampling.temperature and len(arguments.seeds) > 1:
-            raise ValueError("Greedy decoding gives every seed the same answer; set --temperature.")
-        budget = arguments.max_new_tokens or default_budget(lens)
-        room = {
-            name: room_after(len(ids), model, f"Question {name}") for name, ids in prompts.items()
-        }
-        ends = end_tokens(config.eos_token_id) or end_tokens(tokenizer.eos_token_id)
-        resolved = {
-            "weights": fingerprint(reader.anatomy),
-            "weights_dtype": str(model.dtype).removeprefix("torch."),
-            "space_id": lens.space.id,
-            "marker": lens.think_end,
-            "sampling": dataclasses.asdict(sampling),
-            "budget": budget,
-            "end_tokens": ends,
-            "prompts": digest(prompts, {}),
-        }
-        run.begin(settings | resolved, len(work), prompter.today)
-        requests = [
-            Request(prompts[q.id], f"{seed} {q.id!a}", int(min(budget, room[q.id])))
-            for q, seed in mine
-        ]
+    Args:
+        model: A Hub name, a folder, or a loaded transformers model.
+        data: A file of questions, or a benchmark's name such as "triviaqa".
+        output: The run's folder. By default, ulens-eval/MODEL-DATA.
+        tokenizer: By default the model's own.
+        **settings: The command's options, such as `limit=200` or `max_new_tokens=64`.
 
+    Returns:
+        The report. Under a launcher, only the process that finishes last gets it.
+
+    Example:
+        report = evaluation.run("HuggingFaceTB/SmolLM2-360M-Instruct", "questions.csv", "run")
+        print(report["left_out"]["raw"]["ulens"]["auroc"])
+    """
+    evaluation = Evaluation(model, os.fspath(data), Settings.of(settings), output, tokenizer)
+    return evaluation.report() if evaluation.answer() else None
+
+
+class Evaluation:
+    """One model on one set of questions. Making it checks the questions, and loads no model."""
+
+    def __init__(
+        self,
+        model: Any,
+        data: str,
+        settings: Settings,
+        output: str | os.PathLike[str] | None = None,
+        tokenizer: Any = None,
+        parent: Path = DEFAULT_FOLDER,
+    ) -> None:
+        """Without an `output`, the run's folder is named after the model and data, in `parent`."""
+        require_extra("eval", "scipy", "sklearn")
+        self._model = os.fspath(model) if isinstance(model, os.PathLike) else model
+        self._tokenizer, self._settings, self._unused = tokenizer, settings, list[str]()
+        if isinstance(self._model, str):
+            self._name = self._model
+        elif (settings.revision, settings.dtype, settings.device) != (None, "auto", None):
+            raise ValueError("revision, dtype and device are for a model that is given by name.")
+        else:
+            self._name = str(Anatomy.of(model).model.name_or_path)
+        default = re.sub(r"[^\w.-]", "_", f"{Path(self._name).name or 'model'}-{Path(data).stem}")
+        self.folder = parent / default if output is None else Path(output)
+        found = read_questions(data, settings.grader, settings.limit, self._unused.extend)
+        self._questions = {question.id: question for question in found}
+        if any(question.grader == "math" for question in found):
+            require_extra("eval", "math_verify")
+
+    def answer(self) -> bool:
+        """Answers this process's share. Returns whether it falls to this process to report."""
+        stored, process, system = RunFolder(self.folder), this_process(), self._system_prompt()
+        if process.rank == 0:
+            self._describe()
+        space, given = self._space(stored), self._given_settings(system)
+        given["space"] = space.id if space and self._settings.space else None
+        stored.require_settings(given)
+        work = [(name, seed) for seed in self._settings.seeds for name in self._questions]
+        done = stored.done()
+        mine = [key for key in work[process.rank :: process.world_size] if key not in done]
+        finished = len(done) == len(work)
+        if not mine and not (finished and process.rank == 0):
+            return False
+
+        instruction, today = self._settings.instruction, stored.started
+        chats = {name: chat_for(q, instruction, system) for name, q in self._questions.items()}
+        try:
+            engine = TransformersEngine(
+                self._model, self._tokenizer, self._settings, chats, space, today
+            )
+        except OSError:
+            if not finished:
+                raise
+            _say(f"{self._name!r} cannot be loaded, so this reports on the model as it was.")
+            return True
+        # For a finished run too, since the weights under its model's name may be new.
+        identity = {**given, **engine.identity, "space_id": engine.space.id}
+        stored.begin(identity, len(work), today, engine.space)
+        return finished or self._fill(stored, engine, mine, chats, len(work))
+
+    def report(self) -> dict[str, Any]:
+        """The finished run's report, which is also saved. Labels of one class raise ValueError."""
+        report = report_for(self.folder)
+        write_atomically(self.folder / "report.json", f"{json.dumps(report, indent=1)}\n".encode())
+        return report
+
+    def _fill(
+        self, stored: RunFolder, engine: Engine, keys: list[Key], chats: Chats, total: int
+    ) -> bool:
+        # A question that stands twice in the file is one question to every statistic.
+        firsts: dict[str, str] = {}
+        same_as = {name: firsts.setdefault(repr(chat), name) for name, chat in chats.items()}
         completed = False
-        with _Progress(len(work), len(done), shown=rank == 0) as progress:
-            decoder = BulkDecoder(reader, sampling, ends, progress.add_tokens)
-            for reply in decoder.answer(requests, arguments.batch_size):
-                asked = *mine[reply.index], requests[reply.index].prompt
-                record = record_of(*asked, reply.trace, reply.state, reader.rule)
-                record["seconds"] = round(reply.seconds, 4)
-                if arguments.trace:
-                    record["trace"] = reply.trace.to_dict()
-                completed |= run.add(record)
-                progress.update(len(run.done()) - progress.n)
-    return completed
+        with _Progress(total, len(stored.done()), shown=this_process().rank == 0) as progress:
+            for outcome in engine.answer(keys, progress.add_tokens):
+                question = self._questions[outcome.key[0]]
+                record = record_of(question, outcome, self._settings.trace)
+                completed |= stored.add({**record, "question_id": same_as[question.id]})
+                progress.update(len(stored.done()) - progress.n)
+        return completed
+
+    def _space(self, stored: RunFolder) -> Space | None:
+        """The run's own where it has one, so that no refit stands in the way of resuming."""
+        given, kept = self._settings.space, stored.space
+        given = given if given is None or isinstance(given, Space) else Space.load(given)
+        return kept if given is None or (kept and kept.sketch.matches(given.sketch)) else given
+
+    def _given_settings(self, system: str | None) -> dict[str, Any]:
+        """Those that are known before the model loads."""
+        questions, instruction = list(self._questions.values()), self._settings.instruction
+        return {
+            "model": self._name,
+            **{name: getattr(self._settings, name) for name in _DECISIVE},
+            "system": system,
+            "instructions": {
+                grader: INSTRUCTIONS[grader] if instruction is None else instruction
+                for grader in sorted({question.grader for question in questions})
+            },
+            "grader_version": graders.VERSION,
+            "question_count": len(questions),
+            "questions": digest_of(questions),
+        }
+
+    def _system_prompt(self) -> str | None:
+        if (name := self._settings.system_file) is None:
+            return self._settings.system
+        if not os.path.exists(name):
+            from transformers.utils import cached_file
+
+            name = cached_file(self._name, name, revision=self._settings.revision)
+        return read_text(Path(name))
+
+    def _describe(self) -> None:
+        counts = Counter(_GRADED_AS[question.grader] for question in self._questions.values())
+        graded = ", ".join(f"{count} graded as {kind}" for kind, count in counts.items())
+        _say(f"Questions: {graded}. Answers go to {str(self.folder)!r}.")
+        if self._unused:
+            _say(f"These columns are not used, and the model does not see them: {self._unused}.")
 
 
-def describe(questions: Sequence[Question], run: Run) -> None:
-    kinds = {"choice": "multiple choice", "short": "short answers", "math": "maths"}
-    counts = Counter(kinds[question.grader] for question in questions)
-    graded = ", ".join(f"{count} graded as {kind}" for kind, count in counts.items())
-    print(printable(f"Questions: {graded}. Answers go to {run.folder}"), file=sys.stderr)
-
-
-def _given_settings(arguments: argparse.Namespace, questions: Sequence[Question]) -> dict[str, Any]:
-    """Those that are known before the model loads."""
-    instructions = {
-        grader: INSTRUCTIONS[grader] if arguments.instruction is None else arguments.instruction
-        for grader in sorted({question.grader for question in questions})
-    }
-    return {
-        **{name: getattr(arguments, name) for name in _DECISIVE},
-        "dtype": arguments.dtype,
-        "space": Space.load(arguments.space).id if arguments.space else None,
-        "system": _system_prompt(arguments),
-        "instructions": instructions,
-        "grader_version": graders.VERSION,
-        "question_count": len(questions),
-        "questions": digest_of(questions),
-    }
-
-
-def _system_prompt(arguments: argparse.Namespace) -> str | None:
-    if arguments.system_file is None:
-        return None if arguments.system is None else str(arguments.system)
-    from transformers.utils import cached_file
-
-    path = Path(arguments.system_file)
-    if not path.exists():
-        path = Path(cached_file(arguments.model, str(path), revision=arguments.revision))
-    return read_text(path)
+def _say(text: str) -> None:
+    """Beside the progress bar. Users' text comes in as a repr, which no terminal obeys."""
+    print(text, file=sys.stderr)
 
 
 class _Progress(tqdm):

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import csv
 import io
 import json
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
-from .text import MAX_TEXT_BYTES, read_records, read_text
+from .text import MAX_TEXT_BYTES, Place, read_records, read_text
 
 _SEPARATORS = ",;\t"
+_TOTAL = re.compile(r"((grand |sub-?)?totals?|sum|average|mean):?", re.IGNORECASE)
 _TRUTH = {"true": True, "yes": True, "1": True, "1.0": True}
 _TRUTH |= {"false": False, "no": False, "0": False, "0.0": False}
 
@@ -25,30 +27,46 @@ _TRUTH |= {"false": False, "no": False, "0": False, "0.0": False}
 class Row:
     """A field is read as the type that it should have, whether it is JSON or the text of a cell."""
 
-    place: str  # file and line
+    place: Place
     fields: Mapping[str, Any]
     decimal_comma: bool = False
 
     def refuse(self, problem: str) -> NoReturn:
+        """Raises ValueError, with the row's place."""
         raise ValueError(f"{self.place}: {problem}.")
 
     def has(self, name: str) -> bool:
+        """Whether the field is there, and is neither null nor blank."""
         value = self.fields.get(name)
         if isinstance(value, float):
             return not math.isnan(value)  # as pandas marks an empty cell
         return value is not None and not (isinstance(value, str) and not value.strip())
 
     def text(self, name: str) -> str:
+        """A field that must be filled, trimmed."""
         return self._as_text(name, self._required(name))
 
     def texts(self, name: str) -> list[str]:
         """A list, or a cell that holds one in brackets or with | between its items."""
-        value = self._required(name)
+        value = self.nested(name)
         if isinstance(value, str):
-            value = self._parse_list(name, value.strip())
+            value = value.strip("| ").split("|")
         if not isinstance(value, list):
             self.refuse(f'"{name}" must be a list, not {value!r:.60}')
         return [self._as_text(name, item) for item in value]
+
+    def nested(self, name: str) -> Any:
+        """A field, parsed if it is a cell that holds a list or an object, as JSON or as Python."""
+        value = self._required(name)
+        if not isinstance(value, str) or not (cell := value.strip()).startswith(("[", "{")):
+            return value
+        with contextlib.suppress(ValueError, RecursionError):
+            return json.loads(cell)
+        with contextlib.suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+            # Python would join the items of a NumPy array's text, which has no commas.
+            if not re.search(r"""['"]\s+['"]""", cell):
+                return ast.literal_eval(cell)
+        self.refuse(f'"{name}" starts like a list or an object but is not one: {cell!r:.60}')
 
     def number(self, name: str) -> float:
         """NaN for a field that is null or blank."""
@@ -81,64 +99,72 @@ class Row:
             self.refuse(f'"{name}" must hold text or numbers, not {value!r:.60}')
         return str(value).strip()
 
-    def _parse_list(self, name: str, cell: str) -> Any:
-        if not cell.startswith("["):
-            return cell.strip("| ").split("|")
-        try:
-            return json.loads(cell)
-        except (ValueError, RecursionError):
-            pass
-        try:
-            # Python would join the items of a NumPy array's text, which has no commas.
-            if not re.search(r"""['"]\s+['"]""", cell):
-                return ast.literal_eval(cell)  # as pandas writes a list
-        except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
-            pass
-        self.refuse(f'"{name}" starts like a list but is not one: {cell!r:.60}')
 
+def read_rows(path: Path, columns: Sequence[str], exact: bool = False) -> list[Row]:
+    """The rows of a table, less the blank ones. Field names are trimmed and in lower case.
 
-def read_rows(path: Path) -> list[Row]:
-    """Field names are trimmed and in lower case. Blank rows are skipped."""
+    Args:
+        path: JSON Lines, a JSON array, or CSV with commas, semicolons or tabs.
+        columns: Names of which a CSV file's header must hold one. That settles its separator.
+        exact: Whether spaces at the start of a cell are part of its text.
+    """
     if path.suffix.lower() in (".csv", ".tsv"):
-        rows = list(_csv_rows(path))
-    elif path.suffix.lower() in (".jsonl", ".ndjson", ".json"):
-        rows = [Row(f"{path}, line {line}", record) for line, record in read_records(path)]
-    else:
+        rows = list(_csv_rows(path, columns, exact))
+    elif path.suffix.lower() in (".xlsx", ".xls", ".ods", ".parquet"):
         raise ValueError(f"{path} must be JSON Lines (.jsonl) or CSV (.csv, .tsv).")
+    else:
+        rows = [Row(place, record) for place, record in read_records(path)]
     if not rows:
         raise ValueError(f"{path} holds no rows.")
     return rows
 
 
-def _csv_rows(path: Path) -> Iterator[Row]:
+def _csv_rows(path: Path, columns: Sequence[str], exact: bool) -> Iterator[Row]:
     text = read_text(path)
-    first = next((line for line in text.split("\n") if line.strip(_SEPARATORS + " ")), "")
-    declared = re.fullmatch(r"sep=(.)\1* *", first, re.IGNORECASE)  # Excel's hint
-    separator = declared[1] if declared else max(_SEPARATORS, key=first.count)
     csv.field_size_limit(MAX_TEXT_BYTES)
-    source = io.StringIO(text.replace(first, "", 1) if declared else text)
-    reader = csv.reader(source, delimiter=separator, skipinitialspace=True, strict=True)
-    names: list[str] = []
-    start = 1
+    for separator in _SEPARATORS:
+        lines, names = _filled_lines(path, text, separator, exact), []
+        with contextlib.suppress(ValueError):  # quotes that are not valid under this separator
+            names = [cell.strip().lower() for cell in next(lines, (0, []))[1]]
+        if any(name in columns for name in names):
+            break
+    else:
+        raise ValueError(
+            f'{path} must begin with a header that names the columns, among them "{columns[0]}"'
+            f", with commas, semicolons or tabs between them. It begins {text.strip()[:60]!r}; "
+            "delete any title or other line above the header."
+        )
+    if twice := [name for name, count in Counter(names).items() if name and count > 1]:
+        raise ValueError(f"{path}: the column {twice[0]!r:.60} appears twice.")
+    for line, cells in lines:
+        fields = {name: cell for name, cell in zip(names, cells, strict=False) if name}
+        row = Row(Place(path, line), fields, decimal_comma=separator == ";")
+        if len(cells) > len(names):
+            raise ValueError(
+                f"{row.place} has {len(cells)} cells under {len(names)} columns; "
+                f"put quotes around text that holds {separator!r}."
+            )
+        if _TOTAL.fullmatch(first := next(filter(None, map(str.strip, cells)))):
+            row.refuse(
+                f"a {first!r} row sums up the others; delete it, or save the table as JSON Lines"
+            )
+        yield row
+
+
+def _filled_lines(
+    path: Path, text: str, separator: str, exact: bool
+) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(
+        io.StringIO(text), delimiter=separator, skipinitialspace=not exact, strict=True
+    )
+    line = 1
     try:
         for cells in reader:
-            place, start = f"{path}, line {start}", reader.line_num + 1
-            if not any(map(str.strip, cells)):
-                continue
-            if not names:
-                names = [cell.strip().lower() for cell in cells]
-                if twice := [name for name, n in Counter(names).items() if name and n > 1]:
-                    raise ValueError(f"{place}: the column {twice[0]!r:.60} appears twice.")
-                continue
-            if len(cells) > len(names):
-                raise ValueError(
-                    f"{place} has {len(cells)} cells under {len(names)} columns; "
-                    f"put quotes around text that holds {separator!r}."
-                )
-            fields = {name: cell for name, cell in zip(names, cells, strict=False) if name}
-            yield Row(place, fields, decimal_comma=separator == ";")
+            if "".join(cells).strip(_SEPARATORS + " \n"):
+                yield line, cells
+            line = reader.line_num + 1
     except csv.Error as error:
         raise ValueError(
-            f"{path}, line {start} is not valid CSV ({error}). Put a cell that holds quotes within "
+            f"{path}, line {line} is not valid CSV ({error}). Put a cell that holds quotes within "
             "quotes, and double those inside it."
         ) from None

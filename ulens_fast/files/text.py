@@ -1,20 +1,33 @@
-"""Reading the text files that users write, and storing ones that they keep."""
+"""Reading the text files that users write: plain text, JSON and YAML."""
 
 from __future__ import annotations
 
-import contextlib
+import itertools
 import json
-import os
-import uuid
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 MAX_TEXT_BYTES = 256 * 2**20
 MAX_YAML_BYTES = 2**20
+_NOT_BLANK = re.compile(r"\S")
+
+
+class Place(NamedTuple):
+    """Where a record stands: on a "line" of its source, or as an "item" of an array."""
+
+    source: object
+    number: int
+    unit: str = "line"
+
+    def __str__(self) -> str:
+        return f"{self.source}, {self.unit} {self.number}"
 
 
 def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
+    """The text of a UTF-8 file of up to `limit` bytes, with or without a byte-order mark."""
     if path.stat().st_size > limit:
         raise ValueError(f"{path} is larger than the limit of {limit >> 20} MiB; split it.")
     try:
@@ -23,34 +36,43 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
         raise ValueError(f"{path} is not UTF-8 text ({error}); save it as UTF-8.") from None
 
 
-def read_records(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Yields (line number, record) for each line that is not blank, with keys in lower case."""
-    for number, line in enumerate(read_text(path).split("\n"), 1):
-        if line.strip():
-            place = f"{path}, line {number}"
-            yield number, with_plain_keys(parse_json(line, place), place)
+def read_records(path: Path) -> Iterator[tuple[Place, dict[str, Any]]]:
+    """Yields the objects of a JSON Lines file or of a JSON array, with keys in lower case."""
+    items = itertools.count(1)
+    for line, value in _json_values(read_text(path), str(path)):
+        listed = isinstance(value, list) and value and isinstance(value[0], dict)
+        for record in value if listed else [value]:
+            place = Place(path, next(items), "item") if listed else Place(path, line)
+            yield place, with_plain_keys(record, str(place))
 
 
 def parse_json(text: str, place: str) -> Any:
-    """Unlike `json.loads`, refuses a key given twice, where one value would be lost."""
+    """The one JSON value in `text`. Errors name `place`."""
+    values = [value for _, value in _json_values(text, place)]
+    if len(values) != 1:
+        raise ValueError(f"{place} is not valid JSON: it holds {len(values)} values, and not one.")
+    return values[0]
 
-    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        result: dict[str, Any] = {}
-        for key, value in pairs:
-            if key in result:
-                raise ValueError(f"{place} gives {key!r:.60} twice.")
-            result[key] = value
-        return result
 
-    try:
-        return json.loads(text, object_pairs_hook=without_repeats)
-    except json.JSONDecodeError as error:
-        line = f"line {error.lineno}, " if "\n" in text else ""
-        raise ValueError(
-            f"{place} is not valid JSON at {line}column {error.colno}: {error.msg}."
-        ) from None
-    except RecursionError:
-        raise ValueError(f"{place} is nested too deeply.") from None
+def _json_values(text: str, place: str) -> Iterator[tuple[int, Any]]:
+    """Yields (line number, value) for JSON values that follow one another."""
+    decoder, line, start, end = json.JSONDecoder(object_pairs_hook=_without_repeats), 1, 0, 0
+    while found := _NOT_BLANK.search(text, end):
+        line, start = line + text.count("\n", start, found.start()), found.start()
+        at = f"{place}, line {line}" if "\n" in text else place
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            raise ValueError(f"{at} is not valid JSON: {error}.") from None
+        yield line, value
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """`json` alone would keep the last value of a key that is given twice, and lose the first."""
+    if len(result := dict(pairs)) < len(pairs):
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"it gives {key!r:.60} twice")
+    return result
 
 
 def with_plain_keys(record: Any, place: str) -> dict[str, Any]:
@@ -91,47 +113,3 @@ def read_yaml(path: Path, only_text: bool = False) -> Any:
         return yaml.load(read_text(path, MAX_YAML_BYTES), Loader)
     except (yaml.YAMLError, RecursionError) as error:
         raise ValueError(f"{path} is not valid YAML: {error}") from None
-
-
-def write_document(path: Path, kind: str, version: int, fields: Mapping[str, Any]) -> None:
-    document = {"format": f"ulens_fast.{kind}", "version": version, **fields}
-    write_atomically(path, json.dumps(document, indent=1, allow_nan=False).encode() + b"\n")
-
-
-def read_document(path: Path, kind: str, version: int, fields: Sequence[str]) -> dict[str, Any]:
-    """Raises ValueError for a file that is foreign, of a later version, or without `fields`."""
-    document = parse_json(read_text(path), str(path))
-    if not isinstance(document, dict) or document.get("format") != f"ulens_fast.{kind}":
-        raise ValueError(f"{path} is not a ulens_fast {kind}.")
-    if document.get("version") != version:
-        raise ValueError(
-            f"{path} has format version {document.get('version')!r:.20}, and this release reads "
-            f"version {version}; upgrade ulens_fast."
-        )
-    if missing := [name for name in fields if name not in document]:
-        raise ValueError(f'{path} is damaged: it has no "{missing[0]}".')
-    return document
-
-
-def write_atomically(path: Path, content: bytes) -> None:
-    with replacing(path) as temporary:
-        temporary.write_bytes(content)
-
-
-@contextlib.contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Gives a file to fill. Readers of `path` see the old file or the whole new one."""
-    temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        temporary.touch()
-        mode = temporary.stat().st_mode
-        yield temporary
-        temporary.chmod(mode)  # safetensors makes its files private
-        with temporary.open("ab") as file:
-            os.fsync(file.fileno())
-        temporary.replace(path)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, str(path)) from None
-    finally:
-        if temporary.exists():
-            temporary.unlink()

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
+
+from ..core.space import Space
 
 # Below this ratio of singular values, rounding noise would choose a direction.
 _INDEPENDENT_ABOVE = 1e-4
@@ -42,3 +45,12 @@ def lowdin(directions: torch.Tensor, names: Sequence[str]) -> torch.Tensor:
     left, _, right = torch.linalg.svd(unit(directions).T, full_matrices=False)
     basis: torch.Tensor = left @ right
     return basis
+
+
+def space_along(
+    directions: torch.Tensor, names: Sequence[str], block: int, provenance: Mapping[str, Any]
+) -> Space:
+    """The space nearest to the categories' `directions` [K, D], which records their cosines."""
+    basis, units = lowdin(directions, names), unit(directions)
+    cosines = (units @ units.T).round(decimals=6).tolist()
+    return Space(basis, names, block, {**provenance, "cosines": cosines})

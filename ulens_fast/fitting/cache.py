@@ -10,7 +10,8 @@ from pathlib import Path
 
 import filelock
 
-from ..core.space import Space, space_along
+from ..core.space import Space
+from .basis import space_along
 from .fit import Recipe, fit_directions
 
 BUNDLED = Path(__file__).parent / "bundled"

@@ -10,10 +10,11 @@ from pathlib import Path
 import torch
 from tqdm.auto import tqdm
 
+from ..files.formats import Format
 from ..files.tensors import read_tensors, write_tensors
 from .pullback import Pullback
 
-_CHECKPOINT_VERSION = 2
+_FORMAT = Format("checkpoint", 2)
 _CHECKPOINT_SECONDS = 15.0
 _WORK_PER_SAVE = 30  # so that saving a lens of many gigabytes stays a small part of the time
 
@@ -32,9 +33,7 @@ class Sums:
         self._totals: dict[str, torch.Tensor] = {}
         if checkpoint is not None:
             with contextlib.suppress(OSError, ValueError):
-                self._done, self._totals = read_tensors(
-                    checkpoint, "checkpoint", _CHECKPOINT_VERSION
-                )
+                self._done, self._totals = read_tensors(checkpoint, _FORMAT)
         self._latest: tuple[str, int, slice, torch.Tensor] | None = None
         self._warned = False
         self._save_at = time.monotonic() + _CHECKPOINT_SECONDS
@@ -70,9 +69,7 @@ class Sums:
         if self._checkpoint is not None and self._latest is not None:
             self._record_latest()
             try:
-                write_tensors(
-                    self._checkpoint, "checkpoint", _CHECKPOINT_VERSION, self._done, self._totals
-                )
+                write_tensors(self._checkpoint, _FORMAT, self._done, self._totals)
             except OSError as error:  # a full disk must not cost the fit itself
                 if not self._warned:
                     _log.warning("This fit will not resume if it is stopped: %s", error)

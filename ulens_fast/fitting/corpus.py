@@ -8,10 +8,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from ..core.space import CorpusLike
 from ..files.text import read_records, read_text
 from ..models.anatomy import Anatomy
-
-CorpusLike = Iterable[str] | str | os.PathLike[str] | None
 
 DATA = Path(__file__).parent / "data"
 PROMPT_TOKENS = 128
@@ -73,7 +72,7 @@ def _read_file(name: str | os.PathLike[str]) -> Iterable[str]:
     if suffix == ".txt":
         yield from filter(None, map(str.strip, read_text(path).split("\n")))
         return
-    for number, record in read_records(path):
+    for place, record in read_records(path):
         if not isinstance(record.get("text"), str):
-            raise ValueError(f'{path}, line {number} needs a "text" field that holds a string.')
+            raise ValueError(f'{place} needs a "text" field that holds a string.')
         yield record["text"]

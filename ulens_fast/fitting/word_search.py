@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
-from ..core.reading import Text, ids_of, states_of
+from ..core.reading import BATCH_TOKENS, Text
+from ..extras import require_extra
 from ..models.anatomy import Anatomy
-from ..models.batches import BATCH_TOKENS
 from ..models.passes import backward_passes
+from ..models.texts import ids_of, states_of
 from ..models.tokenizer import text_tokenizer
 from .basis import unit
 from .corpus import CorpusLike, prompts_for
@@ -51,12 +52,9 @@ def sort_words(
     [cues] = read_words({"cues": given}).values()  # type: ignore[dict-item]
 
     if isinstance(encoder, str):
-        try:
-            from sentence_transformers import SentenceTransformer
-        except ModuleNotFoundError:
-            raise RuntimeError(
-                "This needs sentence-transformers: pip install 'ulens_fast[words]'"
-            ) from None
+        require_extra("words", "sentence_transformers")
+        from sentence_transformers import SentenceTransformer
+
         encoder = SentenceTransformer(encoder)
 
     def embed(texts: Iterable[str]) -> torch.Tensor:

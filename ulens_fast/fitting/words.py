@@ -10,13 +10,13 @@ from typing import Any
 
 import torch
 
+from ..core.space import WordsLike
 from ..files.text import parse_json, read_text, read_yaml, with_plain_keys
 from ..models.anatomy import Anatomy
 from ..ops.result import MAX_DIRECTIONS
 from .basis import require_independent
 from .corpus import DATA
 
-WordsLike = Mapping[str, Mapping[str, Sequence[str]]] | str | os.PathLike[str] | None
 Words = dict[str, dict[str, list[str]]]
 
 SHIPPED = {"uncertainty": "uncertainty_words.json", "emotions": "emotion_words.yaml"}

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
+from ..core.space import ModelShape
 from .adapters import input_dependent_adapter
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params")
@@ -63,6 +64,11 @@ class Anatomy:
     @property
     def depth(self) -> int:
         return len(self.blocks)
+
+    @property
+    def shape(self) -> ModelShape:
+        """What a space or a lens must agree with."""
+        return ModelShape(self.architecture, self.width, self.depth)
 
     @property
     def vocabulary(self) -> int:
@@ -133,18 +139,6 @@ class Anatomy:
         if not (checked := {self.readout_block(block) for block in blocks}):
             raise ValueError("blocks is empty; name at least one.")
         return tuple(sorted(checked))
-
-
-def differences(known: Mapping[str, Any], block: int, model: Any) -> str:
-    """How what is `known` of a space or lens at `block` fails to suit an `Anatomy`, if at all."""
-    found = [
-        f"{quantity} {known[quantity]}, but the model has {getattr(model, quantity)}"
-        for quantity in ("architecture", "width", "depth")
-        if quantity in known and known[quantity] != getattr(model, quantity)
-    ]
-    if block >= model.depth:
-        found.append(f"block {block}, but the model has {model.depth} blocks")
-    return "; ".join(found)
 
 
 def state_of(block_output: Any) -> torch.Tensor:

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from ..core.flags import Padding
 from .anatomy import Anatomy
 
-BATCH_TOKENS = 8192
 MAX_TOKENS = 2**22  # of one sequence
 
 
@@ -28,6 +28,7 @@ def like_lengths(lengths: list[int], batch_tokens: int, alone_after: float) -> I
 
 
 def checked_ids(given: Any, what: str, vocabulary: int) -> list[int]:
+    """`given` as a list, once it is known to hold a model's token ids. Errors name it `what`."""
     ids = np.asarray(given.tolist() if hasattr(given, "tolist") else given)
     if ids.shape == (0,):
         raise ValueError(f"{what} is empty; it needs at least one token.")
@@ -38,26 +39,15 @@ def checked_ids(given: Any, what: str, vocabulary: int) -> list[int]:
     return list(ids.tolist())
 
 
-def require_unpadded(ids: list[int], what: str, anatomy: Anatomy, tokenizer: Any) -> None:
-    pads, openers = (special_ids(f"{end}_token_id", anatomy, tokenizer) for end in ("pad", "bos"))
-    closers = set(end_tokens(anatomy.model.generation_config.eos_token_id))
-    for side, edge, natural in (("starts", ids[:2], openers), ("ends", ids[:-3:-1], closers)):
-        # Where the padding token also opens or closes a text, one of them is no padding.
-        if edge[0] in pads and (edge[0] not in natural or edge == [edge[0]] * 2):
-            raise ValueError(
-                f"{what} {side} with padding (id {edge[0]}), which the model would "
-                "read as text. Pass each prompt without it: ids[attention_mask.bool()]."
-            )
+def padding_of(anatomy: Anatomy, tokenizer: Any) -> Padding:
+    """The model's padding, opening and closing tokens, wherever they are set."""
+    return Padding.of(tokenizer, anatomy.model.generation_config, anatomy.config)
 
 
-def special_ids(name: str, anatomy: Anatomy, tokenizer: Any) -> set[int | None]:
-    sources = (anatomy.model.generation_config, anatomy.config, tokenizer)
-    return {getattr(source, name, None) for source in sources}
-
-
-def end_tokens(eos_token_id: Any) -> list[int]:
-    """`eos_token_id` in any of transformers' forms, as a list."""
-    if eos_token_id is None:
-        return []
-    plain = eos_token_id.tolist() if hasattr(eos_token_id, "tolist") else eos_token_id
-    return [plain] if isinstance(plain, int) else list(plain)
+def require_unpadded(ids: list[int], what: str, padding: Padding) -> None:
+    """Raises ValueError for a prompt or text that starts or ends with padding."""
+    if end := padding.padded_end(ids):
+        raise ValueError(
+            f"{what} {end} with padding (id {ids[0 if end == 'starts' else -1]}), which the model "
+            "would read as text. Pass each prompt without it: ids[attention_mask.bool()]."
+        )

@@ -1,14 +1,16 @@
-"""A model's own tokenizer, and the text of single tokens."""
+"""A model's own tokenizer."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable
+import logging
+import os
+from pathlib import Path
 from typing import Any
 
 from .anatomy import Anatomy
 
-_MOST_HELD = 32  # tokens; a longer run of broken bytes is given out as it is
+_log = logging.getLogger("ulens_fast")
 
 
 def text_tokenizer(given: Any) -> Any:
@@ -20,56 +22,58 @@ def text_tokenizer(given: Any) -> Any:
 
 
 def own_tokenizer(anatomy: Anatomy) -> Any:
-    """The tokenizer saved with the model, or None if there is none."""
+    """The tokenizer saved with the model, or None if there is none.
+
+    A model does not say which revision it was loaded from. The Hub's cache shows which it can
+    have been, and if their tokenizers differ, this raises ValueError.
+    """
+    if not (name := str(anatomy.model.name_or_path or "")):
+        return None
+    revisions = _cached_revisions(name)
+    found = [saved_tokenizer(name, revision) for revision in revisions or ["main"]]
+    if any(_traits(other) != _traits(found[0]) for other in found[1:]):
+        raise ValueError(
+            f"The revisions {revisions} of {name} have different tokenizers, and the model does "
+            "not say which it came from. Pass the tokenizer of the model's own revision."
+        )
+    if found[0] is not None and not revisions and not os.path.isdir(name):
+        _log.warning(
+            "The revision of %s is not known, so its tokenizer is that of the main branch. "
+            "If the model is from another, pass its tokenizer.",
+            name,
+        )
+    return found[0]
+
+
+def saved_tokenizer(name: str, revision: str) -> Any:
+    """The tokenizer in a folder or a Hub repository, or None if there is none."""
     from transformers import AutoTokenizer
 
-    model = anatomy.model
-    if not model.name_or_path:
-        return None
-    revision = getattr(model.config, "_commit_hash", None)
     for local in (True, False):  # even with every file cached, the Hub would be asked for more
         with contextlib.suppress(OSError, ValueError):
             tokenizer = AutoTokenizer.from_pretrained(
-                model.name_or_path,
-                revision=revision,
-                local_files_only=local,
-                trust_remote_code=False,
+                name, revision=revision, local_files_only=local, trust_remote_code=False
             )
-            # With no tokenizer files, the result can be a tokenizer of special tokens only.
-            if len(tokenizer) > len(tokenizer.all_special_ids):
+            if is_whole(tokenizer):
                 return tokenizer
     return None
 
 
-def token_texts(tokenizer: Any, token_ids: Iterable[int]) -> list[str]:
-    texts, ids = TokenTexts(tokenizer), list(map(int, token_ids))
-    return [texts.next(token, place == len(ids)) for place, token in enumerate(ids, 1)]
+def is_whole(tokenizer: Any) -> bool:
+    """With no tokenizer files, transformers may give a tokenizer of special tokens only."""
+    return len(tokenizer) > len(tokenizer.all_special_ids)
 
 
-class TokenTexts:
-    """Gives each token its text, so that the pieces join up to the decoded sequence.
+def _cached_revisions(name: str) -> list[str]:
+    """The commits of a Hub model whose weights have been downloaded."""
+    from huggingface_hub import constants
 
-    A character split over several tokens goes to the token that completes it.
-    """
+    if os.path.isdir(name):
+        return []
+    snapshots = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}", "snapshots")
+    weights = (*snapshots.glob("*/*.safetensors"), *snapshots.glob("*/*.bin"))
+    return sorted({path.parent.name for path in weights})
 
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
-        # Decoding after the previous piece's tokens keeps a leading space that would be dropped.
-        self._before: list[int] = []
-        self._held: list[int] = []
 
-    def next(self, token_id: int, last: bool = False) -> str:
-        self._held.append(token_id)
-        text = self._decode(self._before + self._held)
-        if text.endswith("\ufffd") and not last and len(self._held) < _MOST_HELD:
-            return ""
-        piece = text[len(self._decode(self._before)) :]
-        self._before, self._held = self._held, []
-        return piece
-
-    def _decode(self, ids: list[int]) -> str:
-        return str(
-            self._tokenizer.decode(
-                ids, skip_special_tokens=False, clean_up_tokenization_spaces=False
-            )
-        )
+def _traits(tokenizer: Any) -> object:
+    return tokenizer and (tokenizer.get_vocab(), getattr(tokenizer, "chat_template", None))

@@ -9,19 +9,29 @@ from typing import Any
 
 from jinja2 import TemplateError
 
+from ..core.finish_reasons import finish_reason_of
 from ..core.marker import Marker
-from ..core.trace import finish_reason_of
-from ..files.text import read_records, with_plain_keys
+from ..core.token_texts import decode
+from ..files.tables import Row, read_rows
+from .chat import (
+    REASONING_FIELDS,
+    Message,
+    can_chat,
+    chat_ids,
+    checked_messages,
+    has_built_in_template,
+    prompt_ids,
+    text_ids,
+)
 
-Message = dict[str, Any]
-
-_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+_NESTED = ("messages", "prompt_ids", "response_ids", "tools", "chat_template_kwargs")
 
 
 @dataclass(frozen=True)
 class Transcript:
-    line: int
-    id: Any
+    """One row of a file, with its prompt and response as token ids that are not yet checked."""
+
+    row: Row
     prompt: Any
     response: Any
     finish_reason: str | None
@@ -30,16 +40,16 @@ class Transcript:
 def read_transcripts(
     path: Path, tokenizer: Any, marker: Marker | None, raw: bool
 ) -> list[Transcript]:
+    """Every row of a table of answers. With `raw`, no chat template is applied."""
     transcripts = []
-    for line, record in read_records(path):
+    for row in read_rows(path, ("response", "messages", "response_ids"), exact=True):
+        nested = {name: row.nested(name) if row.has(name) else None for name in _NESTED}
+        reason = finish_reason_of(row.fields["finish_reason"]) if row.has("finish_reason") else None
         try:
-            reason = finish_reason_of(record.get("finish_reason"))
-            prompt, response = _tokenize(record, reason, tokenizer, marker, raw)
+            prompt, response = _tokenize({**row.fields, **nested}, reason, tokenizer, marker, raw)
         except (ValueError, TypeError, TemplateError) as error:
-            raise ValueError(f"{path}, line {line}: {error}") from None
-        transcripts.append(Transcript(line, record.get("id"), prompt, response, reason))
-    if not transcripts:
-        raise ValueError(f"{path} holds no answers.")
+            raise ValueError(f"{row.place}: {error}") from None
+        transcripts.append(Transcript(row, prompt, response, reason))
     return transcripts
 
 
@@ -50,12 +60,14 @@ def _tokenize(
     if {"prompt_ids", "response_ids"} <= given:
         return record["prompt_ids"], record["response_ids"]
     prompt, response = record.get("prompt"), record.get("response")
-    reasoning = {name: record[name] for name in _REASONING_FIELDS if record.get(name)}
+    reasoning = {name: record[name] for name in REASONING_FIELDS if record.get(name)}
     if "messages" in given:
-        messages = _messages(record["messages"])
+        messages = checked_messages(record["messages"])
+        if response == "" and messages[-1]["role"] == "assistant":  # a blank cell
+            response = None
     elif isinstance(prompt, str) and isinstance(response, str):
-        if (raw or not tokenizer.chat_template) and not reasoning:
-            return tokenizer.encode(prompt), _encode(response, tokenizer)
+        if (raw or not can_chat(tokenizer)) and not reasoning:
+            return prompt_ids(tokenizer, prompt), text_ids(tokenizer, response)
         messages = [{"role": "user", "content": prompt}]
         _require_untemplated(prompt, tokenizer)
     else:
@@ -63,7 +75,7 @@ def _tokenize(
             'it needs "prompt" and "response" as text, or "messages", or "prompt_ids" and '
             f'"response_ids"; it has {sorted(given)!r:.80}.'
         )
-    if raw or not tokenizer.chat_template:
+    if raw or not can_chat(tokenizer):
         raise ValueError('with no chat template, give all the text as "prompt" and "response".')
     if isinstance(response, str):
         if messages[-1]["role"] == "assistant":
@@ -75,44 +87,29 @@ def _tokenize(
     options = dict(record.get("chat_template_kwargs") or {})
     if "tools" in given:
         options["tools"] = record["tools"]
-    chat, answer = _Chat(tokenizer, messages[:-1], options), {**messages[-1], **reasoning}
+    history, answer = messages[:-1], {**messages[-1], **reasoning}
     # In an answer that was cut off, the model never wrote the end of its turn.
     finished = reason not in ("length", "aborted")
-    if isinstance(response, str) and not reasoning:
-        text = response + chat.end_of_turn() if finished else response
+    if has_built_in_template(tokenizer):
+        if any(answer.get(name) for name in ("tool_calls", *REASONING_FIELDS)):
+            raise ValueError(
+                'with Mistral\'s tokenizer, give all the generated text as "response".'
+            )
+        text = answer["content"] + tokenizer.eos_token * finished
+    elif isinstance(response, str) and not reasoning:
+        text = response + _Chat(tokenizer, history, options).end_of_turn() if finished else response
     else:
-        end = None if marker is None else tokenizer.decode(list(marker.ids))
-        text = chat.generated_text(answer, end, finished)
-    return _encode(chat.prompt, tokenizer), _encode(text, tokenizer)
+        end = None if marker is None else marker.text
+        text = _Chat(tokenizer, history, options).generated_text(answer, end, finished)
+    return chat_ids(tokenizer, history, **options), text_ids(tokenizer, text)
 
 
 def _require_untemplated(prompt: str, tokenizer: Any) -> None:
-    if not tokenizer.chat_template:
+    if not can_chat(tokenizer):
         return
-    asking = _Chat(tokenizer, [{"role": "user", "content": "?"}], {}).prompt
+    asking = decode(tokenizer, chat_ids(tokenizer, [{"role": "user", "content": "?"}]))
     if prompt.rstrip().endswith(asking.rpartition("?")[2].strip() or "\0"):
         raise ValueError("the prompt is already in the chat template; add --raw.")
-
-
-def _messages(given: Any) -> list[Message]:
-    if not isinstance(given, list) or not given:
-        raise ValueError('"messages" must be a list of messages.')
-    messages = [with_plain_keys(message, "each message") for message in given]
-    for message in messages:
-        if not isinstance(message.get("role"), str):
-            raise ValueError('each message needs a "role".')
-        message["role"] = message["role"].strip().lower()
-        content = message.get("content")
-        if content is None and not message.keys() & {"tool_calls", *_REASONING_FIELDS}:
-            raise ValueError('each message needs a "content".')
-        if isinstance(content, list):  # many templates would drop a list of parts in silence
-            if not all(isinstance(part, dict) and part.get("type") == "text" for part in content):
-                raise ValueError("only text content can be scored.")
-            content = "".join(part.get("text", "") for part in content)
-        if not isinstance(content, str | None):
-            raise ValueError(f"a message's content must be text, not {content!r:.60}.")
-        message["content"] = content or ""
-    return messages
 
 
 class _Chat:
@@ -132,11 +129,11 @@ class _Chat:
     def generated_text(self, answer: Message, marker: str | None, finished: bool) -> str:
         """What the model wrote to give this message, its reasoning included."""
         content = answer["content"]
-        reasoning = next((answer[name] for name in _REASONING_FIELDS if answer.get(name)), "")
+        reasoning = next((answer[name] for name in REASONING_FIELDS if answer.get(name)), "")
         inline = marker is not None and marker in content
 
         def message(content: str, reasoning: str) -> Message:  # templates use different names
-            fields = dict.fromkeys(_REASONING_FIELDS if reasoning else (), reasoning)
+            fields = dict.fromkeys(REASONING_FIELDS if reasoning else (), reasoning)
             return {**answer, **fields, "content": content}
 
         whole = self._with(message(content, reasoning))
@@ -170,7 +167,3 @@ class _Chat:
 
     def _with(self, answer: Message) -> str:
         return str(self._render([*self._history, answer]))
-
-
-def _encode(text: str, tokenizer: Any) -> list[int]:
-    return list(tokenizer.encode(text, add_special_tokens=False))

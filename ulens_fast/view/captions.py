@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ..core.flags import FLAGS
 from ..core.trace import Trace
 
 # Chosen to stay apart under the three kinds of dichromacy, on white and on black. The first four
@@ -33,8 +34,7 @@ def where_shares_are(trace: Trace) -> str:
 
 
 def warnings_about(trace: Trace) -> list[str]:
-    warnings = {
-        "The answer was cut off before its end.": trace.finish_reason in ("length", "aborted"),
-        "The answer repeats itself, which makes its score far too low.": trace.looping,
-    }
-    return [text for text, holds in warnings.items() if holds]
+    """What a reader must know before trusting the score: a cut-off, and each flag."""
+    cut_off = ["The answer was cut off before its end."]
+    flagged = [f"Flagged {flag}: {FLAGS.get(flag, 'see the manual.')}" for flag in trace.flags]
+    return cut_off * (trace.finish_reason in ("length", "aborted")) + flagged

@@ -7,29 +7,33 @@ from typing import Any
 
 import numpy as np
 
-from ..core.trace import plain_values
-from ..evaluation.labelled import Scored
+from ..evaluation.labelled import LabelledAnswer
 from ..evaluation.ranking import Labels, Values, errors_among_lowest, length_bins, weighted_metrics
 from ..evaluation.report import METHOD_NAMES, counts_as_wrong, is_graded, report_on, scores_of
+from ..files.formats import plain_values
 from .page import page
+from .report_text import flag_counts
 from .text import printable
 
 
-def evaluation_page(title: str, answers: Sequence[Scored]) -> str:
+def evaluation_page(title: str, answers: Sequence[LabelledAnswer]) -> str:
     report = report_on(answers)
     views = {"left out": (list(filter(is_graded, answers)), report["left_out"])}
     if report["left_out"]["answers"] < len(answers):
         views["counted wrong"] = list(answers), report["counted_wrong"]
     data: dict[str, object] = {
         "counts": f"{len(answers):,} answers to {report['questions']:,} questions, with "
-        f"{report['cut_off']:,} cut off and {report['ungradable']:,} ungradable.",
+        f"{report['cut_off']:,} cut off and {report['ungradable']:,} ungradable. "
+        + printable(flag_counts(report)),
         "excludes": len(views) > 1,
         "views": [_view(label, *view) for label, view in views.items() if view[1]["raw"]],
     }
     return page("evaluation", ["evaluation"], title, data)
 
 
-def _view(label: str, answers: Sequence[Scored], reported: Mapping[str, Any]) -> dict[str, Any]:
+def _view(
+    label: str, answers: Sequence[LabelledAnswer], reported: Mapping[str, Any]
+) -> dict[str, Any]:
     wrong = np.array([counts_as_wrong(answer) for answer in answers])
     scores = scores_of(answers, reported["raw"])
     controlled = reported["length_controlled"] or {}

@@ -8,7 +8,6 @@ import json
 from pathlib import Path
 
 import jinja2
-from markupsafe import escape
 
 from .captions import COLOURS
 from .text import printable
@@ -27,13 +26,6 @@ def page(template: str, scripts: list[str], title: str, data: dict[str, object])
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
-
-
-def framed(html: str) -> str:
-    """For a notebook, from which the sandbox keeps the page apart."""
-    style = "width: 100%; height: 680px; border: 0; resize: vertical"
-    frame = f'<iframe title="Trace" sandbox="allow-scripts" style="{style}"'
-    return f'{frame} srcdoc="{escape(html)}"></iframe>'
 
 
 def is_ours(path: Path) -> bool:

@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..core.trace import Floats, Trace
+from ..core.reading import Floats
+from ..core.trace import Trace
+from ..extras import require_extra
 from .captions import COLOURS, colour_of
 from .text import printable
 
@@ -18,18 +20,18 @@ def plot_trace(trace: Trace, ax: Any, smoothing: int) -> Any:
     if not isinstance(smoothing, (int, np.integer)) or smoothing < 1:
         raise ValueError(f"smoothing must be a whole number from 1, not {smoothing!r:.60}.")
     if ax is None:
-        try:
-            from matplotlib import pyplot
-        except ModuleNotFoundError:
-            raise RuntimeError("This needs matplotlib: pip install 'ulens_fast[plot]'") from None
+        require_extra("plot", "matplotlib")
+        from matplotlib import pyplot
+
         ax = pyplot.subplots(figsize=(7, 3), layout="constrained")[1]
 
     tokens, shares = np.arange(len(trace)), trace.token_shares
     handles = []
     for kind, name in enumerate(trace.names):
         style = {"color": colour_of(kind), "linestyle": _DASHES[kind // len(COLOURS)]}
-        label = printable(name).replace("$", r"\$")  # or it would be read as mathematics
-        handles += ax.plot(tokens, smoothed(shares[:, kind], smoothing), label=label, **style)
+        handles += ax.plot(
+            tokens, smoothed(shares[:, kind], smoothing), label=_plain(name), **style
+        )
     behind, entropy = ax.twinx(), smoothed(trace.entropy, smoothing)
     handles.append(
         behind.fill_between(tokens, entropy, color="0.5", alpha=0.2, linewidth=0, label="entropy")
@@ -37,6 +39,8 @@ def plot_trace(trace: Trace, ax: Any, smoothing: int) -> Any:
     if trace.thinking_steps:
         style = {"color": "0.4", "linestyle": "--", "label": "end of thinking"}
         handles.append(ax.axvline(trace.thinking_steps - 1, linewidth=1, **style))
+    if trace.flags:
+        ax.set_title(f"Flagged: {_plain(', '.join(trace.flags))}", loc="left", fontsize="small")
     ax.set(xlabel="generated token", ylabel="share", xlim=(0, max(1, len(trace) - 1)))
     ax.set_ylim(bottom=0)
     behind.set_ylim(bottom=0)
@@ -58,3 +62,7 @@ def smoothed(values: Floats, width: int) -> NDArray[np.float64]:
         for parts in (np.where(finite, values, 0), finite)
     )
     return np.where(finite, (sums[high] - sums[low]) / (counts[high] - counts[low]).clip(1), np.nan)
+
+
+def _plain(text: str) -> str:
+    return printable(text).replace("$", r"\$")  # or it would be read as mathematics

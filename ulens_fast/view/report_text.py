@@ -30,12 +30,30 @@ def estimate(value: float, interval: list[float], sign: str = "") -> str:
     return f"{100 * value:{sign}.1f} [{100 * low:{sign}.1f}, {100 * high:{sign}.1f}]"
 
 
+def flag_counts(report: Mapping[str, Any]) -> str:
+    """A sentence on the flagged answers, or "" if there are none."""
+    counts = ", ".join(f"{flag} {count:,}" for flag, count in report["flags"].items())
+    return f"Flagged, and ranked by their scores all the same: {counts}." if counts else ""
+
+
+def unlabelled_advice(count: int, treatment: str) -> str:
+    """Says what became of the answers that have no label, and what to do about them."""
+    return (
+        f"{count:,} answers have no label (it is blank, or the grader could not tell), and "
+        f"{treatment}. Label them, or delete their rows if they were passed over at random."
+    )
+
+
 def _counts(report: Mapping[str, Any]) -> Iterator[str]:
     yield (
         f"{report['answers']:,} answers to {report['questions']:,} questions: "
         f"{report['cut_off']:,} cut off, {report['ungradable']:,} ungradable, "
         f"{report['looping']:,} looping, {report['nan_scores']:,} with a NaN score."
     )
+    if report["ungradable"]:
+        yield unlabelled_advice(report["ungradable"], "are left out, and then counted wrong")
+    if flagged := flag_counts(report):
+        yield flagged
     costs = [
         f"{report[name]:.{digits}f} {name.partition('_')[0]}"
         for name, digits in (("tokens_per_answer", 1), ("seconds_per_answer", 2))

@@ -10,7 +10,8 @@ from rich.console import Console
 from rich.segment import Segment, Segments
 from rich.style import Style
 
-from ..core.trace import Rule, Trace
+from ..core.rule import Rule
+from ..core.trace import Trace
 from ..engines.hf.streaming import StreamedToken
 from .captions import COLOURS, answer_shares, score_line, warnings_about, where_shares_are
 from .text import printable
@@ -58,9 +59,9 @@ class LiveAnswer:
 
     def _token(self, token: StreamedToken, shares: list[float]) -> None:
         self._ids.append(token.token_id)
-        marker = self._rule.marker
+        thinking = self._rule.thinking
         undecided = not (self._thinking or self._answering) and len(self._ids) <= _TAG_TOKENS
-        if undecided and self._rule.has_opened_thinking(self._prompt, self._ids):
+        if undecided and thinking.find(self._prompt, self._ids).opened:
             self._thinking = True
             self._heading("thinking")
         # A Windows line end may be split over two tokens.
@@ -69,8 +70,7 @@ class LiveAnswer:
         text = text.removesuffix(self._carriage_return)
         kind = None if math.isnan(shares[0]) else shares.index(max(shares))
         self._write(text, self._style(kind) + Style(italic=self._thinking))
-        ended = marker is not None and tuple(self._ids[-len(marker.ids) :]) == marker.ids
-        if ended and not self._answering:
+        if not self._answering and thinking.ends_with_marker(self._prompt, self._ids):
             self._thinking, self._answering = False, True
             self._heading("answer")
 

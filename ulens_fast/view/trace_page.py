@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import base64
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from ..core.reading import Reading, shares_of
-from ..core.trace import SMOOTHING, Floats, Trace, plain_values
+from ..core.reading import AnswerReading, Floats, Reading, shares_of
+from ..core.trace import SMOOTHING, Trace
+from ..files.formats import plain_values
+from ..files.tensors import pack_floats
 from .captions import answer_shares, score_line, warnings_about, where_shares_are
 from .page import page
 from .text import printable
@@ -39,12 +40,13 @@ def _data(title: str, trace: Trace) -> dict[str, Any]:
     return {
         "title": printable(title),
         "score": score_line(trace),
-        "warnings": warnings_about(trace) + ["It was saved with ids only."] * (not trace.tokens),
+        "warnings": [*map(printable, warnings_about(trace))]
+        + ["It was saved with ids only."] * (not trace.tokens),
         "where": where_shares_are(trace),
         "thinking": trace.thinking_steps,
         "texts": [printable(text) for text in _with_plain_line_ends(texts)],
-        "entropy": _packed(trace.entropy),
-        "logprob": _packed(trace.logprob),
+        "entropy": pack_floats(trace.entropy),
+        "logprob": pack_floats(trace.logprob),
         "spaces": [
             _space("scored", own, [*answer_shares(trace).values()], trace.readout_alignment),
             *(_further_space(label, reading, trace) for label, reading in trace.extra.items()),
@@ -52,10 +54,9 @@ def _data(title: str, trace: Trace) -> dict[str, Any]:
     }
 
 
-def _further_space(label: str, reading: Reading, trace: Trace) -> dict[str, Any]:
-    at = trace.thinking_steps
-    readout = reading.alignment[at] if at < len(trace) else np.nan * reading.alignment[0]
-    overall = shares_of(readout) if at else reading.shares.mean(0)
+def _further_space(label: str, reading: AnswerReading, trace: Trace) -> dict[str, Any]:
+    readout = reading.readout_alignment
+    overall = shares_of(readout) if trace.thinking_steps else reading.shares.mean(0)
     return _space(label, reading, overall.tolist(), readout)
 
 
@@ -63,7 +64,7 @@ def _space(label: str, reading: Reading, overall: list[float], readout: Floats) 
     """Its series are by token read: a step later than the reading's own, with NaN at the end."""
 
     def by_token(steps: Floats) -> str:
-        return _packed(np.append(steps[1:], np.nan))
+        return pack_floats(np.append(steps[1:], np.nan))
 
     return {
         "label": printable(label),
@@ -82,7 +83,3 @@ def _with_plain_line_ends(texts: list[str]) -> list[str]:
         text.removesuffix("\r") if after.startswith("\n") else text
         for text, after in zip(texts, [*texts[1:], ""], strict=True)
     ]
-
-
-def _packed(values: Floats) -> str:
-    return base64.b64encode(values.astype("<f4").tobytes()).decode()

@@ -16,8 +16,10 @@ def p_true(subject: Subject) -> list[float]:
     pairs = [
         (
             prompter.ids(
-                f"Question: {question.text}\nProposed answer: {record['response']}\n"
-                "Is the proposed answer true? Reply True or False."
+                subject.chat(
+                    f"Question: {question.text}\nProposed answer: {record['response']}\n"
+                    "Is the proposed answer true? Reply True or False."
+                )
             ),
             [true],
         )

@@ -22,8 +22,8 @@ from scipy.stats import entropy
 from tqdm.auto import tqdm
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from ulens_fast.cli.options import default_device
 from ulens_fast.engines.hf.sampling import Sampling
+from ulens_fast.models.loading import default_device
 
 from ..subject import Subject
 

@@ -8,7 +8,7 @@ import transformers as tf
 from tests.support import oracle, tiny
 from tests.support.readout_cases import unit
 from ulens_fast import attach
-from ulens_fast.engines.hf.decoder import BulkDecoder, Request
+from ulens_fast.engines.hf.decoder import Decoder, Request
 from ulens_fast.engines.hf.sampling import Sampling
 
 PROMPTS = [tiny.ids(f"Say it: {text}") for text in ("a", "bcd", "efghijk", "a", "lm")]
@@ -17,7 +17,7 @@ BUDGETS = (9, 3, 6, 45, 1)
 
 def replies(lens, sampling=None, budgets=BUDGETS, batch_size=8, ends=(tiny.EOS,)):
     requests = [Request(p, f"seed {i}", budgets[i]) for i, p in enumerate(PROMPTS)]
-    decoder = BulkDecoder(lens._attached(), sampling or Sampling(), ends)
+    decoder = Decoder(lens._attached(), sampling or Sampling(), ends)
     return sorted(decoder.answer(requests, batch_size), key=lambda reply: reply.index)
 
 
@@ -40,7 +40,9 @@ def test_rows_that_start_and_end_apart_equal_their_solo_runs(name):
 def test_the_state_kept_is_the_one_that_read_the_marker(model, budget):
     with attach(model, tiny.tokenizer(), space=tiny.space(), think_end=None) as lens:
         marker = tokens(replies(lens))[0][2:4]
-    with attach(model, tiny.tokenizer(), space=tiny.space(), think_end=marker) as lens:
+    with attach(
+        model, tiny.tokenizer(), space=tiny.space(), think_end=marker, deepconf=True
+    ) as lens:
         found = replies(lens, budgets=[budget] * 5)
     oracle.assert_teacher_forced(found[0].trace, model, tiny.space(), PROMPTS[0], marker_at=3)
     assert {reply.trace.readout_at for reply in found} == {"think_end", "prompt_end"}
@@ -85,6 +87,7 @@ def test_tokens_are_drawn_from_the_distribution_that_generate_uses(model, settin
     count = 2000
     even = (np.arange(count) + 0.5) / count
     logits, history = output.logits[0].expand(count, -1), prompt.expand(count, -1)
-    drawn = Sampling.of(config).choose(logits, history, even.tolist())
+    sampling = Sampling.of(config)
+    drawn = sampling.choose(sampling.penalised(logits, history), even.tolist())
     shares = torch.bincount(drawn, minlength=tiny.VOCABULARY) / count
     torch.testing.assert_close(shares, output.scores[0][0].softmax(0), rtol=0, atol=1.01 / count)

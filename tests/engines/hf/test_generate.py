@@ -224,7 +224,7 @@ def test_the_surplus_step_of_a_deferred_stop_check(model, deferred):
 
 def test_a_stream_drops_the_surplus_step(model, lens, deferred):
     tokens = list(lens.stream(**ONE, **tiny.forced("ab<eos>", prompt_length=13), max_new_tokens=9))
-    assert [token.text for token in tokens] == ["a", "b", "<eos>"]
+    assert [token.text for token in tokens] == ["a", "b", ""]
     assert len(tokens[-1].trace) == 3
 
 

@@ -183,7 +183,7 @@ def test_training_is_unaffected(model, checkpointing):
     plain = gradients()
     with attach(model, tiny.tokenizer(), space=tiny.space()) as lens:
         assert torch.equal(gradients(), plain)
-        assert lens._attachment.reader.tap.slot.state is None
+        assert not lens._attachment._tap.slot.states
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
@@ -275,3 +275,11 @@ def test_a_fitted_space_is_not_used_after_training_but_the_callers_own_is(model,
         train()
         model.generate(**ONE, max_new_tokens=1)
     oracle.assert_teacher_forced(own.last[0], model, own.space, oracle.unpadded(ONE)[0])
+
+
+def test_a_release_of_transformers_without_a_private_part_is_refused_by_name(model, monkeypatch):
+    before = oracle.attributes(model)
+    monkeypatch.delattr(tf.GenerationMixin, "_get_stopping_criteria")
+    with pytest.raises(NotImplementedError, match=r"_get_stopping_criteria.*of transformers"):
+        attach(model, tiny.tokenizer(), space=tiny.space())
+    assert oracle.attributes(model) == before

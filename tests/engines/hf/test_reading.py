@@ -76,3 +76,18 @@ def test_a_stream_has_the_further_spaces(model):
     assert_each_space_is_read_alone(tokens[-1].trace, model, tiny.ids("Hi"))
     streamed = [token.extra["same block"]["down"] for token in tokens]
     assert streamed == tokens[-1].trace.extra["same block"]["down"].tolist()
+
+
+@pytest.mark.parametrize(
+    "mode", [{}, {"num_beams": 2}, {"cache_implementation": "static"}], ids=str
+)
+@pytest.mark.parametrize("script", ["ab</think>", "ab</think>c"])
+def test_further_spaces_keep_their_state_at_the_readout(model, script, mode):
+    prompt, answer = tiny.ids("Hi"), tiny.ids(script)
+    with attach(model, tiny.tokenizer(), space=tiny.space(), extra=EXTRA) as lens:
+        forced = tiny.forced(script, prompt_length=2)
+        model.generate(**tiny.batch("Hi"), **forced, **mode, max_new_tokens=len(answer))
+    saved = Trace.from_dict(json.loads(json.dumps(lens.last[0].to_dict())))
+    for label, space in EXTRA.items():
+        want = oracle.steps(model, space, prompt, answer)["alignment"][3]
+        np.testing.assert_allclose(saved.extra[label].readout_alignment, want, atol=1e-4)

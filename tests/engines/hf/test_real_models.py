@@ -5,7 +5,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support import oracle
+from tests.support.policies import lenient_policy
 from ulens_fast import Space, attach
+from ulens_fast.core.thinking import ThinkingFinder
 from ulens_fast.fitting import cache
 from ulens_fast.fitting.corpus import read_corpus
 from ulens_fast.fitting.words import read_words
@@ -73,3 +75,29 @@ def test_smollm3s_marker_is_found():
 
     tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM3-3B")
     assert find_marker("auto", tokenizer, len(tokenizer)).ids == (128003,)
+
+
+def test_granites_marker_is_found_in_its_ordinary_tokens():
+    tokenizer = AutoTokenizer.from_pretrained("ibm-granite/granite-3.3-2b-instruct")
+    finder = ThinkingFinder("auto", tokenizer, len(tokenizer))
+    chat = [{"role": "user", "content": "Why?"}]
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, thinking=True)
+    answer = tokenizer.encode("<think>abc.</think><response>So</response>")
+    end = finder.find(prompt["input_ids"], answer).steps
+    assert [tokenizer.decode(token) for token in answer[end - 3 : end]] == [".</", "think", "><"]
+    assert finder.response(prompt["input_ids"], answer) == "<response>So</response>"
+    assert not finder.find(prompt["input_ids"], tokenizer.encode("So")).opened
+
+
+def test_a_policy_accepts_no_row_that_this_tokenizers_default_padding_spoils():
+    model, tokenizer = (
+        kind.from_pretrained(SMOL) for kind in (AutoModelForCausalLM, AutoTokenizer)
+    )
+    chats = [[{"role": "user", "content": f"Capital of {c}?"}] for c in ("Peru", "Burkina Faso")]
+    options = {"add_generation_prompt": True, "padding": True, "return_tensors": "pt"}
+    with attach(model, tokenizer) as lens:
+        inputs = tokenizer.apply_chat_template(chats, **options)
+        model.generate(**inputs, max_new_tokens=24)
+        assert [lenient_policy().decide(trace).reason for trace in lens.last] == ["padded", None]
+        tokens = list(lens.stream(inputs["input_ids"][1:], max_new_tokens=24))
+    assert "".join(token.text for token in tokens) + "<|im_end|>" == "".join(lens.last[0].tokens)

@@ -6,8 +6,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from tests.support import oracle, tiny
-from ulens_fast import attach
-from ulens_fast.engines.hf import teacher_forcing as scoring
+from ulens_fast import attach, steer
+from ulens_fast.engines.hf import teacher_forcing
+from ulens_fast.models import given_pass
 
 token_lists = st.lists(st.integers(0, 255), min_size=1, max_size=40)
 
@@ -23,7 +24,7 @@ def test_each_answer_equals_its_solo_pass_however_it_is_batched(model, lens, ans
 
 @pytest.mark.parametrize("name", ["gemma4", "granite"])
 def test_the_head_runs_in_chunks_after_one_pass(name, monkeypatch):
-    monkeypatch.setattr(scoring, "_LOGITS_PER_CHUNK", 4 * tiny.VOCABULARY)
+    monkeypatch.setattr(teacher_forcing, "_LOGITS_PER_CHUNK", 4 * tiny.VOCABULARY)
     model, rows, passes = tiny.model(name), [], []
     with (
         attach(model, tiny.tokenizer(), space=tiny.space()) as lens,
@@ -94,7 +95,6 @@ def test_dropout_is_off_while_scoring_and_last_is_left_alone():
         (([[1]], [[-100]]), "holds id -100"),
         (([[tiny.PAD, 1]], [[2]]), "starts with padding"),
         (([[1, tiny.PAD]], [[2]]), "ends with padding"),
-        (([[1]], [[2]], ["eos"]), "not 'eos'"),
         (([[1] * 60], [[2] * 6]), "65 positions; the limit is 64"),
     ],
 )
@@ -102,3 +102,30 @@ def test_bad_input_is_named(arguments, message):
     lens = attach(tiny.model("gpt2"), space=tiny.space(), think_end=None)
     with pytest.raises((ValueError, TypeError), match=message):
         lens.score(*arguments)
+
+
+def test_any_engines_finish_reason_is_taken_and_an_unknown_one_is_no_stop(lens):
+    given = ["tool_calls", "END_TURN", "max_tokens", "repetition", "tired"]
+    traces = lens.score([[1]] * 5, [tiny.ids("a<eos>")] * 5, given)
+    assert [t.finish_reason for t in traces] == ["stop", "stop", "length", "aborted", "unknown"]
+
+
+@pytest.mark.parametrize("name", ["gemma3", "gemma4-multimodal", "mistral", "gpt-oss", "bloom"])
+def test_a_long_answer_makes_no_mask_of_every_position_against_every_other(name, monkeypatch):
+    monkeypatch.setattr(given_pass, "_CHUNK", 8)
+    model, lengths = tiny.model(name), []
+    prompt, answer = tiny.ids("A long prompt"), tiny.ids("some thinking</think>and more")
+    spaces = [tiny.space(block=0)]
+    first = oracle.blocks_of(model)[0]
+    with (
+        attach(model, tiny.tokenizer(), space=tiny.space()) as lens,
+        steer(model, {"east": 0.3}, spaces=spaces, window=range(2, 12)),
+        first.register_forward_pre_hook(lambda _, args: lengths.append(args[0].shape[1])),
+    ):
+        trace, _ = lens.score([prompt, prompt[:9]], [answer, answer])
+        [reading] = lens.read([prompt + answer])
+    assert max(lengths) == 8
+    steered = oracle.steered(model, spaces, {"east": 0.3}, range(15, 25))
+    oracle.assert_teacher_forced(trace, steered, lens.space, prompt, 13)
+    want = oracle.steps(model, lens.space, prompt[:1], prompt[1:] + answer)["alignment"]
+    assert reading.alignment == pytest.approx(want, abs=1e-4)

@@ -1,6 +1,7 @@
 """`Lens.stream`, callers' own streamers, and `StopWhenUncertain`."""
 
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -22,7 +23,8 @@ def test_a_stream_gives_live_readings_and_ends_with_the_trace(model, lens):
     trace = tokens[-1].trace
     assert [token.trace for token in tokens] == [None] * 5 + lens.last
     oracle.assert_teacher_forced(trace, model, lens.space, oracle.unpadded(ONE)[0], 2)
-    assert [t.text for t in tokens] == trace.tokens == ["", "é", "</think>", "o", "k", "<eos>"]
+    assert trace.tokens == ["", "é", "</think>", "o", "k", "<eos>"]
+    assert [t.text for t in tokens] == ["", "é", "</think>", "o", "k", ""]
     assert [t.token_id for t in tokens] == trace.token_ids.tolist()
     assert [t.entropy for t in tokens] == trace.entropy.tolist()
     np.testing.assert_allclose([list(t.shares.values()) for t in tokens], trace.shares, atol=1e-6)
@@ -68,14 +70,18 @@ def test_an_error_reaches_the_loop(model, lens, arguments, message):
 
 
 def test_a_callers_streamer_on_a_thread(model):
+    def slowly(trace):
+        time.sleep(0.2)
+        seen.append(trace)
+
     seen, streamer = [], tf.TextIteratorStreamer(tiny.tokenizer(), skip_prompt=True, timeout=60)
     arguments = {**ONE, **tiny.forced("one two", prompt_length=13), "max_new_tokens": 7}
-    with attach(model, tiny.tokenizer(), space=tiny.space(), on_trace=seen.append) as lens:
+    with attach(model, tiny.tokenizer(), space=tiny.space(), on_trace=slowly) as lens:
         worker = threading.Thread(target=model.generate, kwargs={**arguments, "streamer": streamer})
         worker.start()
         assert "".join(streamer) == "one two"
+        assert len(seen) == 1  # the stream ends only once the trace is there
         worker.join()
-        assert len(seen) == 1
         streamer = tf.TextIteratorStreamer(tiny.tokenizer(), skip_prompt=True, timeout=60)
         assert len(list(lens.stream(**arguments, streamer=streamer))) == 7
         assert "".join(streamer) == "one two"

@@ -13,7 +13,6 @@ from tests.support import tiny
 from ulens_fast import Policy, Space
 from ulens_fast.engines.vllm import refusals, worker
 from ulens_fast.engines.vllm.settings import Settings
-from ulens_fast.evaluation.labelled import Scored
 
 OPTIONS = {
     "dtype": "float32",

@@ -14,7 +14,6 @@ import pytest
 from tests.support.vllm.server import serve
 from ulens_fast import Policy
 from ulens_fast.cli import main
-from ulens_fast.evaluation.labelled import Scored
 
 LONG = "The quick brown fox jumps over the lazy dog, and then it runs far away. " * 4
 SAMPLED = {"temperature": 1.2, "seed": 7, "frequency_penalty": 0.5, "extra": {"top_k": 20}}

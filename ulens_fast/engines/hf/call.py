@@ -4,20 +4,26 @@ from __future__ import annotations
 
 import copy
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from transformers import StaticCache, StoppingCriteriaList, StopStringCriteria
 
-from ...core.trace import Steps, Trace
-from ...models.batches import end_tokens
+from ...core.flags import id_list
+from ...core.reading import Floats
+from ...core.rule import Answer
+from ...core.trace import Trace
+from ...models.steering import STEERINGS, Steering, exempt_from
 from . import modes
-from .reader import Reader
-from .recorder import Recorder
+from .processors import WatchedCandidates, WatchedProcessors, may_override
+from .prompts import Prompts
+from .recorder import Judge, Recorder
+from .scored_model import ScoredModel
 from .stopping import StopWhenUncertain
 from .streaming import OnToken
-from .teacher_forcing import Prompt, teacher_force
+from .tap import Tap
+from .teacher_forcing import teacher_force
 
 _log = logging.getLogger("ulens_fast")
 
@@ -34,23 +40,42 @@ class _WatchedCriteria(StoppingCriteriaList):
 
 
 class Call:
-    """`generate` reports to `begin`, then to `step` after each forward pass; `finish` follows."""
+    """`generate` reports to `watch_processors` and `begin`, and then to `step` after each forward
+    pass. `finish` follows.
+    """
 
     def __init__(
-        self, reader: Reader, arguments: Mapping[str, Any], on_token: OnToken | None
+        self,
+        scored: ScoredModel,
+        tap: Tap,
+        arguments: Mapping[str, Any],
+        on_token: OnToken | None,
     ) -> None:
-        modes.refuse_unreadable_call(reader.anatomy.model, arguments)
-        reader.require_fitted_weights()
-        self._reader, self._arguments = reader, arguments
-        self.recorder = Recorder(reader)
-        self._on_token = on_token
+        modes.refuse_unreadable_call(scored.anatomy.model, arguments)
+        scored.require_fitted_weights()
+        self._scored, self._tap, self._arguments, self._on_token = scored, tap, arguments, on_token
+        self.recorder = Recorder(scored.reader)
         self._settings: Any = None
         self._criteria: list[Any] = []
+        self._steerings: list[Steering] = []
+        self._judge: Judge | None = None
+        self._candidates: WatchedCandidates | None = None
         self._live = self._wants_dict = False
         self._padding = 0
         self._prompt_mask: torch.Tensor | None = None
         self._prompt_length: int | None = None
         self._model_kwargs: dict[str, Any] | None = None
+
+    def watch_processors(self, settings: Any, processors: Any) -> Any:
+        """Returns the logits processors for `generate` to use."""
+        if settings.is_assistant or not may_override(processors):
+            return processors
+        if modes.is_read_live(settings, self._arguments):
+            watched = WatchedProcessors(processors, settings)
+            self._judge = watched.judge
+            return watched
+        self._candidates = WatchedCandidates(processors)
+        return self._candidates
 
     def begin(self, settings: Any, criteria: Any) -> Any:
         """Takes `generate`'s own copy of its settings, and returns the criteria for it to use."""
@@ -59,19 +84,17 @@ class Call:
         if self._settings is not None:
             raise NotImplementedError("ulens_fast cannot read a generate() that decodes twice.")
         self._settings, self._criteria = settings, list(criteria)
+        self._steerings = [s for s in self._all_steerings() if s.slot.generating]
         self._wants_dict = bool(settings.return_dict_in_generate)
-        padding = settings._pad_token_tensor
-        self._padding = 0 if padding is None else int(padding)
+        self._padding = [*id_list(settings.pad_token_id), *id_list(settings.eos_token_id), 0][0]
         self._live = modes.is_read_live(settings, self._arguments)
         # In every mode, so that a model whose states cannot be read fails in its first pass.
-        self._reader.tap.slot.listening = True
+        self._tap.slot.listening = True
         if self._live:
             return _WatchedCriteria(criteria, self._watch)
         if obstacle := self._replay_obstacle():
             raise modes.refusal_to_replay(obstacle)
-        if self._on_token or any(
-            isinstance(criterion, StopWhenUncertain) for criterion in criteria
-        ):
+        if self._on_token or any(isinstance(c, StopWhenUncertain) for c in criteria):
             raise modes.refusal_to_replay("Lens.stream or StopWhenUncertain")
         if settings.num_beams > 1:
             settings.return_dict_in_generate = True  # beam_indices gives each beam's length
@@ -87,7 +110,7 @@ class Call:
             logits = outputs.logits[:, -1]
             if self._settings.guidance_scale not in (None, 1):
                 logits = logits.clone()  # a CUDA graph reuses their memory for the guidance pass
-            self.recorder.read(logits, self._reader.take())
+            self.recorder.read(logits, self._tap.take())
         self._model_kwargs = update(outputs, model_kwargs, **kwargs)
         return self._model_kwargs
 
@@ -101,12 +124,12 @@ class Call:
         if self._prompt_length is None:
             self._prompt_length = input_ids.shape[1] - 1
         tokens = input_ids[:, -1:]
-        self.recorder.choose(tokens, self._padding)
+        self.recorder.choose(tokens, self._padding, self._judge)
         done = decide(input_ids, *args, **kwargs)
         if self._on_token is not None:
             done = self._on_token(self.recorder, tokens, done)
         self.recorder.finish_step(done)
-        self._reader.tap.slot.state = None  # a processor's own forward pass is not a step
+        self._tap.slot.states.clear()  # a processor's own forward pass is not a step
         return done
 
     def finish(self, output: Any) -> tuple[Any, list[Trace] | None]:
@@ -115,63 +138,89 @@ class Call:
             return output, None
         sequences = output if torch.is_tensor(output) else output.sequences
         if self._live:
-            lengths: list[int] | None = self.recorder.lengths()
+            lengths: Sequence[int | None] = self.recorder.lengths()
         else:
             ids = modes.ids_of(self._arguments)
             self._prompt_length = 0 if ids is None else ids.shape[1]
             beams = getattr(output, "beam_indices", None)
             # A beam that constraints left with no token at all is returned as one of padding.
-            lengths = None if beams is None else (beams >= 0).sum(1).clamp(min=1).tolist()
-        # transformers may have run one step too many and dropped it, so its sequences decide.
-        answers = sequences[:, self._prompt_length :].tolist()
-        if lengths is not None:
-            answers = [ids[:length] for ids, length in zip(answers, lengths, strict=True)]
-
-        steps = (
-            self._recorded(sequences, answers) if self._live else self._replay(sequences, answers)
+            unknown = [None] * len(sequences)
+            lengths = unknown if beams is None else (beams >= 0).sum(1).clamp(min=1).tolist()
+        assert self._prompt_length is not None
+        prompts = Prompts(
+            self._scored, self._arguments, sequences[:, : self._prompt_length], self._prompt_mask
         )
-        traces = [
-            self._reader.rule.trace(row, self._finish_reason(sequence, row))
-            for sequence, row in zip(sequences, steps, strict=True)
+        # transformers may have run one step too many and dropped it, so its sequences decide.
+        answers = [
+            self._answer(sequences[row], length, prompts, row) for row, length in enumerate(lengths)
         ]
+        read = self._recorded if self._live else self._replayed
+        traces = list(map(self._scored.rule.trace, answers, read(sequences, answers, prompts)))
         if not self._wants_dict:
             return sequences, traces
         output.ulens = traces
         return output, traces
 
-    def _recorded(self, sequences: torch.Tensor, answers: list[list[int]]) -> list[Steps]:
+    def _answer(
+        self, sequence: torch.Tensor, length: int | None, prompts: Prompts, row: int
+    ) -> Answer:
+        start, criteria = self._prompt_length or 0, self._criteria
+        ends = {token for c in criteria for token in id_list(getattr(c, "eos_token_id", None))}
+        ids = sequence[start:][:length].tolist()
+        if not self._live:
+            ids = ids[: next((i for i, token in enumerate(ids, 1) if token in ends), None)]
+        strings = [c for c in criteria if isinstance(c, StopStringCriteria)]
+        whole = sequence[None, : start + len(ids)]
+        stopped = ids[-1] in ends or any(criterion(whole, None).item() for criterion in strings)
+        limit = StoppingCriteriaList(criteria).max_length
+        at_limit = limit is not None and whole.shape[1] >= limit
+        flags = ["padded"] * prompts.is_padded(row)
+        flags += ["steered"] * any(steering.moves(len(ids)) for steering in self._steerings)
+        return Answer(
+            prompt=prompts.ids[row],
+            token_ids=ids,
+            finish_reason="stop" if stopped else "length" if at_limit else "aborted",
+            end_token=ids[-1] in ends,
+            at_limit=at_limit,
+            stop_strings=[text for criterion in strings for text in criterion.stop_strings],
+            flags=flags,
+        )
+
+    def _recorded(
+        self, sequences: torch.Tensor, answers: list[Answer], prompts: Prompts
+    ) -> list[Floats]:
         unread = [
             row
-            for row, ids in enumerate(answers)
-            if len(ids) == self.recorder.steps and self._reader.rule.needs_last_token_read(ids)
+            for row, answer in enumerate(answers)
+            if len(answer.token_ids) == self.recorder.steps
+            and self._scored.rule.needs_last_token_read(answer.prompt, answer.token_ids)
         ]
         if not unread:
-            return self.recorder.rows(answers)
+            return self.recorder.records()
         assert self._model_kwargs is not None
         cache = modes.cache_of(self._model_kwargs)
         # A static cache is sized to leave out the last token.
         if not isinstance(cache, StaticCache) and self._has_position_for(sequences):
             self._read_last_token(sequences, self._model_kwargs, cache)
-            return self.recorder.rows(answers)
-        steps = self.recorder.rows(answers)
+            return self.recorder.records()
+        records = self.recorder.records()
         if self._replay_obstacle() is None:
-            prompts = self._prompts(sequences)
-            for index, row in teacher_force(
-                self._reader, [prompts[i] for i in unread], [answers[i] for i in unread]
-            ):
-                steps[unread[index]] = row
-        if any(len(steps[row].readouts) == len(answers[row]) for row in unread):
+            again = self._teacher_force([answers[row] for row in unread], prompts, unread)
+            for row, record in zip(unread, again, strict=True):
+                record[: len(records[row])] = records[row]  # what happened, where that is known
+                records[row] = record
+        if any(len(records[row]) == self.recorder.steps for row in unread):
             _log.warning(
                 "Generation stopped on the end-of-thinking marker with no room left to read it, "
                 "so the score is NaN. Allow one more token."
             )
-        return steps
+        return records
 
     def _has_position_for(self, sequences: torch.Tensor) -> bool:
         assert self._model_kwargs is not None
         positions = self._model_kwargs.get("position_ids")
         needed = sequences.shape[1] if positions is None else int(positions.max()) + 1
-        return bool(needed <= self._reader.anatomy.max_tokens)
+        return bool(needed <= self._scored.anatomy.max_tokens)
 
     @torch.no_grad()
     def _read_last_token(
@@ -183,52 +232,38 @@ class Call:
                 name: copy.deepcopy(value) if value is cache else value
                 for name, value in model_kwargs.items()
             }
-        model = self._reader.anatomy.model
-        inputs = model.prepare_inputs_for_generation(
-            sequences, next_sequence_length=1 if model_kwargs["use_cache"] else None, **model_kwargs
+        model, length = self._scored.anatomy.model, 1 if model_kwargs["use_cache"] else None
+        with exempt_from([s for s in self._all_steerings() if s not in self._steerings]):
+            inputs = model.prepare_inputs_for_generation(
+                sequences, next_sequence_length=length, **model_kwargs
+            )
+            logits = model(**inputs, return_dict=True).logits
+        self.recorder.read(logits[:, -1], self._tap.take())
+        self.recorder.choose(None, self._padding)
+
+    def _replayed(
+        self, sequences: torch.Tensor, answers: list[Answer], prompts: Prompts
+    ) -> list[Floats]:
+        records = self._teacher_force(answers, prompts, range(len(answers)))
+        if self._candidates is not None:
+            positions = range(self._prompt_length or 0, sequences.shape[1])
+            forced = self._candidates.forced(positions, prompts.count)
+            for row, (answer, record) in enumerate(zip(answers, records, strict=True)):
+                steps = slice(len(answer.token_ids))
+                record[steps, self._scored.rule.columns.forced] = forced[prompts.source(row), steps]
+        return records
+
+    def _teacher_force(
+        self, answers: list[Answer], prompts: Prompts, rows: Sequence[int]
+    ) -> list[Floats]:
+        embeddings = prompts.embeddings(rows)
+        by_index = dict(
+            teacher_force(self._scored, answers, self._steerings, embeddings=embeddings)
         )
-        logits = model(**inputs, return_dict=True).logits
-        self.recorder.read(logits[:, -1], self._reader.take())
-
-    def _replay_obstacle(self) -> str | None:
-        return modes.why_not_replayable(self._reader.anatomy, self._settings, self._arguments)
-
-    def _replay(self, sequences: torch.Tensor, answers: list[list[int]]) -> list[Steps]:
-        ends = self._end_tokens()
-        answers = [
-            ids[: next((i for i, token in enumerate(ids, 1) if token in ends), None)]
-            for ids in answers
-        ]
-        by_index = dict(teacher_force(self._reader, self._prompts(sequences), answers))
         return [by_index[index] for index in range(len(answers))]
 
-    def _prompts(self, sequences: torch.Tensor) -> list[Prompt]:
-        """The prompt of each returned sequence, without its padding."""
-        given, mask = modes.prompt_of(self._arguments), self._prompt_mask
-        assert given is not None
-        prompts: list[Prompt] = []
-        for index, prompt in enumerate(given):
-            if mask is not None:  # it has a row for each beam or sample of a prompt
-                prompt = prompt[mask[index * len(mask) // len(given)].bool().to(prompt.device)]
-            copies = len(sequences) // len(given)
-            prompts += [prompt.tolist() if prompt.ndim == 1 else prompt] * copies
-        return prompts
+    def _replay_obstacle(self) -> str | None:
+        return modes.why_not_replayable(self._scored.anatomy, self._settings, self._arguments)
 
-    def _end_tokens(self) -> set[int]:
-        return {
-            token
-            for criterion in self._criteria
-            for token in end_tokens(getattr(criterion, "eos_token_id", None))
-        }
-
-    def _finish_reason(self, sequence: torch.Tensor, steps: Steps) -> str:
-        assert self._prompt_length is not None
-        sequence = sequence[None, : self._prompt_length + len(steps.token_ids)]
-        if steps.token_ids[-1] in self._end_tokens() or any(
-            criterion(sequence, None).item()
-            for criterion in self._criteria
-            if isinstance(criterion, StopStringCriteria)
-        ):
-            return "stop"
-        limit = StoppingCriteriaList(self._criteria).max_length
-        return "length" if limit is not None and sequence.shape[1] >= limit else "aborted"
+    def _all_steerings(self) -> Sequence[Steering]:
+        return STEERINGS.get(self._scored.anatomy.model, ())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import math
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -12,22 +13,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...core.trace import Floats, Steps, Trace
-from ...ops import Readout
-from ...ops.reference import top_logit_mean
-from ...ops.result import ALIGNMENT
-from ..patch import Patch
-from .reader import Reader
+from ...core.flags import overrode
+from ...core.reading import Floats
+from ...core.rule import Answer
+from ...core.steps import Step, unshared_readout
+from ...core.trace import Trace
+from ...models.patch import Patch, require_parts
+from .processors import may_override
+from .scored_model import ScoredModel
+from .tap import Tap
 from .teacher_forcing import teacher_force
-
-# A step's row is its `Readout.values`, the further spaces' alignments, and then these.
-_TOKEN_LOGIT, _TOP_LOGITS = -2, -1
-
-
-def _columns(reader: Reader) -> tuple[int, int]:
-    """Where a row's `Readout.values` end, and where it does."""
-    readout = ALIGNMENT + len(reader.rule.space.names)
-    return readout, readout + reader.extra_columns + 2
 
 
 class _ReadingModel:
@@ -36,60 +31,63 @@ class _ReadingModel:
     It runs inside whatever the engine compiles or captures, so a replayed graph writes them too.
     """
 
-    def __init__(self, reader: Reader, runner: Any, rows: int) -> None:
-        self._reader, self._runner = reader, runner
-        device, (self._readout, columns) = reader.anatomy.model.device, _columns(reader)
-        reader.basis_on(device)  # the copy to the device must not be captured
+    def __init__(self, scored: ScoredModel, tap: Tap, runner: Any, rows: int) -> None:
+        self._model, self._reader, self._tap = scored.anatomy.model, scored.reader, tap
+        self._runner, self._may_override = (
+            runner,
+            may_override(runner.logit_processor.logits_processor),
+        )
+        (self._basis, *_), _ = self._reader.prepare(self._model.device)
         with torch.inference_mode(False):
-            self.buffer = torch.zeros(rows, columns, dtype=torch.float32, device=device)
-        self._logits: torch.Tensor | None = None
+            self.buffer = self._basis.new_zeros(rows, self._reader.columns.width)
+        self._step: Step | None = None
 
     def _supports_logits_to_keep(self) -> bool:
-        return bool(self._reader.anatomy.model._supports_logits_to_keep())
+        return bool(self._model._supports_logits_to_keep())
 
     def __call__(self, **batch: Any) -> Any:
-        output = self._reader.anatomy.model(**batch)
+        output = self._model(**batch)
         logits = output.logits[0]
         if "logits_to_keep" not in batch:
             logits = logits[batch["logits_indices"]]
-        rows = self.buffer[: len(logits)]
-        # Even uncaptured steps allocate from the graphs' pool, where nothing may be kept.
-        out = Readout(rows.new_empty(len(rows), self._readout), owns_scratch=False)
-        states = self._reader.take()
-        rows[:, : self._readout] = self._reader.read(logits, states, out).values
-        if self._reader.extra_columns:
-            rows[:, self._readout : _TOKEN_LOGIT] = self._reader.read_extra(logits, states)
-        if self._reader.deepconf:
-            rows[:, _TOP_LOGITS] = top_logit_mean(logits)
         # Processors may write to float32 logits in place; other dtypes are copied for them.
-        shared = logits.dtype is torch.float32 and self._runner.logit_processor.do_processing
-        self._logits = logits.clone() if shared else logits
+        if logits.dtype is torch.float32 and self._runner.logit_processor.do_processing:
+            logits = logits.clone()
+        # Even uncaptured steps allocate from the graphs' pool, where nothing may be kept.
+        out = unshared_readout(len(logits), self._basis)
+        self._step = self._reader.read(logits, self._tap.take(), out)
         return output
 
     def sample(self, sample: Callable[..., None], scores: Any, output_ids: torch.Tensor) -> None:
         sample(scores, output_ids)
-        logits, self._logits = self._logits, None
-        if logits is not None:
-            tokens = output_ids[0, : len(logits), None].long()
-            self.buffer[: len(logits), _TOKEN_LOGIT] = logits.gather(1, tokens)[:, 0]
+        step, self._step = self._step, None
+        if step is not None:
+            tokens, forced = output_ids[0, : len(step.logits), None].long(), None
+            if self._may_override:  # each request may have a temperature, so none is assumed
+                first = step.logits.argmax(1, keepdim=True)
+                forced = overrode(step.shortfall(tokens), first, scores[0], tokens, math.inf)
+            self.buffer[: len(tokens)] = self._reader.rows(step, tokens, forced)
 
 
 @dataclass
 class _Request:
     end_tokens: set[int]
+    budget: int | None  # as at its first step, before any preemption has used some up
     rows: bytearray = field(default_factory=bytearray)
 
 
 class ManagerWatcher:
     """Gives each finished `GenerationOutput` of one manager its trace, as `output.ulens`."""
 
-    def __init__(self, manager: Any, reader: Reader, on_trace: Callable[[Trace], object]) -> None:
+    def __init__(
+        self, manager: Any, scored: ScoredModel, tap: Tap, on_trace: Callable[[Trace], object]
+    ) -> None:
         if manager.batch_processor is not None:
             raise NotImplementedError(
                 "ulens_fast cannot read a persistent continuous-batching manager from before "
                 "attach. Call model.destroy_cached_continuous_batching_manager() first."
             )
-        self._manager, self._reader, self._on_trace = manager, reader, on_trace
+        self._manager, self._scored, self._tap, self._on_trace = manager, scored, tap, on_trace
         self._requests: dict[str, _Request] = {}
         # Asynchronous batching has two batches under way at a time.
         self._in_flight: collections.deque[tuple[list[Any], torch.Tensor]]
@@ -99,6 +97,10 @@ class ManagerWatcher:
         builder = "_get_batch_processor"
         if not hasattr(manager, builder):
             builder = "_create_batch_processor"  # its name in transformers 5.17
+        from transformers.generation.continuous_batching.requests import RequestState
+
+        require_parts(RequestState("probe", [0]), "_true_initial_tokens", "_eos_token_ids")
+        require_parts(scored.anatomy.model, "_supports_logits_to_keep")
         self._patches = [
             Patch(manager, builder, self._get_processor),
             Patch(manager.output_router, "deliver_batch", self._deliver_batch),
@@ -106,9 +108,11 @@ class ManagerWatcher:
         ]
 
     def watches(self, manager: Any) -> bool:
+        """Whether this is its manager."""
         return manager is self._manager
 
     def remove(self) -> None:
+        """Takes its patches off the manager and the processor."""
         for patch in (*self._patches, *(ref() for ref in self._processor_patches)):
             if patch is not None:
                 patch.remove()
@@ -119,7 +123,9 @@ class ManagerWatcher:
         runner = processor.model_runner
         if not isinstance(runner.compute_batch, Patch):
             # Kept on the runner, whose graphs write to its buffer even after detach.
-            runner.ulens_model = _ReadingModel(self._reader, runner, processor.max_batch_tokens)
+            runner.ulens_model = _ReadingModel(
+                self._scored, self._tap, runner, processor.max_batch_tokens
+            )
             patches = [
                 Patch(runner, "compute_batch", lambda *args: self._compute(runner, *args)),
                 Patch(runner, "_sample", runner.ulens_model.sample),
@@ -130,7 +136,7 @@ class ManagerWatcher:
         return processor
 
     def _compute(self, runner: Any, compute: Callable[..., None], _: Any, batch: Any) -> None:
-        slot, io = self._reader.tap.slot, runner.inputs_and_outputs
+        slot, io = self._tap.slot, runner.inputs_and_outputs
         slot.listening = True
         try:
             compute(runner.ulens_model, batch)
@@ -162,7 +168,9 @@ class ManagerWatcher:
         step = len(state.initial_tokens) - prompt + state.generated_len()
         children = [f"{state.request_id}__child#{i}" for i in range(state.num_children)]
         for request_id in (state.request_id, *children):
-            request = self._requests.setdefault(request_id, _Request(state._eos_token_ids))
+            request = self._requests.setdefault(
+                request_id, _Request(state._eos_token_ids, state.max_new_tokens)
+            )
             request.rows[step * row.nbytes :] = row.tobytes()
 
     def _forget_cancelled(self, clear: Callable[[], list[Any]]) -> list[Any]:
@@ -188,18 +196,16 @@ class ManagerWatcher:
             deliver(outputs)  # the engine has let go of these requests, so nothing else would
 
     def _trace(self, output: Any) -> Trace:
-        reader, ids = self._reader, output.generated_tokens
+        rule, ids = self._scored.rule, output.generated_tokens
         request = self._requests.pop(output.request_id)
-        if reader.rule.needs_last_token_read(ids):
-            with _unpaged(reader.anatomy.model):
-                [(_, steps)] = teacher_force(reader, [output.prompt_ids], [ids])
-        else:
-            readout, columns = _columns(reader)
-            rows = np.frombuffer(request.rows, np.float32).reshape(len(ids), columns)
-            top = rows[:, _TOP_LOGITS] if reader.deepconf else None
-            extra = rows[:, readout:_TOKEN_LOGIT]
-            steps = Steps(ids, rows[:, :readout], rows[:, _TOKEN_LOGIT], top, extra)
-        return reader.rule.trace(steps, "stop" if ids[-1] in request.end_tokens else "length")
+        ended, at_limit = ids[-1] in request.end_tokens, len(ids) == request.budget
+        answer = Answer(output.prompt_ids, ids, "stop" if ended else "length", ended, at_limit)
+        record = rule.columns.unpack(request.rows)[: len(ids)]
+        if rule.needs_last_token_read(answer.prompt, ids):
+            with _unpaged(self._scored.anatomy.model):
+                [(_, again)] = teacher_force(self._scored, [answer])
+            record = np.concatenate([record, again[len(ids) :]])
+        return rule.trace(answer, record)
 
 
 @contextlib.contextmanager

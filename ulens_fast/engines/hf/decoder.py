@@ -8,6 +8,7 @@ rest of their tokens while the others already answer.
 
 from __future__ import annotations
 
+import functools
 import inspect
 import random
 import time
@@ -15,22 +16,24 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 
-from ...core.trace import Floats, Steps, Trace
-from ...models.anatomy import UnsupportedModelError
-from ...ops.reference import top_logit_mean
-from .reader import Reader
+from ...core.flags import overrode
+from ...core.reading import Floats
+from ...core.rule import Answer
+from ...core.steps import States
+from ...core.trace import Trace
+from ...models.anatomy import UnsupportedModelError, state_of
+from ...models.passes import evaluating, up_to
 from .roomy_cache import make_roomy
 from .sampling import Sampling
-
-# A step's row is its `Readout.values`, and then these.
-_TOKEN_LOGIT, _TOP_LOGITS = -2, -1
+from .scored_model import ScoredModel
 
 
 @dataclass(frozen=True)
 class Request:
+    """A prompt to answer. Its `seed` starts a random stream of its own."""
+
     prompt: list[int]
     seed: str
     max_new_tokens: int
@@ -38,7 +41,9 @@ class Request:
 
 @dataclass(frozen=True)
 class Reply:
-    index: int  # of its request
+    """The answer to the request of that `index`."""
+
+    index: int
     trace: Trace
     state: Floats  # [D], the one that the score reads
     seconds: float  # its share of the time that its batch took
@@ -50,24 +55,43 @@ class _Row:
     request: Request
     draws: random.Random
     ids: list[int] = field(default_factory=list)
-    steps: bytearray = field(default_factory=bytearray)
-    states: list[Floats] = field(default_factory=list)  # at step 0, and after the first marker
+    record: bytearray = field(default_factory=bytearray)
+    states: dict[int, Floats] = field(default_factory=dict)  # by step: 0, and after a marker
     finish_reason: str | None = None
     seconds: float = 0.0
 
 
-@dataclass(frozen=True)
-class BulkDecoder:
-    reader: Reader
-    sampling: Sampling
-    end_tokens: Collection[int]
-    on_tokens: Callable[[int], object] = lambda count: None
+class Decoder:
+    """Decodes with a loop of its own. The model needs no lens, and is never steered."""
+
+    def __init__(
+        self,
+        scored: ScoredModel,
+        sampling: Sampling,
+        end_tokens: Collection[int],
+        on_tokens: Callable[[int], object] = lambda count: None,
+    ) -> None:
+        """`on_tokens` is told how many tokens each step has generated."""
+        self._scored, self._sampling = scored, sampling
+        self._end_tokens, self._on_tokens = end_tokens, on_tokens
+        anatomy, states = scored.anatomy, dict[int, torch.Tensor]()
+
+        def keep(block: int, _: Any, output: Any) -> Any:
+            states[block] = state_of(output)[:, -1].clone()
+            return output
+
+        watchers = {module: functools.partial(keep, b) for b, module in scored.blocks.items()}
+        with evaluating(anatomy.model):  # its copies of modules keep the mode that they have now
+            self._run, self._states = up_to(anatomy, anatomy.model, watchers), states
+        can_trim = "logits_to_keep" in inspect.signature(anatomy.model.forward).parameters
+        self._options = {"logits_to_keep": 1} if can_trim else {}
 
     def answer(self, requests: Sequence[Request], batch_size: int) -> Iterator[Reply]:
         """Yields each request's reply as it ends."""
-        for batch in _batches(requests, batch_size):
-            rows = [_Row(i, requests[i], random.Random(requests[i].seed)) for i in batch]
-            yield from self._decode(rows)
+        with evaluating(self._scored.anatomy.model):
+            for batch in _batches(requests, batch_size):
+                rows = [_Row(i, requests[i], random.Random(requests[i].seed)) for i in batch]
+                yield from self._decode(rows)
 
     @torch.no_grad()
     def _decode(self, rows: list[_Row]) -> Iterator[Reply]:
@@ -105,75 +129,63 @@ class BulkDecoder:
         cache.reorder_cache(torch.zeros(len(rows), dtype=torch.long))
         return cache, shared
 
-    def _forward(self, ids: torch.Tensor, cache: Any) -> tuple[torch.Tensor, torch.Tensor, Any]:
+    def _forward(self, ids: torch.Tensor, cache: Any) -> tuple[torch.Tensor, States, Any]:
         """The last position's logits [B, V] and states [B, D], and the cache."""
-        anatomy, tap = self.reader.anatomy, self.reader.tap
-        name = anatomy.cache_name
-        options = {name: cache}
-        if "logits_to_keep" in inspect.signature(anatomy.model.forward).parameters:
-            options["logits_to_keep"] = 1
-        tap.slot.listening = True
-        try:
-            output = anatomy.model(input_ids=ids.to(anatomy.device), use_cache=True, **options)
-        finally:
-            tap.slot.listening = False
+        anatomy, name = self._scored.anatomy, self._scored.anatomy.cache_name
+        options = {name: cache, **self._options}
+        output = self._run(input_ids=ids.to(anatomy.device), use_cache=True, **options)
         if not hasattr(output.get(name), "reorder_cache"):
             raise UnsupportedModelError(
                 f"{type(anatomy.model).__name__} keeps no standard cache, which eval needs. "
                 "Generate with attach, and report on the labelled traces with eval --scored."
             )
-        return output.logits[:, -1], tap.take(), output[name]
+        return output.logits[:, -1], self._states, output[name]
 
     def _step(
-        self, rows: list[_Row], history: torch.Tensor, logits: torch.Tensor, states: torch.Tensor
+        self, rows: list[_Row], history: torch.Tensor, logits: torch.Tensor, states: States
     ) -> tuple[list[int], list[bool]]:
         """Records the step. Returns each row's next input, and whether it is done."""
-        position, rule = history.shape[1], self.reader.rule
+        position, rule, reader = history.shape[1], self._scored.rule, self._scored.reader
         answering = [position >= len(row.request.prompt) for row in rows]
         draws = [row.draws.random() if on else 0 for row, on in zip(rows, answering, strict=True)]
-        chosen = self.sampling.choose(logits, history, draws)
-        extras = torch.stack([logits.gather(1, chosen[:, None])[:, 0], top_logit_mean(logits)], 1)
-        readout = self.reader.read(logits, {rule.space.block: states})
-        steps = torch.cat([readout.values, extras], 1).float().cpu()
-        marker = [] if rule.marker is None else list(rule.marker.ids)
+        step, scores = reader.read(logits, states), self._sampling.penalised(logits, history)
+        chosen, forced = self._sampling.choose(scores, draws)[:, None], None
+        if self._sampling.may_override:
+            forced = overrode(step.shortfall(chosen), logits.argmax(1, True), scores, chosen)
+        recorded = reader.rows(step, chosen, forced).cpu().numpy()
 
-        tokens, done = chosen.tolist(), [False] * len(rows)
+        tokens, done = chosen[:, 0].tolist(), [False] * len(rows)
         for place, row in enumerate(rows):
+            prompt = row.request.prompt
             if not answering[place]:
-                tokens[place] = row.request.prompt[position]
+                tokens[place] = prompt[position]
                 continue
-            row.steps += steps[place].numpy().tobytes()
-            if not row.ids or (
-                len(row.states) < 2 and marker and row.ids[-len(marker) :] == marker
-            ):
-                row.states.append(states[place].float().cpu().numpy().copy())
+            row.record += recorded[place].tobytes()
+            if not row.ids or rule.thinking.ends_with_marker(prompt, row.ids):
+                state = states[rule.space.block][place]
+                row.states[len(row.ids)] = state.float().cpu().numpy().copy()
             if row.finish_reason is not None:  # this step only read a marker that ended the answer
                 done[place] = True
                 continue
             row.ids.append(tokens[place])
-            if tokens[place] in self.end_tokens:
+            if tokens[place] in self._end_tokens:
                 row.finish_reason = "stop"
             elif len(row.ids) == row.request.max_new_tokens:
                 row.finish_reason = "length"
-            done[place] = row.finish_reason is not None and not rule.needs_last_token_read(row.ids)
-        self.on_tokens(sum(answering))
+            done[place] = bool(row.finish_reason) and not rule.needs_last_token_read(
+                prompt, row.ids
+            )
+        self._on_tokens(sum(answering))
         return tokens, done
 
     def _reply(self, row: _Row) -> Reply:
         assert row.finish_reason is not None
-        count = len(row.ids)
-        read = count + self.reader.rule.needs_last_token_read(row.ids)
-        steps = np.frombuffer(row.steps, np.float32).reshape(read, -1)
-        trace = self.reader.rule.trace(
-            Steps(
-                token_ids=row.ids,
-                readouts=steps[:, :_TOKEN_LOGIT],
-                token_logits=steps[:count, _TOKEN_LOGIT],
-                top_logits=steps[:count, _TOP_LOGITS],
-            ),
-            row.finish_reason,
-        )
-        return Reply(row.index, trace, row.states[bool(trace.thinking_steps)], row.seconds)
+        rule, request = self._scored.rule, row.request
+        at_limit = len(row.ids) == request.max_new_tokens
+        ended = row.finish_reason == "stop"
+        answer = Answer(request.prompt, row.ids, row.finish_reason, ended, at_limit)
+        trace = rule.trace(answer, rule.columns.unpack(row.record))
+        return Reply(row.index, trace, row.states[trace.thinking_steps], row.seconds)
 
 
 def _fill_gaps(done: list[bool]) -> list[int]:

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any
 
-from ...core.marker import MarkerLike, find_marker
-from ...core.reading import TextReading, Texts, read_texts
+from ...core.marker import MarkerLike
+from ...core.reading import BATCH_TOKENS, Text, TextReading
 from ...core.space import Space, SpaceLike, space_for
-from ...core.trace import Rule, Trace
+from ...core.trace import Trace
 from ...models.anatomy import Anatomy
-from ...models.batches import BATCH_TOKENS
-from ...models.tokenizer import own_tokenizer, text_tokenizer
+from ...models.steering import steerings_for_a_call
+from ...models.texts import read_texts
 from ...ops import resolve_backend
-from .answers import check_answers
-from .attachment import Attachment, ThreadState, require_unattached
+from .given_answers import check_answers
 from .modes import require_standard_generate
-from .reader import Reader
 from .recorder import Recorder
+from .scored_model import ScoredModel
 from .streaming import OnToken, StreamedToken, stream
 from .teacher_forcing import teacher_force
 
@@ -35,67 +35,79 @@ def attach(
 ) -> Lens:
     """Makes every `model.generate` call leave a `Trace` for each sequence in `Lens.last`.
 
-    `space` defaults to the four kinds of uncertainty, fitted once and then cached.
-    `think_end` is the marker that ends the model's thinking: text, a token id, a list of ids, or
-    None. `on_trace` is called with each finished trace, on the thread that generated it.
-    `deepconf` also records the top 20 log-probabilities, which takes a second look at the logits.
-    `extra` names further spaces, whose readings go to `Trace.extra`.
+    The tokens that the model generates never change.
+
+    Args:
+        model: A transformers causal language model, bare or inside PEFT or `torch.compile`.
+        tokenizer: By default the model's own.
+        space: A `Space` or its file. By default the four kinds of doubt, fitted once and cached.
+        think_end: The marker that ends the model's thinking: "auto", text, a token id, a list of
+            ids, or None for no thinking.
+        backend: As in `fused_readout`.
+        on_trace: Called with each finished trace, on the thread that generated it.
+        deepconf: Also record the top 20 log-probabilities, at the cost of a `topk` in each step.
+        extra: Label -> a further space, whose readings go to `Trace.extra`.
+
+    Raises:
+        UnsupportedModelError: If the model cannot be read.
+
+    Example:
+        lens = ulens_fast.attach(model)
+        model.generate(**inputs, max_new_tokens=64)
+        print(lens.last[0].score, lens.last[0].flags)
     """
-    anatomy = Anatomy.of(model)
-    require_standard_generate(anatomy.model)
-    require_unattached(anatomy.model)
-    resolve_backend(backend, anatomy.device)
+    from .attachment import require_unattached  # it imports transformers, which is slow
+
+    inner = Anatomy.of(model).model
+    require_standard_generate(inner)
+    require_unattached(inner)
     if on_trace is not None and not callable(on_trace):
         raise TypeError(f"on_trace must be a function, not {type(on_trace).__name__}.")
-    if space is not None:
-        space = space_for(space, anatomy)
-        space.require_scorable()
-    if not isinstance(extra or {}, Mapping) or not all(isinstance(n, str) for n in extra or ()):
-        raise TypeError(f'extra must be like {{"feelings": space}}, not {extra!r:.60}.')
-    further = {label: space_for(given, anatomy) for label, given in (extra or {}).items()}
-
-    tokenizer = own_tokenizer(anatomy) if tokenizer is None else text_tokenizer(tokenizer)
-    if tokenizer is None and space is None:
-        raise ValueError(
-            f"No tokenizer could be loaded for the model {anatomy.model.name_or_path!r}. "
-            "Pass tokenizer=, or both space= and think_end=."
-        )
-    marker = find_marker(think_end, tokenizer, anatomy.vocabulary)
-    rule = Rule(space or Space.fit(model, tokenizer), marker, tokenizer, further)
-    return Lens(model, Reader(anatomy, rule, backend, deepconf, space is not None), on_trace)
+    scored = ScoredModel(model, tokenizer, space, think_end, backend, deepconf, extra)
+    return Lens(model, scored, on_trace)
 
 
 class Lens:
-    """Reads a model's answers as it generates them. `attach` makes one; it is a context manager."""
+    """Reads a model's answers as it generates them.
+
+    `attach` makes one. As a context manager, it detaches on exit.
+    """
 
     def __init__(
-        self, model: Any, reader: Reader, on_trace: Callable[[Trace], object] | None
+        self, model: Any, scored: ScoredModel, on_trace: Callable[[Trace], object] | None
     ) -> None:
-        self._wrapped_model, self._rule, self._thread = model, reader.rule, ThreadState()
-        self._backend = resolve_backend(reader.backend, reader.anatomy.device)
+        from .attachment import Attachment, ThreadState
+
+        self._wrapped_model, self._rule, self._thread = model, scored.rule, ThreadState()
+        self._backend = resolve_backend(scored.reader.backend, scored.anatomy.device)
         self._attachment: Attachment | None
-        self._attachment = Attachment(reader, self._thread, on_trace or (lambda trace: None))
+        self._attachment = Attachment(scored, self._thread, on_trace or (lambda trace: None))
 
     @property
     def space(self) -> Space:
+        """The space that is scored."""
         return self._rule.space
 
     @property
     def backend(self) -> str:
         """The kernel in use: "cpu", "cuda", "triton" or "torch"."""
         if self._attachment is not None:  # the model may have moved since attach
-            reader = self._attachment.reader
-            self._backend = resolve_backend(reader.backend, reader.anatomy.device)
+            scored = self._attachment.scored
+            self._backend = resolve_backend(scored.reader.backend, scored.anatomy.device)
         return self._backend
 
     @property
     def think_end(self) -> list[int] | None:
-        """The marker's token ids."""
-        return None if self._rule.marker is None else list(self._rule.marker.ids)
+        """The marker's usual token ids, or None if neither the caller nor the tokenizer has one."""
+        marker = self._rule.thinking.marker
+        return None if marker is None else list(marker.ids)
 
     @property
     def last(self) -> list[Trace]:
-        """A trace for each sequence that this thread's latest `generate` returned."""
+        """A trace for each sequence that this thread's latest `generate` returned.
+
+        It raises RuntimeError if that call failed, or there was none.
+        """
         if isinstance(self._thread.last, str):
             raise RuntimeError(f"There are no traces: {self._thread.last}.")
         return self._thread.last
@@ -110,42 +122,58 @@ class Lens:
     ) -> list[Trace]:
         """Traces for answers generated elsewhere, from one teacher-forced pass.
 
-        Ids come without padding. A response ends at its first end-of-sequence token. Answers of
-        like length run together, up to `batch_tokens` tokens at a time.
+        Nothing shows how they were decoded, so none is flagged "forced".
+
+        Args:
+            prompt_ids: Each answer's prompt, without padding.
+            response_ids: Each answer. It ends at its first end-of-sequence token.
+            finish_reasons: Why each ended, in the words of any engine. By default "stop" where
+                there is an end token, and otherwise "unknown".
+            batch_tokens: Answers of like length share a pass of up to this many tokens.
+
+        Example:
+            [trace] = lens.score([prompt], [tokenizer.encode("Paris.<|im_end|>")])
         """
-        reader = self._attached()
+        scored, rule, traces = self._attached(), self._rule, {}
         answers = check_answers(
-            reader.anatomy, self._rule.tokenizer, prompt_ids, response_ids, finish_reasons
+            scored.anatomy, rule.padding, prompt_ids, response_ids, finish_reasons
         )
-        reader.require_fitted_weights()
-        prompts, responses = [a.prompt for a in answers], [a.response for a in answers]
-        traces = {
-            index: self._rule.trace(steps, answers[index].finish_reason)
-            for index, steps in teacher_force(reader, prompts, responses, batch_tokens)
-        }
+        scored.require_fitted_weights()
+        with steerings_for_a_call(scored.anatomy.model) as steerings:
+            for index, record in teacher_force(scored, answers, steerings, batch_tokens):
+                answer = answers[index]
+                if any(steering.moves(len(answer.token_ids)) for steering in steerings):
+                    answer = dataclasses.replace(answer, flags=["steered"])
+                traces[index] = rule.trace(answer, record)
         return [traces[index] for index in range(len(answers))]
 
     def read(
-        self, texts: Texts, space: SpaceLike | None = None, *, batch_tokens: int = BATCH_TOKENS
+        self,
+        texts: Sequence[Text],
+        space: SpaceLike | None = None,
+        *,
+        batch_tokens: int = BATCH_TOKENS,
     ) -> list[TextReading]:
-        """Each text's readings by token read, without generating. A text may be token ids.
-
-        `space` defaults to the lens's own.
-        """
-        reader = self._attached()
+        """As `Space.read`, through `space` or by default the lens's own."""
+        scored = self._attached()
         if space is None:
-            reader.require_fitted_weights()
-        chosen = self.space if space is None else space_for(space, reader.anatomy)
-        tokenizer = self._rule.tokenizer
-        return read_texts(chosen, reader.anatomy, tokenizer, texts, batch_tokens, reader.backend)
+            scored.require_fitted_weights()
+        chosen = self.space if space is None else space_for(space, scored.anatomy.shape)
+        model, backend = scored.anatomy.model, scored.reader.backend
+        return read_texts(chosen, model, self._rule.tokenizer, texts, batch_tokens, backend)
 
     def stream(self, *args: Any, **generate_kwargs: Any) -> Generator[StreamedToken, None, None]:
         """Runs `generate` for one sequence, and yields each token with its readings.
 
         The last token carries the trace. Leaving the loop, or closing the iterator if you kept it,
         stops generation; `last` then holds what was read so far.
+
+        Example:
+            for token in lens.stream(**inputs, max_new_tokens=256):
+                print(token.text, end="")
+            print(token.trace.score)
         """
-        reader, model = self._attached(), self._wrapped_model
+        scored, model = self._attached(), self._wrapped_model
         self._thread.last = "this thread's latest stream is unfinished, or failed"
 
         def generate(on_token: OnToken) -> list[Trace]:
@@ -156,10 +184,10 @@ class Lens:
         def keep(traces: list[Trace]) -> None:
             self._thread.last = traces
 
-        return stream(generate, self._rule, reader.anatomy.device, keep)
+        return stream(generate, self._rule, scored.anatomy.device, keep)
 
     def detach(self) -> None:
-        """Leaves the model as it was found. `last` stays readable."""
+        """Leaves the model as it was found, once any running call has ended. `last` stays."""
         if self._attachment is not None:
             self._attachment.remove()
         self._attachment = self._wrapped_model = None
@@ -170,10 +198,10 @@ class Lens:
     def __exit__(self, *_: object) -> None:
         self.detach()
 
-    def _attached(self) -> Reader:
+    def _attached(self) -> ScoredModel:
         if self._attachment is None:
             raise RuntimeError("This lens is detached; call attach again.")
-        return self._attachment.reader
+        return self._attachment.scored
 
     def _recorder_of_this_thread(self) -> Recorder:
         if self._thread.call is None:

@@ -15,6 +15,7 @@ from ...models.anatomy import (
     UnsupportedModelError,
     refuse_input_dependent_adapters,
 )
+from ...models.patch import require_parts
 
 _READ_LIVE = ("greedy_search", "sample")
 _READ_AFTERWARDS = ("beam_search", "beam_sample", "assisted_generation")
@@ -35,6 +36,7 @@ _REPLAYABLE_INPUTS = {
 def require_standard_generate(model: Any) -> None:
     from transformers import GenerationMixin
 
+    require_parts(GenerationMixin, "_sample")
     # A repository's custom_generate replaces the method with a partial.
     replaced = isinstance(model.generate, functools.partial) and "model" in model.generate.keywords
     if replaced or type(model)._sample is not GenerationMixin._sample:

@@ -45,10 +45,13 @@ class Sampling:
             suppress_tokens=tuple(setting("suppress_tokens", None, ())),
         )
 
-    def choose(
-        self, logits: torch.Tensor, history: torch.Tensor, uniforms: Sequence[float]
-    ) -> torch.Tensor:
-        """A token [B] for raw logits [B, V], the ids so far [B, T] and a draw from [0, 1) a row."""
+    @property
+    def may_override(self) -> bool:
+        """Whether it does more than plain sampling."""
+        return self.repetition_penalty != 1 or bool(self.suppress_tokens)
+
+    def penalised(self, logits: torch.Tensor, history: torch.Tensor) -> torch.Tensor:
+        """Float32 scores [B, V] from raw logits, given the ids so far [B, T]."""
         import transformers as tf
 
         scores = logits.float()
@@ -56,18 +59,23 @@ class Sampling:
             penalty = tf.RepetitionPenaltyLogitsProcessor(float(self.repetition_penalty))
             scores = penalty(history.to(scores.device), scores)
         if self.suppress_tokens:
-            scores = tf.SuppressTokensLogitsProcessor(self.suppress_tokens, scores.device)(
-                history, scores
-            )
+            ban = tf.SuppressTokensLogitsProcessor(self.suppress_tokens, scores.device)
+            scores = ban(history, scores)
+        return scores
+
+    def choose(self, scores: torch.Tensor, uniforms: Sequence[float]) -> torch.Tensor:
+        """A token [B] for `penalised` scores [B, V] and a draw from [0, 1) for each row."""
+        import transformers as tf
+
         if not self.temperature:
             return scores.argmax(1)
         # Cutting to the top k first spares top-p a sort of the whole vocabulary.
         scores, ids = scores.topk(min(self.top_k or scores.shape[1], scores.shape[1]))
         scores = scores / self.temperature
         if self.top_p < 1:
-            scores = tf.TopPLogitsWarper(self.top_p)(history, scores)
+            scores = tf.TopPLogitsWarper(self.top_p)(None, scores)
         if self.min_p:
-            scores = tf.MinPLogitsWarper(self.min_p)(history, scores)
+            scores = tf.MinPLogitsWarper(self.min_p)(None, scores)
         below = scores.softmax(1).cumsum(1)
         draws = below.new_tensor(uniforms)[:, None] * below[:, -1:]
         return ids.gather(1, (below < draws).sum(1, keepdim=True))[:, 0]

@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
 import math
 import numbers
 import os
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 
-from ...core.space import Space, SpaceLike, space_for
-from ...fitting.words import WordsLike, read_words
+from ...core.space import Space, SpaceLike, WordsLike, space_for
+from ...fitting.words import read_words
 from ...models.anatomy import Anatomy
-from ...models.steering import ACTIVE, Steering
+from ...models.patch import Patch, patch_block
+from ...models.steering import STEERINGS, Steering, exempt_from
 from ...models.tokenizer import own_tokenizer
-from ..patch import Patch, patch_block
 from .modes import ids_of, require_standard_generate
+
+_registering = threading.Lock()
 
 MAX_ALPHA = 100.0
 
@@ -35,9 +39,24 @@ def steer(
 ) -> Iterator[list[Space]]:
     """Adds alpha |h| u to each block's output, for each category's name and alpha in `alphas`.
 
-    It steers the prompt, or with a `window` the generated tokens of those numbers. The directions
-    are fitted from `words` at `blocks`, by default from half to five sixths of the way up, unless
-    `spaces` gives a space for each block. The context's value is the spaces in use.
+    It holds for calls that begin within the context, on any thread. Their traces are flagged
+    "steered".
+
+    Args:
+        model: A transformers causal language model.
+        alphas: Name -> alpha, of either sign. On small models, 0.03 colours an answer.
+        tokenizer: By default the model's own.
+        blocks: By default those from half to five sixths of the way up.
+        window: The generated tokens to steer, counted from 0. By default, the prompt instead.
+        words: The categories, as in `Space.fit`.
+        spaces: Instead of `words`, a space or its file for each block.
+
+    Yields:
+        The spaces in use.
+
+    Example:
+        with ulens_fast.steer(model, {"ambiguity": 0.03}):
+            model.generate(**inputs)
     """
     anatomy = Anatomy.of(model)
     require_standard_generate(anatomy.model)
@@ -60,15 +79,14 @@ def steer(
 
     pushes = {space.block: _push(space, alphas, anatomy) for space in chosen}
     steering, inner = Steering(pushes, window), anatomy.model
-    with contextlib.ExitStack() as undo:
+    with contextlib.closing(steering.patches) as patches:
+        _register(inner, steering, True)
+        patches.on_removal(lambda: _register(inner, steering, False))
         # Inside a lens's tap, whichever came first, so that the lens reads what later blocks do.
         for block in pushes:
-            for patch in patch_block(anatomy.blocks[block], steering.forward_of(block), True):
-                undo.callback(patch.remove)
+            patches.add(*patch_block(anatomy.blocks[block], steering.forward_of(block), True))
         for name, wrapper in _Follower(steering, anatomy).wrappers().items():
-            undo.callback(Patch(inner, name, wrapper).remove)
-        ACTIVE.setdefault(inner, []).append(steering)
-        undo.callback(_deactivate, inner, steering)
+            patches.add(Patch(inner, name, wrapper))
         yield chosen
 
 
@@ -96,7 +114,7 @@ def require_categories(wanted: Iterable[str], known: list[str]) -> None:
 def _chosen(spaces: Any, blocks: Iterable[int] | None, anatomy: Anatomy) -> list[Space]:
     by_block: dict[int, Space] = {}
     for given in [spaces] if isinstance(spaces, (Space, str, os.PathLike)) else spaces:
-        space = space_for(given, anatomy)
+        space = space_for(given, anatomy.shape)
         if by_block.setdefault(space.block, space) is not space:
             raise ValueError(f"Two of the spaces are for block {space.block}.")
     blocks = anatomy.checked_blocks(by_block if blocks is None else blocks)
@@ -113,10 +131,22 @@ def _push(space: Space, alphas: Mapping[str, float], anatomy: Anatomy) -> torch.
     return push if device.type == "meta" else push.to(device)
 
 
-def _deactivate(model: Any, steering: Steering) -> None:
-    ACTIVE[model].remove(steering)
-    if not ACTIVE[model]:
-        del ACTIVE[model]
+def _register(model: Any, steering: Steering, present: bool) -> None:
+    with _registering:
+        others = tuple(other for other in STEERINGS.get(model, ()) if other is not steering)
+        STEERINGS[model] = (*others, steering) if present else others
+        if not STEERINGS[model]:
+            del STEERINGS[model]
+
+
+def _is_inside_generate(model: Any) -> bool:
+    """A call that began before `steer` has passed none of its patches. Only the stack shows it."""
+    from transformers import GenerationMixin
+
+    code, frame = inspect.unwrap(GenerationMixin.generate).__code__, inspect.currentframe()
+    while frame is not None and not (frame.f_code is code and frame.f_locals["self"] is model):
+        frame = frame.f_back
+    return frame is not None
 
 
 def _refuse_replicas(_: object) -> None:
@@ -141,6 +171,22 @@ class _Follower:
         }
 
     def _generate(self, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with self._steering.patches.held():
+            if self._applies():
+                return self._steered(generate, *args, **kwargs)
+            with exempt_from([self._steering]):
+                return generate(*args, **kwargs)
+
+    def _applies(self) -> bool:
+        """Whether what this thread is doing began within the context."""
+        slot = self._steering.slot
+        if slot.generating:
+            return True
+        if slot.exempt or not self._steering.patches.open:
+            return False
+        return torch.compiler.is_compiling() or not _is_inside_generate(self._anatomy.model)
+
+    def _steered(self, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         slot = self._steering.slot
         settings = [
             kwargs.get("generation_config"),
@@ -160,14 +206,11 @@ class _Follower:
         try:
             return generate(*args, **kwargs)
         finally:
-            slot.where = None
-            # The length is kept otherwise, for a lens that goes on to read the last token.
-            if outer[0]:
-                slot.prompt_length = outer[1]
-            slot.generating = outer[0]
+            slot.where, (slot.generating, slot.prompt_length) = None, outer
 
     def _begin(self, begin: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if not self._steering.slot.generating:
+        slot = self._steering.slot
+        if self._steering.patches.open and not (slot.generating or slot.exempt):
             raise RuntimeError("generate was called through a reference taken before steer.")
         return begin(*args, **kwargs)
 
@@ -175,6 +218,8 @@ class _Follower:
         self, prepare: Callable[..., Any], input_ids: Any, *args: Any, **kwargs: Any
     ) -> Any:
         inputs, steering = prepare(input_ids, *args, **kwargs), self._steering
+        if not self._applies():
+            return inputs
         fed = inputs["inputs_embeds" if inputs.get("input_ids") is None else "input_ids"]
         end = input_ids.shape[1] - steering.slot.prompt_length
         start, window = end - fed.shape[1], steering.window
@@ -185,15 +230,24 @@ class _Follower:
 
     def _forward(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         slot = self._steering.slot
-        if "logits_indices" in kwargs:
-            self._refuse_continuous_batching()
+        if "logits_indices" in kwargs:  # continuous batching, by a manager from before `steer`
+            return forward(*args, **kwargs)
         # A pass outside `generate` reads a prompt. One inside that was not prepared is guidance.
-        if slot.where is None and not slot.generating and self._steering.window is None:
+        if (
+            slot.where is None
+            and not slot.generating
+            and self._steering.window is None
+            and self._applies()
+        ):
             slot.where = self._everywhere
         try:
             return forward(*args, **kwargs)
         finally:
             slot.where = None
 
-    def _refuse_continuous_batching(self, *_: Any, **__: Any) -> None:
+    def _refuse_continuous_batching(
+        self, init: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        if not self._steering.patches.open:
+            return init(*args, **kwargs)
         raise NotImplementedError("ulens_fast cannot steer continuous batching; use generate.")

@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from ...ops.result import CONE, ENTROPY
-
-if TYPE_CHECKING:
-    from .lens import Lens
+from ...core.steps import Columns
 
 
 class StopWhenUncertain:
     """Ends a row when cone x entropy, averaged over its last `window` steps, passes `limit`.
 
-    Pass it in `generate(..., stopping_criteria=[...])`. It never stops a row before `window`
-    steps, and stops one whose readings are NaN. The trace's `finish_reason` is "aborted".
+    It also stops a row whose readings are NaN. The trace's `finish_reason` is "aborted".
+
+    Args:
+        lens: The `Lens` on the model that generates.
+        limit: Choose it from traces of your own model.
+        window: No row is stopped before this many steps.
+
+    Example:
+        model.generate(**inputs, stopping_criteria=[StopWhenUncertain(lens, limit=4.0)])
     """
 
-    def __init__(self, lens: Lens, limit: float, window: int = 32) -> None:
+    def __init__(self, lens: Any, limit: float, window: int = 32) -> None:
         if math.isnan(limit):
             raise ValueError("limit must be a number, not NaN.")
         if not isinstance(window, int) or window < 1:
@@ -32,5 +36,5 @@ class StopWhenUncertain:
         if recorder.steps < self.window:
             return input_ids.new_zeros(len(input_ids), dtype=torch.bool)
         latest = recorder.latest(self.window)
-        uncertainty = (latest[..., CONE] * latest[..., ENTROPY]).mean(0)
+        uncertainty = (latest[..., Columns.cone] * latest[..., Columns.entropy]).mean(0)
         return ~(uncertainty <= self.limit).to(input_ids.device)

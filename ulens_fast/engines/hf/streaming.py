@@ -12,9 +12,10 @@ from dataclasses import dataclass
 
 import torch
 
-from ...core.trace import Rule, Trace, shares_of
-from ...models.tokenizer import TokenTexts
-from ...ops.result import ALIGNMENT, CONE, ENTROPY
+from ...core.reading import by_name, shares_of
+from ...core.rule import Rule
+from ...core.token_texts import TokenTexts, decode
+from ...core.trace import Trace
 from .recorder import Recorder
 
 OnToken = Callable[[Recorder, torch.Tensor, torch.Tensor], torch.Tensor]
@@ -22,14 +23,25 @@ OnToken = Callable[[Recorder, torch.Tensor, torch.Tensor], torch.Tensor]
 
 @dataclass(frozen=True)
 class StreamedToken:
-    """A token with the readings of the step that produced it. The last one carries the `trace`."""
+    """A token with the readings of the step that produced it.
+
+    Attributes:
+        token_id: Its id.
+        text: What it adds to the answer, fit to show: "" for a special token, other than the tags
+            around a thinking. It is None without a tokenizer.
+        entropy: Of the step's raw logits, in nats.
+        cone: Of the step's state.
+        shares: Name -> share, of that state.
+        extra: Label -> name -> alignment, for each further space.
+        trace: The whole answer's, on the last token only.
+    """
 
     token_id: int
     text: str | None
     entropy: float
     cone: float
     shares: dict[str, float]
-    extra: dict[str, dict[str, float]]  # each further space's alignments
+    extra: dict[str, dict[str, float]]
     trace: Trace | None = None
 
 
@@ -52,17 +64,14 @@ def stream(
         if final:  # a deferred stop check runs one step more, which is then dropped
             return torch.ones_like(done)
         token_id, last, row = int(tokens), bool(done), recorder.latest(1)[0, 0].cpu().numpy()
-        further = rule.extra_readings(recorder.latest_extra()) if rule.extra else {}
+        at, further = rule.columns, zip(rule.extra.items(), rule.columns.further, strict=True)
         token = StreamedToken(
             token_id=token_id,
-            text=None if texts is None else texts.next(token_id, last),
-            entropy=float(row[ENTROPY]),
-            cone=float(row[CONE]),
-            shares=dict(zip(rule.space.names, shares_of(row[ALIGNMENT:]).tolist(), strict=True)),
-            extra={
-                label: dict(zip(reading.names, reading.alignment[0].tolist(), strict=True))
-                for label, reading in further.items()
-            },
+            text=None if texts is None else _shown(rule, token_id, texts.next(token_id, last)),
+            entropy=float(row[at.entropy]),
+            cone=float(row[at.cone]),
+            shares=by_name(rule.space.names, shares_of(row[at.alignment])),
+            extra={label: by_name(space.names, row[part]) for (label, space), part in further},
         )
         if not last:
             events.put(token)
@@ -100,3 +109,10 @@ def stream(
     if isinstance(event, BaseException):
         raise event
     yield event
+
+
+def _shown(rule: Rule, token_id: int, text: str) -> str:
+    if decode(rule.tokenizer, [token_id], special=False):
+        return text
+    special = decode(rule.tokenizer, [token_id])
+    return text if rule.thinking.is_tag(special) else text.removesuffix(special)

@@ -1,1 +1,1 @@
-"""The vLLM plugin. A step's readings travel from `worker` through `wire` to `scorer`."""
+"""The vLLM plugin. A step's rows travel from `worker` through `wire` to `front_end`."""

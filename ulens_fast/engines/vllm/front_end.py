@@ -8,103 +8,89 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 from prometheus_client import Histogram
 
-from ...core.marker import find_marker
-from ...core.policy import why_never_accepted
-from ...core.trace import Rule, Steps, Trace, plain_values
-from ...ops.result import ALIGNMENT
-from .settings import Settings
+from ...core.finish_reasons import finish_reason_of
+from ...core.flags import Padding
+from ...core.rule import Answer, Rule
+from ...core.served import served
+from ...core.thinking import ThinkingFinder
+from .settings import Settings, wants_steps
 
 _log = logging.getLogger("ulens_fast")
 
 _BUCKETS = (0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.65, 0.8, 1, 1.25, 1.5, 2, 2.5, 3, 4, 6, 10)
-_STEP_READINGS = ("entropy", "cone", "alignment", "shares")
-# The kernel runs before sampling, so it does not know the chosen token's probability.
-_NEED_LOGPROBS = ("msp", "mean_nll")
 
 
 @functools.cache
-def _histogram() -> Histogram:
-    labels = ("model_name", "readout_at", "finish_reason")
-    return Histogram("ulens_score", "U-lens score of each answer.", labels, buckets=_BUCKETS)
+def _histogram(*labels: str) -> Any:
+    if labels:
+        return _histogram().labels(*labels)
+    names = ("model_name", "readout_at", "finish_reason")
+    return Histogram("ulens_score", "U-lens score of each answer.", names, buckets=_BUCKETS)
 
 
-class Scorer:
+class FrontEnd:
+    """Scores one engine's answers. It refuses settings under which a marker would be missed."""
+
     def __init__(self, settings: Settings, config: Any, tokenizer: Any) -> None:
         tokenizer = getattr(tokenizer, "transformers_tokenizer", tokenizer)  # Mistral's wraps one
-        marker = find_marker(settings.think_end, tokenizer, config.model_config.get_vocab_size())
-        self._rule, self._policy = Rule(settings.space, marker, tokenizer), settings.policy()
-        self._model_name = config.model_config.served_model_name
+        model = config.model_config
+        thinking = ThinkingFinder(settings.think_end, tokenizer, model.get_vocab_size())
+        self._rule = Rule(settings.space, thinking, Padding.of(tokenizer, model.hf_text_config))
+        self._policy, self._model_name = settings.policy, model.served_model_name
         parser = config.structured_outputs_config.reasoning_parser
-        if marker is None and parser and settings.think_end == "auto":
+        if thinking.marker is None and parser and settings.think_end == "auto":
             raise ValueError(
                 f"The reasoning parser {parser} expects thinking, but the tokenizer shows no "
                 'marker. Give "think_end" as text or token ids, or null for no thinking.'
             )
-        if marker is None and self._policy is not None and self._policy.readout_at == "think_end":
-            raise ValueError(
-                f"The policy in {settings.policy_file} is for answers that think, and no marker "
-                'is set. Give "think_end".'
-            )
+        if settings.think_end is None and self._policy and self._policy.readout_at == "think_end":
+            raise ValueError('The policy is for answers that think, and "think_end" is null.')
 
     def result(
         self,
+        prompt: Sequence[int],
+        params: Any,
         token_ids: Sequence[int],
         rows: bytearray,
         reason: str,
+        stop: int | str | None,
         *,
-        steps: bool,
         adapted: bool,
-        counted: bool,
     ) -> dict[str, Any] | None:
-        """None for an answer with no token. `adapted` says that a LoRA adapter generated it.
+        """The `ulens` object, or None for an answer with no token.
 
-        Only a `counted` answer enters the histogram: vLLM makes requests of one token for its own
-        ends, such as beam search.
+        Args:
+            prompt: The request's token ids.
+            params: Its `SamplingParams`.
+            token_ids: Those generated.
+            rows: Their step record.
+            reason: vLLM's finish reason.
+            stop: The stop string or token that ended the answer, if it was not the usual token.
+            adapted: Whether a LoRA adapter generated it.
         """
         if not token_ids:
             return None
         try:
-            trace = self._trace(token_ids, rows, reason)
-            result = trace.summary()
-            for name in _NEED_LOGPROBS:
-                del result["baselines"][name]
-            result["shares"] = result["readout_shares"]
-            if self._policy is not None:
-                result |= self._decide(trace, adapted)
-            if steps:
-                result["steps"] = plain_values(
-                    {name: getattr(trace, name) for name in _STEP_READINGS}
-                )
-            if counted and math.isfinite(score := trace.score):
-                labels = self._model_name, trace.readout_at, trace.finish_reason
-                _histogram().labels(*labels).observe(score)
-            return result
+            record = self._rule.columns.unpack(rows)
+            if len(record) < len(token_ids):
+                raise RuntimeError(f"{len(record)} steps were read for {len(token_ids)} tokens.")
+            answer = Answer(
+                prompt=prompt,
+                token_ids=token_ids,
+                finish_reason=finish_reason_of(reason) or "unknown",
+                end_token=reason == "stop" and not isinstance(stop, str),
+                at_limit=len(token_ids) == params.max_tokens,
+                stop_strings=params.stop or (),
+                flags=["forced"] * bool(params.trace_decode_token_ids),  # a replay of given tokens
+            )
+            trace = self._rule.trace(answer, record)
+            # vLLM makes requests of one token for its own ends, such as beam search.
+            if params.max_tokens != 1 and math.isfinite(score := trace.score):
+                _histogram(self._model_name, trace.readout_at, trace.finish_reason).observe(score)
+            steps = wants_steps(params.extra_args)
+            return served(trace, self._policy, steps=steps, adapted=adapted)
         except Exception:  # this runs in the loop that serves every request
             _log.exception("An answer could not be scored.")
             return None
-
-    def _trace(self, token_ids: Sequence[int], rows: bytearray, reason: str) -> Trace:
-        columns = ALIGNMENT + len(self._rule.space.names)
-        readouts = np.frombuffer(rows, np.float32).reshape(-1, columns)
-        if len(readouts) < len(token_ids):
-            raise RuntimeError(f"{len(readouts)} steps were read for {len(token_ids)} tokens.")
-        unknown = np.full(len(token_ids), np.nan, np.float32)
-        steps = Steps(token_ids, readouts[: len(token_ids) + 1], unknown)
-        return self._rule.trace(steps, reason if reason in ("stop", "length") else "aborted")
-
-    def _decide(self, trace: Trace, adapted: bool) -> dict[str, Any]:
-        policy = self._policy
-        assert policy is not None
-        why = why_never_accepted(trace)
-        if why is None and policy.readout_at not in (None, trace.readout_at):
-            why = "other rule"
-        if why is None and adapted:
-            why = "adapter"
-        chance = policy.probability(trace.score) if why is None else None
-        if why is None and not policy.accepts(trace):
-            why = "above threshold"
-        decision = "accept" if why is None else "defer"
-        return {"decision": decision, "defer_reason": why, "error_probability": chance}

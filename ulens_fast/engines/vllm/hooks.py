@@ -9,10 +9,12 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from ..patch import Method, Patch, wrap_class
+import numpy as np
+
+from ...models.patch import Method, Patch, wrap_class
 from . import refusals, responses
-from .settings import Settings, is_enabled, is_pinned, pin, validate_options, wants_steps
-from .worker import StepReader
+from .settings import Settings, is_enabled, is_pinned, pin, validate_options
+from .worker import WorkerSteps
 
 
 @functools.cache
@@ -65,7 +67,7 @@ def _start_worker(worker: Any, config: Any, build: Callable[[], None]) -> None:
 
 def _tap(runner: Any, init_runtime_state: Method, **options: Any) -> None:
     """Runs once the weights are loaded, before anything is compiled or captured."""
-    model, chosen = runner.model, Settings.of(runner.vllm_config)
+    model, chosen = runner.model, Settings.of(runner.vllm_config, with_policy=False)
     refusals.require_readable(model, runner.parallel_config)
     # The path that feeds EAGLE-3, which compiled graphs and pipeline stages already carry.
     model.set_aux_hidden_state_layers((chosen.space.block + 1,))
@@ -75,50 +77,101 @@ def _tap(runner: Any, init_runtime_state: Method, **options: Any) -> None:
     init_runtime_state(**options)
     if not runner.is_last_pp_rank:
         return
-    reader = StepReader(chosen, runner.device, runner.dtype, runner.vocab_size)
+    steps = WorkerSteps(chosen, runner.device, runner.dtype, runner.vocab_size)
 
     def first_pass(execute_model: Method, *args: Any, **kwargs: Any) -> Any:
         once.remove()
         output = execute_model(*args, **kwargs)
         if kwargs.get("dummy_run") and (state := runner.execute_model_state):  # still starting up
-            reader.require_states(state.aux_hidden_states, state.input_batch.num_tokens)
+            steps.require_states(state.aux_hidden_states, state.input_batch.num_tokens)
         return output
 
     once = Patch(runner, "execute_model", first_pass)
-    read_steps(runner, reader)
+    read_steps(runner, steps)
 
 
-def read_steps(runner: Any, reader: Any) -> None:
-    from .wire import with_readouts
+def read_steps(runner: Any, steps: WorkerSteps) -> None:
+    """Has each step's rows ride on the runner's output."""
+    from .wire import with_rows
 
     step: dict[str, Any] = {}  # lives for one call of sample_tokens
+    overridden = _watch_sampler(runner, steps)
 
     def compute_sample_logits(original: Method, hidden_states: Any) -> Any:
         logits = original(hidden_states)  # raw: no mask, bias, penalty or temperature yet
         if step:
             batch = step["batch"]
-            step["readouts"] = reader.read(
-                logits, step["states"], batch.num_tokens, batch.logits_indices
+            may_override = step["masked"] or bool(
+                np.count_nonzero(overridden[batch.idx_mapping_np])
             )
+            steps.read(logits, step["states"], batch.num_tokens, batch.logits_indices, may_override)
         return logits
 
-    def sample_tokens(original: Method, *args: Any, **kwargs: Any) -> Any:
+    def sample(original: Method, *args: Any) -> Any:
+        sampled = original(*args)
+        if step:  # before vLLM marks the place in the stream that it will wait for
+            step["rows"] = steps.rows()
+        return sampled
+
+    def sample_tokens(original: Method, grammar_output: Any) -> Any:
         if (state := runner.execute_model_state) is None:
-            return original(*args, **kwargs)
-        step.update(states=state.aux_hidden_states, batch=state.input_batch)
+            return original(grammar_output)
+        masked = grammar_output is not None or runner.masked_token_ids is not None
+        step.update(states=state.aux_hidden_states, batch=state.input_batch, masked=masked)
         try:
-            output = pending = original(*args, **kwargs)
+            output = pending = original(grammar_output)
             if not hasattr(pending, "model_runner_output"):  # wrapped to wait for KV checksums
                 pending = pending.output
-            pending.model_runner_output = with_readouts(
-                pending.model_runner_output, step["readouts"], state.input_batch.cu_num_logits_np
+            pending.model_runner_output = with_rows(
+                pending.model_runner_output, step["rows"], state.input_batch.cu_num_logits_np
             )
             return output
         finally:
             step.clear()
 
     Patch(runner.model_state, "compute_sample_logits", compute_sample_logits)
+    Patch(runner, "sample", sample)
     Patch(runner, "sample_tokens", sample_tokens)
+
+
+def _watch_sampler(runner: Any, steps: WorkerSteps) -> Any:
+    """Shows `steps` what was sampled. Returns, by request slot, whether more than plain sampling
+    applies: a bias, a penalty, a ban, a thinking budget or a processor of the operator's.
+    """
+    sampler = runner.sampler
+    overridden, temperatures = np.zeros_like(sampler.may_mask_logits), sampler.sampling_states
+
+    def add_request(original: Method, slot: int, params: Any) -> None:
+        overridden[slot] = False
+        original(slot, params)
+
+    def add_to_stage(original: Method, slot: int, params: Any) -> Any:
+        applies = original(slot, params)
+        overridden[slot] |= bool(applies)
+        return applies
+
+    def sample(original: Method, logits: Any, slots: Any, *args: Any, **kwargs: Any) -> Any:
+        chosen, processed = result = original(logits, slots, *args, **kwargs)
+        if steps.wants_judging:
+            steps.judge(processed, chosen, temperatures.temperature.gpu[slots])
+        return result
+
+    def verify(original: Method, *args: Any) -> Any:
+        """Under speculation, a request has a row for each draft."""
+        processed, chosen, _ = result = original(*args)
+        if steps.wants_judging:
+            *_, slots, drafts, _ = args
+            by_row = chosen[(drafts == 0).cumsum(0) - 1, drafts.long()]
+            steps.judge(processed, by_row, temperatures.temperature.gpu[slots])
+        return result
+
+    Patch(sampler, "add_request", add_request)
+    for stage in (*sampler.logits_processors, sampler.thinking_budget_state):
+        Patch(stage, "add_request", add_to_stage)
+    Patch(sampler, "sample", sample)
+    if runner.rejection_sampler is not None:
+        Patch(runner.rejection_sampler, "_verify", verify)
+    return overridden
 
 
 def _start_scheduler(scheduler: Any, config: Any, build: Callable[[], None]) -> None:
@@ -136,11 +189,11 @@ def _start_scheduler(scheduler: Any, config: Any, build: Callable[[], None]) -> 
 def _start_front_end(engine: Any, config: Any, build: Callable[[], None]) -> None:
     from vllm.tokenizers import cached_tokenizer_from_config
 
-    from .front_end import Scorer
+    from .front_end import FrontEnd
 
     chosen = Settings.of(config)
     refusals.require_servable(config, chosen)  # it may have been pinned for another engine
-    scorer = Scorer(chosen, config, cached_tokenizer_from_config(config.model_config))
+    front_end = FrontEnd(chosen, config, cached_tokenizer_from_config(config.model_config))
     build()
 
     def validate_params(original: Method, params: Any, *args: Any) -> Any:
@@ -148,10 +201,10 @@ def _start_front_end(engine: Any, config: Any, build: Callable[[], None]) -> Non
         return original(params, *args)
 
     Patch(engine.input_processor, "_validate_params", validate_params)
-    score_outputs(engine.output_processor, scorer)
+    score_outputs(engine.output_processor, front_end)
 
 
-def score_outputs(processor: Any, scorer: Any) -> None:
+def score_outputs(processor: Any, front_end: Any) -> None:
     """What is kept of a request hangs on vLLM's own state for it, and ends with that."""
     from .wire import Receiver
 
@@ -160,12 +213,11 @@ def score_outputs(processor: Any, scorer: Any) -> None:
     def add_request(original: Method, request: Any, *args: Any, **kwargs: Any) -> None:
         original(request, *args, **kwargs)
         if (state := states.get(request.request_id)) and not hasattr(state, "ulens_rows"):
-            steps = wants_steps(getattr(request.sampling_params, "extra_args", None))
             result = functools.partial(
-                scorer.result,
-                steps=steps,
+                front_end.result,
+                request.prompt_token_ids or [],
+                request.sampling_params,
                 adapted=bool(state.lora_name),
-                counted=state.max_tokens_param != 1,
             )
             # Streamed input has several prompts, and so no single answer.
             state.ulens_result = None if request.resumable else result
@@ -192,7 +244,7 @@ def _wrap_outputs() -> None:
         output = make_output(self, token_ids, finish_reason, stop)
         if finish_reason is not None and (result := getattr(self, "ulens_result", None)):
             ids = self.detokenizer.output_token_ids
-            output.ulens = result(ids, self.ulens_rows, output.finish_reason)
+            output.ulens = result(ids, self.ulens_rows, output.finish_reason, stop)
         return output
 
     RequestState._new_completion_output = new_completion_output

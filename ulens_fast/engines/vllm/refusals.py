@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from types import SimpleNamespace
 from typing import Any
 
 from packaging.specifiers import SpecifierSet
 
+from ...core.space import ModelShape
 from .settings import KEY, Settings
 
 SUPPORTED_VLLM = SpecifierSet("==0.36.*", prereleases=False)
@@ -29,10 +29,10 @@ def require_servable(config: Any, settings: Settings) -> None:
     if obstacles := list(_obstacles(config)):
         raise ValueError(f"ulens_fast cannot serve with {'; or with '.join(obstacles)}.")
     text = config.model_config.hf_text_config
-    shape = {"width": text.hidden_size, "depth": text.num_hidden_layers}
-    settings.space.require_match(SimpleNamespace(architecture=text.model_type, **shape))
+    settings.space.require_match(
+        ModelShape(text.model_type, text.hidden_size, text.num_hidden_layers)
+    )
     settings.space.require_scorable()
-    settings.policy()
 
 
 def require_readable(model: Any, parallel: Any) -> None:

@@ -8,7 +8,7 @@ import json
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
 from typing import Any
 
-from ..patch import Method, wrap_class
+from ...models.patch import Method, wrap_class
 from .settings import validate_options
 
 Results = dict[int, Any]  # by the index of the choice

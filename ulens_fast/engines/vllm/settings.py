@@ -5,49 +5,46 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...core.marker import MarkerLike
+from ...core.policy import Policy
 from ...core.space import Space
-
-if TYPE_CHECKING:
-    from ...core.policy import Policy
 
 KEY = "ulens"
 STEPS_OPTION = "ulens_steps"
-_OPTIONS = ("space", "policy", "think_end", "backend")
+_FILES = ("space", "policy")
+_OPTIONS = (*_FILES, "think_end", "backend")
 _SWITCH = {"1": True, "true": True, "0": False, "false": False}
 
 
 @dataclass(frozen=True)
 class Settings:
+    """The entry, with its files opened."""
+
     space: Space
-    policy_file: str | None
+    policy: Policy | None
     think_end: MarkerLike
     backend: str
 
     @classmethod
-    def of(cls, config: Any) -> Settings:
+    def of(cls, config: Any, with_policy: bool = True) -> Settings:
+        """From vLLM's config. A worker, which may lack the policy's file, can do without it."""
         entry = config.additional_config[KEY]
-        space = Space.load(entry["space"])
-        if entry.get("pinned", {"space_id": space.id})["space_id"] != space.id:
-            raise ValueError(f"{entry['space']} does not hold the same space for every process.")
-        return cls(
-            space, entry.get("policy"), entry.get("think_end", "auto"), entry.get("backend", "auto")
-        )
-
-    def policy(self) -> Policy | None:
-        if self.policy_file is None:
-            return None
-        from ...core.policy import Policy
-
-        policy = Policy.load(self.policy_file)
-        if policy.space_id not in (None, self.space.id):
+        wanted = "policy" in entry and (with_policy or "space" not in entry)
+        policy = Policy.load(entry["policy"]) if wanted else None
+        source = entry.get("space", entry.get("policy"))
+        space = Space.load(source) if "space" in entry else getattr(policy, "space", None)
+        if space is None:
+            raise ValueError(f'The policy in {source} does not carry its space; give "space" too.')
+        if policy is not None and not policy.serves(space):
             raise ValueError(
-                f"The policy in {self.policy_file} was fitted through space {policy.space_id}, "
-                f"and the space given is {self.space.id}."
+                f"The policy in {entry['policy']} was fitted through space {policy.space_id}, "
+                f"and the space given is {space.id}."
             )
-        return policy
+        if entry.get("pinned", {"space_id": space.id})["space_id"] != space.id:
+            raise ValueError(f"{source} does not hold the same space for every process.")
+        return cls(space, policy, entry.get("think_end", "auto"), entry.get("backend", "auto"))
 
 
 def pin(config: Any, space: Space) -> None:
@@ -60,11 +57,12 @@ def pin(config: Any, space: Space) -> None:
         **config.additional_config[KEY],
         "pinned": {"space_id": space.id, "block": space.block},
     }
-    entry["space"] = os.path.abspath(entry["space"])
+    entry |= {name: os.path.abspath(entry[name]) for name in _FILES if name in entry}
     config.additional_config = {**config.additional_config, KEY: entry}
 
 
 def is_pinned(config: Any) -> bool:
+    """Whether `pin` has been here."""
     return "pinned" in config.additional_config[KEY]
 
 
@@ -101,13 +99,14 @@ def is_enabled(config: Any) -> bool:
     if KEY not in extra:
         return False
     entry = extra[KEY]
-    if not isinstance(entry, Mapping) or not isinstance(entry.get("space"), (str, os.PathLike)):
+    if not isinstance(entry, Mapping) or entry.keys().isdisjoint(_FILES):
         raise ValueError(
             f'"{KEY}" must be like {{"space": "space.safetensors"}}, not {entry!r:.80}. '
             "`ulens-fast fit -o space.safetensors` makes the file."
         )
     if unknown := [name for name in entry if name not in (*_OPTIONS, "pinned")]:
         raise ValueError(f'"{KEY}" takes {", ".join(_OPTIONS)}, not {unknown[0]!r:.60}.')
-    if not isinstance(entry.get("policy", ""), (str, os.PathLike)):
-        raise ValueError(f'"policy" must name a file, not {entry["policy"]!r:.60}.')
+    for name in _FILES:
+        if not isinstance(entry.get(name, ""), (str, os.PathLike)):
+            raise ValueError(f'"{name}" must name a file, not {entry[name]!r:.60}.')
     return True

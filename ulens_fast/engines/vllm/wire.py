@@ -1,6 +1,6 @@
-"""A step's readouts on their way to the front end: one message, whatever the size of the batch.
+"""A step's rows on their way to the front end: one message, whatever the size of the batch.
 
-vLLM's messages have no field for a plugin. The readouts ride in a free-form field of the step's
+vLLM's messages have no field for a plugin. The rows ride in a free-form field of the step's
 first output, whose own value is put back before vLLM looks at it. What is done here for each
 request is done at every step, so it is left to loops in C where it can be.
 """
@@ -17,7 +17,7 @@ from typing import Any
 
 from vllm.v1.outputs import ModelRunnerOutput
 
-from ...core.trace import Floats
+from ...core.reading import Floats
 
 _CARGO = "ulens_fast"
 _vllm_fields = operator.attrgetter(*(field.name for field in dataclasses.fields(ModelRunnerOutput)))
@@ -25,26 +25,26 @@ _id_of, _rows_of = operator.attrgetter("request_id"), operator.attrgetter("ulens
 
 
 @dataclasses.dataclass
-class ReadOutput(ModelRunnerOutput):
+class OutputWithRows(ModelRunnerOutput):
     """Under speculation a request has a row for each draft too, and `first_rows` says where."""
 
-    readouts: Any = None
+    rows: Any = None
     first_rows: Any = None
 
 
-def with_readouts(output: Any, readouts: Floats, first_rows: Any) -> ReadOutput:
+def with_rows(output: Any, rows: Floats, first_rows: Any) -> OutputWithRows:
     """In the worker."""
-    read = ReadOutput(*_vllm_fields(output))
-    read.readouts = readouts
-    read.first_rows = None if len(readouts) == len(read.req_ids) else first_rows
-    return read
+    result = OutputWithRows(*_vllm_fields(output))
+    result.rows = rows
+    result.first_rows = None if len(rows) == len(result.req_ids) else first_rows
+    return result
 
 
 def send(step: Any, outputs_by_client: Mapping[int, Any]) -> None:
     """In the scheduler, which has decided which of the step's tokens each front end gets."""
-    if not isinstance(step, ReadOutput):
+    if not isinstance(step, OutputWithRows):
         return
-    rows = step.readouts.view(f"V{4 * step.readouts.shape[1]}").ravel().tolist()  # as bytes
+    rows = step.rows.view(f"V{4 * step.rows.shape[1]}").ravel().tolist()  # as bytes
     places = rows if step.first_rows is None else step.first_rows.tolist()
     of = dict(zip(step.req_ids, places, strict=False))
     for message in outputs_by_client.values():

@@ -15,9 +15,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...files.text import replacing
+from ...files.atomic import replacing
+from ...files.formats import Format
 
-FORMAT_VERSION = 1
+FORMAT = Format("lens", 1)
 
 _NEURONPEDIA = "hf://neuronpedia/jacobian-lens@0731326edff4ae730ffc5356fe1a4728c748b3a6"
 # The lenses that Braun et al. used, by model.
@@ -35,7 +36,7 @@ _ON_THE_HUB = re.compile(r"hf://(?P<repo>[^/@]+/[^/@]+)(@(?P<revision>[^/]+))?/(
 
 @dataclass(frozen=True)
 class LensFile:
-    """Its matrices are mapped into memory, so one that is not asked for is never read."""
+    """Its matrices are mapped into memory, so one that is not asked for takes none."""
 
     path: Path
     stored: Mapping[int | None, Any]  # under None, a matrix whose block the file does not say
@@ -50,13 +51,15 @@ class LensFile:
             if path.suffix.lower() == ".npy":
                 named = re.search(r"block[_-]?(\d+)", path.stem, re.IGNORECASE)
                 return cls(path, {int(named[1]) if named else None: np.load(path, mmap_mode="r")})
-            saved = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+            if zipped := zipfile.is_zipfile(path):
+                _require_checksums(path)
+            saved = torch.load(path, "cpu", weights_only=True, mmap=zipped)
         except pickle.UnpicklingError:
             raise ValueError(
                 f"{path} is not a lens file: it holds something other than tensors and plain "
                 "values, which is never loaded."
             ) from None
-        except (RuntimeError, ValueError, EOFError, LookupError) as error:
+        except (RuntimeError, ValueError, EOFError, LookupError, zipfile.BadZipFile) as error:
             raise ValueError(f"{path} is damaged or is not a lens file: {error!r:.160}") from None
         file = _of_saved(path, saved)
         depth = _DEPTHS.get(PINNED.get(str(source), str(source)))
@@ -92,7 +95,7 @@ def write_lens(
         "n_prompts": n_prompts,
         "source_layers": list(whole),
         "d_model": len(next(iter(whole.values()))),
-        "ulens_fast": {"version": FORMAT_VERSION, "provenance": provenance},
+        "ulens_fast": {"version": FORMAT.version, "provenance": provenance},
     }
     with replacing(path) as temporary, temporary.open("wb") as file:
         torch.save(saved, file)
@@ -113,6 +116,17 @@ def _locate(source: str | os.PathLike[str]) -> Path:
     return Path(hf_hub_download(place["repo"], place["file"], revision=place["revision"]))
 
 
+def _require_checksums(path: Path) -> None:
+    """`torch.save` writes a CRC-32 for each tensor, and `torch.load` never looks at it."""
+    with zipfile.ZipFile(path) as archive:
+        entries = archive.infolist()
+        if any(entry.compress_type != zipfile.ZIP_STORED for entry in entries):
+            raise ValueError("it is compressed, so its matrices cannot be mapped into memory")
+        # They are all 0 in a file whose writer turned them off.
+        if any(entry.CRC for entry in entries) and (name := archive.testzip()):
+            raise ValueError(f"{name} does not match its checksum")
+
+
 def _of_saved(path: Path, saved: Any) -> LensFile:
     saved = saved if isinstance(saved, Mapping) else {}
     stored = saved.get("J", saved.get("jacobian_sum"))
@@ -123,12 +137,8 @@ def _of_saved(path: Path, saved: Any) -> LensFile:
         )
     if not stored or not all(str(block).isdecimal() for block in stored):
         raise ValueError(f"The blocks in {path} must be numbers from 0, not {[*stored]!r:.80}.")
-    ours = saved.get("ulens_fast", {"version": FORMAT_VERSION})
-    if ours.get("version") != FORMAT_VERSION:
-        raise ValueError(
-            f"{path} has format version {ours.get('version')!r:.20}, and this release reads "
-            f"version {FORMAT_VERSION}; upgrade ulens_fast."
-        )
+    ours = saved.get("ulens_fast", {"version": 1})  # other people's files are as our first
+    saved = FORMAT.migrated(dict(saved), ours.get("version"), path)
     summed = "J" not in saved
     # Beside `n_done`, a running sum's `n_prompts` is how many were planned.
     count = saved.get("n_done" if summed and "n_done" in saved else "n_prompts")

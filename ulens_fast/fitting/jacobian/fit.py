@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import contextlib
 import datetime
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from ...files.tensors import digest
+from ...launcher import this_process
 from ...models.anatomy import Anatomy
 from ...models.fingerprint import fingerprint
 from ...models.passes import backward_passes
@@ -60,7 +60,7 @@ def fit_jacobians(
 def _processes(distributed: bool) -> Iterator[Any]:
     """A group of all the launcher's processes, or None if this one works alone."""
     joined = distributed and dist.is_available() and dist.is_initialized()
-    size = dist.get_world_size() if joined else int(os.environ.get("WORLD_SIZE", 1))
+    size = dist.get_world_size() if joined else this_process().world_size
     if not distributed or size == 1:
         yield None
         return

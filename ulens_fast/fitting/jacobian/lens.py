@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from ...models.anatomy import Anatomy, differences
+from ...core.space import differences
+from ...models.anatomy import Anatomy
 from ...models.tokenizer import text_tokenizer
 from ...models.unembedding import unembed
 from ..corpus import CorpusLike
@@ -180,7 +181,7 @@ def one_block(source: LensLike, anatomy: Anatomy, block: int | None) -> Jacobian
         block = anatomy.readout_block(block)
     if isinstance(lens, LensFile):
         lens = _read(lens, [block])
-    if found := differences({**lens.provenance, "width": lens.width}, highest, anatomy):
+    if found := differences({**lens.provenance, "width": lens.width}, highest, anatomy.shape):
         raise ValueError(f"This lens is for another model: it has {found}.")
     return JacobianLens({block: lens[block]}, lens.n_prompts, lens.provenance)
 

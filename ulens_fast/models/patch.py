@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 Method = Callable[..., Any]
@@ -21,6 +23,7 @@ class Patch:
         self, owner: Any, name: str, wrapper: Callable[..., Any], inside: bool = False
     ) -> None:
         """With `inside`, it goes beneath the patches that are there already."""
+        require_parts(owner, name)
         self._owner, self._name, self._wrapper = owner, name, wrapper
         above = self._chain()[-1:] if inside else []
         self._original: Any = above[0]._original if above else getattr(owner, name)
@@ -69,7 +72,59 @@ class Patch:
         return getattr, (self._owner, self._name)
 
 
+class Patches:
+    """Patches that go together, once they are closed and every call that began under them ends."""
+
+    def __init__(self) -> None:
+        self.open = True
+        self._calls, self._lock, self._undo = 0, threading.RLock(), contextlib.ExitStack()
+
+    def add(self, *patches: Patch) -> None:
+        """They are removed in the reverse order."""
+        for patch in patches:
+            self._undo.callback(patch.remove)
+
+    def on_removal(self, callback: Callable[[], object]) -> None:
+        """Has `callback` run when the patches go."""
+        self._undo.callback(callback)
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[bool]:
+        """Keeps the patches in place for one call. Its value is False if they were closed first."""
+        with self._lock:
+            began = self.open
+            self._calls += began
+        try:
+            yield began
+        finally:
+            with self._lock:
+                self._calls -= began
+                self._remove_if_unused()
+
+    def close(self) -> None:
+        """Returns at once, though a running call may keep the patches for a while."""
+        with self._lock:
+            self.open = False
+            self._remove_if_unused()
+
+    def _remove_if_unused(self) -> None:
+        if not self.open and not self._calls:
+            self._undo.close()
+
+
+def require_parts(owner: Any, *names: str) -> None:
+    """Refuses a release of another library that lacks a private part which this package uses."""
+    if missing := [name for name in names if not hasattr(owner, name)]:
+        kind = owner if isinstance(owner, type) else type(owner)
+        raise NotImplementedError(
+            f"ulens_fast relies on {kind.__name__}.{missing[0]}, which the installed release of "
+            f"{kind.__module__.partition('.')[0]} does not have. Install a release that "
+            "docs/architecture.md lists as tested, or upgrade ulens_fast."
+        )
+
+
 def patch_block(block: Any, forward: Method, inside: bool = False) -> list[Patch]:
+    """Wraps a decoder block's `forward`, and keeps the wrapper off its replicas."""
     return [
         Patch(block, "forward", forward, inside),
         Patch(block, "_replicate_for_data_parallel", _unpatched_replica),
@@ -88,6 +143,7 @@ def wrap_class(owner: type, name: str) -> Callable[[Method], None]:
     """A decorator that does as `Patch` does for every instance of a class, and for good."""
 
     def install(wrapper: Method) -> None:
+        require_parts(owner, name)
         original = getattr(owner, name)
 
         @functools.wraps(original)

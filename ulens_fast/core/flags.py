@@ -1,0 +1,109 @@
+"""The reasons why a score may not describe its answer, and how each is seen."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from .thinking import Thinking
+from .token_texts import decode
+
+# What each tells a reader. A cause stands before its likely effects, and the first one that an
+# answer has is the reason for deferring it.
+FLAGS = {
+    "padded": "The model read padding as part of the prompt, so there is no score.",
+    "steered": "The model's states were steered, which moves the score.",
+    "prefilled_thinking": "Much of the thinking stood in the prompt, and the score misses it.",
+    "unclosed_thinking": "The thinking never ended, so the score is not the usual one.",
+    "empty": "The answer is empty.",
+    "looping": "The answer repeats itself, which makes its score far too low.",
+    "forced": "Decoding overrode what the model would have said, which the score does not see.",
+}
+
+_RESPONSE_TAG = re.compile(r"</?(response|answer)>")  # as Granite wraps even an empty one
+_FIRST_TOKENS = 32
+
+
+def overrode(
+    shortfall: torch.Tensor,
+    first_choice: torch.Tensor,
+    processed: torch.Tensor,
+    chosen: torch.Tensor,
+    temperature: torch.Tensor | float = 1.0,
+) -> torch.Tensor:
+    """Whether decoding overrode the model at one step, as bools [B, 1].
+
+    It did if the model would have preferred another token, and processing either lifted the chosen
+    one above that first choice, or more than doubled its odds against it. Cutting off the tail, or
+    a temperature, never does. Neither does a ban on tokens that the model did not want.
+
+    Args:
+        shortfall: [B, 1], the chosen token's raw logit less the largest raw logit.
+        first_choice: [B, 1], the id of that largest one.
+        processed: [B, V], the scores that the token was chosen from.
+        chosen: [B, 1], its id.
+        temperature: A number or [B, 1]. Above 1, it shrinks every gap in `processed`.
+    """
+    gap = processed.gather(1, chosen) - processed.gather(1, first_choice)
+    flattening = temperature.clamp(min=1) if torch.is_tensor(temperature) else max(temperature, 1)
+    plain = gap < (shortfall / flattening + math.log(2)).clamp(max=0)
+    return (shortfall < 0) & ~plain
+
+
+def is_empty(
+    tokenizer: Any, said: Sequence[int], thinking: Thinking, stop_strings: Collection[str]
+) -> bool:
+    """Whether nothing visible follows the thinking in `said`, an answer less its end token."""
+    rest = said[thinking.end :]
+    if tokenizer is None:
+        return not rest
+    for part in (rest[:_FIRST_TOKENS], rest):  # few answers need more than a look at their start
+        text = thinking.overhang + decode(tokenizer, part, special=False)
+        for stop in filter(None, stop_strings):
+            text = text.partition(stop)[0]
+        if _RESPONSE_TAG.sub("", text).strip():
+            return False
+    return True
+
+
+@dataclass(frozen=True)
+class Padding:
+    """The ids that pad a text, and those that open and close one, which may be the same."""
+
+    pads: Collection[int] = ()
+    openers: Collection[int] = ()
+    closers: Collection[int] = ()
+
+    @classmethod
+    def of(cls, tokenizer: Any, *configs: Any) -> Padding:
+        """From the `pad_token_id`, `bos_token_id` and `eos_token_id` of any of these."""
+        pads, openers, closers = (
+            {i for s in (tokenizer, *configs) for i in id_list(getattr(s, f"{n}_token_id", None))}
+            for n in ("pad", "bos", "eos")
+        )
+        if tokenizer is not None:  # some configs name an ordinary token, such as "!"
+            known = (token for token in pads if 0 <= token < len(tokenizer))
+            pads -= {token for token in known if decode(tokenizer, [token], special=False)}
+        return cls(pads, openers, closers)
+
+    def padded_end(self, ids: Sequence[int]) -> str | None:
+        """Which end of a prompt is padding: "starts", "ends" or None."""
+        ends = ("starts", ids[:2], self.openers), ("ends", ids[:-3:-1], self.closers)
+        for end, edge, natural in ends:
+            # Where the padding token also opens or closes a text, one of them is no padding.
+            if edge and edge[0] in self.pads and (edge[0] not in natural or edge[0] in edge[1:]):
+                return end
+        return None
+
+
+def id_list(token_ids: Any) -> list[int]:
+    """A setting such as `eos_token_id`, in any of transformers' forms, as a list."""
+    if token_ids is None:
+        return []
+    plain = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
+    return [plain] if isinstance(plain, int) else list(plain)

@@ -1,0 +1,144 @@
+"""The scoring rule, which turns an answer and its step record into a trace."""
+
+from __future__ import annotations
+
+import array
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from .baselines import mean
+from .flags import Padding, is_empty
+from .reading import AnswerReading, Floats
+from .space import Space
+from .steps import Columns
+from .thinking import Thinking, ThinkingFinder
+from .token_texts import token_texts
+from .trace import Trace
+
+# With no tokenizer to show its text, an empty thinking is known by being short and near-certain.
+_BLANK_STEPS, _BLANK_ENTROPY = 8, 0.25
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What an engine says of one answer, beside its step record.
+
+    Attributes:
+        prompt: The ids that the model read first, without masked padding. Empty if not known.
+        token_ids: Those generated, up to and including the one that ended the answer.
+        finish_reason: One of `FINISH_REASONS`.
+        end_token: Whether the last token is one that ends a sequence.
+        at_limit: Whether no further token was allowed.
+        stop_strings: Texts that would have ended the answer.
+        flags: Those that only the engine can see, such as "steered".
+    """
+
+    prompt: Sequence[int]
+    token_ids: Sequence[int]
+    finish_reason: str
+    end_token: bool = False
+    at_limit: bool = False
+    stop_strings: Collection[str] = ()
+    flags: Collection[str] = ()
+
+
+@dataclass(frozen=True)
+class Rule:
+    """How one model's answers are scored. Every engine makes its traces here.
+
+    Attributes:
+        space: The one that is scored.
+        thinking: Finds the marker, and holds the tokenizer.
+        padding: The ids by which a padded prompt is known.
+        extra: Label -> a further space.
+        deepconf: Whether the record holds the largest logits.
+    """
+
+    space: Space
+    thinking: ThinkingFinder
+    padding: Padding = field(default_factory=Padding)
+    extra: Mapping[str, Space] = field(default_factory=dict)
+    deepconf: bool = False
+
+    @property
+    def tokenizer(self) -> Any:
+        """The model's, or None."""
+        return self.thinking.tokenizer
+
+    @cached_property
+    def columns(self) -> Columns:
+        """The layout of the step records that it scores."""
+        return Columns([self.space, *self.extra.values()], self.deepconf)
+
+    def needs_last_token_read(self, prompt: Sequence[int], token_ids: Sequence[int]) -> bool:
+        """Whether the answer ends on its marker, so that the score needs one step more."""
+        thinking = self.thinking
+        ends_on_it = thinking.ends_with_marker(prompt, token_ids)
+        return ends_on_it and not thinking.find(prompt, token_ids).blank
+
+    def trace(self, answer: Answer, record: Floats) -> Trace:
+        """Scores an answer of T tokens.
+
+        Args:
+            answer: The tokens, and how they came about.
+            record: [T or more, width]. Row T, if there is one, is the step that read the last
+                token. If the score needs it and it is not there, the score is NaN.
+        """
+        at = self.columns
+        ids = np.frombuffer(array.array("q", answer.token_ids), np.int64)  # faster than np.array
+        series = record[: len(ids)].T  # a row for each column
+        thinking = self.thinking.find(answer.prompt, answer.token_ids)
+        steps = thinking.steps
+        unreadable = self.tokenizer is None and 0 < steps <= _BLANK_STEPS
+        if unreadable and mean(series[at.entropy, :steps]) < _BLANK_ENTROPY:
+            steps = 0
+        flags = self._flags(answer, thinking, bool(np.count_nonzero(series[at.forced])))
+        # Step `steps` is the one that has read the marker, or step 0.
+        was_read = steps < len(record) and "padded" not in flags
+        readout = record[steps].copy() if was_read else np.full(at.width, np.nan, np.float32)
+        # An end token that was put there to meet the limit does not finish an answer.
+        cut_off = answer.end_token and answer.at_limit and series[at.forced, -1]
+        logsumexp, count = series[at.logsumexp], series[at.logit_count]
+        with np.errstate(all="ignore"):  # a row of NaN or of -inf gives NaN, as it should
+            return Trace(
+                token_ids=ids,
+                entropy=series[at.entropy].copy(),
+                logprob=np.minimum(series[at.token_logit] - logsumexp, 0),
+                cone=series[at.cone].copy(),
+                alignment=series[at.alignment].T.copy(),
+                self_certainty=series[at.logit_sum] / count - logsumexp + np.log(count),
+                top_logprob=None if at.top_logits is None else series[at.top_logits] - logsumexp,
+                names=self.space.names,
+                thinking_steps=steps,
+                readout_cone=float(readout[at.cone]),
+                readout_alignment=readout[at.alignment],
+                finish_reason="length" if cut_off else answer.finish_reason,
+                space_id=self.space.id,
+                flags=flags,
+                extra={
+                    label: AnswerReading(s.names, s.id, series[part].T.copy(), readout[part])
+                    for (label, s), part in zip(self.extra.items(), at.further, strict=True)
+                },
+                space=self.space,
+                _texts=None
+                if self.tokenizer is None
+                else partial(token_texts, self.tokenizer, ids),
+            )
+
+    def _flags(self, answer: Answer, thinking: Thinking, forced: bool) -> tuple[str, ...]:
+        said = answer.token_ids[:-1] if answer.end_token else answer.token_ids
+        seen = {
+            "empty": (
+                not thinking.unclosed
+                and is_empty(self.tokenizer, said, thinking, answer.stop_strings)
+            ),
+            "forced": forced,
+            "padded": self.padding.padded_end(answer.prompt),
+            "prefilled_thinking": thinking.prefilled,
+            "unclosed_thinking": thinking.unclosed,
+        }
+        return (*answer.flags, *(flag for flag, holds in seen.items() if holds))

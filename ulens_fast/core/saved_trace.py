@@ -1,0 +1,107 @@
+"""A trace as plain JSON values, and back. docs/formats.md lists the keys."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ..files.formats import Fields, Format, plain_values
+from ..ops.result import MAX_DIRECTIONS
+from .finish_reasons import FINISH_REASONS
+from .reading import AnswerReading, Floats
+from .sketch import Sketch
+
+_SERIES = ("entropy", "logprob", "cone", "self_certainty")
+_OF_A_READING = tuple(field.name for field in dataclasses.fields(AnswerReading))
+
+
+def _from_version_1(saved: Fields) -> Fields:
+    """It had no flags or sketch, and lost a further space's readout if that came last."""
+    extra, at = {}, saved["thinking_steps"]
+    for label, reading in saved.get("extra", {}).items():
+        unread = [None] * len(reading["names"])
+        extra[label] = {**reading, "readout_alignment": [*reading["alignment"], unread][at]}
+    return {**saved, "flags": [], "space_sketch": None, "extra": extra}
+
+
+FORMAT = Format("trace", 2, {1: _from_version_1})
+
+
+def saved_form(trace: Any) -> Fields:
+    """See `Trace.to_dict`."""
+    names = ("token_ids", *_SERIES, "top_logprob", *_OF_A_READING, "tokens")
+    saved = {name: getattr(trace, name) for name in names}
+    saved["space_sketch"] = trace.space_sketch and dataclasses.asdict(trace.space_sketch)
+    if trace.extra:
+        saved["extra"] = {
+            label: {name: getattr(reading, name) for name in _OF_A_READING}
+            for label, reading in trace.extra.items()
+        }
+    return {**FORMAT.stamp, **trace.summary(), **plain_values(saved)}
+
+
+def fields_from(data: Any) -> Fields:
+    """The checked arguments of `Trace`, from a saved trace of any version."""
+    saved = FORMAT.open(data, "This")
+    try:
+        return _checked(saved)
+    except KeyError as error:
+        raise ValueError(f"The saved trace is damaged: it has no {error}.") from None
+    except (TypeError, ValueError, OverflowError) as error:
+        raise ValueError(f"The saved trace is damaged: {error}.") from None
+
+
+def _checked(saved: Fields) -> Fields:
+    ids = np.array(saved["token_ids"])
+    if ids.ndim != 1 or ids.dtype.kind != "i":
+        raise ValueError("token_ids is not a list of integers")
+    steps, thinking, sketch = len(ids), saved["thinking_steps"], saved["space_sketch"]
+    if not isinstance(thinking, int) or not 0 <= thinking <= steps:
+        raise ValueError(f"thinking_steps is {thinking!r} for {steps} steps")
+    if saved["finish_reason"] not in FINISH_REASONS:
+        raise ValueError(f"finish_reason is {saved['finish_reason']!r}")
+    extra = dict(saved.get("extra", {}))
+    return {
+        **{name: _floats(saved, name, steps) for name in _SERIES},
+        **_reading(saved, steps),
+        "token_ids": ids.astype(np.int64),
+        "top_logprob": (
+            None if saved["top_logprob"] is None else _floats(saved, "top_logprob", steps)
+        ),
+        "thinking_steps": thinking,
+        "readout_cone": float(_floats(saved, "readout_cone")),
+        "finish_reason": saved["finish_reason"],
+        "flags": tuple(_texts(saved, "flags", len(saved["flags"]))),
+        "extra": {str(k): AnswerReading(**_reading(part, steps)) for k, part in extra.items()},
+        "_sketch": None if sketch is None else Sketch.from_dict(sketch),
+        "_texts": None if saved["tokens"] is None else _texts(saved, "tokens", steps).copy,
+    }
+
+
+def _reading(saved: Mapping[str, Any], steps: int) -> Fields:
+    names = _texts(saved, "names", len(saved["names"]))
+    if not 1 <= len(names) <= MAX_DIRECTIONS or len(set(names)) < len(names):
+        raise ValueError(f"names is {names!r:.80}")
+    return {
+        "names": tuple(names),
+        "space_id": str(saved["space_id"]),
+        "alignment": _floats(saved, "alignment", steps, len(names)),
+        "readout_alignment": _floats(saved, "readout_alignment", len(names)),
+    }
+
+
+def _floats(saved: Mapping[str, Any], name: str, *shape: int) -> Floats:
+    values = np.array(saved[name], dtype=np.float32)
+    if values.shape != shape:
+        raise ValueError(f"{name} has shape {values.shape}, not {shape}")
+    return values
+
+
+def _texts(saved: Mapping[str, Any], name: str, size: int) -> list[str]:
+    values = saved[name]
+    if not isinstance(values, list) or [type(value) for value in values] != [str] * size:
+        raise ValueError(f"{name} is not a list of {size} strings")
+    return list(values)

@@ -1,0 +1,173 @@
+"""Where an answer's thinking lies, found in its decoded text once it has ended."""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from .marker import KNOWN_MARKERS, Marker, MarkerLike, find_marker
+from .token_texts import added_tokens, decode
+
+# In tokens: an opening tag with the white space before it; the same with an empty thinking; and
+# the text that is decoded at a time while looking for the marker.
+_OPENING, _LONGEST_EMPTY_THINKING, _WINDOW = 48, 256, 128
+# The score still describes a thinking of which the prompt held no more than this share.
+_PREFILLED_SHARE = 0.1
+_CONTROL_TOKEN = re.compile(r"[<\[].{2,}[>\]]")
+
+
+@dataclass(frozen=True)
+class Thinking:
+    """The thinking of one answer.
+
+    Attributes:
+        opened: Whether the prompt or the answer's first tokens opened one.
+        end: How many tokens there are up to and including the one that completes the marker, or 0.
+        blank: Whether only tags and white space stand before the marker.
+        prefilled: Whether much of it stood in the prompt, where no step was read.
+        overhang: The start of the response, if the marker's last token runs on into it.
+    """
+
+    opened: bool = False
+    end: int = 0
+    blank: bool = False
+    prefilled: bool = False
+    overhang: str = ""
+
+    @property
+    def steps(self) -> int:
+        """The steps that the score averages over, or 0 if there is no thinking to score."""
+        return 0 if self.blank else self.end
+
+    @property
+    def unclosed(self) -> bool:
+        """Whether it was opened and no marker came."""
+        return self.opened and not self.end
+
+
+class ThinkingFinder:
+    """Finds the thinking in one model's answers.
+
+    Attributes:
+        tokenizer: The model's, or None, in which case only the marker's ids are looked for.
+        marker: The one that the caller or the tokenizer names, or None.
+    """
+
+    def __init__(self, think_end: MarkerLike, tokenizer: Any, vocabulary: int) -> None:
+        self.tokenizer, self.marker = tokenizer, find_marker(think_end, tokenizer, vocabulary)
+        self._markers = [] if self.marker is None else [self.marker]
+        if self.marker is None and think_end is not None:  # a fine-tune may think all the same
+            self._markers = [m for m in KNOWN_MARKERS.values() if m.text_counts == "opened"]
+        self._tags = "".join(t for marker in self._markers for t in (*marker.openings, marker.text))
+        added = {} if tokenizer is None else added_tokens(tokenizer)
+        self._turn_breaks = {
+            token
+            for text, token in added.items()
+            if _CONTROL_TOKEN.fullmatch(text) and text not in self._tags
+        }
+        self._last_characters = {"\ufffd", *(marker.text[-1:] for marker in self._markers)} - {""}
+        self._could_complete: dict[int, bool] = {}
+
+    def find(self, prompt: Sequence[int], token_ids: Sequence[int]) -> Thinking:
+        """The thinking in the answer `token_ids`. `prompt` shows whether it was open already."""
+        if not self._markers:
+            return Thinking()
+        if self.tokenizer is None:
+            start = _index_of(self._markers[0].ids, token_ids)
+            end = 0 if start is None else start + len(self._markers[0].ids)
+            return Thinking(end=end, blank=start == 0)
+        turn, head = self._last_turn(prompt), decode(self.tokenizer, token_ids[:_OPENING])
+        for marker in self._markers:
+            thinking = self._find(marker, turn, head, token_ids)
+            # Without a sign from the tokenizer, a tag amid the prompt's text may be a mention.
+            if self.marker or thinking.end or (thinking.opened and not thinking.prefilled):
+                return thinking
+        return Thinking()
+
+    def ends_with_marker(self, prompt: Sequence[int], token_ids: Sequence[int]) -> bool:
+        """Whether the last token completes the marker. Most tokens cost one look-up."""
+        if (could := self._could_complete.get(last := token_ids[-1])) is None:
+            text = "" if self.tokenizer is None else decode(self.tokenizer, [last])
+            could = self._could_complete[last] = not self._last_characters.isdisjoint(text)
+        if could:
+            tail = decode(self.tokenizer, token_ids[-_WINDOW:])
+            could = any(marker.pattern.search(tail) for marker in self._markers)
+        could = could or (self.marker is not None and last == self.marker.ids[-1])
+        return could and self.find(prompt, token_ids).end == len(token_ids)
+
+    def response(self, prompt: Sequence[int], token_ids: Sequence[int]) -> str:
+        """The text after any thinking. It is empty if a thinking was opened and never closed."""
+        if (thinking := self.find(prompt, token_ids)).unclosed:
+            return ""
+        rest = decode(self.tokenizer, token_ids[thinking.end :], special=False)
+        return (thinking.overhang + rest).strip()
+
+    def is_tag(self, text: str) -> bool:
+        """Whether a special token's text is part of the tags around the model's thinking."""
+        return self.marker is not None and text in self._tags
+
+    def _last_turn(self, prompt: Sequence[int]) -> str:
+        """The prompt after its last control token, which leaves out what a user or system said."""
+        start = len(prompt)
+        while start and prompt[start - 1] not in self._turn_breaks:
+            start -= 1
+        return decode(self.tokenizer, prompt[start:])
+
+    def _find(self, marker: Marker, turn: str, head: str, token_ids: Sequence[int]) -> Thinking:
+        seam, first = turn + head, len(turn) + len(head) - len(head.lstrip())
+        # The last opening tag that begins in the prompt, or with the answer's first text.
+        starts = ((seam.rfind(tag, 0, first + len(tag)), len(tag)) for tag in marker.openings)
+        start, size = max(starts, default=(-1, 0))
+        opened = start >= 0
+        given = turn[start + size :].strip() if opened else ""
+        in_text = marker.text_counts == "anywhere" or (opened and marker.text_counts == "opened")
+        if not in_text and not marker.fixed:
+            return Thinking()
+        closer = marker.pattern
+        if closer.search(given) or (not opened and not closer.split(f"?{turn}")[-1].strip()):
+            return Thinking()  # the prompt closed it, so a marker in the answer is a mention
+
+        end, overhang = 0, ""
+        if marker.fixed and (at := _index_of(marker.ids, token_ids)) is not None:
+            end = at + len(marker.ids)
+        elif in_text:
+            end, overhang = self._in_text(marker, token_ids)
+        blank = prefilled = False
+        if given or 0 < end <= _LONGEST_EMPTY_THINKING:
+            thought = closer.split(decode(self.tokenizer, token_ids[: end or None]), 1)[0]
+            prefilled = len(given) > _PREFILLED_SHARE * (len(given) + len(thought))
+            thought = "".join(thought.split())
+            for tag in (*marker.openings, *marker.framing):
+                thought = thought.replace("".join(tag.split()), "", 1)
+            blank = not thought
+        return Thinking(opened, end, blank, prefilled, overhang)
+
+    def _in_text(self, marker: Marker, token_ids: Sequence[int]) -> tuple[int, str]:
+        """The number of tokens up to the one that completes the marker, and that one's rest."""
+        overlap = _OPENING + len(marker.text.encode())  # so that some window holds all of it
+
+        def match(end: int) -> re.Match[str] | None:
+            return marker.pattern.search(decode(self.tokenizer, token_ids[start:end]))
+
+        for low in range(0, len(token_ids), _WINDOW):
+            start, high = max(0, low - overlap), min(low + _WINDOW, len(token_ids))
+            if match(high):
+                end = bisect.bisect_left(range(high), True, low, key=lambda n: bool(match(n)))
+                found = match(end)
+                assert found is not None
+                return end, found.string[found.end() :]
+        return 0, ""
+
+
+def _index_of(ids: tuple[int, ...], token_ids: Sequence[int]) -> int | None:
+    start = -1
+    with contextlib.suppress(ValueError):
+        while True:
+            start = token_ids.index(ids[0], start + 1)
+            if tuple(token_ids[start : start + len(ids)]) == ids:
+                return start
+    return None

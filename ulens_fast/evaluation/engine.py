@@ -1,0 +1,120 @@
+"""What an evaluation needs from an engine, and the engine that runs a transformers model."""
+
+from __future__ import annotations
+
+import dataclasses
+import datetime
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from ..core.flags import id_list
+from ..core.reading import Floats
+from ..core.space import Space
+from ..core.trace import Trace
+from ..engines.hf.sampling import Sampling
+from ..engines.hf.scored_model import ScoredModel
+from ..files.tensors import digest
+from ..models.anatomy import Anatomy
+from ..models.chat import Message
+from ..models.fingerprint import fingerprint
+from ..models.loading import default_budget, load_model, load_tokenizer, room_after
+from ..models.tokenizer import own_tokenizer, text_tokenizer
+from .prompts import Prompter
+from .run_folder import Key
+from .settings import Settings
+
+Chats = Mapping[str, Sequence[Message]]  # by the question's id
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What came of asking one question with one seed."""
+
+    key: Key
+    trace: Trace
+    response: str  # the text after any thinking
+    state: Floats  # [D], the one that the score read
+    prompt_tokens: int
+    seconds: float
+
+
+class Engine(Protocol):
+    """It is made for a set of chats, and refuses there and then any that it cannot ask."""
+
+    @property
+    def space(self) -> Space:
+        """The space that it scores through."""
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """Whatever else decides its answers, as JSON values. A run resumes only under the same."""
+
+    def answer(self, keys: Sequence[Key], on_tokens: Callable[[int], object]) -> Iterator[Outcome]:
+        """Yields the outcomes in any order, and tells `on_tokens` how many it has generated."""
+
+
+class TransformersEngine:
+    """An `Engine` for a model in this process, given by name or already loaded."""
+
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any,
+        settings: Settings,
+        chats: Chats,
+        space: Space | None,
+        today: datetime.date,
+    ) -> None:
+        named = isinstance(model, str)
+        if tokenizer is None and named:
+            tokenizer = load_tokenizer(model, settings.revision)
+        elif tokenizer is None and (tokenizer := own_tokenizer(Anatomy.of(model))) is None:
+            raise ValueError("No tokenizer could be loaded for the model; pass tokenizer=.")
+        tokenizer = text_tokenizer(tokenizer)
+        prompter = Prompter(tokenizer, today, settings.chat_template_kwargs, settings.prompt_format)
+        self._prompts = {name: prompter.ids(chat) for name, chat in chats.items()}
+        if named:
+            model = load_model(model, settings.revision, settings.dtype, settings.device)
+        inner = Anatomy.of(model).model
+        config = inner.generation_config
+        self._sampling = Sampling.of(config, settings.temperature, settings.top_k, settings.top_p)
+        if not self._sampling.temperature and len(settings.seeds) > 1:
+            raise ValueError("Greedy decoding gives every seed the same answer; set --temperature.")
+        self._room = {
+            name: room_after(len(ids), inner, f"Question {name}")
+            for name, ids in self._prompts.items()
+        }
+        self.space = space or Space.fit(model, tokenizer, block=settings.block)
+        self._scored = ScoredModel(model, tokenizer, self.space, settings.think_end, deepconf=True)
+        marker = self._scored.rule.thinking.marker
+        self._budget = settings.max_new_tokens or default_budget(marker is not None)
+        self._ends = id_list(config.eos_token_id) or id_list(tokenizer.eos_token_id)
+        self._batch_size = settings.batch_size
+        self.identity = {
+            "weights": fingerprint(self._scored.anatomy),
+            "weights_dtype": str(inner.dtype).removeprefix("torch."),
+            "marker": marker and marker.ids,
+            "sampling": dataclasses.asdict(self._sampling),
+            "budget": self._budget,
+            "end_tokens": self._ends,
+            "prompts": digest(self._prompts, {}),
+        }
+
+    def answer(self, keys: Sequence[Key], on_tokens: Callable[[int], object]) -> Iterator[Outcome]:
+        """See `Engine`."""
+        from ..engines.hf.decoder import Decoder, Request  # imports transformers, which is slow
+
+        requests = [
+            Request(
+                self._prompts[name], f"{seed} {name!a}", int(min(self._budget, self._room[name]))
+            )
+            for name, seed in keys
+        ]
+        decoder = Decoder(self._scored, self._sampling, self._ends, on_tokens)
+        for reply in decoder.answer(requests, self._batch_size):
+            prompt, trace = requests[reply.index].prompt, reply.trace
+            response = self._scored.rule.thinking.response(prompt, trace.token_ids.tolist())
+            yield Outcome(
+                keys[reply.index], trace, response, reply.state, len(prompt), reply.seconds
+            )

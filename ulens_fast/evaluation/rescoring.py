@@ -1,0 +1,60 @@
+"""Scoring a file of answers that already exist, into records that `calibrate` can read."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from ..engines.hf.given_answers import check_answer
+from ..engines.hf.scored_model import ScoredModel
+from ..engines.hf.teacher_forcing import teacher_force
+from ..files.formats import plain_values
+from ..files.tensors import digest
+from ..models.transcripts import Transcript
+
+# Records come out in the file's order, so answers are sorted by length this many batches at a time.
+_BATCHES_PER_GROUP = 16
+
+
+def scored_records(
+    scored: ScoredModel, transcripts: Sequence[Transcript], batch_tokens: int, whole_trace: bool
+) -> Iterator[dict[str, Any]]:
+    """Yields a record for each transcript in turn. All are checked before any is scored."""
+    answers = [
+        check_answer(
+            scored.anatomy,
+            scored.rule.padding,
+            t.prompt,
+            t.response,
+            t.finish_reason,
+            str(t.row.place),
+        )
+        for t in transcripts
+    ]
+    carried = list(map(_carried_over, transcripts))
+    sizes = [len(answer.prompt) + len(answer.token_ids) for answer in answers]
+    with tqdm(desc="Scoring", total=sum(sizes), unit="token") as bar:
+        start = tokens = 0
+        for end, size in enumerate(sizes, 1):
+            tokens += size
+            if tokens < _BATCHES_PER_GROUP * batch_tokens and end < len(sizes):
+                continue
+            records = dict(teacher_force(scored, answers[start:end], batch_tokens=batch_tokens))
+            for index in range(start, end):
+                trace = scored.rule.trace(answers[index], records.pop(index - start))
+                whole = {"trace": trace.to_dict()} if whole_trace else {}
+                yield {**carried[index], **trace.summary(), **whole}
+            bar.update(tokens)
+            start, tokens = end, 0
+
+
+def _carried_over(transcript: Transcript) -> dict[str, Any]:
+    """The row's labels, and what shows which answers are to the same question."""
+    row = transcript.row
+    fields = {"line": row.place.number, "id": row.fields["id"] if row.has("id") else None}
+    fields["question_id"] = digest(transcript.prompt, {})[:16]
+    fields |= {name: row.fields[name] for name in ("question_id", "seed") if row.has(name)}
+    fields |= {name: row.truth(name) for name in ("wrong", "correct") if name in row.fields}
+    return dict(plain_values(fields))

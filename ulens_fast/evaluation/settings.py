@@ -1,0 +1,126 @@
+"""The settings of an evaluation, whether they come from Python, a command line or a YAML file."""
+
+from __future__ import annotations
+
+import dataclasses
+import datetime
+import math
+import numbers
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ..core.marker import MarkerLike
+from ..core.space import Space, SpaceLike
+from ..files.text import parse_json
+from ..models.loading import DTYPES
+from .graders import GRADERS
+
+ALTERNATIVES = (("system", "system_file"), ("space", "block"))
+
+_CHOICES = {"dtype": DTYPES, "grader": ("auto", *GRADERS)}
+_NUMBERS: dict[str, tuple[type, float, float]] = {  # kind, lowest and highest
+    "block": (int, 0, math.inf),
+    "limit": (int, 1, math.inf),
+    "batch_size": (int, 1, math.inf),
+    "max_new_tokens": (int, 1, math.inf),
+    "temperature": (float, 0, 100),
+    "top_k": (int, 0, 2**31),
+    "top_p": (float, 0, 1),
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Make one with `of`, which checks it. docs/evaluation.md explains each setting."""
+
+    revision: str | None = None
+    dtype: str = "auto"
+    device: str | None = None
+    space: SpaceLike | None = None
+    block: int | None = None
+    think_end: MarkerLike = "auto"
+    limit: int | None = None
+    grader: str = "auto"
+    seeds: Sequence[int] = (41,)
+    batch_size: int = 16
+    max_new_tokens: int | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    instruction: str | None = None
+    system: str | None = None
+    system_file: str | None = None
+    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    prompt_format: str | None = None
+    trace: bool = False
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> Settings:
+        """From name -> value. A number may be given as its text. Raises ValueError by name."""
+        if unknown := [name for name in given if name not in NAMES]:
+            raise ValueError(f"{unknown[0]!r:.60} is not one of {', '.join(NAMES)}.")
+        filled = {n: value for n, value in given.items() if value is not None or n == "think_end"}
+        for first, second in ALTERNATIVES:
+            if first in filled and second in filled:
+                raise ValueError(f"Give {first} or {second}, not both.")
+        return cls(**{name: _checked(name, value) for name, value in filled.items()})
+
+
+NAMES = tuple(entry.name for entry in dataclasses.fields(Settings))
+
+
+def _checked(name: str, value: Any) -> Any:
+    if name in _NUMBERS:
+        return _number(name, value, *_NUMBERS[name])
+    if name == "seeds":
+        listed = value if isinstance(value, (list, tuple, range)) else [value]
+        seeds = tuple(_number(name, seed, int, -math.inf, math.inf) for seed in listed)
+        if not seeds or len(set(seeds)) < len(seeds):
+            raise ValueError(f"seeds must be one or more, and none twice; they are {[*seeds]}.")
+        return seeds
+    if name == "trace":
+        return _of_kind(name, value, bool, "true or false")
+    if name == "chat_template_kwargs":
+        parsed = parse_json(value, name) if isinstance(value, str) else value
+        return dict(_of_kind(name, parsed, Mapping, "an object with named fields"))
+    if name == "space" and isinstance(value, Space):
+        return value
+    ids = value if isinstance(value, (list, tuple)) else [value]
+    if name == "think_end" and (value is None or all(type(token) is int for token in ids)):
+        return value
+    return _text(name, value)
+
+
+def _text(name: str, value: Any) -> str | None:
+    if isinstance(value, bool):  # as YAML reads a bare no
+        raise ValueError(f"{name} must be a number or quoted text, not {value}.")
+    kinds = (str, os.PathLike, numbers.Real, datetime.date, torch.dtype, torch.device)
+    text = str(_of_kind(name, value, kinds, "one value; put text with brackets in quotes"))
+    text = text.removeprefix("torch.") if name == "dtype" else text
+    if text not in _CHOICES.get(name, [text]):
+        raise ValueError(f"{name} must be one of {', '.join(_CHOICES[name])}, not {text!r:.60}.")
+    if name == "prompt_format" and text.count("{question}") != 1:
+        raise ValueError(f"prompt_format must hold {{question}} once, not {text!r:.60}.")
+    return None if name == "think_end" and text.lower() == "none" else text
+
+
+def _number(name: str, value: Any, kind: type, lowest: float, highest: float) -> Any:
+    try:
+        number = kind(str(value))
+    except ValueError:
+        wanted = "a whole number" if kind is int else "a number"
+        raise ValueError(f"{name} must be {wanted}, not {value!r:.60}.") from None
+    if not lowest <= number <= highest:
+        wanted = f"{lowest} or more" if highest == math.inf else f"from {lowest} to {highest}"
+        raise ValueError(f"{name} must be {wanted}, not {value!r:.60}.")
+    return number
+
+
+def _of_kind(name: str, value: Any, kind: Any, wanted: str) -> Any:
+    if not isinstance(value, kind):
+        raise ValueError(f"{name} must be {wanted}, not {value!r:.60}.")
+    return value

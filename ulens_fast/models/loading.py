@@ -1,0 +1,101 @@
+"""Loading a model and its tokenizer by name."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ..launcher import this_process
+from .tokenizer import is_whole
+
+DTYPES = ("auto", "float32", "bfloat16", "float16")
+
+
+def load_tokenizer(name: str, revision: str | None = None) -> Any:
+    """The model's tokenizer. An adapter that has none takes its base model's."""
+    from transformers import AutoTokenizer
+    from transformers.utils import find_adapter_config_file
+
+    _require_loadable(name)
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+        if not is_whole(tokenizer):
+            raise ValueError(f"{name} has no tokenizer; save one beside the model.")
+        return tokenizer
+    except (OSError, ValueError):
+        if (adapter := find_adapter_config_file(name, revision=revision)) is None:
+            raise
+    config = json.loads(Path(adapter).read_text("utf-8"))
+    if (base := config.get("base_model_name_or_path")) in (None, "", name):
+        raise ValueError(f"The adapter {name} has no tokenizer, and names no base model.")
+    return load_tokenizer(base, config.get("revision"))
+
+
+def load_model(
+    name: str, revision: str | None = None, dtype: str = "auto", device: str | None = None
+) -> Any:
+    """The model on `device`, by default the accelerator, in a `dtype` from `DTYPES`."""
+    from transformers import AutoModelForCausalLM
+
+    _require_loadable(name)
+    place = torch.device(device) if device else default_device()
+    if place.type not in ("cpu", default_device().type):
+        raise ValueError(f"This machine's PyTorch has no {place.type} device.")
+    chosen = fast_dtype(place) if dtype == "auto" else getattr(torch, dtype)
+    return AutoModelForCausalLM.from_pretrained(
+        name, revision=revision, dtype=chosen, trust_remote_code=False
+    ).to(place)
+
+
+def _require_loadable(name: str) -> None:
+    from huggingface_hub.utils import validate_repo_id
+
+    if os.path.isdir(name):
+        return
+    try:
+        validate_repo_id(name)
+        if os.path.isfile(name) or name.lower().endswith("gguf"):
+            raise ValueError(name)
+    except ValueError:
+        raise FileNotFoundError(
+            f"There is no model {name!r:.120}. A model is a Hugging Face name such as "
+            "HuggingFaceTB/SmolLM2-360M-Instruct, or a folder that save_pretrained wrote. Ollama "
+            "tags, GGUF files and servers' URLs cannot be read."
+        ) from None
+
+
+def room_after(prompt_tokens: int, model: Any, name: str) -> float:
+    """How many tokens the model's context leaves for an answer. Errors call the prompt `name`."""
+    context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or math.inf
+    if prompt_tokens >= context:
+        raise ValueError(f"{name} has {prompt_tokens} tokens; the model takes {context}.")
+    return context - prompt_tokens
+
+
+def default_budget(thinks: bool) -> int:
+    """How many tokens the commands allow an answer."""
+    return 4096 if thinks else 512
+
+
+def default_device() -> torch.device:
+    """Under a launcher, each process of a machine takes the next device."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None:
+        return torch.device("cpu")
+    index = this_process().local_rank % torch.accelerator.device_count()
+    return torch.device(accelerator.type, index)
+
+
+def fast_dtype(device: torch.device) -> torch.dtype:
+    """Emulated bfloat16 is several times slower than float32."""
+    if device.type == "cpu":
+        features = torch.cpu.get_capabilities()
+        native = any(features.get(name) for name in ("amx_bf16", "avx512_bf16", "bf16"))
+    else:
+        native = device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if native else torch.float32
