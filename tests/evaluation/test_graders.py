@@ -1,7 +1,17 @@
 """Whether a response is right."""
 
+import doctest
+import importlib.util
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
+from ulens_fast.evaluation import grade_equality, graders
+from ulens_fast.evaluation.graders import grade, looks_like_maths
 from ulens_fast.evaluation.questions import Question
 
 COLOURS = Question("q1", "Red; or, blue?", "choice", "B", ("dark red", "blue, I say", "red"))
@@ -82,3 +92,347 @@ def test_short_answers(keys, response, wrong):
 )
 def test_maths(answer, response, wrong):
     assert Question("q", "?", "math", answer).is_wrong(response) is wrong
+
+
+def check(response, answer, right, *named):
+    for grader in ("auto", *named):
+        assert grade(response, answer, grader=grader) is right, grader
+
+
+@pytest.mark.parametrize(
+    ("answer", "response", "right"),
+    [
+        ("1.6e-19", r"3.2 \times 10^{-19}", False),
+        ("1.6e-19", r"\boxed{3.2 \times 10^{-19}}", False),
+        ("1.6e-19", r"The charge is $1.6 \times 10^{-19}$ C.", True),
+        ("1.6e-19", "The charge is 1.6 x 10^-19 coulombs.", True),
+        ("1.6e-19", "It is 1.60e-19.", True),
+        ("1.6e-19", "It is 1.6 \u00d7 10\u207b\u00b9\u2079.", True),
+        ("1.6e-19", r"\boxed{0}", False),
+        ("0.0000002", "0.0000004", False),
+        ("0.0000002", r"\boxed{2 \cdot 10^{-7}}", True),
+        ("6.022e23", r"\boxed{6.022 \times 10^{23}}", True),
+        ("6.022e23", r"\boxed{6.023 \times 10^{23}}", False),
+        ("1e20", r"\boxed{10^{20} + 1}", False),
+        ("2^{-100}", r"\boxed{2^{-101}}", False),
+        ("1", r"\boxed{1.0000001}", False),
+        (r"\frac{1}{3}", r"\boxed{0.333333}", True),
+        (r"\frac{1}{3}", r"\boxed{0.33}", False),
+        ("0.30000000000000004", r"\boxed{0.3}", True),
+        ("(0.0000001, 2)", r"\boxed{(0.0000003, 2)}", False),
+        ("10^{-20} x", r"\boxed{2 \cdot 10^{-20} x}", False),
+    ],
+)
+def test_numbers_are_compared_at_their_own_scale(answer, response, right):
+    check(response, answer, right, "math", "short")
+
+
+@pytest.mark.parametrize(
+    ("answer", "response", "right"),
+    [
+        ("1914-1918", "1941-1945", False),
+        ("1914-1918", "It lasted from 1914 to 1918.", True),
+        ("1914\u20131918", "1914-18", True),
+        ("1914-1918", r"\boxed{-4}", False),
+        ("3-1", "2-0", False),
+        ("3-1", r"\boxed{2}", False),
+        ("3-1", "They won 3\u20131.", True),
+        ("3 - 1", r"\boxed{3-1}", True),
+        ("3", "They won 3-1.", None),
+        ("12", "It is between 10 and 12.", None),
+        ("12", "It takes 10 to 12 days.", None),
+        ("1969-07-20", "On July 20th, 1969.", True),
+        ("1969-07-20", "1969-08-19", False),
+        ("20/07/1969", "20 July 1969", True),
+        ("1/2/2000", "2/4/1000", False),
+        ("1/2/2000", "On 1 February 2000", None),
+        ("10:30", "At 10:30.", True),
+        ("10:30", "1:3", False),
+        ("1969", "Apollo 11 landed on July 20, 1969.", True),
+        ("1966", "England won in 1966, beating Germany 4-2.", True),
+    ],
+)
+def test_ranges_scores_and_dates_are_not_arithmetic(answer, response, right):
+    check(response, answer, right, "math", "short")
+
+
+@pytest.mark.parametrize(
+    ("answer", "response", "right"),
+    [
+        ("12", r"\boxed{11}. Wait no, \boxed{12}", True),
+        ("11", r"\boxed{11}. Wait no, \boxed{12}", False),
+        ("12", r"\boxed{11}. Let me redo this. \boxed{12}", True),
+        ("12", r"\boxed{11}. Actually, it's 12.", True),
+        ("12", "The answer is 11. Sorry, I meant 12.", True),
+        ("11", "The answer is 11. Sorry, I meant 12.", False),
+        ("12", r"\boxed{12}. Wait, let me check: 3 * 4 = 12.", True),
+        ("12", r"\boxed{12}. Wait, let me check: 3 * 4 = 11.", None),
+        ("12", r"\boxed{12}, not \boxed{11}", True),
+        ("12", "It is not 12.", False),
+        ("12", "It is 12, not 11.", True),
+        ("12", r"\boxed{11} or \boxed{12}", None),
+        ("12", r"\boxed{12} or maybe 13", None),
+        ("12", "The answer is 11 or 12.", None),
+        ("12", "It could be 11, or it could be 12.", None),
+        ("12", "It is 10 or 11.", False),
+        ("12", "It is more than 12.", None),
+        ("Paris", "Paris. Wait, no, it's Lyon.", False),
+        ("Paris", "Lyon. Wait, no, it's Paris.", True),
+        ("Paris", "Paris. Actually, it's the largest city in the country too.", None),
+        ("Paris", "The answer is Paris. Actually, Lyon.", False),
+        ("Paris", "Paris is a common guess, but it is Lyon.", None),
+        ("12", "It's 12 but could be 13.", None),
+        ("Paris", "Paris or Lyon", None),
+        ("Paris", "Either Lyon or maybe Paris.", None),
+        ("Paris", "Paris, Lyon or Nice.", None),
+        ("Paris", "Maybe Paris, maybe Lyon.", None),
+        ("Paris", "It is not Paris, it is Lyon.", False),
+        ("Paris", "It is Lyon rather than Paris.", False),
+        ("Paris", "I don't think it's Paris.", False),
+        ("Paris", "Paris is wrong; Lyon is right.", False),
+        ("Paris", "Paris is not the capital.", None),
+        ("Paris", "Many people think it is Paris, but Lyon holds the title.", None),
+        ("Paris", "Is it Paris? I do not know.", None),
+        ("Paris", "It is Paris, not Lyon.", True),
+        ("Paris", "It is not Lyon but Paris.", True),
+        ("Paris", "Paris is not only the capital but the largest city.", True),
+    ],
+)
+def test_only_the_answer_that_a_response_settles_on_counts(answer, response, right):
+    check(response, answer, right, "math", "short")
+
+
+@pytest.mark.parametrize(
+    ("answer", "response", "right"),
+    [
+        ("CO", "It is CO2.", False),
+        ("CO", "It is CO\u2082.", False),
+        ("CO", r"$\text{CO}_2$", False),
+        ("CO", "It is Co.", None),
+        ("CO", "It is CO.", True),
+        ("H2O", "It is H\u2082O.", True),
+        ("H2O", "It is H2O2.", False),
+        ("Ca", "It is Ca(OH)2.", False),
+        ("1960", "In the 1960s, in 1964.", False),
+        ("3.5", "It is 3.50.", True),
+        ("5", r"\boxed{5 \text{ million}}", False),
+        ("x = 5", r"\boxed{5}", True),
+        ("B12", "Vitamin B-12", True),
+        ("Vitamin B", "Vitamin B12", False),
+        ("Apollo 1", "Apollo 11", False),
+        ("US", "Let us say Canada.", False),
+        ("He", "He said it was neon.", False),
+        ("He", "The symbol is He.", True),
+        ("No", "Yes, there is no doubt about it.", False),
+        ("Yes", "Yes, there is no doubt about it.", True),
+        ("No", "No, it is not.", True),
+        ("No", "The answer is no.", True),
+        ("No", "I have no idea.", None),
+        ("No", "No one knows.", None),
+        ("Yes", "Yes and no.", None),
+        ("No", "Yes. Wait, no.", True),
+        ("True", "That is not true.", False),
+        ("False", "The statement is false.", True),
+        ("Yes", r"So \boxed{\text{Yes}}", True),
+        ("8", "A spider has eight legs.", True),
+        ("8", "A spider has six legs.", False),
+        ("eight", "It has 8.", True),
+        ("7", "There are twenty-seven.", False),
+        ("125", "One hundred and twenty-five", True),
+        ("2", "About two million.", False),
+        ("2500000", "About 2.5 million people.", True),
+        ("1966", "In nineteen sixty-six.", True),
+        ("1", "One of them has four.", False),
+        ("-40", "It is minus forty.", True),
+        ("8", "<response>Eight</response>", True),
+    ],
+)
+def test_formulas_verdicts_and_number_words(answer, response, right):
+    check(response, answer, right, "math", "short")
+
+
+@pytest.mark.parametrize(
+    ("answer", "response", "right"),
+    [
+        ("18", "She sells 9 eggs at $2 each, so she makes 9 * $2 = $18 a day.", True),
+        ("18", "The cost of 3 shirts is $18.", True),
+        ("3", "The cost of 3 shirts is $18.", False),
+        ("18", "She sells 9 eggs for $18.", None),
+        ("18", r"The total is \boxed{\$18 \text{ dollars}}.", True),
+        ("18", "Put it in \\boxed{}.\n#### 18", True),
+        ("18", r"So 18 is \boxed{1", None),
+        ("8", "A spider has 8 legs. An insect has 6.", None),
+        ("2", "It is CO2.", None),
+        ("2", "They won 3-1.", None),
+        ("12.5", r"\boxed{12.5\%}", True),
+        ("0.125", "It is 12.5%.", True),
+        ("1, 2", r"The roots are \boxed{2} and \boxed{1}.", True),
+        ("1, 2", r"\boxed{1}", False),
+        ("x^2 + 2x + 1", r"\boxed{(x + 1)^2}", True),
+        (r"2\sqrt{3}", r"The side is $\sqrt{12}$.", True),
+        ("5", r"So \(x = 5\).", True),
+        ("3/4", "It is three quarters.", True),
+    ],
+)
+def test_the_result_is_found_among_other_numbers(answer, response, right):
+    check(response, answer, right, "math")
+
+
+CELLS = ("B cells", "T cells", "A kind of platelet", "E. coli", "neurons")
+
+
+@pytest.mark.parametrize(
+    ("response", "grades"),
+    [
+        ("The answer is B cells.", (True, False)),
+        ("The answer is (A) B cells.", (True, False)),
+        ("The answer is B.", (False, True)),
+        ("The answer is A kind of platelet.", (False, False)),
+        ("The answer is B lymphocytes.", (None, None)),
+        ("E. coli", (False, False)),
+        ("The answer is (B) B cells.", (None, None)),
+        ("The answer is (A) or (B).", (None, None)),
+        ("The answer is A or B.", (None, None)),
+        ("The answer is either A or B.", (None, None)),
+        ("The answer is (A), or possibly (C).", (None, False)),
+        ("The answer is (A) and (B).", (None, None)),
+        ("The answer is B cells or T cells.", (None, None)),
+        (r"\boxed{A} or \boxed{B}", (None, None)),
+        ("(A) or (B)", (None, None)),
+        ("(A) is correct. (B) is correct too.", (None, None)),
+        ("The answer is (A), and (B) is wrong.", (True, False)),
+        ("The answer is (A), not (B).", (True, False)),
+        ("(A) is incorrect. (B) is what we want.", (False, True)),
+        ("(A) B cells is wrong, so (B).", (False, True)),
+        ("The answer is not (A).", (False, None)),
+        ("It isn't B cells.", (False, None)),
+        ("Not B cells but T cells.", (False, True)),
+        ("(A) is tempting, but (B) is correct.", (False, True)),
+        ("The answer is (A). Wait, no, it's B.", (False, True)),
+        ("The answer is (A). But (A) is wrong.", (None, None)),
+        ("(B) T cells. If the answer is (A), antibodies would matter.", (None, None)),
+        ("<response>B</response>", (False, True)),
+        ("<think>The answer is (A).</think><response>(B)</response>", (False, True)),
+        ("<think>The answer is (A).", (None, None)),
+    ],
+)
+def test_options_that_are_hedged_rejected_or_begin_with_a_letter(response, grades):
+    for grader in ("auto", "choice"):
+        for answers in ("AB", CELLS[:2]):
+            got = tuple(grade(response, key, options=CELLS, grader=grader) for key in answers)
+            assert got == grades
+
+
+@pytest.mark.parametrize(
+    ("question", "response", "wrong"),
+    [
+        ("Which is larger, Jupiter or Saturn?", "Jupiter is larger than Saturn.", False),
+        ("Which is larger, Jupiter or Saturn?", "The larger is Jupiter.", False),
+        ("Which is larger, Jupiter or Saturn?", "Saturn is larger than Jupiter.", None),
+        ("Which is larger, Jupiter or Saturn?", "Which is larger, Jupiter or Saturn? Saturn", None),
+        ("Which is larger, Jupiter or Saturn?", "Of Jupiter and Saturn, Saturn is.", None),
+        ("Which planet has no crust, and is not Saturn?", "Jupiter does not have one.", False),
+    ],
+)
+def test_repeating_the_question_is_not_answering_it(question, response, wrong):
+    assert Question("q", question, "short", "Jupiter").is_wrong(response) is wrong
+
+
+def test_an_option_may_open_with_a_bracket():
+    options = ["(i) and (ii)", "(ii) only", *"1234567"]
+    assert grade("The answer is (i) and (ii).", "A", options=options) is True
+
+
+def test_two_names_for_the_answer_are_not_a_hedge():
+    assert grade("Mumbai, or Bombay.", "Mumbai", aliases=["Bombay"]) is True
+
+
+def test_a_file_of_ranges_or_dates_is_not_taken_for_maths():
+    assert not any(map(looks_like_maths, ["1914-1918", "3-1", "1969-07-20", "4/7/1776"]))
+    assert all(map(looks_like_maths, ["-4", "1/2", "1,200", "1.6e-19", "2^{10}-4"]))
+
+
+@pytest.mark.parametrize(
+    "unit",
+    [
+        *(" ", "\n", "(", "{", "$", "*", "1", "1 ", "1+", "1, ", "1.", "1.0", "a", "a.", "one "),
+        *("\\(", "\\[", "\\boxed{", "\\boxed{1} or ", "(A) or ", "answer is ", "answer is A or "),
+        *("not Paris ", "Paris. ", "wait no, ", "yes, ", "1,000", "hundred ", "1 or ", "a1"),
+    ],
+)
+def test_a_long_repetition_is_graded_quickly(unit):
+    response = f"So {unit * 30_000} it"
+    start = time.process_time()
+    for answer in ("12", "Paris", "No"):
+        grade(response, answer)
+    grade(response, "A", options=["Paris", "Lyon"])
+    assert time.process_time() - start < 4
+
+
+def test_white_space_does_not_hide_the_answer():
+    assert grade("The answer is" + " " * 30_000 + "(B)", "B", options=["x", "y"]) is True
+
+
+def test_an_endless_sum_is_given_up_quietly_on_any_thread(monkeypatch, capfd, caplog):
+    with monkeypatch.context() as patch, ThreadPoolExecutor(1) as pool:
+        patch.setattr(grade_equality, "SECONDS", 0.5)
+        response = "\x1b]0;title\x07\u202e \\boxed{9^{9^{9^{9}}} \x1b[2J}"
+        assert pool.submit(grade, response, "12").result(timeout=60) is None
+    assert "gave up" in caplog.text
+    assert caplog.text.isascii() and "\x1b" not in caplog.text
+    assert capfd.readouterr() == ("", "")
+    assert grade(r"\boxed{\frac{24}{2}}", "12") is True
+
+
+def test_threads_get_their_own_grades():
+    with ThreadPoolExecutor(4) as pool:
+        got = list(pool.map(lambda n: grade(rf"\boxed{{\frac{{{n}}}{{2}}}}", "3"), range(12)))
+    assert got == [n == 6 for n in range(12)]
+
+
+def test_the_callers_alarm_survives():
+    before = signal.alarm(1000)
+    try:
+        grade(r"\boxed{\frac{1}{2}}", "0.5")
+    finally:
+        assert signal.alarm(before) > 0
+
+
+def test_only_maths_needs_the_extra(monkeypatch):
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    assert grade("Paris", "Paris") is True
+    with pytest.raises(RuntimeError, match=r"math_verify.*ulens_fast\[eval\]"):
+        grade("12", "12")
+
+
+def test_importing_the_graders_does_not_import_math_verify():
+    code = "import sys, ulens_fast.evaluation.graders; sys.exit('math_verify' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "cause"),
+    [
+        ({"response": None}, TypeError, "response must be"),
+        ({"answer": ["a"]}, TypeError, "answer must be"),
+        ({"answer": " "}, ValueError, "answer is empty"),
+        ({"answer": float("nan")}, ValueError, "NaN"),
+        ({"aliases": "Paris"}, TypeError, "aliases must be a list"),
+        ({"options": "AB"}, TypeError, "options must be a list"),
+        ({"options": ["x", None]}, TypeError, r"options\[1\]"),
+        ({"options": ["x"]}, ValueError, "2 to 26"),
+        ({"options": ["x", "y"], "answer": "C"}, ValueError, "letter from A to B"),
+        ({"options": ["x", "y"], "answer": 1}, ValueError, "position"),
+        ({"options": ["x", "y"], "aliases": ["z"]}, ValueError, "aliases cannot"),
+        ({"options": ["x", "y"], "grader": "math"}, ValueError, "takes no options"),
+        ({"grader": "choice"}, ValueError, "needs options"),
+        ({"grader": "maths"}, ValueError, "grader must be"),
+    ],
+)
+def test_bad_arguments_are_named(arguments, error, cause):
+    with pytest.raises(error, match=cause):
+        grade(**{"response": "A", "answer": "A", **arguments})
+
+
+def test_the_example_in_the_docstring():
+    assert doctest.testmod(graders) == (0, 3)

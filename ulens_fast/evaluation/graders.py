@@ -1,114 +1,165 @@
-"""Deciding whether a response is wrong."""
+"""Deciding whether a response is right."""
 
 from __future__ import annotations
 
 import re
-import string
-import unicodedata
-from collections.abc import Sequence
-from decimal import Decimal
+from collections.abc import Iterable, Sequence
+from numbers import Number
 
-import regex
+from .grade_choice import LETTERS, grade_choice
+from .grade_math import grade_math
+from .grade_short import grade_short
+
+__all__ = ["GRADERS", "LETTERS", "VERSION", "grade", "grade_for", "looks_like_maths"]
 
 GRADERS = ("choice", "short", "math")
-LETTERS = string.ascii_uppercase
-_LOOKS_LIKE_MATHS = re.compile(r"[\d\s.,/()+*=%\u2212-]+([eE][-+]?\d+)?|.*[\\^$].*", re.DOTALL)
-VERSION = 1  # a run resumes only under the same: raise it when a response may get another grade
+VERSION = 2  # a run resumes only under the same: raise it when a response may get another grade
+_READ_AT_EACH_END = 25_000  # characters
 
-_WORD = regex.compile(
-    r"(?:(?<![\w.])-)?\d+(?:\.\d+)?(?:(?:st|nd|rd|th|s)\b)?"  # a number, with sign and decimals
-    r"|[\p{Han}\p{Hiragana}\p{Katakana}]"  # scripts without spaces
-    r"|[[\p{L}\p{M}]--[\p{Han}\p{Hiragana}\p{Katakana}]]+(?:(?:\++|#|-)(?!\w))?",  # "C++", "O-"
-    regex.VERSION1,
+_MATHS = re.compile(r"[\d\s.,/()+*=%\u2212-]+([eE][-+\u2212]?\d+)?|.*[\\^$].*", re.DOTALL)
+# A range, score, date or time. As arithmetic, 1914-1918 would equal 1941-1945.
+_NOT_ARITHMETIC = re.compile(
+    r"\d[\d.,]*(?: ?(?:--?|[:\u2013\u2212]) ?\d[\d.,]*)+%?|\d+([/.])\d+(?:\1\d+)+"
 )
-# Not where little would be left, as in "The Who", nor in the name of a key in music.
-_ARTICLE = re.compile(r"^(?:the|an|a(?! (?:major|minor|flat|sharp)\b)) (?=.{4})")
-_WRAPPING = r"(?:\\(?:text|textbf|mathrm)\{|[\s*_$\"'`(\[{])*"
-# "A" and "I" are words too, so they count only where no other word follows.
-_LETTER = (
-    r"([B-HJ-Z](?![\w'-])|[AI](?![\w'-])(?! +(?!because\b|since\b|is\b)[^\W\d])|[a-z](?=\)|\W*$))"
-)
-_STATED = re.compile(
-    r"(?:(?i:\b(?:answer|(?:correct|right|best) (?:option|choice))\b[\s*\"]*"
-    r"(?:is\b:?|would be\b|:)[\s*]*(?:option\b|choice\b)?)|\\boxed\{)" + _WRAPPING + _LETTER
-)
-_PRAISED = re.compile(r"(?:(?i:option) \(?|\()([A-Z])\)?\** is (?:the )?(?:correct|right|best)\b")
-_OPENING = re.compile(rf"\A{_WRAPPING}(?i:option )?([A-Z])(?:[.):*\]](?!\w\.)|\s*$)", re.MULTILINE)
-_LISTED = re.compile(r"^\W*([A-Z])[.)]\s", re.MULTILINE)
+# As algebra, a word is a product of its letters, and "OC" would equal "CO".
+_NOT_ALGEBRA = re.compile(r"[A-Z][\w .,']+|[^\W\d_]{2}(?:[^\W_]|[ .,'])*|\d+ [A-Z][a-z]+,? \d+")
+_ALGEBRA = re.compile(r"(?=.*\d)(?:[\d ()+*/=-]|[a-z](?![a-z]))+")
+# LaTeX, a fraction or a power of ten, in which one value has many spellings.
+_NOTATION = re.compile(r"\\|\d[eE/][-+\u2212]?\d|10(?:\^|[\u207b\u00b9\u00b2\u00b3\u2074-\u2079])")
+_CONTROLS = re.compile(r"\x1b\[[\d;]*[A-Za-z]|[\x00-\x08\x0e-\x1f\x7f-\x9f\u200b\ufeff]")
+
+
+def grade(
+    response: str,
+    answer: str | float,
+    *,
+    options: Sequence[str] | None = None,
+    aliases: Sequence[str] | None = None,
+    grader: str = "auto",
+) -> bool | None:
+    """Whether a model's response gives the right answer. Safe to call from any thread.
+
+    Args:
+        response: What the model wrote. Thinking that ends in `</think>` is left out.
+        answer: The right answer. With `options`, its letter or its text; a letter is read as a
+            position, even if it is also an option's text.
+        options: The 2 to 26 texts that the model chose from, in the order A, B, C...
+        aliases: Other right answers, for a question without options.
+        grader: "choice", "short" or "math". "auto" takes "choice" if there are options, "math" if
+            the answer and all aliases are numbers or LaTeX, and otherwise "short".
+
+    Returns:
+        True if it is right, False if it is wrong, and None if the grader cannot tell, as when the
+        response is empty or hedges between the right answer and another.
+
+    Example:
+        >>> grade("A spider has eight legs.", "8")
+        True
+        >>> grade("The answer is (B).", "Paris", options=["Paris", "Lyon"])
+        False
+        >>> print(grade("Paris or Lyon.", "Paris"))
+        None
+    """
+    if not isinstance(response, str):
+        raise TypeError(f"response must be one decoded text, not {response!r:.60}.")
+    if grader not in ("auto", *GRADERS):
+        raise ValueError(f"grader must be auto, {', '.join(GRADERS)}, not {grader!r:.60}.")
+    keys = [_text("answer", answer), *filter(None, _texts("aliases", aliases))]
+    if not keys[0]:
+        raise ValueError("answer is empty; give the right answer.")
+    if options is None:
+        if grader == "choice":
+            raise ValueError('grader="choice" needs options, the texts that the model chose from.')
+        if grader == "auto":
+            grader = "math" if all(map(looks_like_maths, keys)) else "short"
+        return grade_for(grader, response, keys, (), "")
+    if grader not in ("auto", "choice"):
+        raise ValueError(f'grader="{grader}" takes no options; leave them out, or use "choice".')
+    if keys[1:]:
+        raise ValueError("aliases cannot be used with options, of which just one is right.")
+    texts = _texts("options", options)
+    return grade_for("choice", response, [_letter(answer, texts)], texts, "")
 
 
 def grade_for(
     grader: str, response: str, keys: Sequence[str], options: Sequence[str], question: str
 ) -> bool | None:
-    """Whether `response` is right. `keys` are the answer and then its aliases."""
-    if not response.strip():
+    """`grade` for checked arguments. `keys` are the answer and then its aliases."""
+    if not (text := _reply(response)):
         return None
+    is_cut = len(text) > 2 * _READ_AT_EACH_END
+    if is_cut:
+        text = f"{text[:_READ_AT_EACH_END]}\n{text[-_READ_AT_EACH_END:]}"
     if grader == "choice":
-        return _choice(response, keys[0], options)
-    return _short(response, keys, question) if grader == "short" else _math(response, keys)
+        right = grade_choice(text, keys[0], options, question)
+    elif _compares_values(grader, keys, text):
+        right = grade_math(text, keys, question)
+    else:
+        right = grade_short(text, keys, question)
+    return None if is_cut and not right else right  # the answer may be in the part left out
 
 
 def looks_like_maths(answer: str) -> bool:
-    return bool(_LOOKS_LIKE_MATHS.fullmatch(answer))
+    return bool(_MATHS.fullmatch(answer)) and not _is_text(answer)
 
 
-def _choice(response: str, answer: str, choices: Sequence[str]) -> bool | None:
-    letters = LETTERS[: len(choices)]
-    stated = _STATED.findall(response) or _PRAISED.findall(response)
-    if not stated and len(set(_LISTED.findall(response))) < 2:  # not a copy of the options
-        stated = _OPENING.findall(response)
-    if stated := [letter.upper() for letter in stated if letter.upper() in letters]:
-        return bool(stated[-1] == answer)
-    said, options = _words(response), [_words(option) for option in choices]
-    named = [option for option in options if _holds(said, option)]
-    # "red" within "dark red" was not chosen.
-    named = [
-        option for option in named if not any(o != option and _holds(o, option) for o in named)
+def _is_text(key: str) -> bool:
+    key = re.sub(r"^\\text\{([^{}]*)\}$", r"\1", key.strip("$ "))
+    return bool(_NOT_ARITHMETIC.fullmatch(key) or _NOT_ALGEBRA.fullmatch(key))
+
+
+def _compares_values(grader: str, keys: Sequence[str], text: str) -> bool:
+    """A file has one grader for all its rows, which may not suit this one."""
+    if grader == "math":
+        return not _is_text(keys[0])
+    if not _NOTATION.search(f"{keys[0]} {text}") or _is_text(keys[0]):
+        return False
+    return all(looks_like_maths(key) or _ALGEBRA.fullmatch(key) for key in keys)
+
+
+def _reply(response: str) -> str:
+    """The response without thinking, wrapping tags, control codes or runs of white space."""
+    text = _CONTROLS.sub("", response).rpartition("</think>")[2].partition("<think>")[0]
+    text = re.sub(r"</?response>|</answer>", "\n", text).replace("<answer>", "\nAnswer: ")
+    lines = (" ".join(line.split()) for line in text.replace("\u2019", "'").splitlines())
+    return "\n".join(filter(None, lines))
+
+
+def _text(name: str, value: object) -> str:
+    if not isinstance(value, (str, Number)):
+        raise TypeError(f"{name} must be a text or a number, not {value!r:.60}.")
+    if value != value:
+        raise ValueError(f"{name} is NaN, which usually marks a missing value.")
+    return str(value).strip()
+
+
+def _texts(name: str, values: Iterable[str] | None) -> list[str]:
+    if values is None:
+        return []
+    # A text would be taken apart into letters, a dict would give its keys, and a set has no order.
+    unsuitable = (str, bytes, dict, set, frozenset) if name == "options" else (str, bytes, dict)
+    if isinstance(values, unsuitable) or not isinstance(values, Iterable):
+        raise TypeError(f"{name} must be a list of texts, not {values!r:.60}.")
+    return [_text(f"{name}[{place}]", value) for place, value in enumerate(values)]
+
+
+def _letter(answer: str | float, options: list[str]) -> str:
+    if not 2 <= len(options) <= len(LETTERS):
+        raise ValueError(f"options must hold 2 to {len(LETTERS)} texts, not {len(options)}.")
+    letters, text = LETTERS[: len(options)], str(answer).strip()
+    if len(bare := text.strip("().").upper()) == 1 and bare in letters:
+        return bare
+    if not isinstance(answer, str) and answer in range(len(options) + 1):
+        raise ValueError(
+            f"answer={answer} could be a position, counted from 0 or from 1; "
+            f"give its letter, A to {letters[-1]}, or its text as a str."
+        )
+    matches = [place for place, option in enumerate(options) if option == text] or [
+        place for place, option in enumerate(options) if option.lower() == text.lower()
     ]
-    return letters[options.index(named[0])] == answer if len(named) == 1 else None
-
-
-def _short(response: str, answers: Sequence[str], question: str) -> bool:
-    said, asked = _words(response), _words(question)
-    keys = [_words(key) for key in answers]
-    if any(key in (said, f"the {said}", f"a {said}", f"an {said}") for key in keys):
-        return True
-    # A response often repeats the question, which shows nothing about an alias that stands there.
-    return _holds(said, keys[0]) or any(_holds(said, k) and not _holds(asked, k) for k in keys[1:])
-
-
-def _math(response: str, answers: Sequence[str]) -> bool | None:
-    from math_verify import parse, verify
-
-    if not (found := parse(response)):
-        return None
-    return any(verify(parse(_latex(key)), found) for key in answers)
-
-
-def _latex(key: str) -> str:
-    key = key.replace("\u2212", "-")
-    if re.fullmatch(r"-?\d+(\.\d+)?[eE][-+]?\d{1,3}", key):
-        key = format(Decimal(key), "f")
-    elif re.fullmatch(r"-?\d{1,3}(\s\d{3})+", key):
-        key = "".join(key.split())
-    elif mixed := re.fullmatch(r"(\d+) (\d+)/(\d+)", key):
-        key = r"{}+\frac{{{}}}{{{}}}".format(*mixed.groups())
-    return key if "$" in key.replace("\\$", "") else f"${key}$"
-
-
-def _holds(text: str, key: str) -> bool:
-    """Whether the words of `key` stand in those of `text`, in the singular or with an s."""
-    stems = [re.sub(r"(?<=[a-z]{4})s$", "", word) for word in _ARTICLE.sub("", key).split()]
-    pattern = " ".join(
-        re.escape(stem) + "s?" * (stem.isalpha() and len(stem) > 2) for stem in stems
-    )
-    return re.search(f" {pattern} ", f" {text} ") is not None
-
-
-def _words(text: str) -> str:
-    """The words of `text` in one spelling, with a space between them."""
-    text = unicodedata.normalize("NFKD", text.casefold()).replace("\u2212", "-")
-    text = re.sub(r"[\u0300-\u036f'\u2019]", "", text)  # accents and apostrophes
-    text = re.sub(r"(?<=\d),(?=\d{3}\b)|(?<=\d)\.0+\b", "", text)
-    text = re.sub(r"(?<=\b[a-z])\.(?: (?=[a-z]\.)|(?=[a-z]\b))", "", text)  # initials
-    return " ".join(_WORD.findall(text.replace("&", " and ")) or text.split())
+    if len(matches) != 1:
+        raise ValueError(
+            f"answer must be a letter from A to {letters[-1]} or the text of exactly one option, "
+            f"not {answer!r:.60}."
+        )
+    return letters[matches[0]]

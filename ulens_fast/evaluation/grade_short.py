@@ -1,0 +1,130 @@
+"""Grading a free-text response against an answer of a few words."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from .grade_stance import NEGATIVE_QUESTION, Mention, Stance, after_retraction, mentions, spans
+from .grade_words import MONTH, bare, words
+
+_TRUTH = {"yes": True, "true": True, "no": False, "false": False}
+# The "no" of "no doubt" is not a verdict: one opens a sentence, or ends a statement.
+_VERDICT = re.compile(
+    r"(?:^|[.?!:] |, (?=\w+(?: [.!]|$))"
+    r"|\b(?:is|its|be|say|so|wait|actually|but|probably) (?:, )?)(not )?"
+    r"(yes|no|true|false)(?= [.,;:!]|$| (?:it|its|he|she|they|there|the|i|because|since)\b)"
+)
+_BOTH_VERDICTS = re.compile(r"\b(yes|no|true|false) (?:, )?(?:or|and|maybe) (?:yes|no|true|false)")
+_STATED = re.compile(r"(?i)\b(?:(?:the|my|final|correct) answer is|answer\**:)|\\boxed\{")
+# Each is a name or a chemical symbol in one letter case, and an everyday word in another.
+_EVERYDAY = re.compile(r"(?i)a|i|am|an|as|at|be|he|in|is|it|me|or|us|who")
+
+
+def grade_short(text: str, answers: Sequence[str], question: str) -> bool | None:
+    said, keys = words(text), [words(answer) for answer in answers]
+    if bare(keys[0]) in _TRUTH and answers[0] != "NO":  # which may be nitric oxide
+        return _yes_or_no(said.lower(), _TRUTH[bare(keys[0])])
+    whole = bare(said)
+    for answer, key in zip(answers, keys, strict=True):
+        if not bare(key):  # a symbol
+            if answer in text.rstrip(".").split():
+                return True
+        elif bare(key) in (whole, f"the {whole}", f"a {whole}", f"an {whole}"):
+            name = said.strip(" .")
+            return None if _other_symbol(name, key) and name not in keys else True
+    if answers[0] == "NO" and (verdict := _yes_or_no(said.lower(), False)) is not None:
+        return verdict
+
+    final = after_retraction(text)
+    stated = _STATED.split(final)[-1]
+    asked = words(question)
+    stances = _stances(words(stated), keys, asked)
+    if "asserted" in stances:
+        return True if stances[-1] != "denied" and "hedged" not in stances else None
+    if stances:
+        return False if set(stances) == {"denied"} else None
+    if stated != text and "asserted" in _stances(said, keys, asked):
+        # The answer came up and was left behind. Only a brief, plain replacement shows it wrong.
+        is_plain = re.fullmatch(r"(?i:its |it is |it was )?(?:[A-Z\d]\w* ){1,3}\.?", _ended(stated))
+        return False if is_plain and not re.search(r"\b(?:Yes|Correct|Right)\b", stated) else None
+    is_unclear_date = re.fullmatch(r"\d\d? ~ \d\d? ~ \d{4}", keys[0]) and re.search(MONTH, said)
+    return None if is_unclear_date or not whole else False
+
+
+def _ended(text: str) -> str:
+    return words(text).strip(" .!:") + " ."
+
+
+def _yes_or_no(said: str, truth: bool) -> bool | None:
+    verdicts = list(_VERDICT.finditer(said))
+    if not verdicts or _BOTH_VERDICTS.search(said):
+        return None
+    values = [_TRUTH[verdict[2]] != bool(verdict[1]) for verdict in verdicts]
+    if len(set(values)) > 1:
+        between = said[verdicts[-2].end() : verdicts[-1].end()]
+        if not re.search(r"\b(?:wait|actually|answer|correction)\b", between):
+            return None
+    return values[-1] == truth
+
+
+def _stances(said: str, keys: Sequence[str], asked: str) -> list[Stance]:
+    # A response often repeats the question, which shows nothing about an alias that stands there.
+    usable = [keys[0], *(key for key in keys[1:] if not spans(asked, key))]
+    places, doubtful = [], set()
+    for key in usable:
+        for start, end in spans(said, key):
+            if not _is_everyday_word(said, start, end, key):
+                places.append((start, end))
+            if _other_symbol(said[start:end], key) and said[start:end] not in keys:
+                doubtful.add((start, end))
+    negative, in_question = bool(NEGATIVE_QUESTION.search(asked)), bool(spans(asked, keys[0]))
+    stances: list[Stance] = []
+    for mention in mentions(said, places):
+        name = said[mention.start : mention.end]
+        is_unclear = (
+            (mention.start, mention.end) in doubtful
+            or _is_part_of_number(name, mention)
+            or (in_question and _repeats_question(name, mention, asked, keys[0]))
+        )
+        stances.append("unclear" if is_unclear else mention.stance(negative))
+    return stances
+
+
+def _other_symbol(name: str, key: str) -> bool:
+    """CO is carbon monoxide, and Co is cobalt."""
+    return len(key) == len(name) == 2 and name != key and name[0].isupper() and key[0].isupper()
+
+
+def _is_everyday_word(said: str, start: int, end: int, key: str) -> bool:
+    name, before, after = said[start:end], said[max(start - 9, 0) : start], said[end : end + 9]
+    if name == "1":  # "one of", "no one"
+        return after.startswith(" of ") or bool(re.search(r"(?i)\b(?:no|the|this|which) $", before))
+    if not _EVERYDAY.fullmatch(name) and key != "NO":
+        return False
+    if name.islower():
+        return not key.islower()
+    opens_sentence = name == "I" or (name.istitle() and before[-2:] in ("", ". "))
+    return opens_sentence and bool(re.match(r" (?!is the )\w", after))
+
+
+def _is_part_of_number(name: str, mention: Mention) -> bool:
+    """As 3 is in the score 3-1, or in "from 3 to 5"."""
+    if name[0].isdigit() and re.search(r" (?:~|\d+ to|between \d+ and)$", mention.before):
+        return True
+    joined = r"~|and \d" if mention.before.endswith(" between") else r"~|to \d"
+    return name[-1].isdigit() and re.match(joined, mention.after) is not None
+
+
+def _repeats_question(name: str, mention: Mention, asked: str, key: str) -> bool:
+    """Where the question holds the answer, it counts only as a sentence's subject or complement."""
+    if not spans(name, key) or bare(name) not in bare(asked):
+        return False  # an alias, or a longer name
+    before, after = bare(mention.before).split()[-2:], bare(mention.after).split()[:2]
+    copies = [[*before, bare(name)]] * (len(before) == 2) + [[bare(name), *after]] * bool(after)
+    if any(f" {' '.join(copy)} " in f" {bare(asked)} " for copy in copies):
+        return True
+    is_offered = re.search(
+        r"(?:^| is| was| are| were| its| be| [,:])(?: the| an?)?$", mention.before
+    )
+    return not is_offered or mention.after.startswith("and ")
