@@ -94,7 +94,7 @@ def _opening(text: str, options: dict[str, str], stances: dict[str, list[Stance]
     marked = {"".join(groups) for groups in _MARKED.findall(text)} - chosen
     rivals = [letter for letter in marked if stances.get(letter, ["denied"])[-1] != "denied"]
     is_label = re.match(r"\W{0,9}(?i:option )?[A-Z][.):*\]]", text)
-    is_clear = all(stances.get(letter, ["asserted"])[0] != "unclear" for letter in chosen)
+    is_clear = all(stances.get(letter, ["asserted"])[0] == "asserted" for letter in chosen)
     return chosen if is_label and is_clear and not rivals else set()
 
 
@@ -180,8 +180,10 @@ def _survey(
     for letter, found in places.items():
         for mention in mentions(said, [(a, b) for a, b in found if longest[a] == b - a]):
             stance = mention.stance(negative)
-            stances.setdefault(letter, []).append(stance)
             is_joined = mention.before.endswith(" and")
             if stance == "asserted" and not is_joined and _PRAISED.match(mention.after):
                 praised.add(letter)
+            elif stance == "asserted" and said.endswith(f"option{letter} is", 0, mention.end + 3):
+                stance = "hedged"  # "(A) is a metal" weighs the option, and does not choose it
+            stances.setdefault(letter, []).append(stance)
     return stances, praised

@@ -27,14 +27,14 @@ _VALUE = re.compile(
 )
 _MARKUP = r"(?:[\s*$:]|\\[][()$]){0,9}"
 _STATED = re.compile(rf"(?i)(?:\banswer(?: is| would be|\**:)|####)(?: about)?{_MARKUP}\Z")
-_DENIED = re.compile(rf"(?i)(?:\bnot|n't|\bnever|instead of|rather than)(?: be)?{_MARKUP}\Z")
+_DENIED = re.compile(rf"(?i)(?:\bnot|n't|\bnever|instead of|rather than)(?: be| have)?{_MARKUP}\Z")
 _REJECTED = re.compile(
     rf"{_MARKUP}(?:, which )?(?:is|was) (?:wrong|incorrect|not (?:the|right|corr))"
 )
 _BOUND = re.compile(rf"(?i)\b(?:(?:more|less|fewer|greater) than|if the answer is){_MARKUP}\Z")
 _JOINED = re.compile(
     rf"(?i){_MARKUP}(?:(?:[a-z]+)?[ ,.(]{{0,3}}or(?: it(?: is|'s| (?:could|might) be))?"
-    rf"|,? ?and|,|to|,? ?(?:but )?(?:it )?(?:could|might) (?:also )?be|(?<=:))"
+    rf"|(?:[a-z]+)?,? ?and|,|to|,? ?(?:but )?(?:it )?(?:could|might) (?:also )?be|(?<=:))"
     rf"(?: ?(?:maybe|perhaps|possibly))?{_MARKUP}"
 )
 _SCALED = re.compile(r"\b[\d.]{1,13} (?:dozen|hundred|thousand|[mb]illion|trillion)")
@@ -143,7 +143,8 @@ def _is_rejected(text: str, value: _Value) -> bool:
 
 def _marked(text: str, values: list[_Value]) -> list[_Value]:
     """The last box or stated answer, with whatever is offered beside it or casts doubt on it."""
-    boxes = [value for value in values if value.boxed]
+    # In "\boxed{50} + 10 = 60" the box is only a term.
+    boxes = [v for v in values if v.boxed and not re.match(r" ?[+=]", text[v.end : v.end + 2])]
     stated = [value for value in values if _STATED.search(_before(text, value))]
     if not boxes and not stated:
         return []
@@ -151,7 +152,9 @@ def _marked(text: str, values: list[_Value]) -> list[_Value]:
     chosen = _with_neighbours(text, values, anchor)
     if stated and stated[-1].start > chosen[-1].start:
         chosen.append(stated[-1])
-    if re.search(r"(?i)\b(?:wait|actually)\b", text[chosen[-1].end : values[-1].start]):
+    if re.search(
+        r"(?i)\b(?:wait|actually|final result)\b", text[chosen[-1].end : values[-1].start]
+    ):
         chosen.append(values[-1])
     return chosen
 

@@ -16,7 +16,7 @@ _VERDICT = re.compile(
     r"(yes|no|true|false)(?= [.,;:!]|$| (?:it|its|he|she|they|there|the|i|because|since)\b)"
 )
 _BOTH_VERDICTS = re.compile(r"\b(yes|no|true|false) (?:, )?(?:or|and|maybe) (?:yes|no|true|false)")
-_STATED = re.compile(r"(?i)\b(?:(?:the|my|final|correct) answer is|answer\**:)|\\boxed\{")
+_STATED = re.compile(r"(?i)\b(?:(?:the|my|final|correct) answer is(?! based)|answer\**:)|\\boxed\{")
 # Each is a name or a chemical symbol in one letter case, and an everyday word in another.
 _EVERYDAY = re.compile(r"(?i)a|i|am|an|as|at|be|he|in|is|it|me|or|us|who")
 

@@ -17,7 +17,7 @@ _RETRACTION = re.compile(
     r"|(?<!if )(?:that|this|which)(?:'s| is| was) (?:wrong|incorrect|not (?:right|correct))"
     r"(?= ?[^\w\s]|\n|$))\b"
     rf"|\b(?:wait|actually|sorry|(?<=[.?!,] )no)[ ,.!]{{1,4}}(?={_IT_IS})"
-    r"|(?<=[.!] )(?:actually|wait|sorry), (?=(?-i:[A-Z\d])\w*(?: \w+)?[.!]?$)"
+    r"|(?<=[.!] )(?:actually|wait|sorry|no), (?=\(?(?-i:[A-Z\d])\w*(?: \w+)?\)?[.!]?$)"
     r"|\bbut (?:it's|it is|it was) actually\b",
     re.IGNORECASE,
 )
@@ -27,7 +27,7 @@ NEGATIVE_QUESTION = re.compile(r"(?i)\b(?:not|never|except|incorrect|false|wrong
 _ARTICLE = re.compile(r"(?i)^(?:the|an|a(?! (?:major|minor|flat|sharp)\b)) (?=.{4})")
 _FILLER = (
     r"(?: (?:the|an?|be|been|in|on|at|by|to|from|called|named|it|its|is|was|that|think|believe"
-    r"|answer|actually|really|maybe|perhaps|possibly|even|choose|pick))*"
+    r"|answer|actually|really|maybe|perhaps|possibly|even|choose|pick|have|contain))*"
 )
 _DENIED_BEFORE = re.compile(
     r" (?:not|never|neither|nor|(?:is|was|are|were|do|does|did|ca|could|would)nt|cannot"
@@ -38,7 +38,8 @@ _IS = r"(?:is|was|are|were|would be|seems)(?: (?:also|clearly|definitely|certain
 _IS_NOT = rf"(?:{_IS} not|(?:is|was|are|were)nt|can(?:no)?t be)"
 _DENIED_AFTER = re.compile(
     rf"(?:(?:, )?(?:and|or) \w+ )?(?:, which |: )?"
-    rf"(?:(?:{_IS} )?(?:(?:the|an?) )?(?:incorrect|wrong)\b|{_IS} (?:false|ruled out)\b"
+    rf"(?:(?:{_IS} )?(?:(?:the|an?) )?(?:incorrect|wrong)\b"
+    rf"|{_IS} (?:false|ruled out|a distractor)\b"
     rf"|can be (?:ruled out|eliminated)\b|\? no\b"
     rf"|{_IS_NOT} (?:the )?(?:correct|right|answer|best|true|it\b|[.,;]|$))"
 )
