@@ -265,6 +265,7 @@ def test_formulas_verdicts_and_number_words(answer, response, right):
         ("18", r"So 18 is \boxed{1", None),
         ("8", "A spider has 8 legs. An insect has 6.", None),
         ("2", "It is CO2.", None),
+        ("15", r"\boxed{Ann eats 3 * 5 = 15 cookies in all.}", True),
         ("60", r"\boxed{50} + 10 = 60", True),
         ("50", "\\boxed{50}\nFinal result: there are 60.", None),
         ("10", "The answer is 10 red and 6 blue.", None),

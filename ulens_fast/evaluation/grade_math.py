@@ -37,6 +37,8 @@ _JOINED = re.compile(
     rf"|(?:[a-z]+)?,? ?and|,|to|,? ?(?:but )?(?:it )?(?:could|might) (?:also )?be|(?<=:))"
     rf"(?: ?(?:maybe|perhaps|possibly))?{_MARKUP}"
 )
+# math-verify would read the words of "Ann has 3 * 5 = 15 cookies" as variables.
+_SUM_IN_PROSE = re.compile(r"\b[a-z]{3,} .*= ?(-?\d[\d.,]*(?: [a-z]{2,})+)\.?$")
 _SCALED = re.compile(r"\b[\d.]{1,13} (?:dozen|hundred|thousand|[mb]illion|trillion)")
 _SENTENCE_END = re.compile(r"[.!?](?=\s|$)|\n")
 _RANGE = re.compile(r"(\d[\d.,]*) ?- ?(\d[\d.,]*)")
@@ -116,6 +118,8 @@ def _values(text: str) -> list[_Value]:
         start = brace.end()
         if content := text[box.end() : brace.start()].strip():
             content = re.sub(r"^\\text\{([^{}]*)\}$", r"\1", content)
+            if worked := _SUM_IN_PROSE.search(content[-200:]):
+                content = worked[1]
             values.append(_Value(digits(content), box.start(), start, True))
     return values + _unboxed(text, start, len(text))
 
