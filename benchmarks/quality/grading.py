@@ -18,7 +18,7 @@ from typing import Any
 
 from scipy.stats import binomtest
 
-from ulens_fast.evaluation.graders import GRADERS, grade_for
+from ulens_fast.evaluation.grading.graders import GRADERS, grade_for
 from ulens_fast.evaluation.prompts import user_message
 from ulens_fast.evaluation.questions import read_questions
 

@@ -28,9 +28,9 @@ from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
 from ulens_fast import Space, fused_readout
 from ulens_fast.engines.vllm import hooks, responses, wire
-from ulens_fast.engines.vllm.front_end import Scorer
+from ulens_fast.engines.vllm.front_end import FrontEnd
 from ulens_fast.engines.vllm.settings import Settings
-from ulens_fast.engines.vllm.worker import StepReader
+from ulens_fast.engines.vllm.worker import WorkerSteps
 from ulens_fast.ops import dispatch
 from ulens_fast.ops.backends import KERNELS
 
@@ -62,21 +62,36 @@ def worker(plugin: bool) -> Callable[[], Any]:
         logits_indices=torch.arange(REQUESTS, device=DEVICE),
         cu_num_logits_np=np.arange(REQUESTS + 1, dtype=np.int32),
         num_tokens=REQUESTS,
+        idx_mapping_np=np.arange(REQUESTS),
+    )
+    sampler = SimpleNamespace(
+        may_mask_logits=np.zeros(REQUESTS, dtype=bool),
+        sampling_states=None,
+        logits_processors=[],
+        thinking_budget_state=SimpleNamespace(add_request=None),
+        add_request=None,
+        sample=lambda *_: (None, None),
     )
     runner = SimpleNamespace(
         execute_model_state=SimpleNamespace(aux_hidden_states=[STATES], input_batch=batch),
         model_state=SimpleNamespace(compute_sample_logits=lambda _: LOGITS),
+        sampler=sampler,
+        rejection_sampler=None,
+        masked_token_ids=None,
     )
     tokens = [[7] for _ in IDS]
 
-    def sample_tokens() -> Any:
-        runner.model_state.compute_sample_logits(STATES)
+    def sample() -> None:
+        sampler.sample(runner.model_state.compute_sample_logits(STATES), None)
+
+    def sample_tokens(grammar_output: None) -> Any:
+        runner.sample()
         return SimpleNamespace(model_runner_output=ModelRunnerOutput(IDS, tokens))
 
-    runner.sample_tokens = sample_tokens
+    runner.sample, runner.sample_tokens = sample, sample_tokens
     if plugin:
-        hooks.read_steps(runner, StepReader(SETTINGS, DEVICE, torch.float32, WIDTH))
-    return lambda: runner.sample_tokens().model_runner_output
+        hooks.read_steps(runner, WorkerSteps(SETTINGS, DEVICE, torch.float32, WIDTH))
+    return lambda: runner.sample_tokens(None).model_runner_output
 
 
 def arithmetic() -> float:
@@ -90,13 +105,18 @@ def arithmetic() -> float:
     return added(*calls)
 
 
-def front_end() -> tuple[dict[str, Any], Scorer]:
+def front_end() -> tuple[dict[str, Any], FrontEnd]:
     config = SimpleNamespace(
-        model_config=SimpleNamespace(get_vocab_size=lambda: WIDTH, served_model_name="model"),
+        model_config=SimpleNamespace(
+            get_vocab_size=lambda: WIDTH, hf_text_config=None, served_model_name="model"
+        ),
         structured_outputs_config=SimpleNamespace(reasoning_parser=""),
     )
-    processor, scorer = OutputProcessor(None, collect_stats=False), Scorer(SETTINGS, config, None)
-    hooks.score_outputs(processor, scorer)
+    processor, scoring = (
+        OutputProcessor(None, collect_stats=False),
+        FrontEnd(SETTINGS, config, None),
+    )
+    hooks.score_outputs(processor, scoring)
     for name in IDS:
         blank = (
             "mm_features",
@@ -114,7 +134,7 @@ def front_end() -> tuple[dict[str, Any], Scorer]:
             **dict.fromkeys(blank),
         )
         processor.add_request(request, None)
-    return processor.request_states, scorer
+    return processor.request_states, scoring
 
 
 def stream(output: Any, plugin: bool) -> Callable[[], None]:
@@ -147,7 +167,7 @@ def main() -> int:
     torch.set_num_threads(1)
     dispatch.resolved_to_cpu = set()  # no short cut for CPU tensors
     plain_output = RequestState._new_completion_output
-    (states, scorer), receiver = front_end(), wire.Receiver()
+    (states, scoring), receiver = front_end(), wire.Receiver()
     step, plain_step = worker(True)(), worker(False)()
     want = fused_readout(LOGITS, STATES, SETTINGS.space.basis.to(DEVICE)).values.cpu().numpy()
     message, plain_message = (
@@ -173,11 +193,19 @@ def main() -> int:
     received = round_trip(message)
     cargo = received.outputs[0].ec_transfer_params
     deliver()
-    assert b"".join(state.ulens_rows for state in states.values()) == want.tobytes()
+    kept = np.stack([np.frombuffer(state.ulens_rows, np.float32) for state in states.values()])
+    assert np.array_equal(kept[:, : want.shape[1]], want)
     answer = np.random.default_rng(0).integers(0, 2000, ANSWER_TOKENS).tolist()
-    rows = bytearray(np.resize(want, (ANSWER_TOKENS, want.shape[1])).tobytes())
+    rows = bytearray(np.resize(kept, (ANSWER_TOKENS, kept.shape[1])).tobytes())
     finish = functools.partial(
-        scorer.result, answer, rows, "stop", steps=False, adapted=False, counted=True
+        scoring.result,
+        [1],
+        SamplingParams(max_tokens=1024),
+        answer,
+        rows,
+        "stop",
+        None,
+        adapted=False,
     )
     assert finish()["score"] > 0
     ended = {0: finish()}

@@ -50,6 +50,7 @@ def test_the_markers_last_token_is_the_one_that_completes_it(
     tokens, template, think_end, thought, rest, response
 ):
     model, tokenizer = tiny.model(), tokenizer_with(*tokens, template=template)
+    model.generation_config.eos_token_id = tokenizer.eos_token_id
     thinking, prompt = spelled(tokenizer, thought), [1, 2]
     for answer in (thinking + tokenizer.encode(rest), thinking):
         with attach(model, tokenizer, space=tiny.space(), think_end=think_end) as lens:

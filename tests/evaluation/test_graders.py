@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from ulens_fast.evaluation import grade_equality, graders
-from ulens_fast.evaluation.graders import grade, looks_like_maths
+from ulens_fast.evaluation.grading import equality, graders
+from ulens_fast.evaluation.grading.graders import grade, looks_like_maths
 from ulens_fast.evaluation.questions import Question
 
 COLOURS = Question("q1", "Red; or, blue?", "choice", "B", ("dark red", "blue, I say", "red"))
@@ -384,7 +384,7 @@ def test_white_space_does_not_hide_the_answer():
 
 def test_an_endless_sum_is_given_up_quietly_on_any_thread(monkeypatch, capfd, caplog):
     with monkeypatch.context() as patch, ThreadPoolExecutor(1) as pool:
-        patch.setattr(grade_equality, "SECONDS", 0.5)
+        patch.setattr(equality, "SECONDS", 0.5)
         response = "\x1b]0;title\x07\u202e \\boxed{9^{9^{9^{9}}} \x1b[2J}"
         assert pool.submit(grade, response, "12").result(timeout=60) is None
     assert "gave up" in caplog.text
@@ -415,7 +415,9 @@ def test_only_maths_needs_the_extra(monkeypatch):
 
 
 def test_importing_the_graders_does_not_import_math_verify():
-    code = "import sys, ulens_fast.evaluation.graders; sys.exit('math_verify' in sys.modules)"
+    code = (
+        "import sys, ulens_fast.evaluation.grading.graders; sys.exit('math_verify' in sys.modules)"
+    )
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..evaluation.config_file import read_config
-from ..evaluation.graders import GRADERS
+from ..evaluation.grading.graders import GRADERS
 from ..evaluation.named_sets import NAMED_SETS
 from ..evaluation.report import report_for
 from ..evaluation.running import DEFAULT_FOLDER, Evaluation

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..models.chat import Message, can_chat, chat_ids, has_built_in_template, text_ids
-from .graders import LETTERS
+from .grading.graders import LETTERS
 from .questions import Question
 
 INSTRUCTIONS = {

@@ -14,7 +14,7 @@ from ..files.tables import Row, read_rows
 from ..files.tensors import digest
 from ..files.text import Place
 from ..models.chat import checked_messages
-from .graders import LETTERS, grade_for, looks_like_maths
+from .grading.graders import LETTERS, grade_for, looks_like_maths
 from .named_sets import NAMED_SETS
 
 _CONTEXTS = ("context", "contexts", "passage", "passages")

@@ -18,8 +18,15 @@ def metrics(
 ) -> dict[str, float]:
     """AUROC, AUPRC and AURC from 0 to 1, with wrong answers as the positive class.
 
-    With `lengths`, each is averaged over ten quantile bins of length. Tied scores count as if in
-    random order, so the order of the rows never matters.
+    Tied scores count as if in random order, so the order of the rows never matters.
+
+    Args:
+        scores: [N], higher for an answer that is more likely wrong.
+        wrong: [N], True or False.
+        lengths: [N]. With these, each metric is averaged over ten quantile bins of length.
+
+    Example:
+        metrics([0.2, 1.4, 0.9], wrong=[False, True, False])["auroc"]
     """
     values = checked_numbers(scores, "scores")
     labels = checked_labels(wrong, len(values))

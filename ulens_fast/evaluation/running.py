@@ -18,8 +18,8 @@ from ..files.atomic import write_atomically
 from ..files.text import read_text
 from ..launcher import this_process
 from ..models.anatomy import Anatomy
-from . import graders
 from .engine import Chats, Engine, TransformersEngine
+from .grading import graders
 from .prompts import INSTRUCTIONS, chat_for
 from .questions import digest_of, read_questions
 from .records import record_of
@@ -104,7 +104,7 @@ class Evaluation:
         self.folder = parent / default if output is None else Path(output)
         found = read_questions(data, settings.grader, settings.limit, self._unused.extend)
         self._questions = {question.id: question for question in found}
-        if any(question.grader == "math" for question in found):
+        if any(question.grader != "choice" for question in found):
             require_extra("eval", "math_verify")
 
     def answer(self) -> bool:

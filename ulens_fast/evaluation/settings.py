@@ -17,7 +17,7 @@ from ..core.marker import MarkerLike
 from ..core.space import Space, SpaceLike
 from ..files.text import parse_json
 from ..models.loading import DTYPES
-from .graders import GRADERS
+from .grading.graders import GRADERS
 
 ALTERNATIVES = (("system", "system_file"), ("space", "block"))
 

@@ -33,8 +33,14 @@ def sort_words(
 ) -> Words:
     """Gives each word to the category whose one-line definition is nearest, for `Space.fit`.
 
-    The words default to the cues of uncertainty and of certainty. `encoder` is a
-    sentence-transformers model, or its name.
+    Args:
+        definitions: Name -> one line of text.
+        anchors: The words to sort. By default the cues of uncertainty.
+        poles: Their opposites. By default the cues of certainty.
+        encoder: A sentence-transformers model, or its name.
+
+    Example:
+        words = sort_words({"aleatoric": "Chance.", "epistemic": "A lack of knowledge."})
     """
     if not isinstance(definitions, Mapping) or not definitions:
         raise ValueError(f"definitions must map names to text, not {definitions!r:.80}.")
@@ -80,8 +86,18 @@ def suggest_words(
 ) -> Words:
     """Anchors and poles for `Space.fit`, from each category's (with it, without it) texts.
 
-    The mean difference in their states is decoded through `lens`. With no lens, it is carried
-    through the passages of `corpus`, which gives the same words without forming J.
+    Args:
+        pairs: Name -> pairs of texts. The mean difference in their states is what is decoded.
+        model: A transformers causal language model.
+        tokenizer: Its tokenizer.
+        count: How many words to give for each side.
+        block: By default the readout block.
+        lens: A J-lens to decode through.
+        corpus: With no lens, the difference is carried through these passages, which gives the
+            same words without forming J.
+
+    Example:
+        words = suggest_words({"haste": [("Run!", "Stroll.")]}, model, tokenizer)
     """
     if not isinstance(pairs, Mapping) or not pairs:
         raise ValueError(f"pairs must map each category's name to its pairs, not {pairs!r:.80}.")

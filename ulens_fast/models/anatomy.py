@@ -132,8 +132,10 @@ class Anatomy:
             )
         return block
 
-    def checked_blocks(self, blocks: Iterable[int]) -> tuple[int, ...]:
-        """In rising order, each once."""
+    def checked_blocks(self, blocks: Iterable[int] | None) -> tuple[int, ...]:
+        """In rising order, each once. By default, the readout block."""
+        if blocks is None:
+            return (self.readout_block(),)
         if isinstance(blocks, str) or not isinstance(blocks, Iterable):
             raise TypeError(f"blocks must be a list or a range of blocks, not {blocks!r:.60}.")
         if not (checked := {self.readout_block(block) for block in blocks}):

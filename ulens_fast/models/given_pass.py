@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .anatomy import Anatomy, state_of
+from .anatomy import Anatomy, UnsupportedModelError, state_of
 from .passes import evaluating, up_to
 from .steering import Steering, steered_pass
 
@@ -54,6 +54,11 @@ def given_pass(
         for start in range(0, length, size):
             with steered_pass(steerings, prompt_lengths, range(length)[start : start + size]):
                 outputs.append(run(**{name: inputs[:, start : start + size]}, **cached))
+            if cached and cached[anatomy.cache_name].get_seq_length() <= start:
+                raise UnsupportedModelError(
+                    f"{type(anatomy.model).__name__} keeps no standard cache, which a pass over "
+                    f"more than {_CHUNK} tokens needs."
+                )
     if not all(parts.values()):
         raise RuntimeError(BLOCK_DID_NOT_RUN)
     output = outputs[0]
@@ -73,10 +78,15 @@ def _cache_for_chunks(anatomy: Anatomy, length: int) -> dict[str, Any]:
     """
     from transformers import DynamicCache
 
-    recurrent = getattr(anatomy.model, "_is_stateful", True)  # it may take one token at a time
-    if recurrent or not _CHUNK < length <= anatomy.rescales_after:
+    if not _CHUNK < length <= anatomy.rescales_after:
         return {}
     cache = DynamicCache(config=anatomy.config)
     eager = getattr(anatomy.config, "_attn_implementation", None) == "eager"
-    masked = eager or any(cache.is_sliding)
+    # A recurrent state may take only one token at a time. Each kind shows in one of these ways.
+    recurrent = (
+        any(cache.is_linear)
+        or not hasattr(anatomy.config, "num_attention_heads")
+        or any(isinstance(module, nn.Conv1d) for module in anatomy.blocks.modules())
+    )
+    masked = not recurrent and (eager or any(cache.is_sliding))
     return {anatomy.cache_name: cache, "use_cache": True} if masked else {}

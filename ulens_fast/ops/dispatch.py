@@ -20,9 +20,20 @@ def fused_readout(
 ) -> Readout:
     """Reads entropy from `logits` [B, V] and the cone from `hidden` [B, D] and `basis` [D, K].
 
-    A logit of -inf contributes nothing. NaN or +inf makes that row's logit readings NaN.
-    `out` is an earlier result of the same shape, to be overwritten; use each on one stream at a
-    time. No gradient is recorded.
+    A logit of -inf contributes nothing. NaN or +inf makes that row's logit readings NaN. No
+    gradient is recorded.
+
+    Args:
+        logits: [B, V], raw, in float32, bfloat16 or float16.
+        hidden: [B, D], the states that produced them.
+        basis: [D, K], with K from 1 to 32.
+        backend: "auto", "cpu", "cuda", "triton" or "torch".
+        out: An earlier result of the same shape, to be overwritten. Use each on one stream at a
+            time.
+
+    Example:
+        readout = fused_readout(logits, hidden, space.basis)
+        doubt = readout.cone * readout.entropy
     """
     compiling = torch.compiler.is_compiling()
     if not compiling and backend in resolved_to_cpu:

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers as tf
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -129,3 +130,21 @@ def test_a_long_answer_makes_no_mask_of_every_position_against_every_other(name,
     oracle.assert_teacher_forced(trace, steered, lens.space, prompt, 13)
     want = oracle.steps(model, lens.space, prompt[:1], prompt[1:] + answer)["alignment"]
     assert reading.alignment == pytest.approx(want, abs=1e-4)
+
+
+@pytest.mark.parametrize("name", ["qwen3.5", "rwkv", "recurrent_gemma"])
+def test_a_recurrent_model_reads_a_long_answer_in_one_pass(name, monkeypatch):
+    monkeypatch.setattr(given_pass, "_CHUNK", 8)
+    sizes = {"vocab_size": tiny.VOCABULARY, "hidden_size": 32, "num_hidden_layers": 4}
+    if name == "recurrent_gemma":
+        sizes |= {"num_attention_heads": 2, "intermediate_size": 16, "lru_width": 32}
+    config = (
+        tiny.CONFIGS[name]() if name in tiny.CONFIGS else tf.AutoConfig.for_model(name, **sizes)
+    )
+    model = tf.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    ids = list(range(10, 40))
+    with attach(model, space=tiny.space(), think_end=None) as lens:
+        [trace] = lens.score([ids[:1]], [ids[1:]])
+    logits = model(torch.tensor([ids[:-1]]), use_cache=False).logits[0].detach()
+    want = torch.distributions.Categorical(logits=logits).entropy().numpy()
+    assert trace.entropy == pytest.approx(want, abs=1e-4)

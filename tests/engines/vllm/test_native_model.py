@@ -39,6 +39,7 @@ def test_a_reasoning_parser_and_speculation(server, stream):
     accepted = server.metric("vllm:spec_decode_num_accepted_tokens_total")
     drafted = server.metric("vllm:spec_decode_num_draft_tokens_total")
     for answer in thinking(server, stream=stream):
+        assert "forced" in answer.ulens["flags"]
         if answer.ulens["readout_at"] == "think_end":
             assert tiny.ids(answer.reasoning) == answer.ids[: answer.ulens["thinking_steps"] - 1]
     accepted = server.metric("vllm:spec_decode_num_accepted_tokens_total") - accepted
@@ -74,3 +75,15 @@ def test_work_that_overlaps(qwen, option):
         thinking(server, max_tokens=8)
         server.checked("A prompt that is long enough to be read in two chunks.", stream=True)
         server.checked("aaaaaaaa", stop=["aaa"], max_tokens=20, **script("a"))
+
+
+def test_speculation_flags_only_what_was_overridden(server):
+    [plain] = server.checked("abababab", max_tokens=12, extra={"ignore_eos": True})
+    prompt = [*plain.prompt, *plain.ids, *plain.prompt]  # so that there are drafts to verify
+    drafted = server.metric("vllm:spec_decode_num_draft_tokens_total")
+    [plain] = server.checked(prompt, max_tokens=12)
+    unused = next(token for token in range(256) if token not in plain.ids)
+    [harmless] = server.checked(prompt, max_tokens=12, logit_bias={str(unused): -100})
+    [bitten] = server.checked(prompt, max_tokens=12, logit_bias={str(plain.ids[-1]): -100})
+    assert ["forced" in a.ulens["flags"] for a in (plain, harmless, bitten)] == [False, False, True]
+    assert server.metric("vllm:spec_decode_num_draft_tokens_total") > drafted

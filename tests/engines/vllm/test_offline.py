@@ -11,6 +11,8 @@ from safetensors.torch import load_file, save_file
 
 from tests.support import tiny
 from ulens_fast import Policy, Space
+from ulens_fast.core import steps
+from ulens_fast.core.policy import Summary
 from ulens_fast.engines.vllm import refusals, worker
 from ulens_fast.engines.vllm.settings import Settings
 
@@ -54,13 +56,13 @@ def check(qwen, request):
 
 
 def test_each_output_has_its_score_and_a_step_is_one_launch(llm, qwen, monkeypatch):
-    launches, launch = [], worker.fused_readout
+    launches, launch = [], steps.fused_readout
 
     def counted(logits, *args, **kwargs):
         launches.append(len(logits))
         return launch(logits, *args, **kwargs)
 
-    monkeypatch.setattr(worker, "fused_readout", counted)
+    monkeypatch.setattr(steps, "fused_readout", counted)
     requests = generate(llm, ["One", "Two"], n=2, ignore_eos=True, extra_args={"ulens_steps": True})
     assert launches == [4] * 5
     for request in requests:
@@ -100,7 +102,7 @@ def test_a_failing_kernel_costs_only_the_score(llm, qwen, monkeypatch):
 
     [want] = generate(llm, ["One"])
     with monkeypatch.context() as patch:
-        patch.setattr(worker, "fused_readout", fail)
+        patch.setattr(steps, "fused_readout", fail)
         [failed] = generate(llm, ["One"])
     assert failed.outputs[0].token_ids == want.outputs[0].token_ids
     assert failed.outputs[0].ulens["score"] is None
@@ -162,7 +164,7 @@ def test_a_setting_that_cannot_be_served_is_refused(qwen, options, message):
 
 
 def test_a_mistake_in_the_entry_is_refused(qwen, tmp_path):
-    Policy.fit([Scored("", 0, None, 1.0, {}, space_id="x")], [0], max_error=0.1).save(
+    Policy.fit([Summary(score=1.0, has_nan=False, space_id="x")], [0], max_error=0.1).save(
         tmp_path / "p"
     )
     for entry, message in [
@@ -170,6 +172,7 @@ def test_a_mistake_in_the_entry_is_refused(qwen, tmp_path):
         ({"space": "missing"}, "no space file"),
         ({"space": qwen.space, "polcy": "p"}, "not 'polcy'"),
         ({"space": qwen.space, "policy": str(tmp_path / "p")}, "fitted through space x"),
+        ({"policy": str(tmp_path / "p")}, "does not carry its space"),
     ]:
         with pytest.raises((ValueError, OSError), match=message):
             configure(qwen, entry)
@@ -178,7 +181,7 @@ def test_a_mistake_in_the_entry_is_refused(qwen, tmp_path):
 def test_a_marker_that_cannot_be_found_is_refused_before_the_engine_starts(qwen, smol):
     from vllm import LLM
 
-    unknown = {"ulens": {"space": qwen.space, "think_end": "no token"}}
+    unknown = {"ulens": {"space": qwen.space, "think_end": ""}}
     with pytest.raises(ValueError, match="unknown to the tokenizer"):
         LLM(qwen.name, additional_config=unknown, **OPTIONS)
     parser = {"structured_outputs_config": {"reasoning_parser": "granite"}}
@@ -205,7 +208,7 @@ def test_a_model_that_cannot_return_the_state_is_refused(llm):
     with pytest.raises(ValueError, match="Linear cannot give ulens_fast a block's state"):
         refusals.require_readable(torch.nn.Linear(1, 1), parallel)
     settings = Settings.of(llm.llm_engine.vllm_config)
-    reader = worker.StepReader(settings, torch.device("cpu"), torch.float32, 8)
+    reader = worker.WorkerSteps(settings, torch.device("cpu"), torch.float32, 8)
     for shapes in ([(4, 32)], [(8, 16)], [(8, 2, 32)], []):
         with pytest.raises(RuntimeError, match="one state of width 32 for each of 8 tokens"):
             reader.require_states(list(map(torch.zeros, shapes)), 8)
@@ -217,3 +220,45 @@ def test_a_new_space_in_the_same_file_is_compiled_anew(qwen, tmp_path):
         tiny.space(block=block).save(tmp_path / "space")
         keys.append(configure(qwen, {"space": str(tmp_path / "space")}).compile_factors())
     assert keys[0] == keys[1] != keys[2]
+
+
+def flags_of(llm, prompt="One", **options):
+    return [answer.ulens["flags"] for answer in generate(llm, [prompt], **options)[0].outputs]
+
+
+@pytest.mark.parametrize(
+    "sampling", [{"temperature": 0}, {"top_k": 3}, {"temperature": 2}], ids=str
+)
+def test_forced_is_judged_by_what_happened_at_the_step(llm, sampling):
+    [first] = generate(llm, ["One"], temperature=0, max_tokens=1)[0].outputs[0].token_ids
+    options = {**sampling, "max_tokens": 2, "ignore_eos": True}
+    assert flags_of(llm, **options) == [[]]  # under a bias against a token that it never wanted
+    assert flags_of(llm, **options, logit_bias=None) == [[]]
+    assert flags_of(llm, **options, logit_bias={first: -100, POISON: -100}) == [["forced"]]
+    assert flags_of(llm, **options, allowed_token_ids=tiny.ids("#")) == [["forced"]]
+
+
+def test_one_requests_override_does_not_flag_its_neighbours(llm):
+    from vllm import SamplingParams
+
+    forced = {"allowed_token_ids": tiny.ids("#")}
+    each = [{"temperature": 3, "seed": 1, "top_k": 20}, forced, {"temperature": 0}, forced]
+    params = [SamplingParams(max_tokens=3, ignore_eos=True, **options) for options in each]
+    requests = llm.generate(["One"] * 4, params, use_tqdm=False)
+    assert [r.outputs[0].ulens["flags"] for r in requests] == [[], ["forced"], [], ["forced"]]
+
+
+def test_the_prompt_counts_towards_the_flags(llm):
+    say = {"allowed_token_ids": tiny.ids("a"), "max_tokens": 2}
+    assert flags_of(llm, "<think>", **say) == [["forced", "unclosed_thinking"]]
+    assert flags_of(llm, "Hi<pad><pad>", **say) == [["forced", "padded"]]
+    assert flags_of(llm, **say, stop=["aa"]) == [["empty", "forced"]]
+
+
+def test_a_policy_alone_is_enough_and_takes_a_refit_of_its_space(qwen, tmp_path):
+    Policy.fit([qwen.trace([1], tiny.ids("a<eos>"))], [0], max_error=0.1).save(tmp_path / "p")
+    space = qwen.lens.space
+    assert Settings.of(configure(qwen, {"policy": str(tmp_path / "p")})).space.id == space.id
+    Space(space.basis + 1e-6, space.names, space.block).save(tmp_path / "refit")
+    both = {"policy": str(tmp_path / "p"), "space": str(tmp_path / "refit")}
+    assert Settings.of(configure(qwen, both)).space.id != space.id

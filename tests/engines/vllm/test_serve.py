@@ -14,6 +14,7 @@ import pytest
 from tests.support.vllm.server import serve
 from ulens_fast import Policy
 from ulens_fast.cli import main
+from ulens_fast.core.policy import Summary
 
 LONG = "The quick brown fox jumps over the lazy dog, and then it runs far away. " * 4
 SAMPLED = {"temperature": 1.2, "seed": 7, "frequency_penalty": 0.5, "extra": {"top_k": 20}}
@@ -22,8 +23,8 @@ SAMPLED = {"temperature": 1.2, "seed": 7, "frequency_penalty": 0.5, "extra": {"t
 @pytest.fixture(scope="module")
 def policy(smol):
     scores = np.linspace(0, 4, 400)
-    known = {"rivals": {}, "space_id": smol.lens.space.id, "readout_at": "prompt_end"}
-    answers = [Scored(str(score), 0, None, score, **known) for score in scores]
+    known = {"has_nan": False, "space_id": smol.lens.space.id, "readout_at": "prompt_end"}
+    answers = [Summary(score=score, **known) for score in scores]
     fitted = Policy.fit(answers, scores > 2, max_error=0.1)
     fitted.save(smol.folder / "policy.json")
     return fitted
@@ -78,17 +79,24 @@ def test_a_stop_string(server, stream):
 
 def test_logits_are_read_before_a_grammar_or_a_bias(server):
     grammar = {"structured_outputs": {"choice": ["zebra"]}}
-    assert server.checked("2 + 2 =", extra=grammar)[0].text == "zebra"
+    [answer] = server.checked("2 + 2 =", extra=grammar)
+    assert (answer.text, answer.ulens["defer_reason"]) == ("zebra", "forced")
+    anything = {"structured_outputs": {"regex": "[ 0-9,]+"}}
+    assert server.checked("1, 2, 3,", extra=anything)[0].ulens["flags"] == []
     assert server.checked("2 + 2 =", logit_bias={"1000": 100}, max_tokens=2)[0].ids == [1000] * 2
 
 
 def test_the_policy_accepts_defers_and_says_why(server, smol, policy):
     [sure] = server.checked("1, 2, 3, 4, 5,", stop=["6"])
-    [unsure] = server.checked("The", logit_bias={"2": 100})
+    [unsure] = server.checked("The", stop=[" of", " is", " the", ","], max_tokens=12)
+    [empty] = server.checked("The", logit_bias={"2": 100})
     [cut_off] = server.checked("1, 2, 3, 4, 5,", max_tokens=2)
-    assert [(a.ulens["decision"], a.ulens["defer_reason"]) for a in (sure, unsure, cut_off)] == [
+    assert [
+        (a.ulens["decision"], a.ulens["defer_reason"]) for a in (sure, unsure, empty, cut_off)
+    ] == [
         ("accept", None),
         ("defer", "above threshold"),
+        ("defer", "empty"),
         ("defer", "unfinished"),
     ]
     for answer in (sure, unsure):
@@ -181,3 +189,9 @@ def test_tokens_are_the_same_without_the_plugin(server, smol):
             assert [a.ulens for a in without] == [None] * len(answers)
         plain.request("Hi", extra={"vllm_xargs": {"ulens_steps": "ignored"}})
         assert plain.metric("ulens_score_count") == 0
+
+
+def test_a_marker_in_ordinary_tokens(server):
+    grammar = {"structured_outputs": {"choice": ["<think>Hm.</think><b>"]}}
+    [answer] = server.checked("Why?", extra=grammar, max_tokens=24)
+    assert (answer.ulens["readout_at"], answer.ulens["flags"]) == ("think_end", ["forced"])

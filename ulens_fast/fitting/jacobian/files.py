@@ -59,7 +59,14 @@ class LensFile:
                 f"{path} is not a lens file: it holds something other than tensors and plain "
                 "values, which is never loaded."
             ) from None
-        except (RuntimeError, ValueError, EOFError, LookupError, zipfile.BadZipFile) as error:
+        except (
+            RuntimeError,
+            ValueError,
+            EOFError,
+            LookupError,
+            OSError,
+            zipfile.BadZipFile,
+        ) as error:
             raise ValueError(f"{path} is damaged or is not a lens file: {error!r:.160}") from None
         file = _of_saved(path, saved)
         depth = _DEPTHS.get(PINNED.get(str(source), str(source)))

@@ -22,7 +22,14 @@ from .fit import fit_jacobians
 class JacobianLens:
     """`lens[block]` is a float32 matrix J, where J h is the state h as the last block would see it.
 
-    `n_prompts` is how many prompts it is the mean of, or None if that is not known.
+    Args:
+        matrices: Block -> [D, D]. Row r belongs to output dimension r.
+        n_prompts: How many prompts it is the mean of, or None if that is not known.
+        provenance: What it was fitted on.
+
+    Example:
+        lens = JacobianLens.fit(model, tokenizer, blocks=[12, 20])
+        space = Space.from_lens(lens, model, tokenizer, words="emotions", block=20)
     """
 
     def __init__(
@@ -53,10 +60,12 @@ class JacobianLens:
 
     @property
     def blocks(self) -> tuple[int, ...]:
+        """Those that it has a matrix for, in rising order."""
         return tuple(self._matrices)
 
     @property
     def width(self) -> int:
+        """D, the size of a state."""
         return len(self[self.blocks[0]])
 
     def __getitem__(self, block: int) -> torch.Tensor:
@@ -79,11 +88,17 @@ class JacobianLens:
     ) -> JacobianLens:
         """Takes D backward passes for each passage, however many `blocks`, and resumes if stopped.
 
-        Under `torchrun` every process must call it alike: each takes a share of the passages, and
-        all get the whole lens. `distributed=False` keeps the work in this process.
+        Args:
+            model: A transformers causal language model.
+            tokenizer: Its tokenizer.
+            blocks: By default the readout block.
+            corpus: As in `Space.fit`.
+            r_lens: Apply the R-lens's stop-gradients.
+            distributed: Under `torchrun` every process must call it alike: each takes a share of
+                the passages, and all get the whole lens. False keeps the work in this process.
         """
         anatomy = Anatomy.of(model)
-        blocks = anatomy.checked_blocks([anatomy.readout_block()] if blocks is None else blocks)
+        blocks = anatomy.checked_blocks(blocks)
         with torch.device("cpu"):  # whatever default device the caller has set
             matrices, count, provenance, checkpoints = fit_jacobians(
                 anatomy, text_tokenizer(tokenizer), blocks, corpus, r_lens, distributed
@@ -139,8 +154,14 @@ class JacobianLens:
     ) -> list[tuple[str, float]]:
         """The tokens that a state [D] at `block` leads to, with their logits.
 
-        For a `direction`, what the norm's and the head's biases add is left out. `logit_lens`
-        skips J, for comparison.
+        Args:
+            vector: [D].
+            model: The model that the lens was fitted on.
+            tokenizer: Its tokenizer.
+            block: By default the lens's only block, or else the model's readout block.
+            count: How many (text, logit) pairs to give.
+            direction: Leave out what the norm's and the head's biases add.
+            logit_lens: Skip J, for comparison.
         """
         anatomy = Anatomy.of(model)
         lens = one_block(self, anatomy, block)

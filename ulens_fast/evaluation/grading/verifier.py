@@ -1,4 +1,4 @@
-"""The process that runs math-verify for `grade_equality`. It imports nothing from this package."""
+"""The process that runs math-verify for `equality`. It imports nothing from this package."""
 
 from __future__ import annotations
 

@@ -19,7 +19,7 @@ from collections.abc import Sequence
 from decimal import Decimal
 from pathlib import Path
 
-from ..extras import require_extra
+from ...extras import require_extra
 
 SECONDS = 3.0  # for one comparison
 _LONGEST = 2_000  # characters
@@ -104,7 +104,7 @@ class _Verifier:
 
     def _start(self) -> None:
         self.stop()
-        script = Path(__file__).with_name("grade_verifier.py")
+        script = Path(__file__).with_name("verifier.py")
         self._process = subprocess.Popen(
             [sys.executable, "-c", _START, str(script), *map(str, sys.path)],
             stdin=subprocess.PIPE,

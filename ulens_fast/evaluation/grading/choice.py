@@ -6,8 +6,8 @@ import re
 import string
 from collections.abc import Sequence
 
-from .grade_stance import NEGATIVE_QUESTION, Stance, after_retraction, mentions, spans
-from .grade_words import words
+from .stance import NEGATIVE_QUESTION, Stance, after_retraction, mentions, spans
+from .words import words
 
 LETTERS = string.ascii_uppercase
 _MOST_STATEMENTS = 50  # a response that loops can hold thousands

@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterable, Sequence
 from numbers import Number
 
-from .grade_choice import LETTERS, grade_choice
-from .grade_math import grade_math
-from .grade_short import grade_short
+from .choice import LETTERS, grade_choice
+from .maths import grade_math
+from .short import grade_short
 
 __all__ = ["GRADERS", "LETTERS", "VERSION", "grade", "grade_for", "looks_like_maths"]
 

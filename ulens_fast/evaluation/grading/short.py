@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from .grade_stance import NEGATIVE_QUESTION, Mention, Stance, after_retraction, mentions, spans
-from .grade_words import MONTH, bare, words
+from .stance import NEGATIVE_QUESTION, Mention, Stance, after_retraction, mentions, spans
+from .words import MONTH, bare, words
 
 _TRUTH = {"yes": True, "true": True, "no": False, "false": False}
 # The "no" of "no doubt" is not a verdict: one opens a sentence, or ends a statement.

@@ -7,9 +7,9 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from .grade_equality import equal
-from .grade_stance import after_retraction
-from .grade_words import MONTH, digits
+from .equality import equal
+from .stance import after_retraction
+from .words import MONTH, digits
 
 _MOST_VALUES = 8  # that one conclusion may hold; each comparison can cost seconds
 
