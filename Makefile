@@ -11,7 +11,7 @@ BUNDLED := HuggingFaceTB/SmolLM2-360M-Instruct HuggingFaceTB/SmolLM3-3B \
 
 .PHONY: demo test test-oldest test-vllm test-vllm-parallel lint bench gpu-check gpu-check-rehearsal spaces
 
-demo: $(VENV)/installed
+demo: $(VENV)/runnable
 	$(BIN)/ulens-fast ask "Was Hamlet left-handed, and did he love Ophelia?"
 
 test: $(VENV)/installed
@@ -54,10 +54,16 @@ spaces: $(VENV)/installed
 	  ULENS_FAST_CACHE=build/spaces $(BIN)/ulens-fast fit --model $$model --dtype float32 -o $$file || exit; \
 	done
 
+# The package and its own requirements alone, which is all that the demo needs.
+$(VENV)/runnable: pyproject.toml requirements-dev.txt $(NATIVE)
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --constraint requirements-dev.txt -e .
+	touch $@
+
 $(VENV)/installed: pyproject.toml requirements-dev.txt $(NATIVE)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet -r requirements-dev.txt -e '.[test,lint]'
-	touch $@
+	touch $@ $(VENV)/runnable
 
 $(OLDEST)/installed: $(VENV)/installed
 	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(OLDEST) 'triton==3.6.*; sys_platform == "linux"'

@@ -111,6 +111,13 @@ def test_other_families(tokens, thought):
     assert finder.response([], thinking + tokenizer.encode("{}")) == "{}"
 
 
+def test_a_thinking_that_phrases_set_apart():
+    thought = "Here is my thought process:\nhm\n\nHere is my response:"
+    tokenizer = tokenizer_with(template=f"{{# {thought} #}}")
+    finder = ThinkingFinder("auto", tokenizer, tiny.VOCABULARY)
+    assert finder.find([], tokenizer.encode(f"{thought}\nSo")).steps == len(thought)
+
+
 def test_a_marker_token_that_the_model_spells_out_counts_too():
     tokenizer = tokenizer_with("<think>", "</think>")
     thinking = spelled(tokenizer, "<think>ab¦</¦think¦>\n\n")

@@ -14,6 +14,7 @@ from . import ask, calibrate, doctor, eval, fit, score, view
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs one command, and returns its exit status. An error is one line on stderr."""
     parser = argparse.ArgumentParser(
         prog="ulens-fast",
         description="How likely a language model's answer is to be wrong, and what kind of doubt "

@@ -32,6 +32,7 @@ from .options import (
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declares the command's options."""
     add = parser.add_argument
     add("question")
     add_lens_arguments(parser)
@@ -51,6 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    """Carries the command out, and prints its result."""
     from ..view.terminal import LiveAnswer
 
     if not arguments.question.strip():

@@ -21,6 +21,7 @@ _BULKY = ("space", "space_sketch")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declares the command's options."""
     parser.add_argument(
         "answers", type=Path, help="a folder made by eval, or scored and labelled .jsonl or .csv"
     )
@@ -47,6 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    """Carries the command out, and prints its result."""
     output = arguments.output
     require_writable(output, "--output", arguments.answers, arguments.space)
     space = arguments.space and Space.load(arguments.space)

@@ -20,10 +20,12 @@ from ..ops.native import native
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declares the command's options."""
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def run(arguments: argparse.Namespace) -> None:
+    """Carries the command out, and prints its result."""
     device = default_device()
     report: dict[str, Any] = {
         "versions": {

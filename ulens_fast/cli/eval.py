@@ -21,6 +21,7 @@ _NOT_TYPED = object()
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declares the command's options."""
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument(
         "--data", metavar="FILE", help=f"questions as .jsonl or .csv, or {', '.join(NAMED_SETS)}"
@@ -60,6 +61,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    """Carries the command out, and prints its result."""
+
     def show(source: Path, report: dict[str, Any]) -> None:
         text = printable(f"{source}\n{report_text(report)}")
         print(json.dumps(report) if arguments.json else text)

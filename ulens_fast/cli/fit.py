@@ -27,6 +27,7 @@ _EXCLUDES = {"lens": ["corpus", "exact", "save_lens"], "save_lens": ["exact"]}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declares the command's options."""
     add_model_arguments(parser)
     add = parser.add_argument
     add("-o", "--output", type=Path, metavar="FILE", help="save the space, as .safetensors")
@@ -43,6 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    """Carries the command out, and prints its result."""
     _check_options(arguments)
     tokenizer = tokenizer_of(arguments)
     # A mistake in a file should show before a large model has loaded.

@@ -17,6 +17,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 def add_model_arguments(
     parser: argparse.ArgumentParser, default_model: str | None = DEFAULT_MODEL
 ) -> None:
+    """Adds the options that say which model to load, and how."""
     default = " (default: %(default)s)" if default_model else ""
     parser.add_argument("--model", default=default_model, help=f"a Hub name or a folder{default}")
     parser.add_argument("--revision", help="a branch, tag or commit of the model on the Hub")
@@ -32,6 +33,7 @@ def add_model_arguments(
 def add_lens_arguments(
     parser: argparse.ArgumentParser, default_model: str | None = DEFAULT_MODEL
 ) -> None:
+    """Adds those, and the options that say how it is read."""
     add_model_arguments(parser, default_model)
     parser.add_argument("--space", metavar="FILE", help="a space saved by `ulens-fast fit`")
     parser.add_argument(
@@ -44,12 +46,14 @@ def add_lens_arguments(
 
 
 def positive(text: str) -> int:
+    """Parses a whole number from 1."""
     if int(text) < 1:
         raise argparse.ArgumentTypeError(f"must be 1 or more, not {text}")
     return int(text)
 
 
 def inclusive_range(text: str) -> range:
+    """Parses "12" or "12-20", with both ends in the range."""
     if not (ends := re.fullmatch(r"(\d{1,9})(?:-(\d{1,9}))?", text.strip())):
         raise argparse.ArgumentTypeError(f"must be like 12 or 12-20, not {text!r:.60}")
     if not (numbers := range(int(ends[1]), int(ends[2] or ends[1]) + 1)):
@@ -58,6 +62,7 @@ def inclusive_range(text: str) -> range:
 
 
 def block_list(text: str) -> list[int]:
+    """Parses ranges with commas between them."""
     # Far past any model's depth, and so refused by name once the model is known.
     return [block for part in text.split(",") for block in inclusive_range(part)[:10_000]]
 

@@ -19,6 +19,7 @@ from .options import add_lens_arguments, model_of, positive, tokenizer_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declares the command's options."""
     parser.add_argument(
         "file", type=Path, help='each row has "prompt" and "response", or chat "messages"'
     )
@@ -39,6 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    """Carries the command out, and prints its result."""
     tokenizer, think_end = tokenizer_of(arguments), arguments.think_end
     marker = find_marker(think_end, tokenizer, len(tokenizer))
     transcripts = read_transcripts(arguments.file, tokenizer, marker, arguments.raw)

@@ -15,6 +15,7 @@ from .options import require_writable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declares the command's options."""
     add = parser.add_argument
     add("file", type=Path, help="JSON or JSON Lines that holds traces, or a run's folder")
     add("-o", "--output", type=Path, metavar="FILE", help="default: beside the file, as .html")
@@ -26,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    """Carries the command out, and prints its result."""
     source: Path = arguments.file
     if not source.exists():
         raise FileNotFoundError(f"There is no file or folder {source}.")

@@ -100,6 +100,17 @@ class Padding:
                 return end
         return None
 
+    def padded_rows(self, batch: Sequence[Sequence[int]]) -> list[bool]:
+        """Which prompts of a batch with no mask are padded, even by a single token.
+
+        One such token looks like the start or end of a text. The other rows give it away.
+        """
+        if len(set(map(len, batch))) != 1 or not batch[0]:
+            return [False] * len(batch)
+        edges = [[ids[end] in self.pads for ids in batch] for end in (0, -1)]
+        uneven = [edge for edge in edges if not all(edge)]
+        return [any(edge[row] for edge in uneven) for row in range(len(batch))]
+
 
 def id_list(token_ids: Any) -> list[int]:
     """A setting such as `eos_token_id`, in any of transformers' forms, as a list."""

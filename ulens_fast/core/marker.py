@@ -63,6 +63,7 @@ KNOWN_MARKERS = {
         Marker("\u25c1/think\u25b7", ("\u25c1think\u25b7",)),  # Kimi
         Marker("<|end_of_thought|>", ("<|begin_of_thought|>",)),
         Marker("<|inner_suffix|>", ("<|inner_prefix|>",)),  # Apertus
+        Marker("Here is my response:", ("Here is my thought process:",)),  # Granite 3.2
         Marker("<channel|>", ("<|channel>thought", "<|channel>")),  # Gemma 4
         Marker(
             _HARMONY,
@@ -152,8 +153,7 @@ def _spelled(text: str, tokenizer: Any, vocabulary: int) -> Marker:
 def _with_tags(text: str, tokenizer: Any) -> Marker:
     opening = text.replace("/", "").replace("END", "START").replace("end", "start").strip()
     marker = Marker(text, (opening,) if opening != text.strip() and opening else ())
-    bare = "".join(text.split())
-    marker = next((m for tag, m in KNOWN_MARKERS.items() if bare.endswith(tag)), marker)
+    marker = next((m for tag, m in KNOWN_MARKERS.items() if text.strip().endswith(tag)), marker)
     declared = filter(None, map(str.strip, _declared(tokenizer, "open")))
     return replace(marker, text=text, openings=(*declared, *marker.openings))
 

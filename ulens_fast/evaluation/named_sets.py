@@ -19,6 +19,8 @@ _HARD_MATHS_FROM = 4.25
 
 @dataclass(frozen=True)
 class NamedSet:
+    """A benchmark: its grader, and what yields its rows."""
+
     grader: str
     load: Callable[[], Iterator[Fields]]
 

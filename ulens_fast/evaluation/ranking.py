@@ -115,6 +115,7 @@ def _metrics(scores: Values, wrong: Labels) -> list[float]:
 
 
 def checked_numbers(given: ArrayLike, name: str, count: int | None = None) -> Values:
+    """One float64 for each answer, none of them NaN. Errors call them `name`."""
     values = np.asarray(given, dtype=np.float64)
     if values.ndim != 1 or count not in (None, len(values)):
         raise ValueError(f"{name} needs one number for each answer, not shape {values.shape}.")
@@ -124,6 +125,7 @@ def checked_numbers(given: ArrayLike, name: str, count: int | None = None) -> Va
 
 
 def require_both_classes(wrong: Labels) -> None:
+    """Raises unless some answers are wrong and some right."""
     if not len(wrong):
         raise ValueError("There are no answers to rank.")
     if wrong.all() or not wrong.any():

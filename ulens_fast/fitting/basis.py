@@ -19,6 +19,7 @@ def unit(rows: torch.Tensor) -> torch.Tensor:
 
 
 def inverse_norms(rows: torch.Tensor) -> torch.Tensor:
+    """One over each row's length, or 0 for a row of zeros."""
     norms = rows.norm(dim=-1)
     return torch.where(norms > 0, 1 / norms, 0)
 

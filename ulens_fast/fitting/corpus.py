@@ -20,6 +20,7 @@ _CHARACTERS_READ = 64 * PROMPT_TOKENS
 
 
 def prompts_for(anatomy: Anatomy, corpus: CorpusLike, tokenizer: Any) -> list[list[int]]:
+    """The corpus as token ids that this model can read."""
     prompts = tokenize_corpus(corpus, tokenizer, int(min(PROMPT_TOKENS, anatomy.max_tokens)))
     anatomy.require_tokens(prompts)
     return prompts
@@ -44,6 +45,7 @@ def tokenize_corpus(corpus: CorpusLike, tokenizer: Any, max_tokens: int) -> list
 
 
 def read_corpus(corpus: CorpusLike) -> list[str]:
+    """The passages of a list or a file, or by default the shipped ones."""
     if corpus is None:
         corpus = DATA / "corpus.jsonl"
     if isinstance(corpus, (str, os.PathLike)):

@@ -34,16 +34,19 @@ class WordTokens:
     dropped: list[str]
 
     def provenance(self) -> dict[str, Any]:
+        """What a space records of its words."""
         return {"word_tokens": len(self.token_ids), "dropped_words": self.dropped}
 
 
 def words_for(anatomy: Anatomy, words: WordsLike, tokenizer: Any) -> WordTokens:
+    """As `tokenize_words`, once the tokens are known to be the model's."""
     tokens = tokenize_words(words, tokenizer)
     anatomy.require_tokens([tokens.token_ids])
     return tokens
 
 
 def tokenize_words(words: WordsLike, tokenizer: Any) -> WordTokens:
+    """The words that are one token each, and how they make up the categories."""
     categories = read_words(words)
     distinct = sorted({w for sides in categories.values() for side in sides.values() for w in side})
     if len(distinct) > MAX_WORDS:
@@ -84,6 +87,7 @@ def single_tokens(words: Sequence[str], tokenizer: Any) -> dict[str, int]:
 
 
 def read_words(words: WordsLike) -> Words:
+    """Checked categories from a mapping, a file or a shipped set's name. None gives uncertainty."""
     categories: object = DATA / SHIPPED["uncertainty"] if words is None else words
     if isinstance(categories, (str, os.PathLike)):
         categories = _read_file(categories)

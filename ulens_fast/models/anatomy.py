@@ -33,6 +33,7 @@ class Anatomy:
 
     @classmethod
     def of(cls, wrapped: object) -> Anatomy:
+        """Finds the parts. Raises UnsupportedModelError for a model that cannot be read."""
         model = _unwrap(wrapped)
         name = type(model).__name__
         if model.config.is_encoder_decoder:
@@ -55,14 +56,17 @@ class Anatomy:
 
     @property
     def architecture(self) -> str:
+        """The text tower's model type, such as "llama"."""
         return str(self.config.model_type)
 
     @property
     def width(self) -> int:
+        """D, the size of a state."""
         return int(self.config.hidden_size)
 
     @property
     def depth(self) -> int:
+        """How many blocks there are."""
         return len(self.blocks)
 
     @property
@@ -115,6 +119,7 @@ class Anatomy:
         }
 
     def require_tokens(self, texts: Iterable[list[int]]) -> None:
+        """Raises if a tokenizer has given an id that the model does not have."""
         if (largest := max(map(max, texts))) >= self.vocabulary:
             raise ValueError(
                 f"The tokenizer gives id {largest}, but the model has {self.vocabulary} "
@@ -179,6 +184,7 @@ def _unwrap(model: Any) -> Any:
 
 
 def refuse_input_dependent_adapters(wrapper: Any) -> None:
+    """Raises for a PEFT adapter that works by changing the input."""
     if (name := input_dependent_adapter(wrapper)) is not None:
         raise UnsupportedModelError(
             f"Adapter {name!r} uses prompt learning or activated LoRA; "

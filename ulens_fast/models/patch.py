@@ -36,6 +36,7 @@ class Patch:
             vars(owner)[name] = self
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Goes through the wrapper, until the patch is removed."""
         if self.active:
             return self._wrapper(self._original, *args, **kwargs)
         return self._original(*args, **kwargs)

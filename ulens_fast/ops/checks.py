@@ -11,6 +11,7 @@ _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
 
 
 def check_inputs(logits: torch.Tensor, hidden: torch.Tensor, basis: torch.Tensor) -> None:
+    """Raises unless the three tensors are [B, V], [B, D] and [D, K] on one device."""
     _check_matrix("logits", logits, "[B, V]")
     _check_matrix("hidden", hidden, "[B, D]")
     _check_matrix("basis", basis, "[D, K]")
@@ -38,6 +39,7 @@ def check_inputs(logits: torch.Tensor, hidden: torch.Tensor, basis: torch.Tensor
 
 
 def check_out(out: Readout, logits: torch.Tensor, basis: torch.Tensor) -> None:
+    """Raises unless `out` has room for exactly this call's result."""
     if not isinstance(out, Readout):
         raise TypeError(
             f"out must be an earlier result of fused_readout, not {type(out).__name__}."

@@ -28,6 +28,7 @@ def readout(
     out: Readout,
     instruction_set: int | None = None,
 ) -> None:
+    """Fills `out` from checked tensors. `instruction_set` indexes `INSTRUCTION_SETS`."""
     native.cpu_readout(
         logits.shape[0],
         rows(logits),

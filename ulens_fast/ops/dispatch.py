@@ -57,6 +57,7 @@ def fused_readout(
 def readout_op(
     logits: torch.Tensor, hidden: torch.Tensor, basis: torch.Tensor, backend: str
 ) -> torch.Tensor:
+    """`fused_readout` as an op that `torch.compile` can hold. It returns `Readout.values`."""
     check_inputs(logits, hidden, basis)
     # Inductor's CUDA graphs allow no memory to outlive the op except its result.
     out = Readout(_new_values(logits, hidden, basis, backend), owns_scratch=False)

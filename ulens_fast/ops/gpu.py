@@ -16,6 +16,7 @@ _TICKETS_PER_SLAB = 2**16
 def cuda_readout(
     logits: torch.Tensor, hidden: torch.Tensor, basis: torch.Tensor, out: Readout
 ) -> None:
+    """Queues the CUDA kernel on the current stream, to fill `out` from checked tensors."""
     (batch, vocabulary), (width, directions) = logits.shape, basis.shape
     per_row = native.cuda_partials_per_row(DTYPE_CODES[logits.dtype], vocabulary, width, directions)
     device = logits.device.index
@@ -39,6 +40,7 @@ def cuda_readout(
 def triton_readout(
     logits: torch.Tensor, hidden: torch.Tensor, basis: torch.Tensor, out: Readout
 ) -> None:
+    """As `cuda_readout`, with the Triton kernel."""
     from ..triton_kernels import readout as kernel
 
     with torch.cuda.device(logits.get_device()):  # -1, under the interpreter, does nothing
@@ -47,6 +49,7 @@ def triton_readout(
 
 
 def is_capturing(device: torch.device) -> bool:
+    """Whether a CUDA graph is being captured on the device's current stream."""
     if device.type != "cuda":
         return False
     with torch.cuda.device(device):

@@ -10,6 +10,7 @@ from .result import Readout
 
 
 def readout(logits: torch.Tensor, hidden: torch.Tensor, basis: torch.Tensor, out: Readout) -> None:
+    """Fills `out` from logits [B, V], states [B, D] and a basis [D, K]."""
     with torch.inference_mode():  # which may write to a result made in either mode
         out.values.copy_(torch.cat([_of_logits(logits), _of_state(hidden, basis)], dim=1))
 

@@ -11,6 +11,7 @@ COLOURS = ("#0078f0", "#c38700", "#c32d4b", "#785a96", "#e1784b", "#9687e1", "#b
 
 
 def colour_of(kind: int) -> str:
+    """The colour of the direction with this index."""
     return COLOURS[kind % len(COLOURS)]
 
 
@@ -22,6 +23,7 @@ def answer_shares(trace: Trace) -> dict[str, float]:
 
 
 def score_line(trace: Trace) -> str:
+    """The score with its two factors, as a sentence."""
     steps = f"{trace.thinking_steps} thinking" if trace.thinking_steps else len(trace)
     return (
         f"Score {trace.score:.2f} = cone {trace.readout_cone:.2f} x mean entropy "
@@ -30,6 +32,7 @@ def score_line(trace: Trace) -> str:
 
 
 def where_shares_are(trace: Trace) -> str:
+    """Where `answer_shares` took them, in words."""
     return "where the thinking ends" if trace.thinking_steps else "averaged over the answer"
 
 

@@ -17,6 +17,7 @@ from .text import printable
 
 
 def evaluation_page(title: str, answers: Sequence[LabelledAnswer]) -> str:
+    """The page's HTML. Raises ValueError for labels of one class."""
     report = report_on(answers)
     views = {"left out": (list(filter(is_graded, answers)), report["left_out"])}
     if report["left_out"]["answers"] < len(answers):

@@ -17,6 +17,7 @@ _GENERATOR = b'<meta name="generator" content="ulens_fast">'
 
 
 def page(template: str, scripts: list[str], title: str, data: dict[str, object]) -> str:
+    """HTML from a template and scripts in web/, with `data` for the scripts."""
     environment = jinja2.Environment(loader=jinja2.FileSystemLoader(_WEB), autoescape=True)
     script = "\n".join((_WEB / f"{name}.js").read_text("utf-8") for name in ("chart", *scripts))
     return environment.get_template(f"{template}.html").render(
@@ -29,5 +30,6 @@ def page(template: str, scripts: list[str], title: str, data: dict[str, object])
 
 
 def is_ours(path: Path) -> bool:
+    """Whether a file is a page that `page` made."""
     with path.open("rb") as file:
         return _GENERATOR in file.read(512)

@@ -17,6 +17,7 @@ _DASHES = ("-", "--", ":", "-.")
 
 
 def plot_trace(trace: Trace, ax: Any, smoothing: int) -> Any:
+    """See `Trace.plot`."""
     if not isinstance(smoothing, (int, np.integer)) or smoothing < 1:
         raise ValueError(f"smoothing must be a whole number from 1, not {smoothing!r:.60}.")
     if ax is None:

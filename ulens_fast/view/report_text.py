@@ -10,6 +10,7 @@ from ..evaluation.report import METHOD_NAMES
 
 
 def report_text(report: Mapping[str, Any]) -> str:
+    """The counts and tables of a report, for a terminal."""
     lines = list(_counts(report))
     if report["left_out"]["answers"] == report["answers"]:
         lines += _view("All answers", report["left_out"])
@@ -26,6 +27,7 @@ def report_text(report: Mapping[str, Any]) -> str:
 
 
 def estimate(value: float, interval: list[float], sign: str = "") -> str:
+    """A share and its interval in percent, such as "75.5 [72.6, 78.4]"."""
     low, high = interval
     return f"{100 * value:{sign}.1f} [{100 * low:{sign}.1f}, {100 * high:{sign}.1f}]"
 

@@ -41,6 +41,7 @@ class LiveAnswer:
         self._carriage_return = ""
 
     def show(self, tokens: Iterable[StreamedToken]) -> None:
+        """Prints each token as it comes, and then the score, shares and flags."""
         if self._coloured:
             self._write("Leading kind:")
             for kind, name in enumerate(self._rule.space.names):

@@ -19,6 +19,7 @@ MAX_TOKENS = 2**20
 
 
 def trace_page(titled: Sequence[tuple[str, Trace]]) -> str:
+    """The HTML for some (title, trace) pairs."""
     require_few_enough(sum(len(trace) for _, trace in titled))
     traces = [_data(title, trace) for title, trace in titled]
     title = titled[0][0] if len(titled) == 1 else ""
@@ -27,6 +28,7 @@ def trace_page(titled: Sequence[tuple[str, Trace]]) -> str:
 
 
 def require_few_enough(tokens: int) -> None:
+    """Raises for more tokens than a page can hold."""
     if tokens > MAX_TOKENS:
         raise ValueError(
             f"A page holds up to {MAX_TOKENS:,} tokens, and these traces have more. "

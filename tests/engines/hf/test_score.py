@@ -148,3 +148,12 @@ def test_a_recurrent_model_reads_a_long_answer_in_one_pass(name, monkeypatch):
     logits = model(torch.tensor([ids[:-1]]), use_cache=False).logits[0].detach()
     want = torch.distributions.Categorical(logits=logits).entropy().numpy()
     assert trace.entropy == pytest.approx(want, abs=1e-4)
+
+
+def test_one_padding_token_that_also_ends_a_text_shows_beside_other_rows(model):
+    model.generation_config.pad_token_id = tiny.EOS
+    prompts = torch.tensor([[1, 2, 3], [1, 2, tiny.EOS]])
+    with attach(model, tiny.tokenizer(), space=tiny.space()) as lens:
+        assert lens.score(prompts[1:], [[4]])[0].flags == ()
+        with pytest.raises(ValueError, match="answer 1 is padded"):
+            lens.score(prompts, [[4], [4]])

@@ -174,7 +174,7 @@ class Call:
         stopped = ids[-1] in ends or any(criterion(whole, None).item() for criterion in strings)
         limit = StoppingCriteriaList(criteria).max_length
         at_limit = limit is not None and whole.shape[1] >= limit
-        flags = ["padded"] * prompts.is_padded(row)
+        flags = ["padded"] * prompts.padded[row]
         flags += ["steered"] * any(steering.moves(len(ids)) for steering in self._steerings)
         return Answer(
             prompt=prompts.ids[row],

@@ -101,6 +101,7 @@ class ManagerWatcher:
 
         require_parts(RequestState("probe", [0]), "_true_initial_tokens", "_eos_token_ids")
         require_parts(scored.anatomy.model, "_supports_logits_to_keep")
+        require_parts(scored.anatomy.model.config, "_attn_implementation")
         self._patches = [
             Patch(manager, builder, self._get_processor),
             Patch(manager.output_router, "deliver_batch", self._deliver_batch),

@@ -26,10 +26,18 @@ def check_answers(
             f"Each answer needs a prompt, a response and, if any are given, a finish reason; "
             f"got {len(prompt_ids)}, {len(response_ids)} and {finish_reasons!r:.60}."
         )
-    return [
+    answers = [
         check_answer(anatomy, padding, *given, f"answer {index}")
         for index, given in enumerate(zip(prompt_ids, response_ids, reasons, strict=True))
     ]
+    if hasattr(prompt_ids, "shape") and any(
+        rows := padding.padded_rows([a.prompt for a in answers])
+    ):
+        raise ValueError(
+            f"The prompt of answer {rows.index(True)} is padded to the length of the others. "
+            "Pass each prompt without it: ids[attention_mask.bool()]."
+        )
+    return answers
 
 
 def check_answer(

@@ -34,6 +34,7 @@ _REPLAYABLE_INPUTS = {
 
 
 def require_standard_generate(model: Any) -> None:
+    """Refuses a model that decodes with a loop of its own."""
     from transformers import GenerationMixin
 
     require_parts(GenerationMixin, "_sample")
@@ -47,6 +48,7 @@ def require_standard_generate(model: Any) -> None:
 
 
 def refuse_unreadable_call(model: Any, arguments: Mapping[str, Any]) -> None:
+    """Raises NotImplementedError for arguments of `generate` under which no step can be read."""
     from transformers.generation.utils import is_deepspeed_zero3_enabled, is_fsdp_managed_module
 
     # PEFT lends its wrapper's method for the call, which shows a wrapper added after attach.
@@ -99,6 +101,7 @@ def why_not_replayable(anatomy: Anatomy, settings: Any, arguments: Mapping[str, 
 
 
 def refusal_to_replay(obstacle: str) -> NotImplementedError:
+    """The error for a mode that is read afterwards, when `obstacle` prevents that."""
     return _refusal(
         f"beam search or assisted decoding with {obstacle}", "use greedy decoding or sampling"
     )
@@ -117,6 +120,7 @@ def prompt_of(arguments: Mapping[str, Any]) -> torch.Tensor | None:
 
 
 def cache_of(arguments: Mapping[str, Any]) -> Any:
+    """The key-value cache among `generate`'s arguments, under any of its names, or None."""
     return next((arguments[name] for name in CACHE_NAMES if arguments.get(name) is not None), None)
 
 

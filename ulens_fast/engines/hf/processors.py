@@ -34,6 +34,7 @@ class WatchedProcessors(LogitsProcessorList):
         self._temperature = float(settings.temperature or 1)
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor, **kwargs: Any) -> Any:
+        """Runs the processors, and keeps what is needed to judge them."""
         self._processed = super().__call__(input_ids, scores, **kwargs)
         return self._processed
 
@@ -57,6 +58,7 @@ class WatchedCandidates(LogitsProcessorList):
         self._unseated: dict[int, torch.Tensor] = {}  # by position
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor, **kwargs: Any) -> Any:
+        """Runs the processors, and keeps what is needed to judge them."""
         best = scores == scores.amax(1, keepdim=True)  # a processor may write in place
         processed = super().__call__(input_ids, scores, **kwargs)
         still_best = best & (processed == processed.amax(1, keepdim=True))

@@ -16,6 +16,7 @@ class Prompts:
 
     Attributes:
         ids: Each row's tokens without those that are masked. Empty for a prompt of embeddings.
+        padded: Whether padding took part in a row's answer, where its ids alone do not show that.
         count: How many prompts the caller gave.
     """
 
@@ -23,7 +24,7 @@ class Prompts:
         self, scored: ScoredModel, arguments: Mapping[str, Any], ids: torch.Tensor, mask: Any
     ) -> None:
         """`ids` is [rows, P]. `mask` is `generate`'s own, with a row for each beam or sample."""
-        self._scored, self._arguments, self._rows = scored, arguments, len(ids)
+        self._arguments, self._rows = arguments, len(ids)
         given = modes.prompt_of(arguments)
         self.count = len(ids) if given is None else len(given)
         self._mask = None
@@ -34,22 +35,16 @@ class Prompts:
         self.ids: list[list[int]] = [
             self._unmasked(row, i).tolist() for row, i in enumerate(ids.cpu())
         ]
+        self.padded = [False] * len(ids)
+        if self._mask is not None:
+            ignores_masks = scored.anatomy.architecture == "rwkv"
+            self.padded = (~(self._mask.all(1) if ignores_masks else self._mask[:, -1])).tolist()
+        if arguments.get("attention_mask") is None and not any(self.padded):
+            self.padded = scored.rule.padding.padded_rows(self.ids)
 
     def source(self, row: int) -> int:
         """Which of the caller's prompts a row answers."""
         return row * self.count // self._rows
-
-    def is_padded(self, row: int) -> bool:
-        """Whether padding took part in the row's answer, where its ids alone do not show that."""
-        if self._mask is not None:
-            ignores_masks = self._scored.anatomy.architecture == "rwkv"
-            if not (self._mask[row].all() if ignores_masks else self._mask[row, -1]):
-                return True
-        # With no mask, one padding token looks like the end of a turn. Other rows give it away.
-        pads, ids = self._scored.rule.padding.pads, self.ids[row]
-        if self._arguments.get("attention_mask") is not None or not ids or ids[-1] not in pads:
-            return False
-        return any(other[-1] not in pads for other in self.ids if other)
 
     def embeddings(self, rows: Sequence[int]) -> list[torch.Tensor] | None:
         """These rows' prompts [P, D] without padding, if the caller gave embeddings."""

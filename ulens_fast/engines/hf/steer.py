@@ -96,6 +96,7 @@ def default_blocks(depth: int) -> range:
 
 
 def check_alphas(alphas: object) -> None:
+    """Raises unless `alphas` maps names to numbers of a sane size."""
     if not isinstance(alphas, Mapping) or not alphas:
         raise TypeError(f'alphas must be like {{"ambiguity": 0.1}}, not {alphas!r:.60}.')
     for name, alpha in alphas.items():
@@ -106,6 +107,7 @@ def check_alphas(alphas: object) -> None:
 
 
 def require_categories(wanted: Iterable[str], known: list[str]) -> None:
+    """Raises for a name that is not one of the `known` categories."""
     for name in wanted:
         if name not in known:
             raise ValueError(f"There is no category {name!r:.60} to steer; there are {known}.")

@@ -32,6 +32,7 @@ class StopWhenUncertain:
         self.lens, self.limit, self.window = lens, limit, window
 
     def __call__(self, input_ids: torch.Tensor, scores: Any, **kwargs: Any) -> torch.Tensor:
+        """Which rows to stop now, as bools [B]."""
         recorder = self.lens._recorder_of_this_thread()
         if recorder.steps < self.window:
             return input_ids.new_zeros(len(input_ids), dtype=torch.bool)

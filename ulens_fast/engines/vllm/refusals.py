@@ -18,6 +18,7 @@ _SPLIT_STATE = ("vllm.models.deepseek_v32.", "vllm.models.hy_v4.", "vllm.models.
 
 
 def require_version(version: str) -> None:
+    """Raises for a release of vLLM whose private methods have not been checked."""
     if version not in SUPPORTED_VLLM:
         raise RuntimeError(
             f"ulens_fast serves with vllm{SUPPORTED_VLLM}, and this is {version}. "
@@ -26,6 +27,7 @@ def require_version(version: str) -> None:
 
 
 def require_servable(config: Any, settings: Settings) -> None:
+    """Raises for settings of vLLM, or a space, under which scores would be wrong."""
     if obstacles := list(_obstacles(config)):
         raise ValueError(f"ulens_fast cannot serve with {'; or with '.join(obstacles)}.")
     text = config.model_config.hf_text_config

@@ -38,6 +38,7 @@ async def watch_prompts(
 
 
 def fill(response: Any, results: Results) -> Any:
+    """Puts each result on its choice, and returns the response."""
     for choice in getattr(response, "choices", ()):  # an error has none
         if choice.index in results:
             choice.ulens = results[choice.index]
@@ -45,6 +46,7 @@ def fill(response: Any, results: Results) -> Any:
 
 
 def fill_from(response: Any, outputs: Iterable[Any]) -> Any:
+    """As `fill`, with the results taken from finished outputs."""
     answers = enumerate(answer for output in outputs for answer in output.outputs)
     return fill(response, {i: answer.ulens for i, answer in answers if hasattr(answer, "ulens")})
 
@@ -70,6 +72,7 @@ def _with_results(frame: str, take: Callable[[int, Any], Any]) -> str:
 
 @functools.cache
 def wrap_endpoints() -> None:
+    """Makes the chat and completion endpoints pass `ulens` on. It acts once."""
     from vllm.entrypoints.openai.chat_completion.batch_serving import OpenAIServingChatBatch
     from vllm.entrypoints.openai.chat_completion.serving import OpenAIServingChat
     from vllm.entrypoints.openai.completion.serving import OpenAIServingCompletion

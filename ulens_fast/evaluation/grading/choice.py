@@ -39,6 +39,7 @@ _LISTED = re.compile(r"^\W{0,3}([A-Z])[.)]\s", re.MULTILINE)
 
 
 def grade_choice(text: str, answer: str, choices: Sequence[str], question: str) -> bool | None:
+    """Whether `text` settles on the letter `answer`, or None if it settles on nothing."""
     options = dict(zip(LETTERS, choices, strict=False))
     final = after_retraction(text)
     if final != text:

@@ -100,6 +100,7 @@ def grade_for(
 
 
 def looks_like_maths(answer: str) -> bool:
+    """Whether an answer is a number or LaTeX, and not a range, date or name."""
     return bool(_MATHS.fullmatch(answer)) and not _is_text(answer)
 
 

@@ -55,6 +55,7 @@ class _Value:
 
 
 def grade_math(text: str, answers: Sequence[str], question: str) -> bool | None:
+    """Whether the result in `text` equals one of `answers`, or None if that is unclear."""
     keys = [_notation(digits(answer)) for answer in answers]
     text = after_retraction(_notation(text))
     if len(text) < 200 and not re.search(r"(?<![\\a-zA-Z])[a-zA-Z]{2}|boxed|fbox|[\n#$]", text):

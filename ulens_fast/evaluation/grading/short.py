@@ -22,6 +22,7 @@ _EVERYDAY = re.compile(r"(?i)a|i|am|an|as|at|be|he|in|is|it|me|or|us|who")
 
 
 def grade_short(text: str, answers: Sequence[str], question: str) -> bool | None:
+    """Whether `text` asserts one of `answers`, or None if that is unclear."""
     said, keys = words(text), [words(answer) for answer in answers]
     if bare(keys[0]) in _TRUTH and answers[0] != "NO":  # which may be nitric oxide
         return _yes_or_no(said.lower(), _TRUTH[bare(keys[0])])

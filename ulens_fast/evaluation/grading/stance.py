@@ -64,6 +64,8 @@ _ASKING = re.compile(r" (?:is|was|are|were|could|does|did|do|which|what|who|wher
 
 @dataclass(frozen=True)
 class Mention:
+    """One place where a response names an answer, with the words around it."""
+
     start: int
     end: int
     before: str  # the sentence up to here, in lower case, with a space before each word

@@ -46,6 +46,7 @@ class LensFile:
 
     @classmethod
     def open(cls, source: str | os.PathLike[str]) -> LensFile:
+        """From a path, a Hub location or a pinned model's name. It refuses a damaged file."""
         path = _locate(source)
         try:
             if path.suffix.lower() == ".npy":
@@ -74,9 +75,11 @@ class LensFile:
 
     @property
     def blocks(self) -> tuple[int, ...]:
+        """Those that the file names, in rising order."""
         return tuple(sorted(block for block in self.stored if block is not None))
 
     def matrix(self, block: int) -> torch.Tensor:
+        """That block's mean Jacobian, as float32 [D, D] in memory."""
         stored = self.stored[block if self.blocks else None]
         if isinstance(stored, np.ndarray):
             stored = torch.from_numpy(np.array(stored, dtype=stored.dtype.newbyteorder("=")))
@@ -95,6 +98,7 @@ def require_lens_name(path: Path) -> None:
 def write_lens(
     path: Path, matrices: Mapping[int, torch.Tensor], n_prompts: int | None, provenance: object
 ) -> None:
+    """Saves in the layout of github.com/anthropics/jacobian-lens, whole or not at all."""
     require_lens_name(path)
     whole = {block: matrix.contiguous() for block, matrix in matrices.items()}
     saved = {
