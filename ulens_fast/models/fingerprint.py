@@ -12,6 +12,7 @@ from torch import nn
 
 from .adapters import adapter_settings
 from .anatomy import Anatomy
+from .passes import finish_loading
 
 # A few contiguous runs touch few pages, which matters when weights are memory-mapped.
 _RUNS, _RUN_LENGTH = 16, 64
@@ -42,6 +43,7 @@ def fingerprint(anatomy: Anatomy, token_ids: Sequence[int] = ()) -> str:
 
     Values are hashed as float32, so a bfloat16 checkpoint matches itself loaded in float32.
     """
+    finish_loading(anatomy.model)
     digest = hashlib.sha256()
     settings = [
         anatomy.architecture,
@@ -78,8 +80,11 @@ def revision(model: nn.Module) -> list[object]:
 
 def _weights(model: nn.Module) -> Iterator[tuple[nn.Module, torch.Tensor]]:
     for path, module in model.named_modules():
-        for name, tensor in (*module._parameters.items(), *module._buffers.items()):
-            if tensor is not None and name not in module._non_persistent_buffers_set:
+        for name, tensor in (
+            *module.named_parameters(recurse=False, remove_duplicate=False),
+            *module.named_buffers(recurse=False, remove_duplicate=False),
+        ):
+            if name not in module._non_persistent_buffers_set:
                 stored = _offloaded(model, path, name) if tensor.is_meta else tensor
                 yield module, stored.detach()
 
