@@ -9,8 +9,10 @@ import torch
 from tests.support import oracle, tiny
 from tests.support.fits import fit, uncached
 from ulens_fast import Space
-from ulens_fast.fitting import pullback
+from ulens_fast.fitting import checkpoint, pullback
 from ulens_fast.fitting.corpus import tokenize_corpus
+from ulens_fast.fitting.fit import Recipe, fit_directions
+from ulens_fast.fitting.gradient_check import CHECKED_TOKENS
 from ulens_fast.fitting.words import read_words
 
 
@@ -44,7 +46,7 @@ def test_the_blocks_below_run_once_for_each_prompt_and_without_a_graph(model):
     )
     fit(model, exact=True)
     read = sum(prompts * tokens for (prompts, tokens), _ in calls if tokens > 1)
-    assert read == sum(len(tiny.CORPUS[i]) - 1 for i in (0, 2, 3))
+    assert read == sum(len(tiny.CORPUS[i]) - 1 for i in (0, 2, 3)) + CHECKED_TOKENS
     assert not any(graph for _, graph in calls)
 
 
@@ -109,6 +111,15 @@ def test_an_interrupted_fit_resumes_with_no_pass_repeated(model, passes, exact, 
     assert_same(fit(model, exact=exact), want)
     assert sum(passes) == total
     assert not list(cache.glob("*.partial"))
+
+
+def test_a_checkpoint_that_cannot_be_written_warns_once(model, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(checkpoint, "_CHECKPOINT_SECONDS", -1.0)  # save after every pass
+    monkeypatch.setattr(checkpoint, "_WORK_PER_SAVE", 0)
+    recipe = Recipe.of(model, tiny.tokenizer(), tiny.WORDS, tiny.CORPUS)
+    directions = fit_directions(recipe, tmp_path / "absent" / "fit.partial")
+    assert caplog.text.count("will not resume if it is stopped") == 1
+    assert directions.equal(fit_directions(recipe))
 
 
 def test_batches_shrink_when_memory_runs_out(model, passes):

@@ -11,10 +11,13 @@ from pathlib import Path
 import filelock
 
 from ..core.space import Space
-from .basis import space_along
-from .fit import Recipe, fit_directions
+from .basis import space_along, unit
+from .fit import Recipe, fit_directions, fit_smallest_category
 
 BUNDLED = Path(__file__).parent / "bundled"
+
+_CHECKED = "gradient_checked"  # in the provenance of a space that is known to be of a true gradient
+_CONFIRMED_ABOVE = 0.995  # a cosine, which leaves room for the same weights in another dtype
 
 # Logged rather than warned: under `-W error` a warning would stop the run.
 _log = logging.getLogger("ulens_fast")
@@ -31,17 +34,21 @@ def cached_spaces(recipe: Recipe) -> list[Space]:
     key, several = recipe.key, len(recipe.blocks) > 1
     stem = cache_directory() / key
     entries = [Path(f"{stem}{f'-{b}' if several else ''}.safetensors") for b in recipe.blocks]
-    for paths in (*([path] for path in BUNDLED.glob("*.safetensors")), entries):
-        if spaces := _load(paths, key, recipe):
+    for path in BUNDLED.glob("*.safetensors"):
+        if spaces := _load([path], key, recipe):
             return spaces
+    if _all_checked(spaces := _load(entries, key, recipe)):
+        return spaces
 
     with _lock(stem.with_suffix(".lock")):
-        if spaces := _load(entries, key, recipe):  # another process has just fitted them
+        if _all_checked(spaces := _load(entries, key, recipe)):  # another process was first
             return spaces
-        if os.path.exists(entries[0]):
-            _log.warning("The cached space %s is damaged; fitting it again.", entries[0])
         checkpoint = stem.with_suffix(".partial")
-        spaces = fit_spaces(recipe, checkpoint)
+        if not (spaces and _confirm(spaces, recipe)):
+            if os.path.exists(entries[0]):
+                fault = "does not match the true gradient" if spaces else "is damaged"
+                _log.warning("The cached space %s %s; fitting it again.", entries[0], fault)
+            spaces = fit_spaces(recipe, checkpoint)
         try:
             for space, entry in zip(spaces, entries, strict=True):
                 space.save(entry)
@@ -56,10 +63,30 @@ def cached_spaces(recipe: Recipe) -> list[Space]:
 
 
 def fit_spaces(recipe: Recipe, checkpoint: Path | None = None) -> list[Space]:
+    provenance = {**recipe.provenance(), _CHECKED: True}
     return [
-        space_along(directions, recipe.words.names, block, recipe.provenance())
+        space_along(directions, recipe.words.names, block, provenance)
         for block, directions in zip(recipe.blocks, fit_directions(recipe, checkpoint), strict=True)
     ]
+
+
+def _all_checked(spaces: list[Space]) -> bool:
+    return bool(spaces) and all(space.provenance.get(_CHECKED) for space in spaces)
+
+
+def _confirm(spaces: list[Space], recipe: Recipe) -> bool:
+    """Marks spaces from before fits checked their gradient, if this model bears them out.
+
+    They are kept rather than fitted again, because policies name their ids. It is not enough that
+    the model passes the check: the same weights may have run through other kernels back then. So
+    one category's direction is found afresh, and must lie in the space.
+    """
+    for space, direction in zip(spaces, unit(fit_smallest_category(recipe)), strict=True):
+        if not (direction @ space.basis.double()).norm() > _CONFIRMED_ABOVE:
+            return False
+    for space in spaces:
+        space.provenance[_CHECKED] = True
+    return True
 
 
 def _load(paths: list[Path], key: str, recipe: Recipe) -> list[Space]:

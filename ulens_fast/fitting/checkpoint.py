@@ -14,26 +14,30 @@ from ..files.formats import Format
 from ..files.tensors import read_tensors, write_tensors
 from .pullback import Pullback
 
-_FORMAT = Format("checkpoint", 2)
+# Sums of an earlier version may have come through a wrong gradient, and are not resumed.
+_FORMAT = Format("checkpoint", 3)
 _CHECKPOINT_SECONDS = 15.0
 _WORK_PER_SAVE = 30  # so that saving a lens of many gigabytes stays a small part of the time
 
 _log = logging.getLogger("ulens_fast")
 
 
-class Sums:
-    """Each sum has a name. Leaving the context saves them all."""
+class Checkpoint:
+    """Running sums of pulled-back vectors, saved as they grow so that a fit can resume.
+
+    Leaving the context saves them once more.
+    """
 
     def __init__(
-        self, pullback: Pullback, checkpoint: Path | None, title: str | None, passes: int
+        self, pullback: Pullback, path: Path | None, title: str | None, passes: int
     ) -> None:
-        """With no `title`, no progress is shown."""
-        self._pullback, self._checkpoint = pullback, checkpoint
+        """With no `path` nothing is saved, and with no `title` no progress is shown."""
+        self._pullback, self._path = pullback, path
         self._done: dict[str, int] = {}
         self._totals: dict[str, torch.Tensor] = {}
-        if checkpoint is not None:
+        if path is not None:
             with contextlib.suppress(OSError, ValueError):
-                self._done, self._totals = read_tensors(checkpoint, _FORMAT)
+                self._done, self._totals = read_tensors(path, _FORMAT)
         self._latest: tuple[str, int, slice, torch.Tensor] | None = None
         self._warned = False
         self._save_at = time.monotonic() + _CHECKPOINT_SECONDS
@@ -46,8 +50,8 @@ class Sums:
             disable=title is None,
         )
 
-    def over(self, name: str, cotangents: torch.Tensor, prompts: list[list[int]]) -> torch.Tensor:
-        """[blocks, N, D] for `cotangents` [N, D], in their dtype."""
+    def sum(self, name: str, cotangents: torch.Tensor, prompts: list[list[int]]) -> torch.Tensor:
+        """v^T J [blocks, N, D] for `cotangents` [N, D], summed over `prompts`, in their dtype."""
         if name not in self._totals:
             self._totals[name] = cotangents.new_zeros(len(self._pullback.blocks), *cotangents.shape)
         total = self._totals[name]
@@ -66,10 +70,10 @@ class Sums:
 
     def _save(self) -> None:
         started = time.monotonic()
-        if self._checkpoint is not None and self._latest is not None:
+        if self._path is not None and self._latest is not None:
             self._record_latest()
             try:
-                write_tensors(self._checkpoint, _FORMAT, self._done, self._totals)
+                write_tensors(self._path, _FORMAT, self._done, self._totals)
             except OSError as error:  # a full disk must not cost the fit itself
                 if not self._warned:
                     _log.warning("This fit will not resume if it is stopped: %s", error)
@@ -77,7 +81,7 @@ class Sums:
         now = time.monotonic()
         self._save_at = now + max(_CHECKPOINT_SECONDS, _WORK_PER_SAVE * (now - started))
 
-    def __enter__(self) -> Sums:
+    def __enter__(self) -> Checkpoint:
         return self
 
     def __exit__(self, *_: object) -> None:

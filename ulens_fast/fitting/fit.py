@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +16,9 @@ from ..models.passes import backward_passes
 from ..models.tokenizer import text_tokenizer
 from ..models.unembedding import token_cotangents
 from .basis import inverse_norms, unit
-from .checkpoint import Sums
+from .checkpoint import Checkpoint
 from .corpus import CorpusLike, prompts_for
+from .gradient_check import require_true_gradient
 from .pullback import Pullback
 from .words import WordsLike, WordTokens, words_for
 
@@ -78,6 +79,20 @@ class Recipe:
         }
 
 
+def fit_smallest_category(recipe: Recipe) -> torch.Tensor:
+    """The direction [blocks, D] of the category with the fewest words, for a share of the cost."""
+    contrast = recipe.words.contrast
+    row = int(contrast.count_nonzero(dim=1).argmin())
+    columns = contrast[row].nonzero()[:, 0].tolist()
+    words = replace(
+        recipe.words,
+        names=recipe.words.names[row : row + 1],
+        token_ids=[recipe.words.token_ids[column] for column in columns],
+        contrast=contrast[row : row + 1, columns],
+    )
+    return fit_directions(replace(recipe, words=words))[:, 0]
+
+
 def fit_directions(recipe: Recipe, checkpoint: Path | None = None) -> torch.Tensor:
     """The categories' directions [blocks, K, D], at any length.
 
@@ -94,12 +109,13 @@ def fit_directions(recipe: Recipe, checkpoint: Path | None = None) -> torch.Tens
     )
     with backward_passes(recipe.anatomy.model, advice):
         cotangents = token_cotangents(recipe.anatomy, recipe.words.token_ids)
+        require_true_gradient(recipe.anatomy, recipe.blocks[0], prompts[0])
         pullback = Pullback(recipe.anatomy, recipe.blocks)
-        with Sums(pullback, checkpoint, "Fitting directions", passes) as sums:
-            words = sums.over("words", cotangents, prompts[:split])
+        with Checkpoint(pullback, checkpoint, "Fitting directions", passes) as saved:
+            words = saved.sum("words", cotangents, prompts[:split])
             # Blocks share their cotangents, so they share the words' norms up to a scale.
             inverses = inverse_norms(words)
             scales = inverses.mean(1, keepdim=True).clamp(min=1e-300)
             combined = (contrast * (inverses / scales).mean(0)) @ cotangents
-            rest = sums.over("categories", combined, prompts[split:])
+            rest = saved.sum("categories", combined, prompts[split:])
     return contrast @ unit(words) + scales[..., None] * rest

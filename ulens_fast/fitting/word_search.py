@@ -16,6 +16,7 @@ from ..models.texts import ids_of, states_of
 from ..models.tokenizer import text_tokenizer
 from .basis import unit
 from .corpus import CorpusLike, prompts_for
+from .gradient_check import require_true_gradient
 from .jacobian.lens import LensLike, direction_logits, one_block
 from .pullback import Pullback
 from .words import Words, read_words, single_tokens
@@ -157,6 +158,7 @@ def _carry(
     gaps: torch.Tensor, anatomy: Anatomy, block: int, prompts: list[list[int]]
 ) -> torch.Tensor:
     with backward_passes(anatomy.model, "Pass lens= instead of a corpus."):
+        require_true_gradient(anatomy, block, prompts[0])
         pullback = Pullback(anatomy, [block])
         if not pullback.can_push(gaps[0], prompts[0]):
             raise RuntimeError("its kernels have no second derivative")

@@ -10,9 +10,11 @@ import torch
 from torch import nn
 
 from .anatomy import Anatomy, UnsupportedModelError, state_of
-from .passes import evaluating, up_to
+from .passes import WrongGradientError, evaluating, up_to
 
 _ROWS_PER_PASS = 64
+_HEAD_PROBES = 16
+_HEAD_TOLERANCE = 0.1  # of the logits' change; rounding the head's input to FP8 costs about 0.03
 
 
 def token_cotangents(
@@ -26,6 +28,7 @@ def token_cotangents(
     """
     norm, norm_input, head_input = _find_final_norm(anatomy)
     rows = _head_rows(anatomy.head, head_input, token_ids)
+    _require_true_rows(anatomy.head, head_input, token_ids, rows)
     if stored_gain:
         weight = getattr(norm, "weight", None)
         if weight is None or weight.is_meta:
@@ -112,3 +115,16 @@ def _head_rows(head: nn.Module, like: torch.Tensor, token_ids: Sequence[int]) ->
             picked = logits.gather(1, ids[:, None].to(logits.device))
             rows.append(torch.autograd.grad(picked.sum(), x)[0][0].cpu().double())
     return torch.cat(rows)
+
+
+def _require_true_rows(
+    head: nn.Module, like: torch.Tensor, token_ids: Sequence[int], rows: torch.Tensor
+) -> None:
+    """`rows` came from the head's backward pass, so they must predict its forward pass."""
+    x = torch.randn(1, _HEAD_PROBES, like.shape[-1], generator=torch.Generator().manual_seed(0))
+    x = (x * _vector(like).square().mean().sqrt()).to(like)
+    ahead, behind = (head(side)[0][:, list(token_ids)].cpu().double() for side in (x, -x))
+    measured, predicted = (ahead - behind) / 2, x[0].cpu().double() @ rows.T
+    error = float((predicted - measured).norm() / max(predicted.norm(), measured.norm()))
+    if error > _HEAD_TOLERANCE:
+        raise WrongGradientError("the head", head, error)

@@ -18,8 +18,9 @@ from ...models.anatomy import Anatomy
 from ...models.fingerprint import fingerprint
 from ...models.passes import backward_passes
 from ..cache import cache_directory
-from ..checkpoint import Sums
+from ..checkpoint import Checkpoint
 from ..corpus import CorpusLike, prompts_for
+from ..gradient_check import require_true_gradient
 from ..pullback import Pullback
 
 _LONGEST_WAIT = datetime.timedelta(days=30)  # for the process with the most left to do
@@ -48,8 +49,11 @@ def fit_jacobians(
             checkpoint.parent.mkdir(parents=True, exist_ok=True)
         with backward_passes(anatomy.model, "Fit the lens on an unquantized copy."):
             pullback, passes = Pullback(anatomy, blocks, r_lens), anatomy.width * len(mine)
-            with Sums(pullback, checkpoint, None if rank else "Fitting the lens", passes) as sums:
-                total = sums.over("rows", torch.eye(anatomy.width, dtype=torch.float32), mine)
+            # The R-lens alters the gradient on purpose, so it is the plain one that is checked.
+            require_true_gradient(anatomy, blocks[0], prompts[0])
+            title = None if rank else "Fitting the lens"
+            with Checkpoint(pullback, checkpoint, title, passes) as saved:
+                total = saved.sum("rows", torch.eye(anatomy.width, dtype=torch.float32), mine)
         if group is not None:
             for matrix in total:
                 dist.all_reduce(matrix, group=group)
