@@ -23,7 +23,8 @@ from ..models.anatomy import Anatomy
 from ..models.passes import WrongGradientError, up_to
 
 CHECKED_TOKENS = 24
-# A module's gradient and its finite difference may differ by this share of the larger.
+# A module's gradient and its finite difference may differ by this share of the larger. Sound
+# modules come within 0.05 in bfloat16, and a backward that is off by a quarter gives over 0.2.
 TOLERANCE = 0.1
 # As shares of a token's length, the likeliest to serve first. Rounding spoils a short step and
 # curvature a long one, and which is worse depends on the module and its dtype.
@@ -32,17 +33,21 @@ _STEPS = (2**-5, 2**-3, 2**-7, 2**-1, 2**-10)
 # wrong everywhere, so a module that fails is tried again at these distances from its input.
 _SHIFTS = (0.0, 0.25, 0.5)
 
+_stance_lock = threading.Lock()  # the compiler's stance is one setting for all threads
+
 
 def require_true_gradient(anatomy: Anatomy, block: int, prompt: list[int]) -> None:
     """Raises unless every module above `block` has the gradient that its outputs imply.
 
     Call it under `backward_passes`, which adds the remedy to the error.
     """
-    for call in _record_calls(anatomy, block, prompt[:CHECKED_TOKENS]):
-        if (error := gradient_error(call)) > TOLERANCE:
-            raise WrongGradientError(call.name, call.module, error)
-        if call.is_block and (cut := _branch_cut_off(call)):
-            raise WrongGradientError(f"{call.name}.{cut}", call.module.get_submodule(cut), 1.0)
+    # Compiled blocks would be compiled again for each kind of call here, until torch gave up.
+    with _stance_lock, torch.compiler.set_stance("force_eager"):
+        for call in _record_calls(anatomy, block, prompt[:CHECKED_TOKENS]):
+            if (error := gradient_error(call)) > TOLERANCE:
+                raise WrongGradientError(call.name, call.module, error)
+            if call.is_block and (cut := _branch_cut_off(call)):
+                raise WrongGradientError(f"{call.name}.{cut}", call.module.get_submodule(cut), 1.0)
 
 
 @dataclass(frozen=True)
