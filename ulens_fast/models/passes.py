@@ -45,7 +45,8 @@ def finish_loading(model: Any) -> None:
     compressed-tensors decompresses them then, by a hook that fails on a copy of the model, and
     bitsandbytes repacks them on some CPUs. Either would also pass for a change of weights.
     """
-    if getattr(model, "hf_quantizer", None) is not None and model not in _has_run:
+    is_quantized = getattr(model, "hf_quantizer", None) is not None
+    if hasattr(model, "ct_decompress_hook") or (is_quantized and model not in _has_run):
         # Weights made under inference_mode could not be trained or used in a backward pass.
         with torch.inference_mode(False), torch.no_grad(), _without_dropout(model):
             ids = torch.zeros(1, 1, dtype=torch.long, device=Anatomy.of(model).device)
