@@ -163,7 +163,6 @@ def test_the_first_forward_pass_is_no_change_of_weights(load, form, monkeypatch)
             generate(model)
 
 
-@pytest.mark.xfail(strict=True, raises=AttributeError, reason="attach must call finish_loading")
 def test_a_fresh_checkpoint_whose_blocks_hold_tensors_of_their_own(tmp_path):
     """compressed-tensors wraps such a block's `forward`, and cannot wrap a patch."""
     save_compressed(tiny.model("gemma4"), "FP8_DYNAMIC", tmp_path)

@@ -24,6 +24,7 @@ _log = logging.getLogger("ulens_fast")
 
 
 def cache_directory() -> Path:
+    """Where fitted spaces and checkpoints are kept. It may not exist yet."""
     base = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     chosen = os.environ.get("ULENS_FAST_CACHE") or os.path.join(base, "ulens_fast")
     return Path(os.path.expanduser(chosen))
@@ -63,6 +64,7 @@ def cached_spaces(recipe: Recipe) -> list[Space]:
 
 
 def fit_spaces(recipe: Recipe, checkpoint: Path | None = None) -> list[Space]:
+    """A fresh fit at each of the recipe's blocks, which resumes from any `checkpoint`."""
     provenance = {**recipe.provenance(), _CHECKED: True}
     return [
         space_along(directions, recipe.words.names, block, provenance)

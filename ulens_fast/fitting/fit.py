@@ -47,8 +47,9 @@ class Recipe:
         blocks: Iterable[int] | None = None,
         exact: bool = False,
     ) -> Recipe:
+        """From the arguments of `Space.fit_blocks`, which it checks."""
         anatomy = Anatomy.of(model)
-        blocks = anatomy.checked_blocks([anatomy.readout_block()] if blocks is None else blocks)
+        blocks = anatomy.checked_blocks(blocks)
         tokenizer = text_tokenizer(tokenizer)
         tokens = words_for(anatomy, words, tokenizer)
         prompts = prompts_for(anatomy, corpus, tokenizer)
@@ -56,6 +57,7 @@ class Recipe:
 
     @property
     def key(self) -> str:
+        """The recipe's name in the cache."""
         # The tokenizer, words and corpus enter as what the fit sees of them: token ids.
         parts = [
             _ESTIMATOR_VERSION,
@@ -69,6 +71,7 @@ class Recipe:
         return digest(parts, {"contrast": self.words.contrast})[:32]
 
     def provenance(self) -> dict[str, Any]:
+        """What a space records of it."""
         return {
             **self.anatomy.provenance(),
             "weights": self.weights,

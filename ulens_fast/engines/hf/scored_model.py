@@ -13,12 +13,13 @@ from ...core.thinking import ThinkingFinder
 from ...models.anatomy import Anatomy
 from ...models.batches import padding_of
 from ...models.fingerprint import fingerprint, revision
+from ...models.passes import finish_loading
 from ...models.tokenizer import own_tokenizer, text_tokenizer
 from ...ops import resolve_backend
 
 
 class ScoredModel:
-    """The arguments are those of `attach`. The model is not changed.
+    """The arguments are those of `attach`. The model is not patched.
 
     Attributes:
         anatomy: The model's parts.
@@ -39,6 +40,7 @@ class ScoredModel:
     ) -> None:
         self.anatomy = anatomy = Anatomy.of(model)
         resolve_backend(backend, anatomy.device)
+        finish_loading(anatomy.model)  # before any block is patched
         if space is not None:
             space = space_for(space, anatomy.shape)
             space.require_scorable()

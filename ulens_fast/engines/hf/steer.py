@@ -16,6 +16,7 @@ import torch
 from ...core.space import Space, SpaceLike, WordsLike, space_for
 from ...fitting.words import read_words
 from ...models.anatomy import Anatomy
+from ...models.passes import finish_loading
 from ...models.patch import Patch, patch_block
 from ...models.steering import STEERINGS, Steering, exempt_from
 from ...models.tokenizer import own_tokenizer
@@ -77,6 +78,7 @@ def steer(
     else:
         chosen = _chosen(spaces, blocks, anatomy)
 
+    finish_loading(anatomy.model)  # before any block is patched
     pushes = {space.block: _push(space, alphas, anatomy) for space in chosen}
     steering, inner = Steering(pushes, window), anatomy.model
     with contextlib.closing(steering.patches) as patches:
