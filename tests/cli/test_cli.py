@@ -282,3 +282,9 @@ def test_no_output_overwrites_an_input(run, tmp_path):
     (words := tmp_path / "words.json").write_text(json.dumps(tiny.WORDS))
     assert "this command reads" in run("fit", "--words", words, "-o", words, fails=True)
     assert "this command reads" in run("ask", "Why?", "--html", tmp_path / "space", fails=True)
+
+
+def test_score_drops_the_space_after_a_separator_if_the_header_has_it_too(run, tmp_path):
+    (tmp_path / "answers.csv").write_text('prompt, response\nWhy?, "a, b"')
+    result = json.loads(run("score", tmp_path / "answers.csv", "--trace"))
+    assert "".join(result["trace"]["tokens"]) == "a, b<eos>"

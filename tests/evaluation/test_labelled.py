@@ -196,3 +196,10 @@ def test_a_policy_takes_along_a_space_that_is_bundled(cli):
     write("a.jsonl", [{"score": n, "wrong": n > 4, "space_id": space.id} for n in range(9)])
     cli("calibrate", "a.jsonl", "--max-error", 0.2, "-o", "p.json")
     assert Policy.load("p.json").space.basis.equal(space.basis)
+
+
+@pytest.mark.parametrize("header", ["Question ID,Finish-Reason", "questionId,finishReason"])
+def test_a_fields_name_may_be_spelled_as_people_do(cli, header):
+    Path("a.csv").write_text(f"{header},SCORE,wrong\na,stop,1,0\na,stop,2,1\nb,length,1,1")
+    report = json.loads(cli("eval", "--scored", "a.csv", "--json"))
+    assert (report["questions"], report["cut_off"]) == (2, 1)

@@ -33,7 +33,7 @@ class Answer:
         finish_reason: One of `FINISH_REASONS`.
         end_token: Whether the last token is one that ends a sequence.
         at_limit: Whether no further token was allowed.
-        stop_strings: Texts that would have ended the answer.
+        stop_strings: Texts that end an answer and are no part of it.
         flags: Those that only the engine can see, such as "steered".
     """
 

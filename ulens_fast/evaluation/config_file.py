@@ -29,7 +29,7 @@ def read_config(
     for number, entry in enumerate(_listed(shared.pop("models", [{}])), 1):
         place = f"{path}, model {number}"
         entry = {"model": entry} if isinstance(entry, str) else with_plain_keys(entry, place)
-        given = {name.replace("-", "_"): v for part in (shared, entry) for name, v in part.items()}
+        given = shared | entry
         model, data = given.pop("model", None), _listed(given.pop("data", []))
         if not data or not all(text and isinstance(text, str) for text in (model, *data)):
             raise ValueError(f'{place} needs a "model", and "data" as names or files.')

@@ -19,7 +19,7 @@ from .named_sets import NAMED_SETS
 
 _CONTEXTS = ("context", "contexts", "passage", "passages")
 _USED = ("id", "question", "messages", "answer", "aliases", "options", "choices", *_CONTEXTS)
-_OPTION_PREFIXES = ("", "option_", "option ", "choice_", "choice ")
+_OPTION_PREFIXES = ("", "option_", "choice_")
 
 
 @dataclass(frozen=True)

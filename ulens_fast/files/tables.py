@@ -6,6 +6,7 @@ import ast
 import contextlib
 import csv
 import io
+import itertools
 import json
 import math
 import re
@@ -15,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
-from .text import MAX_TEXT_BYTES, Place, read_records, read_text
+from .text import MAX_TEXT_BYTES, Place, plain_name, read_records, read_text
 
 _SEPARATORS = ",;\t"
 _TOTAL = re.compile(r"((grand |sub-?)?totals?|sum|average|mean):?", re.IGNORECASE)
@@ -101,7 +102,7 @@ class Row:
 
 
 def read_rows(path: Path, columns: Sequence[str], exact: bool = False) -> list[Row]:
-    """The rows of a table, less the blank ones. Field names are trimmed and in lower case.
+    """The rows of a table, less the blank ones. Each field goes by its `plain_name`.
 
     Args:
         path: JSON Lines, a JSON array, or CSV with commas, semicolons or tabs.
@@ -123,9 +124,10 @@ def _csv_rows(path: Path, columns: Sequence[str], exact: bool) -> Iterator[Row]:
     text = read_text(path)
     csv.field_size_limit(MAX_TEXT_BYTES)
     for separator in _SEPARATORS:
-        lines, names = _filled_lines(path, text, separator, exact), []
+        header: list[str] = []
         with contextlib.suppress(ValueError):  # quotes that are not valid under this separator
-            names = [cell.strip().lower() for cell in next(lines, (0, []))[1]]
+            _, header = next(_filled_lines(path, text, separator, exact), (0, []))
+        names = list(map(plain_name, header))
         if any(name in columns for name in names):
             break
     else:
@@ -136,7 +138,8 @@ def _csv_rows(path: Path, columns: Sequence[str], exact: bool) -> Iterator[Row]:
         )
     if twice := [name for name, count in Counter(names).items() if name and count > 1]:
         raise ValueError(f"{path}: the column {twice[0]!r:.60} appears twice.")
-    for line, cells in lines:
+    exact = exact and not any(cell.startswith(" ") for cell in header)  # or it is the file's style
+    for line, cells in itertools.islice(_filled_lines(path, text, separator, exact), 1, None):
         fields = {name: cell for name, cell in zip(names, cells, strict=False) if name}
         row = Row(Place(path, line), fields, decimal_comma=separator == ";")
         if len(cells) > len(names):

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 MAX_TEXT_BYTES = 256 * 2**20
 MAX_YAML_BYTES = 2**20
+_WORD_BREAK = re.compile(r"[\s-]+|(?<=[a-z]{3})(?=[A-Z])")
 _NOT_BLANK = re.compile(r"\S")
 
 
@@ -37,7 +38,7 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
 
 
 def read_records(path: Path) -> Iterator[tuple[Place, dict[str, Any]]]:
-    """Yields the objects of a JSON Lines file or of a JSON array, with keys in lower case."""
+    """Yields the objects of a JSON Lines file or of a JSON array, with plain keys."""
     items = itertools.count(1)
     for line, value in _json_values(read_text(path), str(path)):
         listed = isinstance(value, list) and value and isinstance(value[0], dict)
@@ -75,13 +76,20 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return result
 
 
+def plain_name(name: object) -> str:
+    """One spelling: "Question ID", "question-id" and "questionId" all give "question_id"."""
+    return _WORD_BREAK.sub("_", str(name).strip()).lower()
+
+
 def with_plain_keys(record: Any, place: str) -> dict[str, Any]:
-    """`record` with its keys trimmed and in lower case."""
+    """`record` with each key as its `plain_name`."""
     if not hasattr(record, "items"):
         raise ValueError(f"{place} must be an object with named fields, not {record!r:.60}.")
-    plain = {str(key).strip().lower(): value for key, value in record.items()}
+    plain = {plain_name(key): value for key, value in record.items()}
     if len(plain) < len(record):
-        raise ValueError(f"{place} has fields that differ only in letter case: {[*record]!r:.80}.")
+        raise ValueError(
+            f"{place} has fields that differ only in letter case or spacing: {[*record]!r:.80}."
+        )
     return plain
 
 

@@ -222,3 +222,8 @@ def test_the_other_decoders_see_an_override_too(model, lens, ranked, do_sample, 
     batching = engine(drop_unsupported_processors=False)
     model.generate_batch([PROMPT], **generation(**settings, max_new_tokens=2), **batching)
     assert lens.last[0].flags == flags
+
+
+def test_a_stop_string_that_is_a_word_can_be_the_answer(model):
+    stop = {"stop_strings": ["Yes", "No"], "tokenizer": tiny.tokenizer()}
+    assert check(model, ONE, **tiny.forced("No", prompt_length=13), **stop)[0].flags == ("forced",)

@@ -242,7 +242,7 @@ def test_one_requests_override_does_not_flag_its_neighbours(llm):
     from vllm import SamplingParams
 
     forced = {"allowed_token_ids": tiny.ids("#")}
-    each = [{"temperature": 3, "seed": 1, "top_k": 20}, forced, {"temperature": 0}, forced]
+    each = [{"temperature": 2, "seed": 1, "top_k": 20}, forced, {"temperature": 0}, forced]
     params = [SamplingParams(max_tokens=3, ignore_eos=True, **options) for options in each]
     requests = llm.generate(["One"] * 4, params, use_tqdm=False)
     assert [r.outputs[0].ulens["flags"] for r in requests] == [[], ["forced"], [], ["forced"]]

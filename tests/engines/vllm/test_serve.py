@@ -87,7 +87,7 @@ def test_logits_are_read_before_a_grammar_or_a_bias(server):
 
 
 def test_the_policy_accepts_defers_and_says_why(server, smol, policy):
-    [sure] = server.checked("1, 2, 3, 4, 5,", stop=["6"])
+    [sure] = server.checked("1, 2, 3, 4, 5,", stop=["7"])
     [unsure] = server.checked("The", stop=[" of", " is", " the", ","], max_tokens=12)
     [empty] = server.checked("The", logit_bias={"2": 100})
     [cut_off] = server.checked("1, 2, 3, 4, 5,", max_tokens=2)

@@ -182,7 +182,8 @@ class Call:
             finish_reason="stop" if stopped else "length" if at_limit else "aborted",
             end_token=ids[-1] in ends,
             at_limit=at_limit,
-            stop_strings=[text for criterion in strings for text in criterion.stop_strings],
+            # generate returns the stop string too, and a word such as "Yes" may be the answer.
+            stop_strings=[text for c in strings for text in c.stop_strings if not text.isalnum()],
             flags=flags,
         )
 

@@ -82,7 +82,7 @@ class FrontEnd:
                 finish_reason=finish_reason_of(reason) or "unknown",
                 end_token=reason == "stop" and not isinstance(stop, str),
                 at_limit=len(token_ids) == params.max_tokens,
-                stop_strings=params.stop or (),
+                stop_strings=() if params.include_stop_str_in_output else params.stop or (),
                 flags=["forced"] * bool(params.trace_decode_token_ids),  # a replay of given tokens
             )
             trace = self._rule.trace(answer, record)
