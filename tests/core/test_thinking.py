@@ -36,6 +36,7 @@ def spelled(tokenizer, text):
         ((), tiny.TEMPLATE, "auto"),
         ((), tiny.TEMPLATE, "</think>"),
         (("<tool_call>",), tiny.TEMPLATE + "<think>", "auto"),
+        (("[THINK]", "[/THINK]"), tiny.TEMPLATE, "auto"),
     ],
 )
 @pytest.mark.parametrize(

@@ -48,6 +48,11 @@ class Marker:
     fixed: bool = False
     text_counts: Literal["anywhere", "opened", "never"] = "opened"
 
+    @property
+    def tags(self) -> tuple[str, ...]:
+        """Its openings, and itself."""
+        return (*self.openings, self.text)
+
     @cached_property
     def pattern(self) -> re.Pattern[str]:
         """Matches the marker in decoded text, and nothing if it has no text."""

@@ -60,14 +60,14 @@ class ThinkingFinder:
     def __init__(self, think_end: MarkerLike, tokenizer: Any, vocabulary: int) -> None:
         self.tokenizer, self.marker = tokenizer, find_marker(think_end, tokenizer, vocabulary)
         self._markers = [] if self.marker is None else [self.marker]
-        if self.marker is None and think_end is not None:  # a fine-tune may think all the same
-            self._markers = [m for m in KNOWN_MARKERS.values() if m.text_counts == "opened"]
-        self._tags = "".join(t for marker in self._markers for t in (*marker.openings, marker.text))
+        if isinstance(think_end, str) and think_end == "auto":  # a fine-tune may use other tags
+            self._markers += [m for m in KNOWN_MARKERS.values() if m.text_counts == "opened"]
+        tags = "".join(tag for marker in self._markers for tag in marker.tags)
         added = {} if tokenizer is None else added_tokens(tokenizer)
         self._turn_breaks = {
             token
             for text, token in added.items()
-            if _CONTROL_TOKEN.fullmatch(text) and text not in self._tags
+            if _CONTROL_TOKEN.fullmatch(text) and text not in tags
         }
         self._last_characters = {"\ufffd", *(marker.text[-1:] for marker in self._markers)} - {""}
         self._could_complete: dict[int, bool] = {}
@@ -84,7 +84,9 @@ class ThinkingFinder:
         for marker in self._markers:
             thinking = self._find(marker, turn, head, token_ids)
             # Without a sign from the tokenizer, a tag amid the prompt's text may be a mention.
-            if self.marker or thinking.end or (thinking.opened and not thinking.prefilled):
+            if thinking.end or (
+                thinking.opened and (marker is self.marker or not thinking.prefilled)
+            ):
                 return thinking
         return Thinking()
 
@@ -108,7 +110,7 @@ class ThinkingFinder:
 
     def is_tag(self, text: str) -> bool:
         """Whether a special token's text is part of the tags around the model's thinking."""
-        return self.marker is not None and text in self._tags
+        return any(text in tag for tag in self.marker.tags) if self.marker else False
 
     def _last_turn(self, prompt: Sequence[int]) -> str:
         """The prompt after its last control token, which leaves out what a user or system said."""

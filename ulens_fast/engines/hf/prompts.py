@@ -29,12 +29,8 @@ class Prompts:
         self.count = len(ids) if given is None else len(given)
         self._mask = None
         if torch.is_tensor(mask) and mask.ndim == 2:
-            self._mask = mask.bool().cpu()[
-                torch.arange(len(ids), device="cpu") * len(mask) // len(ids)
-            ]
-        self.ids: list[list[int]] = [
-            self._unmasked(row, i).tolist() for row, i in enumerate(ids.cpu())
-        ]
+            self._mask = mask[[row * len(mask) // len(ids) for row in range(len(ids))]].bool().cpu()
+        self.ids = [self._unmasked(row, prompt).tolist() for row, prompt in enumerate(ids.cpu())]
         self.padded = [False] * len(ids)
         if self._mask is not None:
             ignores_masks = scored.anatomy.architecture == "rwkv"
