@@ -66,7 +66,6 @@ def worker(plugin: bool) -> Callable[[], Any]:
     )
     sampler = SimpleNamespace(
         may_mask_logits=np.zeros(REQUESTS, dtype=bool),
-        sampling_states=None,
         logits_processors=[],
         thinking_budget_state=SimpleNamespace(add_request=None),
         add_request=None,

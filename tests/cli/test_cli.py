@@ -212,7 +212,6 @@ def test_score_refuses_a_template_that_strips_the_reasoning(score, answer):
         ({"prompt": "user: Why?<eos>\nassistant: ", "response": "So."}, "add --raw"),
         ({"messages": [CHAT[0], {"role": "assistant", "tool_calls": [{}]}]}, "drops tool calls"),
         ({"messages": CHAT[::-1]}, "last message"),
-        ({"messages": CHAT, "correct": "maybe"}, "'maybe'"),
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}, CHAT[1]]}, "only text"),
         ({"prompt_ids": [1], "response_ids": [999]}, "id 999"),
     ],
@@ -235,7 +234,7 @@ def test_score_reads_a_csv_file_and_calibrate_takes_its_labels(run, score, tmp_p
         writer.writerows(rows)
     printed = run("score", tmp_path / "answers.csv")
     found, want = [json.loads(line) for line in printed.splitlines()], score(*rows)
-    for name in ("id", "correct", "score", "finish_reason"):
+    for name in ("id", "question_id", "score", "finish_reason"):
         assert [record[name] for record in found] == [record[name] for record in want]
     (tmp_path / "scores.jsonl").write_text(printed)
     options = ["--space", tmp_path / "space", "--max-error", 0.5, "-o", tmp_path / "p", "--json"]
@@ -281,6 +280,10 @@ def test_a_model_that_is_no_hub_name_or_folder_is_told_what_is_supported(run, na
 def test_no_output_overwrites_an_input(run, tmp_path):
     (words := tmp_path / "words.json").write_text(json.dumps(tiny.WORDS))
     assert "this command reads" in run("fit", "--words", words, "-o", words, fails=True)
+    weights, space = tmp_path / "model" / "model.safetensors", tmp_path / "model" / "space"
+    assert "this command reads" in run("fit", "-o", weights, fails=True)
+    tiny.space().save(space)
+    run("fit", "--words", words, "-o", space)
     assert "this command reads" in run("ask", "Why?", "--html", tmp_path / "space", fails=True)
 
 
@@ -288,3 +291,8 @@ def test_score_drops_the_space_after_a_separator_if_the_header_has_it_too(run, t
     (tmp_path / "answers.csv").write_text('prompt, response\nWhy?, "a, b"')
     result = json.loads(run("score", tmp_path / "answers.csv", "--trace"))
     assert "".join(result["trace"]["tokens"]) == "a, b<eos>"
+
+
+def test_score_keeps_the_users_own_grouping(score):
+    rows = [{"id": n // 2, "seed": n, "prompt": f"Why {n}?", "response": "So."} for n in range(4)]
+    assert [result["question_id"] for result in score(*rows)] == ["0", "0", "1", "1"]

@@ -130,7 +130,11 @@ LONG = "I wonder whether it is so, or whether it is otherwise."
 
 @pytest.mark.parametrize(
     "tokenizer",
-    [tokenizer_with("<think>", "</think>"), tokenizer_with(template=THINKS), tokenizer_with()],
+    [
+        tokenizer_with("<think>", "</think>", "<tool_call>"),
+        tokenizer_with(template=THINKS),
+        tokenizer_with(),
+    ],
     ids=["tokens", "text", "no sign"],
 )
 @pytest.mark.parametrize(
@@ -151,6 +155,10 @@ LONG = "I wonder whether it is so, or whether it is otherwise."
         ("?<think></think>", "<think>abc</think>So", "think_end", ()),
         ("What is <think> for?<end>bot: ", "A tag", "prompt_end", ()),
         ("<think>a</think>b<end>bot: <think>", "abc</think>So", "think_end", ()),
+        ("?</think>So:", "Write </think> there", "prompt_end", ()),
+        ("USER: What does <think> mean?\nBOT: ", "A tag", "prompt_end", ()),
+        ("?", "<think>abc</think><think>def", "think_end", ("unclosed_thinking",)),
+        (f"?<think>{LONG}<tool_call>", ".</think>So", "think_end", ("prefilled_thinking",)),
         ("?", "The <think> tag", "prompt_end", ()),
     ],
 )

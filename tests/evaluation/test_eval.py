@@ -348,6 +348,12 @@ TURNS = [{"role": "user", "content": "U"}, {"role": "assistant", "content": "A"}
     [
         ({"question": "Q", "Context": "C"}, [], "user: C\n\nQ<eos>\nassistant: "),
         ({"question": "Q", "passage": ["C", "D"]}, [], "user: C\n\nD\n\nQ<eos>\nassistant: "),
+        (
+            {"question": "Q", "context": [["T", ["é"]]]},
+            [],
+            'user: ["T", ["é"]]\n\nQ<eos>\nassistant: ',
+        ),
+        ({"messages": TURNS, "question": "U"}, [], "user: U<eos>\nassistant: "),
         ({"messages": [SYSTEM, TURNS[0]]}, [], "system: S<eos>\nuser: U<eos>\nassistant: "),
         (
             {"messages": TURNS, "question": "Q"},

@@ -447,3 +447,40 @@ def test_bad_arguments_are_named(arguments, error, cause):
 
 def test_the_example_in_the_docstring():
     assert doctest.testmod(graders) == (0, 3)
+
+
+CITIES = {"options": ["Paris", "Lyon", "Nice", "Lille"]}
+
+
+@pytest.mark.parametrize(
+    ("response", "answer", "options", "right"),
+    [
+        (r"\boxed{-ab}", "ab", {"grader": "math"}, False),
+        (r"\boxed{ba}", "ab", {"grader": "math"}, True),
+        (r"\boxed{-\pi}", "pi", {"grader": "math"}, False),
+        (r"\boxed{\pi}", "pi", {"grader": "math"}, True),
+        (r"\boxed{\frac{3}{4}}", "3:4", {}, None),
+        (r"\boxed{(0,1]}", "[0,1]", {}, False),
+        (r"\boxed{[0, 1]}", "[0,1]", {}, True),
+        (r"\boxed{x>3}", "x<3", {}, False),
+        (r"So \boxed{n-1}", "n", {}, False),
+        ("O(n^2)", "O(n)", {}, False),
+        ("It takes O(n) steps.", "O(n)", {}, True),
+        ("**Answer: Venus**\n\nMercury is closer, but Venus is hotter.", "Mercury", {}, None),
+        ("The answer is Lyon. Paris is the capital, though.", "Paris", {}, None),
+        ("The answer is Mr. Darcy. He is proud.", "Darcy", {}, True),
+        ("It turns counter-clockwise.", "clockwise", {}, False),
+        ("F sharp", "F", {}, None),
+        ("West Virginia", "Virginia", {}, None),
+        ("It is no longer Rio.", "Rio", {}, False),
+        ("Paris is in the north, so it must be C.", "A", CITIES, False),
+        ("Paris is too far north.\n\nB", "B", CITIES, True),
+        ("Paris is big. The answer to this question is B.", "B", CITIES, True),
+        ("Therefore, B.", "B", CITIES, True),
+        ("The answer is 5 x 2 = 10.", "A", {"options": ["5", "10"]}, None),
+        ("A week has 7 days, and each day is 24 hours.", "7", {}, None),
+        ("12 eggs remain.\n\nCheck: 12 + 8 = 20.", "12", {}, True),
+    ],
+)
+def test_signs_remarks_and_checks_are_not_taken_for_the_answer(response, answer, options, right):
+    assert grade(response, answer, **options) is right

@@ -77,6 +77,7 @@ def test_scores_in_a_spreadsheet(cli):
         ("score,wrong\n1,maybe", "line 2: \"wrong\" must be true or false, not 'maybe'"),
         ("score,wrong\n1,1\n2", 'line 3: "wrong" or "correct" is missing'),
         ("id,score,wrong\na,1,1\nb,2,0\nTotal,3,1", "line 4: a 'Total' row"),
+        ("id,score,wrong\na,1,1\nOverall (2),3,1", "line 3: a 'Overall (2)' row"),
         ("Results, March\n\nscore,wrong\n1,1\n2,0", "delete any title"),
         ("score;wrong;length\n1;1;1.000", "must be a count of tokens"),
         ("score,wrong\nhigh,1", 'line 2: "score" must be a number'),
@@ -203,3 +204,25 @@ def test_a_fields_name_may_be_spelled_as_people_do(cli, header):
     Path("a.csv").write_text(f"{header},SCORE,wrong\na,stop,1,0\na,stop,2,1\nb,length,1,1")
     report = json.loads(cli("eval", "--scored", "a.csv", "--json"))
     assert (report["questions"], report["cut_off"]) == (2, 1)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        lambda q, k: {"question": f"q{q}" + " " * (k % 2), "prompt": f"{q} {k}", "options": [k]},
+        lambda q, k: {"messages": [{"role": "user", "content": q}, {"role": "assistant", "x": k}]},
+    ],
+)
+def test_samples_of_one_question_may_differ_in_all_else(cli, fields):
+    rows = [{"id": n, "score": n, "wrong": n % 2, **fields(*divmod(n, 16))} for n in range(96)]
+    write("a.jsonl", rows)
+    assert json.loads(cli("calibrate", "a.jsonl", "--max-error", 0.2, "--json"))["questions"] == 6
+
+
+def test_columns_that_only_look_like_ours_change_nothing(cli):
+    Path("a.csv").write_text(
+        "level,id,question,score,wrong,flags,predictive_entropy\n"
+        "average,1,Why?,1,0,reviewed,\nhard,2,,2,1,,\naverage,3,How?,3,1,,\n"
+    )
+    counts = json.loads(cli("calibrate", "a.csv", "--max-error", 0.2, "--json"))["calibration"]
+    assert counts["usable"] == 3

@@ -57,7 +57,9 @@ def run(arguments: argparse.Namespace) -> None:
 
     if not arguments.question.strip():
         raise ValueError("The question is empty.")
-    require_writable(arguments.html, "--html", arguments.space, arguments.steer_words)
+    require_writable(
+        arguments.html, "--html", arguments.model, arguments.space, arguments.steer_words
+    )
     alphas = _alphas(arguments)
     tokenizer, chat = tokenizer_of(arguments), [{"role": "user", "content": arguments.question}]
     templated = can_chat(tokenizer)

@@ -95,8 +95,9 @@ def _check_options(arguments: argparse.Namespace) -> None:
     for name, others in _EXCLUDES.items():
         if name in given and not given.isdisjoint(others):
             raise ValueError(f"{flags([name])} cannot go with {flags(others)}.")
-    require_writable(arguments.output, "--output", arguments.words, arguments.corpus)
-    require_writable(arguments.save_lens, "--save-lens", arguments.words, arguments.corpus)
+    inputs = arguments.model, arguments.words, arguments.corpus
+    require_writable(arguments.output, "--output", *inputs)
+    require_writable(arguments.save_lens, "--save-lens", *inputs)
     if arguments.save_lens:
         require_lens_name(arguments.save_lens)
     lens = arguments.save_lens or arguments.lens

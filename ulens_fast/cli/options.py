@@ -8,6 +8,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from ..core.marker import think_end_of
 from ..evaluation.run_folder import is_part_of_a_run
 from ..models.loading import DTYPES, load_model, load_tokenizer
 
@@ -38,7 +39,7 @@ def add_lens_arguments(
     parser.add_argument("--space", metavar="FILE", help="a space saved by `ulens-fast fit`")
     parser.add_argument(
         "--think-end",
-        type=lambda text: None if text.lower() == "none" else text,
+        type=think_end_of,
         default="auto",
         metavar="TEXT",
         help='the marker that ends the thinking, or "none" (default: ask the tokenizer)',
@@ -75,8 +76,15 @@ def require_writable(path: Path | None, option: str, *inputs: str | Path | None)
         raise ValueError(f"{option} must be a file in a folder that can be written to: {path}")
     if is_part_of_a_run(path):
         raise ValueError(f"{option} would overwrite {path}, which is part of an evaluation run.")
-    if any(given and path.resolve() == Path(given).resolve() for given in inputs):
-        raise ValueError(f"{option} would overwrite {path}, which this command reads.")
+    for given in (Path(name).resolve() for name in inputs if name and path.exists()):
+        # In a model's folder, a file that this package wrote may be written again.
+        if given == path.resolve() or (given == path.parent.resolve() and not _is_ours(path)):
+            raise ValueError(f"{option} would overwrite {path}, which this command reads.")
+
+
+def _is_ours(path: Path) -> bool:
+    with path.open("rb") as file:
+        return b"ulens_fast" in file.read(2**16)
 
 
 def tokenizer_of(arguments: argparse.Namespace) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 from collections.abc import Collection, Sequence
@@ -25,7 +26,10 @@ FLAGS = {
     "forced": "Decoding overrode what the model would have said, which the score does not see.",
 }
 
-_RESPONSE_TAG = re.compile(r"</?(response|answer)>")  # as Granite wraps even an empty one
+# Tags that wrap an answer, as Granite's do even an empty one, and characters of no width.
+_UNSEEN = re.compile(
+    r"</?(response|answer|think\w*|tool_call)>|\[/?THINK\]|<\|\w+\|>|[\u200b-\u200f\u2060\ufeff]"
+)
 _FIRST_TOKENS = 32
 
 
@@ -34,39 +38,46 @@ def overrode(
     first_choice: torch.Tensor,
     processed: torch.Tensor,
     chosen: torch.Tensor,
-    temperature: torch.Tensor | float = 1.0,
 ) -> torch.Tensor:
     """Whether decoding overrode the model at one step, as bools [B, 1].
 
     It did if the model would have preferred another token, and processing either lifted the chosen
     one above that first choice, or more than doubled its odds against it. Cutting off the tail, or
-    a temperature, never does. Neither does a ban on tokens that the model did not want.
+    a temperature up to 1, never does. Neither does a ban on tokens that the model did not want.
 
     Args:
         shortfall: [B, 1], the chosen token's raw logit less the largest raw logit.
         first_choice: [B, 1], the id of that largest one.
         processed: [B, V], the scores that the token was chosen from.
         chosen: [B, 1], its id.
-        temperature: A number or [B, 1]. Above 1, it shrinks every gap in `processed`.
     """
     gap = processed.gather(1, chosen) - processed.gather(1, first_choice)
-    flattening = temperature.clamp(min=1) if torch.is_tensor(temperature) else max(temperature, 1)
-    plain = gap < (shortfall / flattening + math.log(2)).clamp(max=0)
+    plain = gap < (shortfall + math.log(2)).clamp(max=0)
     return (shortfall < 0) & ~plain
 
 
 def is_empty(
-    tokenizer: Any, said: Sequence[int], thinking: Thinking, stop_strings: Collection[str]
+    tokenizer: Any,
+    token_ids: Sequence[int],
+    thinking: Thinking,
+    end_token: bool,
+    stop_strings: Collection[str],
 ) -> bool:
-    """Whether nothing visible follows the thinking in `said`, an answer less its end token."""
-    rest = said[thinking.end :]
+    """Whether nothing visible follows the thinking. See `Answer` for the last two arguments."""
+    rest = token_ids[thinking.response_start :]
     if tokenizer is None:
-        return not rest
+        return len(rest) <= end_token
+    if (
+        end_token
+        and len(rest) <= _FIRST_TOKENS
+        and not decode(tokenizer, rest[-1:]).strip().isalnum()
+    ):
+        rest = rest[:-1]  # unless it is a word, which may be the answer
     for part in (rest[:_FIRST_TOKENS], rest):  # few answers need more than a look at their start
         text = thinking.overhang + decode(tokenizer, part, special=False)
         for stop in filter(None, stop_strings):
             text = text.partition(stop)[0]
-        if _RESPONSE_TAG.sub("", text).strip():
+        if _UNSEEN.sub("", text).strip():
             return False
     return True
 
@@ -86,8 +97,10 @@ class Padding:
             {i for s in (tokenizer, *configs) for i in id_list(getattr(s, f"{n}_token_id", None))}
             for n in ("pad", "bos", "eos")
         )
+        # Many users pad with the end token, and say so only after attach.
+        pads, openers = pads | closers, openers | (closers - pads)
         if tokenizer is not None:  # some configs name an ordinary token, such as "!"
-            known = (token for token in pads if 0 <= token < len(tokenizer))
+            known = [token for token in pads if 0 <= token < tokenizer.vocab_size]
             pads -= {token for token in known if decode(tokenizer, [token], special=False)}
         return cls(pads, openers, closers)
 
@@ -101,15 +114,19 @@ class Padding:
         return None
 
     def padded_rows(self, batch: Sequence[Sequence[int]]) -> list[bool]:
-        """Which prompts of a batch with no mask are padded, even by a single token.
+        """Which prompts of a batch with no mask are padded, by a single token or in the middle.
 
         One such token looks like the start or end of a text. The other rows give it away.
         """
-        if len(set(map(len, batch))) != 1 or not batch[0]:
+        if len(batch) < 2 or len(set(map(len, batch))) > 1 or not batch[0]:
             return [False] * len(batch)
         edges = [[ids[end] in self.pads for ids in batch] for end in (0, -1)]
         uneven = [edge for edge in edges if not all(edge)]
-        return [any(edge[row] for edge in uneven) for row in range(len(batch))]
+        return [
+            any(edge[row] for edge in uneven)
+            or any(a == b and a in self.pads for a, b in itertools.pairwise(ids))
+            for row, ids in enumerate(batch)
+        ]
 
 
 def id_list(token_ids: Any) -> list[int]:

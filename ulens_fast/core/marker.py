@@ -24,6 +24,7 @@ _TEMPLATE_THINKS = re.compile(
     r"[<\[][^\s<>\[\]'\"]*(think|thought)[^\s<>\[\]'\"]*[>\]]|enable_thinking|reasoning_content",
     re.IGNORECASE,
 )
+_TAG_NAMES = ("think", "THINK", "thinking", "thought", "reason", "reasoning")
 _THINKING_FIELD = re.compile("think|reason|thought")
 
 
@@ -63,7 +64,7 @@ class Marker:
 KNOWN_MARKERS = {
     marker.text: marker
     for marker in (
-        *(Marker(f"</{n}>", (f"<{n}>",)) for n in ("think", "thinking", "thought", "reasoning")),
+        *(Marker(f"</{name}>", (f"<{name}>",)) for name in _TAG_NAMES),
         Marker("[/THINK]", ("[THINK]",)),
         Marker("\u25c1/think\u25b7", ("\u25c1think\u25b7",)),  # Kimi
         Marker("<|end_of_thought|>", ("<|begin_of_thought|>",)),
@@ -101,6 +102,11 @@ def find_marker(think_end: MarkerLike, tokenizer: Any, vocabulary: int) -> Marke
     # Under a mistyped marker, a thinking must show as unclosed, and not pass for an answer.
     known = [tag for other in KNOWN_MARKERS.values() for tag in other.openings]
     return replace(marker, openings=tuple(dict.fromkeys([*marker.openings, *known])))
+
+
+def think_end_of(text: str) -> str | None:
+    """`think_end` from a command line or a config file, where "none" stands for None."""
+    return None if text.lower() == "none" else text
 
 
 def _as_ids(given: Any) -> tuple[int, ...]:

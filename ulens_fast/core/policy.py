@@ -187,7 +187,7 @@ class Policy:
                 "show its space, or whether the answer was cut off."
             )
         answer = _as_summary(trace)
-        if self.space_id not in (None, answer.space_id) and not _is_refit(answer, self):
+        if not self.serves(answer):
             raise self._mismatch("space_id", answer)
         if reason := why_never_accepted(answer, self.allows_forced):
             return Decision(False, reason, None)
@@ -203,11 +203,11 @@ class Policy:
             raise self._mismatch("readout_at", trace)
         return decision.accept
 
-    def serves(self, space: Space) -> bool:
-        """Whether `decide` takes answers that were read through `space`."""
-        return self.space_id in (None, space.id) or (
-            self.space_sketch is not None and self.space_sketch.matches(space.sketch)
-        )
+    def serves(self, read: Space | Trace | Summary) -> bool:
+        """Whether this space, or the one that this answer was read through, is the policy's."""
+        if isinstance(read, Space):
+            read = Summary(score=0, has_nan=False, space_id=read.id, space_sketch=read.sketch)
+        return self.space_id in (None, read.space_id) or _is_refit(read, self)
 
     def probability(self, score: ArrayLike) -> Any:
         """The estimated chance that a finished, unflagged answer is wrong. It has no guarantee.

@@ -130,11 +130,11 @@ class Rule:
             )
 
     def _flags(self, answer: Answer, thinking: Thinking, forced: bool) -> tuple[str, ...]:
-        said = answer.token_ids[:-1] if answer.end_token else answer.token_ids
+        ending = answer.end_token, answer.stop_strings
         seen = {
             "empty": (
                 not thinking.unclosed
-                and is_empty(self.tokenizer, said, thinking, answer.stop_strings)
+                and is_empty(self.tokenizer, answer.token_ids, thinking, *ending)
             ),
             "forced": forced,
             "padded": self.padding.padded_end(answer.prompt),

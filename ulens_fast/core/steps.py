@@ -49,9 +49,9 @@ class Step(NamedTuple):
     readout: Readout
     further: list[torch.Tensor]  # the columns between the kernel's and the last two
 
-    def shortfall(self, tokens: torch.Tensor) -> torch.Tensor:
+    def shortfall(self, tokens: torch.Tensor, rows: slice = slice(None)) -> torch.Tensor:
         """How far the raw logits of `tokens` [B, 1] lie below the largest, as `overrode` takes."""
-        return self.logits.gather(1, tokens) - self.readout.logit_max[:, None]
+        return self.logits[rows].gather(1, tokens) - self.readout.logit_max[rows, None]
 
 
 class StepReader:

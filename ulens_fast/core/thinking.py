@@ -6,7 +6,7 @@ import bisect
 import contextlib
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from .marker import KNOWN_MARKERS, Marker, MarkerLike, find_marker
@@ -17,7 +17,9 @@ from .token_texts import added_tokens, decode
 _OPENING, _LONGEST_EMPTY_THINKING, _WINDOW = 48, 256, 128
 # The score still describes a thinking of which the prompt held no more than this share.
 _PREFILLED_SHARE = 0.1
-_CONTROL_TOKEN = re.compile(r"[<\[].{2,}[>\]]")
+_MOST_SEQUELS = 8  # more are a loop
+# Such a token ends a turn, unless it is of a tool, which a thinking may call.
+_CONTROL_TOKEN = re.compile(r"(?i)(?!.*tool)[<\[].{2,}[>\]]")
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,8 @@ class Thinking:
         end: How many tokens there are up to and including the one that completes the marker, or 0.
         blank: Whether only tags and white space stand before the marker.
         prefilled: Whether much of it stood in the prompt, where no step was read.
+        unclosed: Whether one was opened, first or right after another, and no marker came.
+        response_start: The first token after the thinking, and after any that follow it at once.
         overhang: The start of the response, if the marker's last token runs on into it.
     """
 
@@ -36,17 +40,14 @@ class Thinking:
     end: int = 0
     blank: bool = False
     prefilled: bool = False
+    unclosed: bool = False
+    response_start: int = 0
     overhang: str = ""
 
     @property
     def steps(self) -> int:
         """The steps that the score averages over, or 0 if there is no thinking to score."""
         return 0 if self.blank else self.end
-
-    @property
-    def unclosed(self) -> bool:
-        """Whether it was opened and no marker came."""
-        return self.opened and not self.end
 
 
 class ThinkingFinder:
@@ -79,7 +80,7 @@ class ThinkingFinder:
         if self.tokenizer is None:
             start = _index_of(self._markers[0].ids, token_ids)
             end = 0 if start is None else start + len(self._markers[0].ids)
-            return Thinking(end=end, blank=start == 0)
+            return Thinking(end=end, blank=start == 0, response_start=end)
         turn, head = self._last_turn(prompt), decode(self.tokenizer, token_ids[:_OPENING])
         for marker in self._markers:
             thinking = self._find(marker, turn, head, token_ids)
@@ -87,7 +88,7 @@ class ThinkingFinder:
             if thinking.end or (
                 thinking.opened and (marker is self.marker or not thinking.prefilled)
             ):
-                return thinking
+                return self._with_sequels(thinking, marker, token_ids)
         return Thinking()
 
     def ends_with_marker(self, prompt: Sequence[int], token_ids: Sequence[int]) -> bool:
@@ -105,7 +106,7 @@ class ThinkingFinder:
         """The text after any thinking. It is empty if a thinking was opened and never closed."""
         if (thinking := self.find(prompt, token_ids)).unclosed:
             return ""
-        rest = decode(self.tokenizer, token_ids[thinking.end :], special=False)
+        rest = decode(self.tokenizer, token_ids[thinking.response_start :], special=False)
         return (thinking.overhang + rest).strip()
 
     def is_tag(self, text: str) -> bool:
@@ -119,18 +120,40 @@ class ThinkingFinder:
             start -= 1
         return decode(self.tokenizer, prompt[start:])
 
+    def _with_sequels(
+        self, thinking: Thinking, marker: Marker, token_ids: Sequence[int]
+    ) -> Thinking:
+        """A model may open another thinking at once. The score reads the first all the same."""
+        for _ in range(_MOST_SEQUELS if thinking.end else 0):
+            rest = token_ids[thinking.response_start :]
+            head = thinking.overhang + decode(self.tokenizer, rest[:_OPENING])
+            if not head.lstrip().startswith(marker.openings):
+                break
+            if (sequel := self._find(marker, "", head, rest)).unclosed:
+                return replace(thinking, unclosed=True)
+            start = thinking.response_start + sequel.end
+            thinking = replace(thinking, response_start=start, overhang=sequel.overhang)
+        return thinking
+
     def _find(self, marker: Marker, turn: str, head: str, token_ids: Sequence[int]) -> Thinking:
         seam, first = turn + head, len(turn) + len(head) - len(head.lstrip())
         # The last opening tag that begins in the prompt, or with the answer's first text.
         starts = ((seam.rfind(tag, 0, first + len(tag)), len(tag)) for tag in marker.openings)
         start, size = max(starts, default=(-1, 0))
+        given = turn[start + size :].strip() if start >= 0 else ""
+        # Where roles are plain text, a user may have asked "What does <think> mean?".
+        if given and re.fullmatch(r"\w ", turn[max(start - 2, 0) : start]):
+            start, given = -1, ""
         opened = start >= 0
-        given = turn[start + size :].strip() if opened else ""
         in_text = marker.text_counts == "anywhere" or (opened and marker.text_counts == "opened")
         if not in_text and not marker.fixed:
             return Thinking()
         closer = marker.pattern
-        if closer.search(given) or (not opened and not closer.split(f"?{turn}")[-1].strip()):
+        *before, after = closer.split(turn)
+        bare = before and not (
+            after.strip() and before[-1].rstrip(" ")[-1:].isalnum()
+        )  # with no opening
+        if closer.search(given) or (bare and not opened):
             return Thinking()  # the prompt closed it, so a marker in the answer is a mention
 
         end, overhang = 0, ""
@@ -146,7 +169,7 @@ class ThinkingFinder:
             for tag in (*marker.openings, *marker.framing):
                 thought = thought.replace("".join(tag.split()), "", 1)
             blank = not thought
-        return Thinking(opened, end, blank, prefilled, overhang)
+        return Thinking(opened, end, blank, prefilled, opened and not end, end, overhang)
 
     def _in_text(self, marker: Marker, token_ids: Sequence[int]) -> tuple[int, str]:
         """The number of tokens up to the one that completes the marker, and that one's rest."""

@@ -12,6 +12,7 @@ from typing import Any
 
 from ..core.baselines import BASELINES
 from ..core.finish_reasons import finish_reason_of
+from ..core.flags import FLAGS
 from ..core.policy import Summary
 from ..core.trace import READOUT_RULES, Trace
 from ..files.tables import Row, read_rows
@@ -19,7 +20,7 @@ from ..files.tensors import digest
 from ..files.text import Place
 from .run_folder import RunFolder
 
-_WHAT_WAS_ASKED = ("question", "prompt", "context", "passage", "options", "choices")
+_TEXTS = ("question", "prompt", "messages")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +49,8 @@ def read_labelled(source: Path) -> list[LabelledAnswer]:
         raise ValueError(f"{source} holds no answers.")
     rows = list(map(_flattened, rows))
     answers = list(map(_labelled, rows, _questions(rows)))
+    if not any(row.has("predictive_entropy") for row in rows):  # a blank then shows no step's NaN
+        answers = [dataclasses.replace(a, has_nan=not math.isfinite(a.score)) for a in answers]
     if len(spaces := {answer.space_id for answer in answers} - {None}) > 1:
         raise ValueError(f"{source} mixes scores from the spaces {sorted(map(str, spaces))!r:.80}.")
     if not answers[0].question:
@@ -61,10 +64,7 @@ def read_labelled(source: Path) -> list[LabelledAnswer]:
 
 
 def _questions(rows: Sequence[Row]) -> list[str]:
-    """What each row answers, or "" throughout if nothing says.
-
-    An `id` that never repeats may be that of the answer, so the question's text goes before it.
-    """
+    """What each row answers, or "" throughout if nothing says."""
     places: dict[object, Place] = {}
     for row in filter(lambda row: row.has("id"), rows):
         key = _optional(row, "question_id"), row.text("id"), _seed(row)
@@ -73,19 +73,33 @@ def _questions(rows: Sequence[Row]) -> list[str]:
                 f"the id {key[1]!r:.60} is also on {first.unit} {first.number}; delete a row that "
                 'stands twice, or give each answer to one question a "seed" of its own'
             )
+    return question_keys(rows) or [""] * len(rows)
+
+
+def question_keys(rows: Sequence[Row]) -> list[str] | None:
+    """For each row, a key that all answers to one question share, or None if no field shows it.
+
+    An `id` that never repeats may be that of the answer, so the question's text goes before it.
+    Taking two questions for one only weakens a certificate, and the reverse falsifies it.
+    """
     ids = [row.text("id") for row in rows if row.has("id")]
-    order = (
-        ("id", "question", "prompt") if len(set(ids)) < len(ids) else ("question", "prompt", "id")
-    )
-    for name in ("question_id", *order):
-        if not any(row.has(name) for row in rows):
-            continue
-        if missing := [row for row in rows if not row.has(name)]:
-            missing[0].refuse(f'either every row has its "{name}", or none does')
-        if name in _WHAT_WAS_ASKED:
-            return [digest([row.fields.get(n) for n in _WHAT_WAS_ASKED], {}) for row in rows]
-        return [row.text(name) for row in rows]
-    return [""] * len(rows)
+    repeats = len(set(ids)) < len(ids)
+    filled = [n for n in ("question_id", *["id"] * repeats) if any(row.has(n) for row in rows)]
+    filled += [n for n in _TEXTS if all(row.has(n) for row in rows)]
+    filled += [n for n in ("id", *_TEXTS) if any(row.has(n) for row in rows)]
+    if not filled:
+        return None
+    name = filled[0]
+    for row in (row for row in rows if not row.has(name)):
+        row.refuse(f'either every row has its "{name}", or none does')
+    return [_asked(row, name) if name in _TEXTS else row.text(name) for row in rows]
+
+
+def _asked(row: Row, name: str) -> str:
+    asked = row.nested(name) if name == "messages" else row.fields[name]
+    if isinstance(asked, list) and asked and isinstance(asked[-1], dict):
+        asked = asked[:-1] if asked[-1].get("role") == "assistant" else asked
+    return digest(str(asked).split(), {})[:16]
 
 
 def _flattened(row: Row) -> Row:
@@ -137,7 +151,7 @@ def _labelled(row: Row, question: str) -> LabelledAnswer:
         has_nan=not math.isfinite(score + rivals.get("predictive_entropy", 0)),
         rivals=rivals,
         finish_reason=reason or ("unknown" if "finish_reason" in row.fields else "stop"),
-        flags=tuple(sorted(set(flags))),
+        flags=tuple(sorted(FLAGS.keys() & flags)),
         space_id=_optional(row, "space_id"),
         readout_at=readout_at,
         dominant=_optional(row, "dominant"),

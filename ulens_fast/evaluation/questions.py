@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import astuple, dataclass
@@ -14,7 +15,7 @@ from ..files.tables import Row, read_rows
 from ..files.tensors import digest
 from ..files.text import Place
 from ..models.chat import checked_messages
-from .grading.graders import LETTERS, grade_for, looks_like_maths
+from .grading.graders import LETTERS, grade_for, letter_of, looks_like_maths
 from .named_sets import NAMED_SETS
 
 _CONTEXTS = ("context", "contexts", "passage", "passages")
@@ -133,9 +134,12 @@ def _question(name: str, row: Row, grader: str) -> Question:
         options = [row.text(column) for column in columns]
     else:
         options = row.texts("choices" if "choices" in row.fields else "options")
-    if not 2 <= len(options) <= len(LETTERS):
-        row.refuse(f"a question needs 2 to {len(LETTERS)} options, not {len(options)}")
-    return Question(name, text, grader, _letter(row, answer, options), tuple(options), **shown)
+    try:  # a cell does not show whether a number is a position or an option's text
+        is_small = answer.isdecimal() and len(answer) < 3
+        letter = letter_of(int(answer) if is_small else answer, options)
+    except ValueError as error:
+        row.refuse(str(error).rstrip("."))
+    return Question(name, text, grader, letter, tuple(options), **shown)
 
 
 def _asked(row: Row) -> tuple[str, tuple[tuple[str, str], ...]]:
@@ -149,6 +153,9 @@ def _asked(row: Row) -> tuple[str, tuple[tuple[str, str], ...]]:
     if any(message.get("tool_calls") for message in messages):
         row.refuse("messages with tool calls cannot be asked; give their text as content")
     history = [(message["role"], message["content"]) for message in messages]
+    asked = len(history) > 1 and row.has("question") and row.text("question") in history[-2][1]
+    if asked and history[-1][0] == "assistant":  # as in data for fine-tuning, where it is the key
+        history.pop()
     texts = [history.pop()[1].strip()] if history[-1][0] == "user" else []
     if row.has("question") and not any(row.text("question") in text for text in texts):
         texts.append(row.text("question"))
@@ -159,23 +166,6 @@ def _asked(row: Row) -> tuple[str, tuple[tuple[str, str], ...]]:
 
 def _passages(row: Row) -> Iterator[str]:
     for name in filter(row.has, _CONTEXTS):
-        yield from row.texts(name) if isinstance(row.fields[name], list) else [row.text(name)]
-
-
-def _letter(row: Row, answer: str, options: list[str]) -> str:
-    letters = LETTERS[: len(options)]
-    bare = answer.strip("().").upper()
-    if len(bare) == 1 and bare in letters:
-        return bare
-    if answer.isdecimal() and int(answer) <= len(options):
-        row.refuse(
-            f"the answer {answer} could be a position, counted from 0 or from 1; "
-            f"give its letter, A to {letters[-1]}"
-        )
-    matches = [place for place, text in enumerate(options) if text.lower() == answer.lower()]
-    if len(matches) != 1:
-        row.refuse(
-            f"the answer must be a letter from A to {letters[-1]} or the text of one option, "
-            f"not {answer!r:.60}"
-        )
-    return letters[matches[0]]
+        given = row.fields[name]
+        for part in given if isinstance(given, list) else [given]:
+            yield part.strip() if isinstance(part, str) else json.dumps(part, ensure_ascii=False)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,8 +12,8 @@ from ..engines.hf.given_answers import check_answer
 from ..engines.hf.scored_model import ScoredModel
 from ..engines.hf.teacher_forcing import teacher_force
 from ..files.formats import plain_values
-from ..files.tensors import digest
 from ..models.transcripts import Transcript
+from .labelled import question_keys
 
 # Records come out in the file's order, so answers are sorted by length this many batches at a time.
 _BATCHES_PER_GROUP = 16
@@ -33,7 +34,7 @@ def scored_records(
         )
         for t in transcripts
     ]
-    carried = list(map(_carried_over, transcripts))
+    carried = list(_carried_over(transcripts))
     sizes = [len(answer.prompt) + len(answer.token_ids) for answer in answers]
     with tqdm(desc="Scoring", total=sum(sizes), unit="token") as bar:
         start = tokens = 0
@@ -50,11 +51,13 @@ def scored_records(
             start, tokens = end, 0
 
 
-def _carried_over(transcript: Transcript) -> dict[str, Any]:
-    """The row's labels, and what shows which answers are to the same question."""
-    row = transcript.row
-    fields = {"line": row.place.number, "id": row.fields["id"] if row.has("id") else None}
-    fields["question_id"] = digest(transcript.prompt, {})[:16]
-    fields |= {name: row.fields[name] for name in ("question_id", "seed") if row.has(name)}
-    fields |= {name: row.truth(name) for name in ("wrong", "correct") if name in row.fields}
-    return dict(plain_values(fields))
+def _carried_over(transcripts: Sequence[Transcript]) -> Iterator[dict[str, Any]]:
+    """Each row's labels, and what shows which answers are to the same question."""
+    rows = [
+        dataclasses.replace(t.row, fields={**t.row.fields, "prompt": str(t.prompt)})
+        for t in transcripts
+    ]
+    for row, question in zip(rows, question_keys(rows) or (), strict=True):
+        fields = {"line": row.place.number, "id": row.fields["id"] if row.has("id") else None}
+        fields |= {n: row.fields[n] for n in ("seed", "wrong", "correct") if n in row.fields}
+        yield plain_values({**fields, "question_id": question})

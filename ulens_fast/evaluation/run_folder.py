@@ -60,15 +60,20 @@ class RunFolder:
     def started(self) -> datetime.date:
         """The day on which it began, or today."""
         started = self.header.get("started")
-        return datetime.date.today() if started is None else datetime.date.fromisoformat(started)
+        try:
+            return (
+                datetime.date.today() if started is None else datetime.date.fromisoformat(started)
+            )
+        except ValueError:
+            raise ValueError(f'{self._header} is damaged: "started" is {started!r:.60}.') from None
 
     @property
     def space(self) -> Space | None:
         """The space that its answers were read through, if it carries that."""
+        saved = self.header.get("space")
         try:
-            saved = self.header.get("space")
             return None if saved is None else Space.from_dict(saved)
-        except (KeyError, TypeError) as error:
+        except (KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{self._header} does not hold a valid space: {error!r}.") from None
 
     def require_settings(self, settings: Mapping[str, Any]) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from ..core.marker import MarkerLike
+from ..core.marker import MarkerLike, think_end_of
 from ..core.space import Space, SpaceLike
 from ..files.text import parse_json
 from ..models.loading import DTYPES
@@ -105,7 +105,7 @@ def _text(name: str, value: Any) -> str | None:
         raise ValueError(f"{name} must be one of {', '.join(_CHOICES[name])}, not {text!r:.60}.")
     if name == "prompt_format" and text.count("{question}") != 1:
         raise ValueError(f"prompt_format must hold {{question}} once, not {text!r:.60}.")
-    return None if name == "think_end" and text.lower() == "none" else text
+    return think_end_of(text) if name == "think_end" else text
 
 
 def _number(name: str, value: Any, kind: type, lowest: float, highest: float) -> Any:

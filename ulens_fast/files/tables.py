@@ -6,7 +6,6 @@ import ast
 import contextlib
 import csv
 import io
-import itertools
 import json
 import math
 import re
@@ -19,7 +18,7 @@ from typing import Any, NoReturn
 from .text import MAX_TEXT_BYTES, Place, plain_name, read_records, read_text
 
 _SEPARATORS = ",;\t"
-_TOTAL = re.compile(r"((grand |sub-?)?totals?|sum|average|mean):?", re.IGNORECASE)
+_TOTAL = re.compile(r"(?i)((grand )?totals?|sum|overall|average|avg|mean) ?(\(.{1,20}\))?:?")
 _TRUTH = {"true": True, "yes": True, "1": True, "1.0": True}
 _TRUTH |= {"false": False, "no": False, "0": False, "0.0": False}
 
@@ -139,7 +138,9 @@ def _csv_rows(path: Path, columns: Sequence[str], exact: bool) -> Iterator[Row]:
     if twice := [name for name, count in Counter(names).items() if name and count > 1]:
         raise ValueError(f"{path}: the column {twice[0]!r:.60} appears twice.")
     exact = exact and not any(cell.startswith(" ") for cell in header)  # or it is the file's style
-    for line, cells in itertools.islice(_filled_lines(path, text, separator, exact), 1, None):
+    lines = list(_filled_lines(path, text, separator, exact))[1:]
+    labels = Counter(next(filter(None, map(str.strip, cells))) for _, cells in lines)
+    for place, (line, cells) in enumerate(lines, 1):
         fields = {name: cell for name, cell in zip(names, cells, strict=False) if name}
         row = Row(Place(path, line), fields, decimal_comma=separator == ";")
         if len(cells) > len(names):
@@ -147,10 +148,11 @@ def _csv_rows(path: Path, columns: Sequence[str], exact: bool) -> Iterator[Row]:
                 f"{row.place} has {len(cells)} cells under {len(names)} columns; "
                 f"put quotes around text that holds {separator!r}."
             )
-        if _TOTAL.fullmatch(first := next(filter(None, map(str.strip, cells)))):
-            row.refuse(
-                f"a {first!r} row sums up the others; delete it, or save the table as JSON Lines"
-            )
+        # "Average" may be a level of difficulty or an answer, but then it is not a lone last label.
+        label = next(filter(None, map(str.strip, cells)))
+        asks = any(row.has(name) and row.text(name) != label for name in ("question", "prompt"))
+        if _TOTAL.fullmatch(label) and len(lines) - place < 3 and labels[label] == 1 and not asks:
+            row.refuse(f"a {label!r} row sums up the others; delete it, or use JSON Lines")
         yield row
 
 

@@ -69,7 +69,7 @@ def checked_messages(given: Any) -> list[Message]:
         if isinstance(content, list):  # many templates would drop a list of parts in silence
             if not all(isinstance(part, dict) and part.get("type") == "text" for part in content):
                 raise ValueError("only text content can be read.")
-            content = "".join(part.get("text", "") for part in content)
+            content = "".join(str(part.get("text") or "") for part in content)
         if not isinstance(content, str | None):
             raise ValueError(f"a message's content must be text, not {content!r:.60}.")
         message["content"] = content or ""

@@ -59,7 +59,7 @@ def test_a_processor_that_never_bites_flags_nothing(model, ranked, mode):
 @pytest.mark.parametrize("watched", [False, True])
 @pytest.mark.parametrize(
     "settings",
-    [{"top_k": 0}, {"temperature": 0.6, "top_p": 0.9}, {"min_p": 0.1}, {"temperature": 1.8}],
+    [{"top_k": 0}, {"temperature": 0.6, "top_p": 0.9}, {"min_p": 0.1}],
     ids=str,
 )
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -127,6 +127,7 @@ def test_a_thinking_budget_is_forced_and_scoring_the_same_tokens_does_not_guess(
         (" \n<eos>", {}),
         ("<think>abc</think>\n\n<eos>", {}),
         ("<think>abc</think><response> </response><eos>", {}),
+        ("<think>a</think><think>b</think></think><tool_call>\u200b<eos>", {}),
         ("<pad><end>", {"eos_token_id": tiny.END}),
         (".", {"eos_token_id": tiny.ids(".")}),
         ("\nQ:", {"stop_strings": "Q:", "tokenizer": tiny.tokenizer()}),
@@ -227,3 +228,33 @@ def test_the_other_decoders_see_an_override_too(model, lens, ranked, do_sample, 
 def test_a_stop_string_that_is_a_word_can_be_the_answer(model):
     stop = {"stop_strings": ["Yes", "No"], "tokenizer": tiny.tokenizer()}
     assert check(model, ONE, **tiny.forced("No", prompt_length=13), **stop)[0].flags == ("forced",)
+
+
+def test_a_high_temperature_is_flagged_where_it_more_than_doubled_the_tokens_odds(model, lens):
+    settings = {"do_sample": True, "top_k": 0, "num_return_sequences": 40, "max_new_tokens": 1}
+    torch.manual_seed(0)
+    tokens = model.generate(**ONE, **settings, temperature=1.5)[:, -1]
+    logits = model(ONE["input_ids"]).logits[0, -1].double()
+    before, after = (p[tokens] / p.max() for p in (logits.softmax(0), (logits / 1.5).softmax(0)))
+    assert ["forced" in trace.flags for trace in lens.last] == (after > 2 * before).tolist()
+    assert 0 < (after > 2 * before).sum() < 40
+
+
+def test_a_ban_that_bites_only_in_a_beam_that_lost_flags_nothing(model, lens, ranked):
+    settings = {**ONE, "num_beams": 3, "max_new_tokens": 2}
+    plain = model.generate(**settings)
+    loser = next(token for token in ranked[1:3] if token != plain[0, -2])
+    wanted = int(model(torch.tensor([[*PROMPT, loser]])).logits[0, -1].argmax())
+    assert model.generate(**settings, bad_words_ids=[[loser, wanted]]).equal(plain)
+    assert lens.last[0].flags == ()
+
+
+def test_an_end_token_that_is_a_word_can_be_the_answer(model, lens):
+    model.generate(**ONE, **tiny.forced("Y", prompt_length=13), eos_token_id=tiny.ids("YN"))
+    assert lens.last[0].flags == ("forced",)
+
+
+@pytest.mark.parametrize("padded", ["<eos><eos>Hi?", "Hi?<eos><eos>", "Hi<eos><eos>?", "Hi!?<eos>"])
+def test_padding_with_the_end_token_that_no_config_names(model, lens, padded):
+    model.generate(torch.tensor([tiny.ids(padded), tiny.ids("Hello")]), max_new_tokens=2)
+    assert ["padded" in trace.flags for trace in lens.last] == [True, False]

@@ -85,3 +85,15 @@ def test_detaching_and_attaching_again(model, mode):
     assert seen == lens.last
     oracle.assert_teacher_forced(seen[0], model, tiny.space(), PROMPT)
     oracle.assert_teacher_forced(*second, model, tiny.space(block=1), [1, 2])
+
+
+def test_entering_steer_just_as_a_call_begins(model):
+    plain, prepare = generate(model), model._prepare_generation_config
+    with contextlib.ExitStack() as stack, ThreadPoolExecutor(1) as other:
+
+        def interrupted(*args, **kwargs):
+            other.submit(stack.enter_context, steer(model, ALPHAS, spaces=SPACES)).result(60)
+            return prepare(*args, **kwargs)
+
+        model._prepare_generation_config = interrupted
+        assert generate(model).equal(plain)

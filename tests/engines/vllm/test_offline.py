@@ -227,7 +227,7 @@ def flags_of(llm, prompt="One", **options):
 
 
 @pytest.mark.parametrize(
-    "sampling", [{"temperature": 0}, {"top_k": 3}, {"temperature": 2}], ids=str
+    "sampling", [{"temperature": 0}, {"top_k": 3}, {"temperature": 1}], ids=str
 )
 def test_forced_is_judged_by_what_happened_at_the_step(llm, sampling):
     [first] = generate(llm, ["One"], temperature=0, max_tokens=1)[0].outputs[0].token_ids
@@ -242,10 +242,14 @@ def test_one_requests_override_does_not_flag_its_neighbours(llm):
     from vllm import SamplingParams
 
     forced = {"allowed_token_ids": tiny.ids("#")}
-    each = [{"temperature": 2, "seed": 1, "top_k": 20}, forced, {"temperature": 0}, forced]
+    each = [{"temperature": 1, "seed": 1, "top_k": 20}, forced, {"temperature": 0}, forced]
     params = [SamplingParams(max_tokens=3, ignore_eos=True, **options) for options in each]
     requests = llm.generate(["One"] * 4, params, use_tqdm=False)
     assert [r.outputs[0].ulens["flags"] for r in requests] == [[], ["forced"], [], ["forced"]]
+
+
+def test_a_high_temperature_is_judged_too(llm):
+    assert ["forced"] in flags_of(llm, temperature=2, n=4, ignore_eos=True, logit_bias=None)
 
 
 def test_the_prompt_counts_towards_the_flags(llm):

@@ -63,6 +63,7 @@ class Call:
         self._live = self._wants_dict = False
         self._padding = 0
         self._prompt_mask: torch.Tensor | None = None
+        self._beams: torch.Tensor | None = None  # [sequences, steps], the beam of each token
         self._prompt_length: int | None = None
         self._model_kwargs: dict[str, Any] | None = None
 
@@ -142,7 +143,7 @@ class Call:
         else:
             ids = modes.ids_of(self._arguments)
             self._prompt_length = 0 if ids is None else ids.shape[1]
-            beams = getattr(output, "beam_indices", None)
+            self._beams = beams = getattr(output, "beam_indices", None)
             # A beam that constraints left with no token at all is returned as one of padding.
             unknown = [None] * len(sequences)
             lengths = unknown if beams is None else (beams >= 0).sum(1).clamp(min=1).tolist()
@@ -183,7 +184,9 @@ class Call:
             end_token=ids[-1] in ends,
             at_limit=at_limit,
             # generate returns the stop string too, and a word such as "Yes" may be the answer.
-            stop_strings=[text for c in strings for text in c.stop_strings if not text.isalnum()],
+            stop_strings=[
+                text for c in strings for text in c.stop_strings if not text.rstrip(".!").isalnum()
+            ],
             flags=flags,
         )
 
@@ -246,12 +249,12 @@ class Call:
         self, sequences: torch.Tensor, answers: list[Answer], prompts: Prompts
     ) -> list[Floats]:
         records = self._teacher_force(answers, prompts, range(len(answers)))
-        if self._candidates is not None:
-            positions = range(self._prompt_length or 0, sequences.shape[1])
-            forced = self._candidates.forced(positions, prompts.count)
-            for row, (answer, record) in enumerate(zip(answers, records, strict=True)):
-                steps = slice(len(answer.token_ids))
-                record[steps, self._scored.rule.columns.forced] = forced[prompts.source(row), steps]
+        for row, (answer, record) in enumerate(zip(answers, records, strict=True)):
+            if self._candidates is not None:
+                count = len(answer.token_ids)
+                beams = [0] * count if self._beams is None else self._beams[row, :count].tolist()
+                forced = self._candidates.forced(self._prompt_length or 0, beams, prompts.count)
+                record[:count, self._scored.rule.columns.forced] = forced
         return records
 
     def _teacher_force(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import math
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -63,9 +62,9 @@ class _ReadingModel:
         step, self._step = self._step, None
         if step is not None:
             tokens, forced = output_ids[0, : len(step.logits), None].long(), None
-            if self._may_override:  # each request may have a temperature, so none is assumed
+            if self._may_override:
                 first = step.logits.argmax(1, keepdim=True)
-                forced = overrode(step.shortfall(tokens), first, scores[0], tokens, math.inf)
+                forced = overrode(step.shortfall(tokens), first, scores[0], tokens)
             self.buffer[: len(tokens)] = self._reader.rows(step, tokens, forced)
 
 

@@ -151,7 +151,8 @@ class Decoder:
         step, scores = reader.read(logits, states), self._sampling.penalised(logits, history)
         chosen, forced = self._sampling.choose(scores, draws)[:, None], None
         if self._sampling.may_override:
-            forced = overrode(step.shortfall(chosen), logits.argmax(1, True), scores, chosen)
+            tempered = scores / (self._sampling.temperature or 1)
+            forced = overrode(step.shortfall(chosen), logits.argmax(1, True), tempered, chosen)
         recorded = reader.rows(step, chosen, forced).cpu().numpy()
 
         tokens, done = chosen[:, 0].tolist(), [False] * len(rows)

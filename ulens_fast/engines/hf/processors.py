@@ -2,26 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-import numpy as np
 import torch
-from transformers import LogitsProcessorList
+from transformers import LogitsProcessorList, TemperatureLogitsWarper
 
 from ...core.flags import overrode
 from ...core.steps import Step
 
-# They keep the order of the tokens that are left, and always leave the first.
-_WARPERS = ("Temperature", "TopK", "TopP", "TopH", "MinP", "Epsilon", "Eta")
-_PLAIN = (*(f"{kind}LogitsWarper" for kind in _WARPERS), "LogitNormalization")
+# These only cut off the tail or shift every score, and always leave the model's first choice.
+_PLAIN = (
+    *(f"{kind}LogitsWarper" for kind in ("TopK", "TopP", "TopH", "MinP", "Epsilon", "Eta")),
+    "LogitNormalization",
+)
 
 
 def may_override(processors: Iterable[Any]) -> bool:
     """False if all that the processors do is plain sampling, which then costs nothing to watch."""
     return not all(
-        kind.__module__.startswith("transformers.") and kind.__name__.endswith(_PLAIN)
-        for kind in map(type, processors)
+        processor.temperature <= 1
+        if type(processor) is TemperatureLogitsWarper
+        else type(processor).__module__.startswith("transformers.")
+        and type(processor).__name__.endswith(_PLAIN)
+        for processor in processors
     )
 
 
@@ -31,7 +35,6 @@ class WatchedProcessors(LogitsProcessorList):
     def __init__(self, processors: Any, settings: Any) -> None:
         super().__init__(processors)
         self._samples, self._processed = bool(settings.do_sample), torch.empty(0)
-        self._temperature = float(settings.temperature or 1)
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor, **kwargs: Any) -> Any:
         """Runs the processors, and keeps what is needed to judge them."""
@@ -43,14 +46,15 @@ class WatchedProcessors(LogitsProcessorList):
         if not self._samples:  # the processors put the token first, and the model did not
             return step.shortfall(tokens) < 0
         first, processed = step.logits.argmax(1, keepdim=True), self._processed.to(tokens.device)
-        return overrode(step.shortfall(tokens), first, processed, tokens, self._temperature)
+        return overrode(step.shortfall(tokens), first, processed, tokens)
 
 
 class WatchedCandidates(LogitsProcessorList):
     """For beam search and assisted decoding, which also process tokens that are not kept.
 
-    A step counts as forced if the processors unseated the model's first choice in any beam. Of
-    several calls for one position, the last is the one that was kept.
+    A step counts as forced if the processors unseated the model's first choice, in the answer's own
+    beam or in the one that was leading. Of several calls for one position, the last is the one
+    that was kept.
     """
 
     def __init__(self, processors: Any) -> None:
@@ -65,10 +69,10 @@ class WatchedCandidates(LogitsProcessorList):
         self._unseated[input_ids.shape[1]] = ~still_best.any(1)
         return processed
 
-    def forced(self, positions: range, prompts: int) -> Any:
-        """Bools [prompts, positions]."""
-        forced = np.zeros((prompts, len(positions)), dtype=bool)
-        for column, position in enumerate(positions):
-            if (beams := self._unseated.get(position)) is not None:
-                forced[:, column] = beams.view(prompts, -1).any(1).tolist()
-        return forced
+    def forced(self, start: int, beams: Sequence[int], prompts: int) -> list[bool]:
+        """For each step of an answer that begins at `start`, and that went through these beams."""
+        steps = [self._unseated[position].tolist() for position in range(start, start + len(beams))]
+        each = len(steps[0]) // prompts  # beams, of which the first leads
+        return [
+            step[beam] or step[beam - beam % each] for step, beam in zip(steps, beams, strict=True)
+        ]

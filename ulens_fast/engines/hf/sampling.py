@@ -48,7 +48,7 @@ class Sampling:
     @property
     def may_override(self) -> bool:
         """Whether it does more than plain sampling."""
-        return self.repetition_penalty != 1 or bool(self.suppress_tokens)
+        return self.temperature > 1 or self.repetition_penalty != 1 or bool(self.suppress_tokens)
 
     def penalised(self, logits: torch.Tensor, history: torch.Tensor) -> torch.Tensor:
         """Float32 scores [B, V] from raw logits, given the ids so far [B, T]."""

@@ -162,6 +162,7 @@ class _Follower:
 
     def __init__(self, steering: Steering, anatomy: Anatomy) -> None:
         self._steering, self._anatomy = steering, anatomy
+        self._thread = threading.get_ident()
         self._everywhere = torch.ones(1, 1, 1, dtype=torch.bool, device=anatomy.device)
 
     def wrappers(self) -> dict[str, Callable[..., Any]]:
@@ -214,7 +215,9 @@ class _Follower:
 
     def _begin(self, begin: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         slot = self._steering.slot
-        if self._steering.patches.open and not (slot.generating or slot.exempt):
+        # On another thread, it may be a call that began a moment before `steer` did.
+        ours = threading.get_ident() == self._thread and self._steering.patches.open
+        if ours and not (slot.generating or slot.exempt):
             raise RuntimeError("generate was called through a reference taken before steer.")
         return begin(*args, **kwargs)
 

@@ -136,13 +136,13 @@ def read_steps(runner: Any, steps: WorkerSteps) -> None:
 
 def _watch_sampler(runner: Any, steps: WorkerSteps) -> Any:
     """Shows `steps` what was sampled. Returns, by request slot, whether more than plain sampling
-    applies: a bias, a penalty, a ban, a thinking budget or a processor of the operator's.
+    applies: a bias, penalty, ban, thinking budget, temperature above 1 or operator's processor.
     """
     sampler = runner.sampler
-    overridden, temperatures = np.zeros_like(sampler.may_mask_logits), sampler.sampling_states
+    overridden = np.zeros_like(sampler.may_mask_logits)
 
     def add_request(original: Method, slot: int, params: Any) -> None:
-        overridden[slot] = False
+        overridden[slot] = params.temperature > 1
         original(slot, params)
 
     def add_to_stage(original: Method, slot: int, params: Any) -> Any:
@@ -150,19 +150,19 @@ def _watch_sampler(runner: Any, steps: WorkerSteps) -> Any:
         overridden[slot] |= bool(applies)
         return applies
 
-    def sample(original: Method, logits: Any, slots: Any, *args: Any, **kwargs: Any) -> Any:
-        chosen, processed = result = original(logits, slots, *args, **kwargs)
+    def sample(original: Method, *args: Any, **kwargs: Any) -> Any:
+        chosen, processed = result = original(*args, **kwargs)
         if steps.wants_judging:
-            steps.judge(processed, chosen, temperatures.temperature.gpu[slots])
+            steps.judge(processed, chosen)
         return result
 
     def verify(original: Method, *args: Any) -> Any:
         """Under speculation, a request has a row for each draft."""
         processed, chosen, _ = result = original(*args)
         if steps.wants_judging:
-            *_, slots, drafts, _ = args
+            drafts = args[-2]  # each row's place among its request's
             by_row = chosen[(drafts == 0).cumsum(0) - 1, drafts.long()]
-            steps.judge(processed, by_row, temperatures.temperature.gpu[slots])
+            steps.judge(processed, by_row)
         return result
 
     Patch(sampler, "add_request", add_request)

@@ -70,20 +70,16 @@ class WorkerSteps:
         """Whether `read` was told that something may override the model in this step."""
         return self._step is not None and self._first is not None
 
-    def judge(
-        self, processed: torch.Tensor, chosen: torch.Tensor, temperature: torch.Tensor
-    ) -> None:
-        """Takes the step's next n rows: their scores [n, V], tokens [n] and temperatures [n]."""
+    def judge(self, processed: torch.Tensor, chosen: torch.Tensor) -> None:
+        """Takes the step's next n rows: their scores [n, V], and the chosen tokens [n]."""
         assert self._step is not None and self._first is not None
         try:
             start = sum(map(len, self._forced))
             part = slice(start, start + len(chosen))
             # A draft that was never reached has no token, and its row is dropped.
             tokens = chosen.long().clamp(0, processed.shape[1] - 1)[:, None]
-            largest = self._step.readout.logit_max[part, None]
-            shortfall = self._step.logits[part].gather(1, tokens) - largest
-            first = self._first[part]
-            self._forced.append(overrode(shortfall, first, processed, tokens, temperature[:, None]))
+            shortfall = self._step.shortfall(tokens, part)
+            self._forced.append(overrode(shortfall, self._first[part], processed, tokens))
         except Exception as error:
             self._give_up(error)
 

@@ -15,10 +15,14 @@ _MOST_STATEMENTS = 50  # a response that loops can hold thousands
 _WRAPPING = re.compile(r"(?:\\(?:text|textbf|mathrm|boxed)\{|[\s*_$\"'`(\[{]){0,20}")
 _CLOSING = r"[*_$\"'`)\]}]{0,9}"
 _STATED = re.compile(
-    r"(?i)\b(?:answer|(?:correct|right|best) (?:option|choice))\b[\s*\"]{0,9}"
+    r"(?i)\b(?:answer(?: to (?:the|this|your) question)?"
+    r"|(?:correct|right|best) (?:option|choice))\b[\s*\"]{0,9}"
     r"(?:is\b:?|(?:would|must|should|could) be\b|:)"
     r"(?: (?:either|both|probably|most likely|likely|clearly|definitely|therefore|actually))?"
     r"|\\boxed\{|\bI(?:'ll|'d| will| would)? (?:choose|pick|select|go with)\b"
+    # A lone letter that ends the response.
+    r"|(?:\n|\b(?:must be|should be|it's|it is|so|therefore|thus|hence),? )"
+    r"(?=[(*]{0,3}(?-i:[A-Z])[).*]{0,4}\Z)"
 )
 _SUPPOSED = re.compile(r"(?i)(?:\b(?:if|whether|wrong|incorrect)|(?:not|n't) think)(?: the)? $")
 _LETTER = re.compile(r"(?i:(?:option|choice) \(?)?([A-Z](?![\w'+-])|[a-z](?=\)|\W{0,9}$))")
@@ -148,7 +152,7 @@ def _by_text(text: str, start: int, options: dict[str, str]) -> tuple[set[str], 
     for letter, option in options.items():
         name = " ".join(option.split()).rstrip(".")
         end = start + len(name)
-        goes_on = re.match(r"[\w+-]|[.,/]\d", text[end : end + 2])
+        goes_on = re.match(r"[\w+-]|[.,/]\d| ?[x\u00d7*+=/] ?\d", text[end : end + 4])
         if text[start:end].lower() == name.lower() and not _is_letter(name) and not goes_on:
             found.append((end, text[start:end] == name, letter))
     best = max(found, default=(start, False, ""))

@@ -48,6 +48,7 @@ def _latex(text: str) -> str:
     if inner := re.fullmatch(r"\$+([^$]+)\$+", text):
         text = inner[1].strip()
     text = re.sub(r"^(-?[\d.,]+)(?: [a-z]{3,})(?: [a-z]{2,})*$", r"\1", text)  # "18 dollars"
+    text = re.sub(r"(?<![\\a-zA-Z])pi\b", r"\\pi", text)
     if re.fullmatch(r"-?\d{1,3}(\s\d{3})+", text):
         return "".join(text.split())
     if mixed := re.fullmatch(r"(-?)(\d+) (\d+)/(\d+)", text):

@@ -10,13 +10,15 @@ from .choice import LETTERS, grade_choice
 from .maths import grade_math
 from .short import grade_short
 
-__all__ = ["GRADERS", "LETTERS", "VERSION", "grade", "grade_for", "looks_like_maths"]
+__all__ = ["GRADERS", "LETTERS", "VERSION", "grade", "grade_for", "letter_of", "looks_like_maths"]
 
 GRADERS = ("choice", "short", "math")
 VERSION = 2  # a run resumes only under the same: raise it when a response may get another grade
 _READ_AT_EACH_END = 25_000  # characters
 
 _MATHS = re.compile(r"[\d\s.,/()+*=%\u2212-]+([eE][-+\u2212]?\d+)?|.*[\\^$].*", re.DOTALL)
+# An interval, an inequality or a function's value, whose signs and brackets matter.
+_RELATION = re.compile(r"(?=.*[\[(<>=])(?:[\d\s.,/()\[\]+*=<>-]|[A-Za-z](?![A-Za-z]))+")
 # A range, score, date or time. As arithmetic, 1914-1918 would equal 1941-1945.
 _NOT_ARITHMETIC = re.compile(
     r"\d[\d.,]*(?: ?(?:--?|[:\u2013\u2212]) ?\d[\d.,]*)+%?|\d+([/.])\d+(?:\1\d+)+"
@@ -78,7 +80,7 @@ def grade(
     if keys[1:]:
         raise ValueError("aliases cannot be used with options, of which just one is right.")
     texts = _texts("options", options)
-    return grade_for("choice", response, [_letter(answer, texts)], texts, "")
+    return grade_for("choice", response, [letter_of(answer, texts)], texts, "")
 
 
 def grade_for(
@@ -94,14 +96,23 @@ def grade_for(
         right = grade_choice(text, keys[0], options, question)
     elif _compares_values(grader, keys, text):
         right = grade_math(text, keys, question)
+        if (
+            right is None
+            and "boxed" not in text
+            and _RELATION.fullmatch(keys[0])
+            and keys[0] in text
+        ):
+            right = grade_short(text, keys, question)  # a formula in prose, such as O(n)
     else:
         right = grade_short(text, keys, question)
-    return None if is_cut and not right else right  # the answer may be in the part left out
+    # The answer may be in the part left out, and a ratio may be written as a fraction.
+    may_be_ratio = re.fullmatch(r"\d+:\d+", keys[0]) and re.search(r"frac|\d/\d", text)
+    return None if (is_cut or may_be_ratio) and not right else right
 
 
 def looks_like_maths(answer: str) -> bool:
     """Whether an answer is a number or LaTeX, and not a range, date or name."""
-    return bool(_MATHS.fullmatch(answer)) and not _is_text(answer)
+    return bool(_MATHS.fullmatch(answer) or _RELATION.fullmatch(answer)) and not _is_text(answer)
 
 
 def _is_text(key: str) -> bool:
@@ -111,6 +122,10 @@ def _is_text(key: str) -> bool:
 
 def _compares_values(grader: str, keys: Sequence[str], text: str) -> bool:
     """A file has one grader for all its rows, which may not suit this one."""
+    # Beside a formula, "ab" is a product. As a word it would match -ab and ab/2 too.
+    is_formula = "\\boxed" in text or not re.search(r"(?<![\\a-zA-Z])[a-zA-Z]{3}", text)
+    if is_formula and re.fullmatch("(?!no$)[a-z]{1,2}", keys[0]):
+        return True
     if grader == "math":
         return not _is_text(keys[0])
     if not _NOTATION.search(f"{keys[0]} {text}") or _is_text(keys[0]):
@@ -144,23 +159,24 @@ def _texts(name: str, values: Iterable[str] | None) -> list[str]:
     return [_text(f"{name}[{place}]", value) for place, value in enumerate(values)]
 
 
-def _letter(answer: str | float, options: list[str]) -> str:
+def letter_of(answer: str | float, options: list[str]) -> str:
+    """The right option's letter, from that letter or its text. Raises ValueError if unclear."""
     if not 2 <= len(options) <= len(LETTERS):
-        raise ValueError(f"options must hold 2 to {len(LETTERS)} texts, not {len(options)}.")
+        raise ValueError(f"a question needs 2 to {len(LETTERS)} options, not {len(options)}.")
     letters, text = LETTERS[: len(options)], str(answer).strip()
     if len(bare := text.strip("().").upper()) == 1 and bare in letters:
         return bare
     if not isinstance(answer, str) and answer in range(len(options) + 1):
         raise ValueError(
-            f"answer={answer} could be a position, counted from 0 or from 1; "
-            f"give its letter, A to {letters[-1]}, or its text as a str."
+            f"the answer {answer} could be a position, counted from 0 or from 1; "
+            f"give its letter, A to {letters[-1]}."
         )
     matches = [place for place, option in enumerate(options) if option == text] or [
         place for place, option in enumerate(options) if option.lower() == text.lower()
     ]
     if len(matches) != 1:
         raise ValueError(
-            f"answer must be a letter from A to {letters[-1]} or the text of exactly one option, "
+            f"the answer must be a letter from A to {letters[-1]} or the text of one option, "
             f"not {answer!r:.60}."
         )
     return letters[matches[0]]

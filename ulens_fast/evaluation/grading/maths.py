@@ -40,7 +40,8 @@ _JOINED = re.compile(
 # math-verify would read the words of "Ann has 3 * 5 = 15 cookies" as variables.
 _SUM_IN_PROSE = re.compile(r"\b[a-z]{3,} .*= ?(-?\d[\d.,]*(?: [a-z]{2,})+)\.?$")
 _SCALED = re.compile(r"\b[\d.]{1,13} (?:dozen|hundred|thousand|[mb]illion|trillion)")
-_SENTENCE_END = re.compile(r"[.!?](?=\s|$)|\n")
+_SENTENCE_END = re.compile(r"[.!?](?=\s|$)|\n|;|, and (?=[a-z])")
+_CHECK = re.compile(r"(?i)(?<=[.\n]) ?\**(?:check|verification|to (?:check|verify))\**[:,]")
 _RANGE = re.compile(r"(\d[\d.,]*) ?- ?(\d[\d.,]*)")
 _SUPERSCRIPT = re.compile(r"[\u207b\u2070\u00b9\u00b2\u00b3\u2074-\u2079]+")
 _SYMBOLS = {0x2212: "-", 0x2013: "-", 0xD7: r"\times ", 0xF7: "/", 0x3C0: r"\pi ", 0x2044: "/"}
@@ -58,6 +59,8 @@ def grade_math(text: str, answers: Sequence[str], question: str) -> bool | None:
     """Whether the result in `text` equals one of `answers`, or None if that is unclear."""
     keys = [_notation(digits(answer)) for answer in answers]
     text = after_retraction(_notation(text))
+    if "boxed" not in text and not re.search(r"(?i)\banswer\b", text):
+        text = _CHECK.split(text, 1)[0]  # a check ends on a number from the question
     if len(text) < 200 and not re.search(r"(?<![\\a-zA-Z])[a-zA-Z]{2}|boxed|fbox|[\n#$]", text):
         whole = text.strip("*.! ")  # nothing but a formula
         return _judge([whole], keys) if re.search(r"\w", whole) else None

@@ -17,6 +17,7 @@ _VERDICT = re.compile(
 )
 _BOTH_VERDICTS = re.compile(r"\b(yes|no|true|false) (?:, )?(?:or|and|maybe) (?:yes|no|true|false)")
 _STATED = re.compile(r"(?i)\b(?:(?:the|my|final|correct) answer is(?! based)|answer\**:)|\\boxed\{")
+_SENTENCE_END = re.compile(r"(?<=[^\s.]{4})[.!?]\s|\n")  # not after "Mr." or an initial
 # Each is a name or a chemical symbol in one letter case, and an everyday word in another.
 _EVERYDAY = re.compile(r"(?i)a|i|am|an|as|at|be|he|in|is|it|me|or|us|who")
 
@@ -42,6 +43,10 @@ def grade_short(text: str, answers: Sequence[str], question: str) -> bool | None
     asked = words(question)
     stances = _stances(words(stated), keys, asked)
     if "asserted" in stances:
+        # In "The answer is Lyon. Paris is larger", the later mention is only a remark.
+        first = _SENTENCE_END.split(stated.lstrip(" *:\n"), 1)[0]
+        if stated != final and not _stances(words(first), keys, asked):
+            return None
         return True if stances[-1] != "denied" and "hedged" not in stances else None
     if stances:
         return False if set(stances) == {"denied"} else None
@@ -86,6 +91,7 @@ def _stances(said: str, keys: Sequence[str], asked: str) -> list[Stance]:
         is_unclear = (
             (mention.start, mention.end) in doubtful
             or _is_part_of_number(name, mention)
+            or _is_part_of_name(said, mention)
             or (in_question and _repeats_question(name, mention, asked, keys[0]))
         )
         stances.append("unclear" if is_unclear else mention.stance(negative))
@@ -115,6 +121,13 @@ def _is_part_of_number(name: str, mention: Mention) -> bool:
         return True
     joined = r"~|and \d" if mention.before.endswith(" between") else r"~|to \d"
     return name[-1].isdigit() and re.match(joined, mention.after) is not None
+
+
+def _is_part_of_name(said: str, mention: Mention) -> bool:
+    """As Virginia is in West Virginia, and F in F sharp."""
+    qualified = re.search(r"\b(?:North|South|East|West|New) $", said[: mention.start][-7:])
+    is_note = mention.end - mention.start == 1 and re.match(r"(?:sharp|flat)\b", mention.after)
+    return bool(qualified or is_note)
 
 
 def _repeats_question(name: str, mention: Mention, asked: str, key: str) -> bool:

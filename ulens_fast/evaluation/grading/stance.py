@@ -31,7 +31,7 @@ _FILLER = (
 )
 _DENIED_BEFORE = re.compile(
     r" (?:not|never|neither|nor|(?:is|was|are|were|do|does|did|ca|could|would)nt|cannot"
-    r"|rather than|instead of|unlike|except|rules? out|eliminate|reject"
+    r"|no longer|rather than|instead of|unlike|except|rules? out|eliminate|reject"
     rf"|(?:wrong|incorrect) (?:answer|option|choice)(?: :)?){_FILLER}(?: \w+(?: ,)? or{_FILLER})?$"
 )
 _IS = r"(?:is|was|are|were|would be|seems)(?: (?:also|clearly|definitely|certainly))?"

@@ -77,6 +77,7 @@ def words(text: str) -> str:
     text = re.sub(r"(?<![\w.])(\d+\.\d*[1-9])0+\b(?!\.\d)", r"\1", text.replace("-$", "-"))
     text = re.sub(r"(?<=\d),(?=\d{3}\b)|(?<=\d)\.0+\b(?!\.\d)", "", text)
     text = re.sub(r"(?<=\b[A-Za-z])\.(?: (?=[A-Za-z]\.)|(?=[A-Za-z]\b))", "", text)  # initials
+    text = re.sub(r"(?i)\b(non|counter|anti|semi|sub)-(?=[a-z])", r"\1", text)
     text = re.sub(r"\b([A-Z]{1,2})-(?=\d)", r"\1", text)  # "F-16" holds neither "F" nor "16"
     text = re.sub(r"(?<![\w.])\.(?=\d)", "0.", digits(text))
     for date in _DATES:
