@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -66,15 +67,17 @@ class StepReader:
         """`backend` is that of `fused_readout`."""
         self.columns, self.backend = columns, backend
         self.blocks = [space.block for space in columns.spaces]
-        self._constants: dict[torch.device, tuple[list[torch.Tensor], torch.Tensor]] = {}
+        self._bases: dict[torch.device, list[torch.Tensor]] = {}
+        self._blanks: dict[torch.device, torch.Tensor] = {}
+        self._cut_blanks = functools.lru_cache(maxsize=1024)(functools.partial(_cut, self._blanks))
 
-    def prepare(self, device: torch.device) -> tuple[list[torch.Tensor], torch.Tensor]:
-        """Copies what a step needs to `device`. Call it ahead of capturing a step in a graph."""
-        if device not in self._constants:
-            blanks = torch.tensor([math.nan, 0], dtype=torch.float32, device=device)
-            bases = [space.basis.to(device) for space in self.columns.spaces]
-            self._constants[device] = bases, blanks.repeat(_BLANK_ROWS, 1)
-        return self._constants[device]
+    def prepare(self, device: torch.device) -> list[torch.Tensor]:
+        """The spaces' bases on `device`. Call it before a step is captured in a graph there."""
+        if device not in self._bases:
+            blank = torch.tensor([math.nan, 0], dtype=torch.float32, device=device)
+            self._blanks[device] = blank.repeat(_BLANK_ROWS, 1)
+            self._bases[device] = [space.basis.to(device) for space in self.columns.spaces]
+        return self._bases[device]
 
     def read(self, logits: torch.Tensor, states: States, out: Readout | None = None) -> Step:
         """Runs the kernel on raw logits [B, V] and the states that produced them.
@@ -85,17 +88,17 @@ class StepReader:
             out: The `readout` of an earlier step of the same B, to be overwritten.
         """
         device = logits.device
-        bases, _ = self.prepare(device)
+        bases = self.prepare(device)
         scored = states[self.blocks[0]]
         if scored.device != device:
             scored = scored.to(device)
         if logits.dtype is torch.float64 or scored.dtype is torch.float64:
             logits, scored = logits.float(), scored.float()
         readout = fused_readout(logits, scored, bases[0], backend=self.backend, out=out)
-        further = [
-            project(states[block].to(device), basis, self.backend).alignment
-            for block, basis in zip(self.blocks[1:], bases[1:], strict=True)
-        ]
+        further = []
+        for place in range(1, len(bases)):
+            state = states[self.blocks[place]].to(device)
+            further.append(project(state, bases[place], self.backend).alignment)
         if self.columns.top_logits is not None:
             further.append(top_logit_mean(logits)[:, None])
         return Step(logits, readout, further)
@@ -116,14 +119,23 @@ class StepReader:
             out: [B, width], float32.
         """
         values = step.readout.values
-        _, blanks = self.prepare(values.device)
-        count = values.shape[0]
-        blanks = blanks[:count] if count <= _BLANK_ROWS else blanks[:1].expand(count, 2)
-        last = [blanks]
+        # Even a slice costs microseconds here, so those of each batch size are kept.
+        key = values.device, values.shape[0]
+        compiling = torch.compiler.is_compiling()
+        both, unknown, unforced = _cut(self._blanks, *key) if compiling else self._cut_blanks(*key)
+        last = [both]
         if tokens is not None or forced is not None:
-            token_logits = blanks[:, :1] if tokens is None else step.logits.gather(1, tokens)
-            last = [token_logits, blanks[:, 1:] if forced is None else forced]
+            token_logits = unknown if tokens is None else step.logits.gather(1, tokens)
+            last = [token_logits, unforced if forced is None else forced]
         return torch.cat([values, *step.further, *last], 1, out=out)
+
+
+def _cut(
+    blanks: Mapping[torch.device, torch.Tensor], device: torch.device, count: int
+) -> tuple[torch.Tensor, ...]:
+    """The last two columns [count, 2] where nothing is known, and then each of them alone."""
+    both = blanks[device][:count] if count <= _BLANK_ROWS else blanks[device][:1].expand(count, 2)
+    return both, both[:, :1], both[:, 1:]
 
 
 def project(states: torch.Tensor, basis: torch.Tensor, backend: str = "auto") -> Readout:

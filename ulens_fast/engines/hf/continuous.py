@@ -36,7 +36,7 @@ class _ReadingModel:
             runner,
             may_override(runner.logit_processor.logits_processor),
         )
-        (self._basis, *_), _ = self._reader.prepare(self._model.device)
+        self._basis = self._reader.prepare(self._model.device)[0]
         with torch.inference_mode(False):
             self.buffer = self._basis.new_zeros(rows, self._reader.columns.width)
         self._step: Step | None = None

@@ -13,7 +13,7 @@ from ...ops import Readout
 
 Judge = Callable[[Step, torch.Tensor], torch.Tensor]  # of a step and its tokens [B, 1]
 
-_STEPS_PER_PAGE = 256
+_STEPS_PER_PAGE = 64
 
 
 class _Series:
@@ -26,14 +26,15 @@ class _Series:
     def __init__(self) -> None:
         self._pages: list[torch.Tensor] = []
         self._used = _STEPS_PER_PAGE  # of the last page
+        self._places: tuple[torch.Tensor, ...] = ()  # its steps, which are cheaper to cut at once
 
     def next(self, like: torch.Tensor, *shape: int) -> torch.Tensor:
         """Where the next step goes. It has the dtype and device of `like`."""
         if self._used == _STEPS_PER_PAGE:
             self._pages.append(like.new_empty(_STEPS_PER_PAGE, *shape))
-            self._used = 0
+            self._places, self._used = self._pages[-1].unbind(), 0
         self._used += 1
-        return self._pages[-1][self._used - 1]
+        return self._places[self._used - 1]
 
     def latest(self, count: int | None = None) -> torch.Tensor:
         if count is not None and count <= self._used:
