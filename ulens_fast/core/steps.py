@@ -69,7 +69,7 @@ class StepReader:
         self.blocks = [space.block for space in columns.spaces]
         self._bases: dict[torch.device, list[torch.Tensor]] = {}
         self._blanks: dict[torch.device, torch.Tensor] = {}
-        self._cut_blanks = functools.lru_cache(maxsize=1024)(functools.partial(_cut, self._blanks))
+        self._cut_blanks = functools.lru_cache(maxsize=512)(functools.partial(_cut, self._blanks))
 
     def prepare(self, device: torch.device) -> list[torch.Tensor]:
         """The spaces' bases on `device`. Call it before a step is captured in a graph there."""
@@ -104,30 +104,32 @@ class StepReader:
         return Step(logits, readout, further)
 
     def rows(
-        self,
-        step: Step,
-        tokens: torch.Tensor | None = None,
-        forced: torch.Tensor | None = None,
-        out: torch.Tensor | None = None,
+        self, step: Step, tokens: torch.Tensor | None = None, forced: torch.Tensor | None = None
     ) -> torch.Tensor:
-        """The step's rows [B, width], written to `out` if that is given.
+        """The step's rows [B, width].
 
         Args:
             step: From `read`.
             tokens: [B, 1], the chosen ids, if they are known.
             forced: [B, 1], from `flags.overrode`. Leave it out if nothing could have overridden.
-            out: [B, width], float32.
         """
-        values = step.readout.values
+        token_logits = None if tokens is None else step.logits.gather(1, tokens)
+        return self.join([step.readout.values, *step.further], token_logits, forced)
+
+    def join(
+        self,
+        read: Sequence[torch.Tensor],
+        token_logits: torch.Tensor | None,
+        forced: torch.Tensor | None,
+    ) -> torch.Tensor:
+        """As `rows`, for an engine that kept the parts of many steps and joins them once."""
         # Even a slice costs microseconds here, so those of each batch size are kept.
-        key = values.device, values.shape[0]
-        compiling = torch.compiler.is_compiling()
+        key, compiling = (read[0].device, read[0].shape[0]), torch.compiler.is_compiling()
         both, unknown, unforced = _cut(self._blanks, *key) if compiling else self._cut_blanks(*key)
-        last = [both]
-        if tokens is not None or forced is not None:
-            token_logits = unknown if tokens is None else step.logits.gather(1, tokens)
-            last = [token_logits, unforced if forced is None else forced]
-        return torch.cat([values, *step.further, *last], 1, out=out)
+        if token_logits is None and forced is None:
+            return torch.cat([*read, both], 1)
+        token_logits = unknown if token_logits is None else token_logits
+        return torch.cat([*read, token_logits, unforced if forced is None else forced], 1)
 
 
 def _cut(

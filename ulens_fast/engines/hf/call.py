@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import copy
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from transformers import StaticCache, StoppingCriteriaList, StopStringCriteria
 
@@ -152,9 +153,7 @@ class Call:
             self._scored, self._arguments, sequences[:, : self._prompt_length], self._prompt_mask
         )
         # transformers may have run one step too many and dropped it, so its sequences decide.
-        answers = [
-            self._answer(sequences[row], length, prompts, row) for row, length in enumerate(lengths)
-        ]
+        answers = list(self._answers(sequences, lengths, prompts))
         read = self._recorded if self._live else self._replayed
         traces = list(map(self._scored.rule.trace, answers, read(sequences, answers, prompts)))
         if not self._wants_dict:
@@ -162,33 +161,28 @@ class Call:
         output.ulens = traces
         return output, traces
 
-    def _answer(
-        self, sequence: torch.Tensor, length: int | None, prompts: Prompts, row: int
-    ) -> Answer:
+    def _answers(
+        self, sequences: torch.Tensor, lengths: Sequence[int | None], prompts: Prompts
+    ) -> Iterator[Answer]:
         start, criteria = self._prompt_length or 0, self._criteria
         ends = {token for c in criteria for token in id_list(getattr(c, "eos_token_id", None))}
-        ids = sequence[start:][:length].tolist()
-        if not self._live:
-            ids = ids[: next((i for i, token in enumerate(ids, 1) if token in ends), None)]
         strings = [c for c in criteria if isinstance(c, StopStringCriteria)]
-        whole = sequence[None, : start + len(ids)]
-        stopped = ids[-1] in ends or any(criterion(whole, None).item() for criterion in strings)
+        # generate returns the stop string too, and a word such as "Yes" may be the answer.
+        stops = [
+            text for c in strings for text in c.stop_strings if not text.rstrip(".!").isalnum()
+        ]
         limit = StoppingCriteriaList(criteria).max_length
-        at_limit = limit is not None and whole.shape[1] >= limit
-        flags = ["padded"] * prompts.padded[row]
-        flags += ["steered"] * any(steering.moves(len(ids)) for steering in self._steerings)
-        return Answer(
-            prompt=prompts.ids[row],
-            token_ids=ids,
-            finish_reason="stop" if stopped else "length" if at_limit else "aborted",
-            end_token=ids[-1] in ends,
-            at_limit=at_limit,
-            # generate returns the stop string too, and a word such as "Yes" may be the answer.
-            stop_strings=[
-                text for c in strings for text in c.stop_strings if not text.rstrip(".!").isalnum()
-            ],
-            flags=flags,
-        )
+        for row, generated in enumerate(sequences[:, start:].tolist()):
+            ids = generated[: lengths[row]]
+            if not self._live:
+                ids = ids[: next((i for i, token in enumerate(ids, 1) if token in ends), None)]
+            length, ended = start + len(ids), ids[-1] in ends
+            stopped = ended or any(c(sequences[row, None, :length], None).item() for c in strings)
+            at_limit = limit is not None and length >= limit
+            reason = "stop" if stopped else "length" if at_limit else "aborted"
+            flags = ["padded"] * prompts.padded[row]
+            flags += ["steered"] * any(steering.moves(len(ids)) for steering in self._steerings)
+            yield Answer(prompts.ids[row], ids, reason, ended, at_limit, stops, flags)
 
     def _recorded(
         self, sequences: torch.Tensor, answers: list[Answer], prompts: Prompts
@@ -205,8 +199,8 @@ class Call:
         cache = modes.cache_of(self._model_kwargs)
         # A static cache is sized to leave out the last token.
         if not isinstance(cache, StaticCache) and self._has_position_for(sequences):
-            self._read_last_token(sequences, self._model_kwargs, cache)
-            return self.recorder.records()
+            last = self._read_last_token(sequences, self._model_kwargs, cache)
+            return list(map(np.vstack, zip(self.recorder.records(), last, strict=True)))
         records = self.recorder.records()
         if self._replay_obstacle() is None:
             again = self._teacher_force([answers[row] for row in unread], prompts, unread)
@@ -229,8 +223,8 @@ class Call:
     @torch.no_grad()
     def _read_last_token(
         self, sequences: torch.Tensor, model_kwargs: dict[str, Any], cache: Any
-    ) -> None:
-        """The step that `generate` would have run next."""
+    ) -> Floats:
+        """The rows [B, width] of the step that `generate` would have run next."""
         if self._wants_dict or modes.cache_of(self._arguments) is not None:
             model_kwargs = {
                 name: copy.deepcopy(value) if value is cache else value
@@ -242,8 +236,8 @@ class Call:
                 sequences, next_sequence_length=length, **model_kwargs
             )
             logits = model(**inputs, return_dict=True).logits
-        self.recorder.read(logits[:, -1], self._tap.take())
-        self.recorder.choose(None, self._padding)
+        reader = self._scored.reader
+        return reader.rows(reader.read(logits[:, -1], self._tap.take())).cpu().numpy()
 
     def _replayed(
         self, sequences: torch.Tensor, answers: list[Answer], prompts: Prompts

@@ -25,7 +25,6 @@ from ...core.steps import States
 from ...core.trace import Trace
 from ...models.anatomy import UnsupportedModelError, state_of
 from ...models.passes import evaluating, up_to
-from .roomy_cache import make_roomy
 from .sampling import Sampling
 from .scored_model import ScoredModel
 
@@ -102,7 +101,6 @@ class Decoder:
         while True:
             logits, states, cache = self._forward(history[:, cached:], cache)
             cached = history.shape[1]
-            make_roomy(cache)
             tokens, done = self._step(rows, history, logits, states)
             history = torch.cat([history, torch.tensor(tokens)[:, None]], dim=1)
             share = (time.perf_counter() - started) / len(rows)
@@ -114,7 +112,7 @@ class Decoder:
             if all(done):
                 return
             if any(done):
-                kept = _fill_gaps(done)
+                kept = [place for place, is_done in enumerate(done) if not is_done]
                 rows, history = [rows[place] for place in kept], history[kept]
                 cache.reorder_cache(torch.tensor(kept))
 
@@ -187,13 +185,6 @@ class Decoder:
         answer = Answer(request.prompt, row.ids, row.finish_reason, ended, at_limit)
         trace = rule.trace(answer, rule.columns.unpack(row.record))
         return Reply(row.index, trace, row.states[trace.thinking_steps], row.seconds)
-
-
-def _fill_gaps(done: list[bool]) -> list[int]:
-    """The rows that go on. The last of them take the places of those that are done."""
-    live = [place for place, is_done in enumerate(done) if not is_done]
-    last = reversed(live)
-    return [next(last) if done[place] else place for place in range(len(live))]
 
 
 def _batches(requests: Sequence[Request], batch_size: int) -> Iterator[list[int]]:
