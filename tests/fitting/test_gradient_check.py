@@ -7,6 +7,7 @@ import transformers as tf
 from tests.support import oracle, tiny
 from tests.support.fits import fit, uncached
 from ulens_fast import JacobianLens, Space, UnsupportedModelError, attach, suggest_words
+from ulens_fast.files.formats import Format
 from ulens_fast.files.tensors import write_tensors
 from ulens_fast.fitting import cache as cache_module
 from ulens_fast.fitting import fit as fit_module
@@ -227,7 +228,8 @@ def test_a_checkpoint_from_before_the_check_is_not_resumed(model, cache):
     want = uncached(model)
     cache.mkdir()
     sums = {"words": torch.eye(tiny.WIDTH, dtype=torch.float64)[None, :12]}
-    write_tensors(cache / f"{want.provenance['key']}.partial", "checkpoint", 2, {"words": 12}, sums)
+    path = cache / f"{want.provenance['key']}.partial"
+    write_tensors(path, Format("checkpoint", 2), {"words": 12}, sums)
     assert fit(model).id == want.id
 
 
