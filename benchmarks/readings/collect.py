@@ -1,0 +1,77 @@
+"""Answers a subject's questions, and keeps each answer's trace and states. It resumes.
+
+python -m benchmarks.readings.collect SUBJECT TRIVIAQA_FILE WORK_FOLDER
+"""
+
+from __future__ import annotations
+
+import argparse
+import datetime
+import io
+from pathlib import Path
+
+import torch
+from tqdm.auto import tqdm
+
+from ulens_fast.engines.hf.scored_model import ScoredModel
+from ulens_fast.evaluation.prompts import Prompter, chat_for
+from ulens_fast.evaluation.questions import read_questions
+from ulens_fast.files.atomic import write_atomically
+from ulens_fast.models.loading import load_model, load_tokenizer
+
+from .ragged import RaggedDecoder
+from .sets import SUBJECTS, passage_questions
+
+_TODAY = datetime.date(2026, 12, 31)  # some templates print it
+_SEEN = 1000  # the TriviaQA questions before these were used to design the combined signal
+_EVERYDAY = Path("ulens_fast/fitting/data/everyday_questions.txt")
+
+
+def blocks_of(depth: int) -> list[int]:
+    """Those at a half, two thirds and five sixths of the way up. The second is scored."""
+    return [round(depth * sixths / 6) - 1 for sixths in (3, 4, 5)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("subject", choices=SUBJECTS)
+    parser.add_argument("triviaqa")
+    parser.add_argument("work", type=Path)
+    parser.add_argument("--at-once", type=int, default=224)
+    arguments = parser.parse_args()
+    subject, folder = SUBJECTS[arguments.subject], arguments.work / arguments.subject
+    folder.mkdir(parents=True, exist_ok=True)
+
+    sets = []
+    if subject.trivia:
+        trivia = read_questions(arguments.triviaqa, "short")[_SEEN : _SEEN + subject.trivia]
+        sets = [passage_questions("dev"), passage_questions("test"), trivia]
+    questions = {question.id: question for asked in sets for question in asked}
+    everyday = enumerate(_EVERYDAY.read_text().splitlines())
+    chats = [{f"everyday-{n}": [{"role": "user", "content": text}] for n, text in everyday}]
+    chats += [{q.id: chat_for(q, None, subject.system) for q in asked} for asked in sets]
+    tokenizer = load_tokenizer(subject.model)
+    prompter = Prompter(tokenizer, _TODAY, subject.template)
+    prompts = {name: prompter.ids(chat) for asked in chats for name, chat in asked.items()}
+    left = [
+        {name: prompts[name] for name in asked if not (folder / f"{name}.pt").exists()}
+        for asked in chats
+    ]
+    if not any(left):
+        return
+
+    scored = ScoredModel(load_model(subject.model, device="cpu"), tokenizer, deepconf=True)
+    scored.rule.space.save(folder / "space.safetensors")
+    decoder = RaggedDecoder(scored, blocks_of(len(scored.anatomy.blocks)), subject.budget)
+    answers = decoder.answer(filter(None, left), arguments.at_once)
+    for name, trace, states in tqdm(answers, total=sum(map(len, left)), mininterval=30):
+        response = scored.rule.thinking.response(prompts[name], trace.token_ids.tolist())
+        graded = name in questions and trace.finish_reason == "stop"
+        wrong = questions[name].is_wrong(response) if graded else None
+        kept = {"trace": trace.to_dict(), "states": states, "response": response, "wrong": wrong}
+        torch.save(kept, file := io.BytesIO())
+        write_atomically(folder / f"{name}.pt", file.getvalue())
+
+
+if __name__ == "__main__":
+    main()
