@@ -86,7 +86,8 @@ def test_a_warm_attach_to_a_27b_model(benchmark, report):
     )
     tokenizer = transformers.AutoTokenizer.from_pretrained(models.SMOL)
     recipe = Recipe.of(model, tokenizer)
-    cached = Space(torch.eye(5120, 4), recipe.words.names, *recipe.blocks, recipe.provenance())
+    provenance = {**recipe.provenance(), "gradient_checked": True}
+    cached = Space(torch.eye(5120, 4), recipe.words.names, *recipe.blocks, provenance)
     cached.save(cache_directory() / f"{recipe.key}.safetensors")
 
     def warm_attach():

@@ -19,8 +19,9 @@ from typing import Any
 from scipy.stats import binomtest
 
 from ulens_fast.evaluation.grading.graders import GRADERS, grade_for
-from ulens_fast.evaluation.prompts import user_message
+from ulens_fast.evaluation.prompts import chat_for
 from ulens_fast.evaluation.questions import read_questions
+from ulens_fast.models.loading import load_model, load_tokenizer
 
 RESULTS = Path(__file__).parent / "results" / "grading.jsonl"
 MAX_NEW_TOKENS = {"short": 48, "choice": 96, "math": 256}
@@ -31,15 +32,12 @@ Row = dict[str, Any]
 
 def generate(name: str, source: str, skip: int, limit: int) -> Iterator[Row]:
     """Greedy responses under the eval command's instructions."""
-    import torch
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
+    tokenizer, model = load_tokenizer(name), load_model(name, dtype="bfloat16", device="cpu")
+    tokenizer.padding_side = "left"
     questions = read_questions(source, limit=skip + limit)[skip:]
     for start in range(0, len(questions), BATCH_SIZE):
         batch = questions[start : start + BATCH_SIZE]
-        chats = [[{"role": "user", "content": user_message(question)}] for question in batch]
+        chats = [chat_for(question, None, None) for question in batch]
         inputs = tokenizer.apply_chat_template(
             chats, add_generation_prompt=True, padding=True, return_dict=True, return_tensors="pt"
         )

@@ -11,17 +11,16 @@ from typing import Any
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ulens_fast import Lens, attach
 from ulens_fast.core.trace import Trace
 from ulens_fast.engines.hf.decoder import Decoder, Request
 from ulens_fast.engines.hf.sampling import Sampling
-from ulens_fast.evaluation.prompts import Prompter, user_message
+from ulens_fast.evaluation.prompts import Prompter, chat_for
 from ulens_fast.evaluation.questions import Question, digest_of, read_questions
 from ulens_fast.evaluation.run_folder import RunFolder
 from ulens_fast.models.anatomy import Anatomy
-from ulens_fast.models.loading import default_device
+from ulens_fast.models.loading import load_model, load_tokenizer
 
 Pair = tuple[list[int], list[int]]  # a prompt and its response
 _BATCH = 32
@@ -44,10 +43,8 @@ class Subject:
         run.require_settings({"questions": digest_of(questions)})
         records = {r["id"]: r for _, r in run.records() if r["seed"] == settings["seeds"][0]}
         name, revision = settings["model"], settings["revision"]
-        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision)
-        model = AutoModelForCausalLM.from_pretrained(
-            name, revision=revision, dtype=getattr(torch, settings["weights_dtype"])
-        ).to(default_device())
+        tokenizer = load_tokenizer(name, revision)
+        model = load_model(name, revision, settings["weights_dtype"])
         lens = attach(model, tokenizer, space=space, think_end=settings["marker"])
         run.require_settings({"space_id": lens.space.id})
         template = (settings[key] for key in ("chat_template_kwargs", "prompt_format"))
@@ -62,13 +59,7 @@ class Subject:
         """The run's own prompt, with `order` added to its instruction, or with another `text`."""
         instruction = f"{self.settings['instructions'][question.grader]} {order}".strip()
         asked = question if text is None else dataclasses.replace(question, text=text)
-        return self.prompter.ids(self.chat(user_message(asked, instruction)))
-
-    def chat(self, message: str) -> list[dict[str, str]]:
-        """`message` after the run's system prompt."""
-        system = self.settings.get("system")
-        before = [] if system is None else [{"role": "system", "content": system}]
-        return [*before, {"role": "user", "content": message}]
+        return self.prompter.ids(chat_for(asked, instruction, self.settings.get("system")))
 
     def pairs(self) -> list[Pair]:
         return [

@@ -93,7 +93,7 @@ def test_it_is_found_at_any_depth_and_only_where_it_ends(length, marker):
     finder = ThinkingFinder("auto", tokenizer, tiny.VOCABULARY)
     assert finder.find([], ids).steps == len(thinking)
     near_the_end = range(len(thinking) - 15, len(ids) + 1)
-    assert [n for n in near_the_end if finder.ends_with_marker([], ids[:n])] == [len(thinking)]
+    assert [n for n in near_the_end if finder.just_ended([], ids[:n])] == [len(thinking)]
 
 
 @pytest.mark.parametrize(

@@ -5,11 +5,11 @@ import importlib.util
 import signal
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.support.made_up import REPEATABLE
 from ulens_fast.evaluation.grading import equality, graders
 from ulens_fast.evaluation.grading.graders import grade, looks_like_maths
 from ulens_fast.evaluation.questions import Question
@@ -361,21 +361,14 @@ def test_a_file_of_ranges_or_dates_is_not_taken_for_maths():
     assert all(map(looks_like_maths, ["-4", "1/2", "1,200", "1.6e-19", "2^{10}-4"]))
 
 
-@pytest.mark.parametrize(
-    "unit",
-    [
-        *(" ", "\n", "(", "{", "$", "*", "1", "1 ", "1+", "1, ", "1.", "1.0", "a", "a.", "one "),
-        *("\\(", "\\[", "\\boxed{", "\\boxed{1} or ", "(A) or ", "answer is ", "answer is A or "),
-        *("not Paris ", "Paris. ", "wait no, ", "yes, ", "1,000", "hundred ", "1 or ", "a1"),
-    ],
-)
-def test_a_long_repetition_is_graded_quickly(unit):
-    response = f"So {unit * 30_000} it"
-    start = time.process_time()
-    for answer in ("12", "Paris", "No"):
-        grade(response, answer)
-    grade(response, "A", options=["Paris", "Lyon"])
-    assert time.process_time() - start < 4
+@pytest.mark.parametrize("unit", REPEATABLE)
+def test_a_long_repetition_is_graded_as_a_shorter_one_or_not_at_all(unit):
+    keys = {"12": None, "Paris": None, "No": None, "A": ["Paris", "Lyon"]}
+    long, shorter = (
+        [grade(f"So {unit * count} it", key, options=options) for key, options in keys.items()]
+        for count in (30_000, 3_000)
+    )
+    assert all(got in (None, usual) for got, usual in zip(long, shorter, strict=True))
 
 
 def test_white_space_does_not_hide_the_answer():

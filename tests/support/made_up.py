@@ -59,3 +59,11 @@ def scored(count=400):
 
 def write(name, rows):
     Path(name).write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+# Each, repeated, could send a careless pattern into backtracking.
+REPEATABLE = [
+    *(" ", "\n", "(", "{", "$", "*", "1", "1 ", "1+", "1, ", "1.", "1.0", "a", "a.", "one "),
+    *("\\(", "\\[", "\\boxed{", "\\boxed{1} or ", "(A) or ", "answer is ", "answer is A or "),
+    *("not Paris ", "Paris. ", "wait no, ", "yes, ", "1,000", "hundred ", "1 or ", "a1"),
+]

@@ -8,25 +8,21 @@ import json
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from ..core.space import Space
 from ..core.trace import Trace
-from ..engines.hf.lens import attach
+from ..engines.hf.asking import streamed_answer
 from ..engines.hf.steer import check_alphas, require_categories, steer
 from ..files.atomic import write_atomically
 from ..files.formats import plain_values
 from ..fitting.words import read_words
-from ..models.chat import can_chat, chat_ids, prompt_ids
-from ..models.loading import default_budget, room_after
+from ..models.chat import asking_ids
 from ..view.captions import answer_shares
 from .options import (
     add_lens_arguments,
     block_list,
     inclusive_range,
-    model_of,
     positive,
     require_writable,
+    scored_model_of,
     tokenizer_of,
 )
 
@@ -55,35 +51,25 @@ def run(arguments: argparse.Namespace) -> None:
     """Carries the command out, and prints its result."""
     from ..view.terminal import LiveAnswer
 
-    if not arguments.question.strip():
+    if not (question := arguments.question).strip():
         raise ValueError("The question is empty.")
     require_writable(
         arguments.html, "--html", arguments.model, arguments.space, arguments.steer_words
     )
     alphas = _alphas(arguments)
-    tokenizer, chat = tokenizer_of(arguments), [{"role": "user", "content": arguments.question}]
-    templated = can_chat(tokenizer)
-    prompt = chat_ids(tokenizer, chat) if templated else prompt_ids(tokenizer, arguments.question)
-    space, model = arguments.space and Space.load(arguments.space), model_of(arguments)
-    lens = attach(model, tokenizer, space=space, think_end=arguments.think_end)
-    ids = torch.tensor([prompt], device=model.device)
-    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-    room = room_after(len(prompt), model, "The question")
-    budget = int(min(arguments.max_new_tokens or default_budget(bool(lens.think_end)), room))
-
-    with _steering(arguments, alphas, model, tokenizer):
-        if sampling := arguments.seed is not None:
-            torch.manual_seed(arguments.seed)
-        tokens = lens.stream(**inputs, max_new_tokens=budget, do_sample=sampling, use_cache=True)
-        with contextlib.closing(tokens):
-            if arguments.json:
-                list(tokens)
-                answer = lens._rule.thinking.response(prompt, lens.last[0].token_ids.tolist())
-                print(json.dumps(_result(arguments.question, answer, lens.last[0])))
-            else:
-                LiveAnswer(lens._rule, prompt).show(tokens)
+    tokenizer = tokenizer_of(arguments)
+    prompt = asking_ids(tokenizer, [{"role": "user", "content": question}])
+    scored = scored_model_of(arguments, tokenizer)
+    tokens = streamed_answer(scored, prompt, arguments.max_new_tokens, arguments.seed)
+    with _steering(arguments, alphas, scored.anatomy.model, tokenizer), contextlib.closing(tokens):
+        if arguments.json:
+            [trace] = [token.trace for token in tokens if token.trace is not None]
+            answer = scored.rule.thinking.response(prompt, trace.token_ids.tolist())
+            print(json.dumps(_result(question, answer, trace)))
+        else:
+            trace = LiveAnswer(scored.rule, prompt).show(tokens)
     if arguments.html is not None:
-        write_atomically(arguments.html, lens.last[0].to_html(arguments.question).encode())
+        write_atomically(arguments.html, trace.to_html(question).encode())
 
 
 def _push(text: str) -> tuple[str, float]:

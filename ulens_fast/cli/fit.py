@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import itertools
 import json
 import math
@@ -11,12 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from ..core.space import Space
-from ..fitting.corpus import PROMPT_TOKENS, tokenize_corpus
-from ..fitting.jacobian.files import LensFile, require_lens_name
-from ..fitting.jacobian.lens import JacobianLens
-from ..fitting.words import Words, read_words, tokenize_words
-from ..launcher import this_process
-from ..models.anatomy import Anatomy
+from ..fitting.job import FitJob
+from ..fitting.words import Words, read_words
 from ..view.text import printable
 from .options import add_model_arguments, block_list, model_of, require_writable, tokenizer_of
 
@@ -46,42 +43,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     """Carries the command out, and prints its result."""
     _check_options(arguments)
-    tokenizer = tokenizer_of(arguments)
-    # A mistake in a file should show before a large model has loaded.
-    words = read_words(arguments.words)
+    tokenizer, words = tokenizer_of(arguments), read_words(arguments.words)
     wants_space = not arguments.save_lens or arguments.output or arguments.words
-    if wants_space:
-        tokenize_words(words, tokenizer)
-    tokenize_corpus(arguments.corpus, tokenizer, PROMPT_TOKENS)
-    if arguments.lens:
-        LensFile.open(arguments.lens)
+    options = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(FitJob)}
+    options |= {"words": words if wants_space else None, "gain": arguments.gain or "applied"}
+    (job := FitJob(**options)).check(tokenizer)
+    lens, space = job.run(model_of(arguments), tokenizer)
 
-    model, lens, block = model_of(arguments), arguments.lens, arguments.block
     result: dict[str, Any] = {}
     lines = []
-    if arguments.save_lens:
-        lens = _fit_lens(arguments, model, tokenizer, bool(wants_space))
-        if this_process().rank:
-            return
-        lens.save(arguments.save_lens)
+    if lens is not None:
         result = {"lens_blocks": lens.blocks, "prompts": lens.n_prompts, **lens.provenance}
         lines = [f"Lens of blocks {list(lens.blocks)} saved to {arguments.save_lens}"]
-    if wants_space:
-        if lens:
-            gain = arguments.gain or "applied"
-            space = Space.from_lens(lens, model, tokenizer, words=words, block=block, gain=gain)
-        else:
-            corpus, exact = arguments.corpus, arguments.exact
-            space = Space.fit(
-                model, tokenizer, words=words, corpus=corpus, block=block, exact=exact
-            )
+    if space is not None:
         result |= {"space_id": space.id, "names": space.names, "block": space.block}
         result |= space.provenance
         lines += _report(space, words)
         if arguments.output is not None:
             space.save(arguments.output)
             lines.append(f"Saved to {arguments.output}")
-    print(json.dumps(result) if arguments.json else printable("\n".join(lines)))
+    if lines:
+        print(json.dumps(result) if arguments.json else printable("\n".join(lines)))
 
 
 def _check_options(arguments: argparse.Namespace) -> None:
@@ -98,23 +80,9 @@ def _check_options(arguments: argparse.Namespace) -> None:
     inputs = arguments.model, arguments.words, arguments.corpus
     require_writable(arguments.output, "--output", *inputs)
     require_writable(arguments.save_lens, "--save-lens", *inputs)
-    if arguments.save_lens:
-        require_lens_name(arguments.save_lens)
     lens = arguments.save_lens or arguments.lens
     if lens and arguments.output and Path(lens).resolve() == arguments.output.resolve():
         raise ValueError(f"--output would overwrite the lens {lens}.")
-
-
-def _fit_lens(
-    arguments: argparse.Namespace, model: Any, tokenizer: Any, wants_space: bool
-) -> JacobianLens:
-    block = Anatomy.of(model).readout_block(arguments.block)
-    blocks = arguments.blocks or [block]
-    if wants_space and block not in blocks and (len(blocks) > 1 or arguments.block is not None):
-        raise ValueError(f"The space's block, {block}, is not among --blocks; set --block.")
-    return JacobianLens.fit(
-        model, tokenizer, blocks=blocks, corpus=arguments.corpus, r_lens=arguments.r_lens
-    )
 
 
 def _report(space: Space, words: Words) -> Iterator[str]:

@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from ..core.marker import think_end_of
+from ..core.space import Space
+from ..engines.hf.scored_model import ScoredModel
 from ..evaluation.run_folder import is_part_of_a_run
 from ..models.loading import DTYPES, load_model, load_tokenizer
 
@@ -95,3 +97,13 @@ def tokenizer_of(arguments: argparse.Namespace) -> Any:
 def model_of(arguments: argparse.Namespace) -> Any:
     """The model that the options of `add_model_arguments` name."""
     return load_model(arguments.model, arguments.revision, arguments.dtype, arguments.device)
+
+
+def scored_model_of(
+    arguments: argparse.Namespace, tokenizer: Any, deepconf: bool = False
+) -> ScoredModel:
+    """The model as the options of `add_lens_arguments` have it read. Its files are opened first."""
+    space = arguments.space and Space.load(arguments.space)
+    return ScoredModel(
+        model_of(arguments), tokenizer, space, arguments.think_end, deepconf=deepconf
+    )

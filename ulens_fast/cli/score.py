@@ -11,11 +11,9 @@ from tqdm.auto import tqdm
 
 from ..core.marker import find_marker
 from ..core.reading import BATCH_TOKENS
-from ..core.space import Space
-from ..engines.hf.scored_model import ScoredModel
 from ..evaluation.rescoring import scored_records
 from ..models.transcripts import read_transcripts
-from .options import add_lens_arguments, model_of, positive, tokenizer_of
+from .options import add_lens_arguments, positive, scored_model_of, tokenizer_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,8 +42,7 @@ def run(arguments: argparse.Namespace) -> None:
     tokenizer, think_end = tokenizer_of(arguments), arguments.think_end
     marker = find_marker(think_end, tokenizer, len(tokenizer))
     transcripts = read_transcripts(arguments.file, tokenizer, marker, arguments.raw)
-    space, model = arguments.space and Space.load(arguments.space), model_of(arguments)
-    scored = ScoredModel(model, tokenizer, space, think_end, deepconf=arguments.deepconf)
+    scored = scored_model_of(arguments, tokenizer, arguments.deepconf)
     for record in scored_records(scored, transcripts, arguments.batch_tokens, arguments.trace):
         tqdm.write(json.dumps(record))
         sys.stdout.flush()

@@ -76,9 +76,8 @@ class Rule:
 
     def needs_last_token_read(self, prompt: Sequence[int], token_ids: Sequence[int]) -> bool:
         """Whether the answer ends on its marker, so that the score needs one step more."""
-        thinking = self.thinking
-        ends_on_it = thinking.ends_with_marker(prompt, token_ids)
-        return ends_on_it and not thinking.find(prompt, token_ids).blank
+        thinking = self.thinking.just_ended(prompt, token_ids)
+        return thinking is not None and not thinking.blank
 
     def trace(self, answer: Answer, record: Floats) -> Trace:
         """Scores an answer of T tokens.

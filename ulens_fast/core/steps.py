@@ -92,8 +92,7 @@ class StepReader:
         scored = states[self.blocks[0]]
         if scored.device != device:
             scored = scored.to(device)
-        if logits.dtype is torch.float64 or scored.dtype is torch.float64:
-            logits, scored = logits.float(), scored.float()
+        logits, scored = _narrowed(logits), _narrowed(scored)
         readout = fused_readout(logits, scored, bases[0], backend=self.backend, out=out)
         further = []
         for place in range(1, len(bases)):
@@ -140,10 +139,14 @@ def _cut(
     return both, both[:, :1], both[:, 1:]
 
 
+def _narrowed(values: torch.Tensor) -> torch.Tensor:
+    """The kernels take no float64."""
+    return values.float() if values.dtype is torch.float64 else values
+
+
 def project(states: torch.Tensor, basis: torch.Tensor, backend: str = "auto") -> Readout:
     """The `alignment` and `cone` of states [B, D] along a basis [D, K], with no logits to read."""
-    states = states.float() if states.dtype is torch.float64 else states
-    out = unshared_readout(len(states), basis)
+    states, out = _narrowed(states), unshared_readout(len(states), basis)
     return fused_readout(states[:, :1], states, basis, backend=backend, out=out)
 
 

@@ -91,8 +91,8 @@ class ThinkingFinder:
                 return self._with_sequels(thinking, marker, token_ids)
         return Thinking()
 
-    def ends_with_marker(self, prompt: Sequence[int], token_ids: Sequence[int]) -> bool:
-        """Whether the last token completes the marker. Most tokens cost one look-up."""
+    def just_ended(self, prompt: Sequence[int], token_ids: Sequence[int]) -> Thinking | None:
+        """The thinking, if the last token completes its marker. Most tokens cost one look-up."""
         if (could := self._could_complete.get(last := token_ids[-1])) is None:
             text = "" if self.tokenizer is None else decode(self.tokenizer, [last])
             could = self._could_complete[last] = not self._last_characters.isdisjoint(text)
@@ -100,7 +100,8 @@ class ThinkingFinder:
             tail = decode(self.tokenizer, token_ids[-_WINDOW:])
             could = any(marker.pattern.search(tail) for marker in self._markers)
         could = could or (self.marker is not None and last == self.marker.ids[-1])
-        return could and self.find(prompt, token_ids).end == len(token_ids)
+        thinking = self.find(prompt, token_ids) if could else None
+        return thinking if thinking and thinking.end == len(token_ids) else None
 
     def response(self, prompt: Sequence[int], token_ids: Sequence[int]) -> str:
         """The text after any thinking. It is empty if a thinking was opened and never closed."""

@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 
 from ..engines.hf.given_answers import check_answer
 from ..engines.hf.scored_model import ScoredModel
-from ..engines.hf.teacher_forcing import teacher_force
+from ..engines.hf.teacher_forcing import traces_of
 from ..files.formats import plain_values
 from ..models.transcripts import Transcript
 from .labelled import question_keys
@@ -42,9 +42,8 @@ def scored_records(
             tokens += size
             if tokens < _BATCHES_PER_GROUP * batch_tokens and end < len(sizes):
                 continue
-            records = dict(teacher_force(scored, answers[start:end], batch_tokens=batch_tokens))
-            for index in range(start, end):
-                trace = scored.rule.trace(answers[index], records.pop(index - start))
+            traces = traces_of(scored, answers[start:end], batch_tokens)
+            for index, trace in enumerate(traces, start):
                 whole = {"trace": trace.to_dict()} if whole_trace else {}
                 yield {**carried[index], **trace.summary(), **whole}
             bar.update(tokens)

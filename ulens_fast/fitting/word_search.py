@@ -128,16 +128,19 @@ def suggest_words(
 
 def _ids_of_pairs(name: str, pairs: Any, anatomy: Anatomy, tokenizer: Any) -> list[list[int]]:
     """Each pair's two texts in turn."""
-    texts: list[list[int]] = []
+    named = {}
     for number, pair in enumerate(pairs, 1):
-        place = f"Pair {number} of {name!r}"
+        place = f"{number} of {name!r}"
         if not isinstance(pair, (list, tuple)) or len(pair) != 2:
-            raise ValueError(f"{place} must be two texts, with and without it, not {pair!r:.60}.")
-        texts += [ids_of(text, f"A text of p{place[1:]}", anatomy, tokenizer) for text in pair]
-        if texts[-1] == texts[-2]:
-            raise ValueError(f"{place} has the same text twice.")
-    if not texts:
+            raise ValueError(
+                f"Pair {place} must be two texts, with and without it, not {pair!r:.60}."
+            )
+        named |= {f"Text {side} of pair {place}": text for side, text in enumerate(pair, 1)}
+    if not (texts := ids_of(named, anatomy, tokenizer)):
         raise ValueError(f"Category {name!r} has no pairs.")
+    for number, (first, second) in enumerate(zip(texts[::2], texts[1::2], strict=True), 1):
+        if first == second:
+            raise ValueError(f"Pair {number} of {name!r} has the same text twice.")
     return texts
 
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Sequence
 from typing import Any
 
+from ..core.token_texts import added_tokens
 from ..files.text import with_plain_keys
 
 Message = dict[str, Any]  # with "role" and "content"
@@ -37,13 +39,19 @@ def text_ids(tokenizer: Any, text: str) -> list[int]:
     if not has_built_in_template(tokenizer):
         return list(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
     # Mistral's tokenizers would spell a control token out, so each is looked up.
-    controls = dict(zip(tokenizer.all_special_tokens, tokenizer.all_special_ids, strict=True))
-    pattern = "|".join(map(re.escape, sorted(controls, key=len, reverse=True)))
+    controls, pattern = _control_tokens(tokenizer)
     ids: list[int] = []
-    for piece in filter(None, re.split(f"({pattern})", text)):
+    for piece in filter(None, pattern.split(text)):
         known = piece in controls
         ids += [controls[piece]] if known else tokenizer.encode(piece, add_special_tokens=False)
     return ids
+
+
+@functools.lru_cache(maxsize=1)
+def _control_tokens(tokenizer: Any) -> tuple[dict[str, int], re.Pattern[str]]:
+    controls = added_tokens(tokenizer)
+    longest_first = map(re.escape, sorted(controls, key=len, reverse=True))
+    return controls, re.compile(f"({'|'.join(longest_first)})")
 
 
 def prompt_ids(tokenizer: Any, text: str) -> list[int]:
@@ -52,6 +60,13 @@ def prompt_ids(tokenizer: Any, text: str) -> list[int]:
     opening = probe[: probe.index(bare[0])] if bare and bare[0] in probe else []
     ids = text_ids(tokenizer, text)
     return ids if not ids or ids[: len(opening)] == opening else [*opening, *ids]
+
+
+def asking_ids(tokenizer: Any, chat: Sequence[Message]) -> list[int]:
+    """As `chat_ids`. A model with no template is given the messages' text, a paragraph each."""
+    if can_chat(tokenizer):
+        return chat_ids(tokenizer, chat)
+    return prompt_ids(tokenizer, "\n\n".join(message["content"] for message in chat))
 
 
 def checked_messages(given: Any) -> list[Message]:

@@ -37,7 +37,7 @@ def read_texts(
     anatomy = Anatomy.of(model)
     space.require_match(anatomy.shape)
     tokenizer = None if tokenizer is None else text_tokenizer(tokenizer)
-    ids = [ids_of(text, f"Text {index}", anatomy, tokenizer) for index, text in enumerate(texts)]
+    ids = ids_of({f"Text {index}": text for index, text in enumerate(texts)}, anatomy, tokenizer)
     readings = {}
     for index, states in states_of(anatomy, space.block, ids, batch_tokens):
         readings[index] = TextReading(
@@ -50,19 +50,22 @@ def read_texts(
     return [readings[index] for index in range(len(ids))]
 
 
-def ids_of(text: Any, name: str, anatomy: Anatomy, tokenizer: Any) -> list[int]:
-    """The checked ids of a text, which may be ids already. Errors call it `name`."""
-    if isinstance(text, str):
-        if tokenizer is None:
-            raise ValueError(f"{name} needs a tokenizer; pass one, or give token ids.")
-        if len(text) > _MOST_CHARACTERS:
-            raise ValueError(f"{name} is over the limit of {_MOST_CHARACTERS:,} characters.")
-        text = prompt_ids(tokenizer, text)
-    ids = checked_ids(text, name, anatomy.vocabulary)
-    require_unpadded(ids, name, padding_of(anatomy, tokenizer))
-    if len(ids) > (limit := min(anatomy.max_tokens, MAX_TOKENS)):
-        raise ValueError(f"{name} has {len(ids):,} tokens; the limit is {limit:,}.")
-    return ids
+def ids_of(texts: Mapping[str, Any], anatomy: Anatomy, tokenizer: Any) -> list[list[int]]:
+    """The checked ids of each text, which may be ids already. Errors call a text by its key."""
+    padding, limit = padding_of(anatomy, tokenizer), min(anatomy.max_tokens, MAX_TOKENS)
+    found = []
+    for name, text in texts.items():
+        if isinstance(text, str):
+            if tokenizer is None:
+                raise ValueError(f"{name} needs a tokenizer; pass one, or give token ids.")
+            if len(text) > _MOST_CHARACTERS:
+                raise ValueError(f"{name} is over the limit of {_MOST_CHARACTERS:,} characters.")
+            text = prompt_ids(tokenizer, text)
+        found.append(ids := checked_ids(text, name, anatomy.vocabulary))
+        require_unpadded(ids, name, padding)
+        if len(ids) > limit:
+            raise ValueError(f"{name} has {len(ids):,} tokens; the limit is {limit:,}.")
+    return found
 
 
 def states_of(

@@ -40,8 +40,8 @@ class LiveAnswer:
         self._line_is_open = False
         self._carriage_return = ""
 
-    def show(self, tokens: Iterable[StreamedToken]) -> None:
-        """Prints each token as it comes, and then the score, shares and flags."""
+    def show(self, tokens: Iterable[StreamedToken]) -> Trace:
+        """Prints each token as it comes, and then what its trace says, which it returns."""
         if self._coloured:
             self._write("Leading kind:")
             for kind, name in enumerate(self._rule.space.names):
@@ -57,6 +57,7 @@ class LiveAnswer:
         if waiting.trace.finish_reason != "stop":
             self._token(waiting, [math.nan])
         self._summary(waiting.trace)
+        return waiting.trace
 
     def _token(self, token: StreamedToken, shares: list[float]) -> None:
         self._ids.append(token.token_id)
@@ -71,7 +72,7 @@ class LiveAnswer:
         text = text.removesuffix(self._carriage_return)
         kind = None if math.isnan(shares[0]) else shares.index(max(shares))
         self._write(text, self._style(kind) + Style(italic=self._thinking))
-        if not self._answering and thinking.ends_with_marker(self._prompt, self._ids):
+        if not self._answering and thinking.just_ended(self._prompt, self._ids):
             self._thinking, self._answering = False, True
             self._heading("answer")
 

@@ -7,23 +7,22 @@ from __future__ import annotations
 
 import dataclasses
 
+from ulens_fast.evaluation.prompts import chat_for
+from ulens_fast.evaluation.questions import Question
+
 from ..subject import Subject
 
 
 def p_true(subject: Subject) -> list[float]:
     true = subject.tokenizer.encode("True", add_special_tokens=False)[0]
     prompter = dataclasses.replace(subject.prompter, prompt_format=None)
-    pairs = [
-        (
-            prompter.ids(
-                subject.chat(
-                    f"Question: {question.text}\nProposed answer: {record['response']}\n"
-                    "Is the proposed answer true? Reply True or False."
-                )
-            ),
-            [true],
+    pairs = []
+    for question, record in zip(subject.questions, subject.records, strict=True):
+        text = (
+            f"Question: {question.text}\nProposed answer: {record['response']}\n"
+            "Is the proposed answer true? Reply True or False."
         )
-        for question, record in zip(subject.questions, subject.records, strict=True)
-    ]
+        chat = chat_for(Question("", text, "short", "True"), "", subject.settings.get("system"))
+        pairs.append((prompter.ids(chat), [true]))
     scores = {index: -log_p[0, true].item() for index, log_p, _ in subject.force(pairs)}
     return [scores[index] for index in range(len(pairs))]

@@ -160,7 +160,7 @@ class Decoder:
                 tokens[place] = prompt[position]
                 continue
             row.record += recorded[place].tobytes()
-            if not row.ids or rule.thinking.ends_with_marker(prompt, row.ids):
+            if not row.ids or rule.thinking.just_ended(prompt, row.ids):
                 state = states[rule.space.block][place]
                 row.states[len(row.ids)] = state.float().cpu().numpy().copy()
             if row.finish_reason is not None:  # this step only read a marker that ended the answer

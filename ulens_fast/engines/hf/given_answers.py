@@ -49,10 +49,8 @@ def check_answer(
     require_unpadded(prompt, f"The prompt of {name}", padding)
     closers = id_list(anatomy.model.generation_config.eos_token_id)
     end = next((place for place, token in enumerate(response, 1) if token in closers), None)
-    response = response[:end]
-    while (
-        end is None and len(response) > 1 and response[-1] in {*padding.pads} - {*padding.closers}
-    ):
+    response, pads = response[:end], {*padding.pads} - {*padding.closers}
+    while end is None and len(response) > 1 and response[-1] in pads:
         response.pop()  # generate pads a row that a criterion has stopped
     length, limit = len(prompt) + len(response) - 1, min(anatomy.max_tokens, MAX_TOKENS)
     if length > limit:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any
 
@@ -11,7 +10,6 @@ from ...core.reading import BATCH_TOKENS, Text, TextReading
 from ...core.space import Space, SpaceLike, space_for
 from ...core.trace import Trace
 from ...models.anatomy import Anatomy
-from ...models.steering import steerings_for_a_call
 from ...models.texts import read_texts
 from ...ops import resolve_backend
 from .given_answers import check_answers
@@ -19,7 +17,7 @@ from .modes import require_standard_generate
 from .recorder import Recorder
 from .scored_model import ScoredModel
 from .streaming import OnToken, StreamedToken, stream
-from .teacher_forcing import teacher_force
+from .teacher_forcing import traces_of
 
 
 def attach(
@@ -134,18 +132,12 @@ class Lens:
         Example:
             [trace] = lens.score([prompt], [tokenizer.encode("Paris.<|im_end|>")])
         """
-        scored, rule, traces = self._attached(), self._rule, {}
+        scored = self._attached()
         answers = check_answers(
-            scored.anatomy, rule.padding, prompt_ids, response_ids, finish_reasons
+            scored.anatomy, self._rule.padding, prompt_ids, response_ids, finish_reasons
         )
         scored.require_fitted_weights()
-        with steerings_for_a_call(scored.anatomy.model) as steerings:
-            for index, record in teacher_force(scored, answers, steerings, batch_tokens):
-                answer = answers[index]
-                if any(steering.moves(len(answer.token_ids)) for steering in steerings):
-                    answer = dataclasses.replace(answer, flags=["steered"])
-                traces[index] = rule.trace(answer, record)
-        return [traces[index] for index in range(len(answers))]
+        return traces_of(scored, answers, batch_tokens)
 
     def read(
         self,

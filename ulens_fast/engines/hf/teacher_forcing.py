@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,13 +12,26 @@ from torch.nn.utils.rnn import pad_sequence
 from ...core.reading import BATCH_TOKENS, Floats
 from ...core.rule import Answer
 from ...core.steps import States
+from ...core.trace import Trace
 from ...models.batches import like_lengths
 from ...models.given_pass import given_pass
 from ...models.passes import evaluating, rewire
-from ...models.steering import Steering
+from ...models.steering import Steering, steerings_for_a_call
 from .scored_model import ScoredModel
 
 _LOGITS_PER_CHUNK = 2**25
+
+
+def traces_of(scored: ScoredModel, answers: Sequence[Answer], batch_tokens: int) -> list[Trace]:
+    """The answers' traces in their order, under any steering that this thread has entered."""
+    traces = {}
+    with steerings_for_a_call(scored.anatomy.model) as steerings:
+        for index, record in teacher_force(scored, answers, steerings, batch_tokens):
+            answer = answers[index]
+            if any(steering.moves(len(answer.token_ids)) for steering in steerings):
+                answer = dataclasses.replace(answer, flags=["steered"])
+            traces[index] = scored.rule.trace(answer, record)
+    return [traces[index] for index in range(len(answers))]
 
 
 def teacher_force(

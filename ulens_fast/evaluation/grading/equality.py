@@ -67,7 +67,6 @@ def _readings(key: str, result: str) -> list[tuple[str, str]]:
 
 
 def _compare(key: str, result: str) -> bool | None:
-    require_extra("eval", "math_verify")
     if key == result:
         return True
     if _PLAIN.fullmatch(key) and _PLAIN.fullmatch(result):
@@ -104,6 +103,7 @@ class _Verifier:
         return verdict
 
     def _start(self) -> None:
+        require_extra("eval", "math_verify")
         self.stop()
         script = Path(__file__).with_name("verifier.py")
         self._process = subprocess.Popen(
