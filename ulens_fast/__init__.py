@@ -3,13 +3,14 @@
 Example:
     lens = ulens_fast.attach(model)
     model.generate(**inputs)
-    print(lens.last[0].score, lens.last[0].flags)
+    print(lens.last[0].percentile, lens.last[0].flags)
 """
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 from .core.policy import Decision, Policy
+from .core.reference import Reference
 from .core.space import Space
 from .core.trace import Trace
 from .engines.hf.lens import Lens, attach
@@ -23,13 +24,14 @@ from .ops import fused_readout
 if TYPE_CHECKING:
     from . import evaluation
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "Decision",
     "JacobianLens",
     "Lens",
     "Policy",
+    "Reference",
     "Space",
     "StopWhenUncertain",
     "Trace",

@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import datetime
 import io
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -15,21 +16,15 @@ from tqdm.auto import tqdm
 
 from ulens_fast.engines.hf.scored_model import ScoredModel
 from ulens_fast.evaluation.prompts import Prompter, chat_for
-from ulens_fast.evaluation.questions import read_questions
+from ulens_fast.evaluation.usual_answers import EVERYDAY
 from ulens_fast.files.atomic import write_atomically
+from ulens_fast.files.text import read_lines
 from ulens_fast.models.loading import load_model, load_tokenizer
 
 from .ragged import RaggedDecoder
-from .sets import SUBJECTS, passage_questions
+from .sets import SUBJECTS, blocks_of, graded_sets
 
 _TODAY = datetime.date(2026, 12, 31)  # some templates print it
-_SEEN = 1000  # the TriviaQA questions before these were used to design the combined signal
-_EVERYDAY = Path("ulens_fast/fitting/data/everyday_questions.txt")
-
-
-def blocks_of(depth: int) -> list[int]:
-    """Those at a half, two thirds and five sixths of the way up. The second is scored."""
-    return [round(depth * sixths / 6) - 1 for sixths in (3, 4, 5)]
 
 
 def main() -> None:
@@ -42,14 +37,12 @@ def main() -> None:
     subject, folder = SUBJECTS[arguments.subject], arguments.work / arguments.subject
     folder.mkdir(parents=True, exist_ok=True)
 
-    sets = []
-    if subject.trivia:
-        trivia = read_questions(arguments.triviaqa, "short")[_SEEN : _SEEN + subject.trivia]
-        sets = [passage_questions("dev"), passage_questions("test"), trivia]
-    questions = {question.id: question for asked in sets for question in asked}
-    everyday = enumerate(_EVERYDAY.read_text().splitlines())
+    everyday = enumerate(read_lines(EVERYDAY))
     chats = [{f"everyday-{n}": [{"role": "user", "content": text}] for n, text in everyday}]
-    chats += [{q.id: chat_for(q, None, subject.system) for q in asked} for asked in sets]
+    chats += [
+        {q.id: chat_for(replace(q, text=text), None, subject.system) for q, text in asked.items()}
+        for asked in graded_sets(subject, arguments.triviaqa)
+    ]
     tokenizer = load_tokenizer(subject.model)
     prompter = Prompter(tokenizer, _TODAY, subject.template)
     prompts = {name: prompter.ids(chat) for asked in chats for name, chat in asked.items()}
@@ -66,9 +59,7 @@ def main() -> None:
     answers = decoder.answer(filter(None, left), arguments.at_once)
     for name, trace, states in tqdm(answers, total=sum(map(len, left)), mininterval=30):
         response = scored.rule.thinking.response(prompts[name], trace.token_ids.tolist())
-        graded = name in questions and trace.finish_reason == "stop"
-        wrong = questions[name].is_wrong(response) if graded else None
-        kept = {"trace": trace.to_dict(), "states": states, "response": response, "wrong": wrong}
+        kept = {"trace": trace.to_dict(), "states": states, "response": response}
         torch.save(kept, file := io.BytesIO())
         write_atomically(folder / f"{name}.pt", file.getvalue())
 

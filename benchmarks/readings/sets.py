@@ -8,13 +8,15 @@ only one changes. The test part has other topics, other styles of note, and othe
 from __future__ import annotations
 
 import csv
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ulens_fast.evaluation.questions import Question
+from ulens_fast.evaluation.questions import Question, read_questions
 
+_SEEN = 1000  # the TriviaQA questions before these were used to design the combined signal
 CLEAR = "clear"
 # The two columns that each variant shows. The flawed ones are named after the kind that is right.
 NOTES = {
@@ -50,11 +52,14 @@ class Subject:
     trivia: int = 0
     system: str | None = None  # for all but the everyday questions
     template: Mapping[str, Any] = field(default_factory=dict)
+    dev_groups: int = 50
 
 
 SUBJECTS = {
     "SmolLM2-1.7B": Subject("HuggingFaceTB/SmolLM2-1.7B-Instruct", 256, 600),
-    "SmolLM3-3B": Subject("HuggingFaceTB/SmolLM3-3B", 1024, 200, "Think before you answer. /think"),
+    "SmolLM3-3B": Subject(
+        "HuggingFaceTB/SmolLM3-3B", 1024, 200, "Think before you answer. /think", dev_groups=32
+    ),
     "granite-3.3-2b": Subject(
         "ibm-granite/granite-3.3-2b-instruct", 1024, 200, template={"thinking": True}
     ),
@@ -66,15 +71,34 @@ SUBJECTS = {
 }
 
 
-def passage_questions(part: str) -> list[Question]:
-    """Ids are like "dev-7-ambiguity". In all four of a group, the key is the first fact's."""
+def passage_questions(part: str) -> dict[Question, str]:
+    """Each question, and its text with the notes. Ids are like "dev-7-ambiguity".
+
+    In all four of a group, the key is the first fact's: what the asker was after.
+    """
     with (Path(__file__).parent / "questions" / f"{part}.txt").open(encoding="utf-8") as file:
         rows = list(csv.DictReader(file, delimiter="|", quoting=csv.QUOTE_NONE))
-    questions, frames = [], _FRAMES[part]
+    texts, frames = {}, _FRAMES[part]
     for number, row in enumerate(rows):
         order = -1 if number // len(frames) % 2 else 1
         for variant, columns in NOTES.items():
+            question = Question(
+                f"{part}-{number}-{variant}", row["question"], "short", row["answer"]
+            )
             notes = [row[column] for column in columns][::order]
-            text = frames[number % len(frames)].format(*notes, question=row["question"])
-            questions.append(Question(f"{part}-{number}-{variant}", text, "short", row["answer"]))
-    return questions
+            texts[question] = frames[number % len(frames)].format(*notes, question=question.text)
+    return texts
+
+
+def graded_sets(subject: Subject, triviaqa: str) -> list[dict[Question, str]]:
+    """The development part, the test part and TriviaQA, as `passage_questions` gives them."""
+    if not subject.trivia:
+        return []
+    dev = itertools.islice(passage_questions("dev").items(), subject.dev_groups * len(NOTES))
+    trivia = read_questions(triviaqa, "short")[_SEEN : _SEEN + subject.trivia]
+    return [dict(dev), passage_questions("test"), {question: question.text for question in trivia}]
+
+
+def blocks_of(depth: int) -> list[int]:
+    """Those at a half, two thirds and five sixths of the way up. The second is scored."""
+    return [round(depth * sixths / 6) - 1 for sixths in (3, 4, 5)]

@@ -20,15 +20,17 @@ def test_version_1_traces_open_whole():
     trace = Trace.from_dict(SAVED)
     assert trace.tokens == ["hm", "</think>", "é"]
     assert trace.score == pytest.approx(2.442372 * (1.5 + 0.5) / 2)
-    assert (trace.readout_at, trace.dominant, trace.finish_reason) == ("think_end", "a", "length")
+    assert (trace.readout_at, trace.finish_reason) == ("think_end", "length")
+    assert max(trace.readout_shares, key=trace.readout_shares.get) == "a"
+    assert (trace.percentile, trace.kinds, trace.dominant) == (None, None, None)
     assert math.isnan(trace.entropy[2])
     assert trace.logprob[2] == -math.inf
     again = trace.to_dict()
-    assert (again.pop("version"), trace.flags) == (2, ())
+    assert (again.pop("version"), trace.flags) == (3, ())
     for name, value in SAVED.items():
         if name in ("alignment", "readout_alignment", "cone", "readout_cone"):
             np.testing.assert_allclose(again[name], value, rtol=1e-7)
-        elif name != "version":
+        elif name not in ("version", "dominant"):
             assert again[name] == value
 
 
@@ -50,7 +52,7 @@ def test_worked_shares(alignment, shares):
     ("change", "message"),
     [
         ({"format": "other"}, "not a ulens_fast trace"),
-        ({"version": 3}, "version 3.*upgrade"),
+        ({"version": 4}, "version 4.*upgrade"),
         ({"entropy": [1.0]}, "entropy has shape"),
         ({"token_ids": ["a", "b", "c"]}, "token_ids"),
         ({"thinking_steps": 4}, "thinking_steps"),
@@ -141,4 +143,18 @@ def test_version_2_traces_open_whole():
     assert trace.space_sketch.matches(tiny.space().sketch)
     want = oracle.steps(tiny.model(), tiny.space(block=0), tiny.ids("?"), tiny.ids("hm</think>"))
     assert trace.extra["low"].readout_alignment == pytest.approx(want["alignment"][3], abs=1e-4)
-    assert {name: trace.to_dict()[name] for name in saved} == saved
+    assert saved["dominant"] == max(trace.readout_shares, key=trace.readout_shares.get)
+    assert {n: trace.to_dict()[n] for n in saved} == saved | {"version": 3, "dominant": None}
+
+
+def test_version_3_traces_open_whole():
+    saved = json.loads((FIXTURES / "trace-v3.json").read_text())
+    trace = Trace.from_dict(saved)
+    assert 0 < trace.percentile == saved["percentile"]
+    assert trace.dominant == max(saved["kinds"], key=saved["kinds"].get)
+    again = trace.to_dict()
+    assert again.pop("mean_alignment") == pytest.approx(saved.pop("mean_alignment"))
+    assert {name: again[name] for name in saved} == saved
+    for damage in ({"percentile": 7}, {"percentile": "1"}, {"kinds": None}, {"dominant": "up"}):
+        with pytest.raises(ValueError, match="damaged"):
+            Trace.from_dict(saved | damage)

@@ -54,7 +54,7 @@ def test_the_report_gives_both_ways_of_counting_in_any_order_of_rows(cli):
             assert found["value"] == pytest.approx(roc_auc_score(wrong[among], scores[among]))
             assert found["interval"][0] < found["value"] < found["interval"][1]
     assert report["left_out"]["length_controlled"]["entropy"]["auroc"]["lead_interval"][0] > 0
-    table = cli("eval", "--scored", "a.jsonl")
+    table = cli("eval", "--scored", "a.jsonl", "--full")
     assert f"{100 * report['left_out']['raw']['ulens']['aurc']['value']:.1f} [" in table
     assert table.count("Length-controlled") == 2
 
@@ -116,7 +116,7 @@ def test_the_printed_threshold_takes_in_no_score_that_was_not_certified(cli):
 
 def test_the_report_says_when_length_bins_hold_only_some_answers(cli):
     write("a.jsonl", [{"score": n % 7, "wrong": n % 2, "length": n} for n in range(195)])
-    assert "Only 100 of the answers" in cli("eval", "--scored", "a.jsonl")
+    assert "Only 100 of the answers" in cli("eval", "--scored", "a.jsonl", "--full")
 
 
 def test_calibrate_asks_which_rule_when_there_are_two(cli):

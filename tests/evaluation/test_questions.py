@@ -47,7 +47,9 @@ def test_every_way_of_saving_gives_the_same_questions(read, name):
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [
-        ("a.csv", "id,question\n\n1,Why?", 'line 3: "answer" is missing'),
+        ("a.csv", "id,question,solution\n\n1,Why?,So", 'line 3: "answer" is missing; rename'),
+        ("a.csv", "question,Correct Answer\nWhy?,So", "rename 'correct_answer'"),
+        ("a.csv", "question,answer\nWhy?,So\nHow?,", 'line 3: "answer" is empty'),
         ("a.csv", 'id,question,answer\n1,"a\nb",c\n2,,d', 'line 4: "question" is empty'),
         ("a.csv", "id,question,answer\n1,a,b\n1,c,d", "line 3: the id '1' is also on line 2"),
         ("a.csv", "id,question,answer\n1,a,b\n,c,d", 'line 3: "id" is empty'),
@@ -74,7 +76,11 @@ def test_every_way_of_saving_gives_the_same_questions(read, name):
         ("a.csv", "question,Option A,Option B,answer\nq,x,y,C", "a letter from A to B"),
         ("a.csv", "question;answer\nq;1,125", "decimals or thousands"),
         ("a.jsonl", SAVED["clean.jsonl"] + '\n{"id": 3, "question": "a", "answer": "B"}', "line 3"),
-        ("a.jsonl", '{"question": "a", "answer": NaN}', '"answer" is empty'),
+        (
+            "a.jsonl",
+            '{"question": "a", "answer": NaN}\n{"question": "b", "answer": 1}',
+            '"answer" is empty',
+        ),
         ("a.csv", "sep=;\nquestion;answer\na;b", "other line above the header"),
         ("a.csv", "Quiz\nquestion,answer\na,b", "It begins 'Quiz"),
         ("a.csv", "question,answer\na,1\nTOTAL,1", "line 3: a 'TOTAL' row"),
@@ -154,3 +160,18 @@ def test_named_sets_are_pinned_and_grade_as_their_other_columns_say(monkeypatch,
     for question in questions:
         assert [question.is_wrong(response) for response in right] == [False] * len(right)
         assert question.is_wrong("\\boxed{1000}" if "problem" in row else "Venus")
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", "Question\nWhy?\n"),
+        ("a.csv", "question;answer\nWhy?;\n"),
+        ("a.jsonl", '{"prompt": "Why?", "topic": "x"}'),
+        ("a.jsonl", '{"messages": [{"role": "user", "content": "Why?"}]}'),
+    ],
+)
+def test_questions_need_no_answers(read, name, content):
+    assert read(name, content) == [Question("1", "Why?", "none", None)]
+    with pytest.raises(ValueError, match="nothing for --grader short"):
+        read(name, content, grader="short")

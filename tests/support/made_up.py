@@ -1,5 +1,6 @@
 """Traces and scored answers with chosen values, for the views."""
 
+import dataclasses
 import json
 from pathlib import Path
 
@@ -34,6 +35,16 @@ def trace(tokens, names=KINDS, thinking=0, **changes):
         "space_id": "made up",
     }
     return Trace.from_dict(saved | changes)
+
+
+def reading(score=1.0, alignment=(0, 0, 0, 0), thinking=0, **changes):
+    """A short trace with this score and mean alignment, whose entropy is 1 at every step."""
+    fields = {"entropy": np.ones(3, np.float32), "readout_cone": score, "thinking_steps": thinking}
+    fields["alignment"] = np.array([alignment] * 3, np.float32)
+    return dataclasses.replace(_SHORT, **fields | changes)
+
+
+_SHORT = trace("abc")
 
 
 def long_trace(steps=65_536):

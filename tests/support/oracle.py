@@ -61,7 +61,8 @@ def assert_teacher_forced(trace, model, space, prompt, marker_at=None, tolerance
     assert trace.score == pytest.approx(want["cone"][readout] * mean, rel=tolerance)
     shares = dict(zip(space.names, want["shares"][readout], strict=True))
     assert trace.readout_shares == pytest.approx(shares, abs=tolerance)
-    assert trace.dominant == (None if marker_at is None else max(shares, key=shares.get))
+    alignment = want["alignment"][: readout or -1].mean(0)
+    assert [*trace.mean_alignment.values()] == pytest.approx(alignment.tolist(), abs=tolerance)
 
 
 def unpadded(inputs):

@@ -2,13 +2,14 @@
 
 import json
 import re
+import shutil
 
 import numpy as np
 import pytest
 from playwright.sync_api import expect
 from sklearn.metrics import roc_auc_score
 
-from tests.support import made_up, tiny
+from tests.support import FIXTURES, made_up, tiny
 from tests.support.chromium import browser, show
 from ulens_fast.cli import main
 from ulens_fast.core.token_texts import token_texts
@@ -207,7 +208,41 @@ def test_the_slider_gives_the_accuracy_of_the_rest(show, tmp_path):
     shortest = [(r["wrong"], r["score"]) for r in graded if r["length"] < edge]
     auroc = roc_auc_score(*zip(*shortest, strict=True))
     expect(page.locator("#bins")).to_contain_text(f"U-lens: {100 * auroc:.1f} on {len(shortest)}")
-    page.get_by_label("entropy alone").uncheck()
+    page.get_by_role("checkbox", name="entropy alone").uncheck()
     expect(page.locator("#risk .series")).to_have_count(1)
     page.locator("#view").select_option("counted wrong")
     expect(page.locator("#outcome")).to_contain_text(f"against {right.sum() / 400:.1%} of all")
+
+
+@pytest.mark.parametrize("labelled", [True, False])
+def test_examples_stand_on_both_sides_of_the_slider(show, tmp_path, labelled):
+    records = [
+        {"question": f"{HOSTILE} {n}", "response": f"answer {n}.", "score": n, "length": 100 - n}
+        | {"percentile": n / 100, "kinds": {}, "wrong": n % 5 == 0 or n < 30}
+        for n in range(100)
+    ]
+    run = shutil.copytree(FIXTURES / "run-v3", tmp_path / "run")
+    rows = [{"id": str(n), "seed": 0, **record} for n, record in enumerate(records)]
+    made_up.write(
+        run / "answers.jsonl", [{k: r[k] for k in r if labelled or k != "wrong"} for r in rows]
+    )
+    assert main(["view", str(run)]) == 0
+    page = show((run / "report.html").read_text("utf-8"))
+    expect(page.locator("#best")).to_contain_text("here: length" if labelled else "No signal")
+    expect(page.locator("#method")).to_have_value("length" if labelled else "U-lens")
+    expect(page.locator("#risk")).to_be_visible(visible=labelled)
+    for method, kept, dropped in (
+        ("U-lens", (69, 68, 67), (70, 71, 72)),
+        ("length", (30, 31, 32), (29, 28, 27)),
+    ):
+        page.locator("#method").select_option(method)
+        page.locator("#deferred").fill("30")
+        for side, numbers in (("#kept", kept), ("#dropped", dropped)):
+            labels = [(", wrong" if records[n]["wrong"] else ", right") * labelled for n in numbers]
+            texts = [
+                f"percentile {n}{label}{HOSTILE} {n}answer {n}."
+                for n, label in zip(numbers, labels, strict=True)
+            ]
+            expect(page.locator(f"{side} li")).to_have_text(texts)
+    page.locator("#deferred").fill("0")
+    expect(page.locator("#dropped li")).to_have_count(0)

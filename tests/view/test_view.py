@@ -70,7 +70,7 @@ def test_no_color_drops_colours_and_a_pipe_gets_plain_text(terminal):
     script = "<think>1</think>[bold]:smile: \x1b]0;x\x07中🙂\r\n\t.<eos>"
     text = "[bold]:smile: \\x1b]0;x\\x07中🙂\n\t."
     piped, _ = terminal(script, tty=False)
-    assert piped.startswith(f"<think>1</think>{text}\n\nScore")
+    assert piped.startswith(f"<think>1</think>{text}\n\nNo percentile")
     assert "\x1b" not in piped
     printed, _ = terminal(script, NO_COLOR="1")
     assert set(STYLE.findall(printed)) <= {"0", "2", "3"}  # reset, dim and italic
@@ -158,7 +158,7 @@ def test_every_way_of_saving_a_trace_gives_the_same_page(view):
         ('{"name": "package"}', "not a ulens_fast trace"),
         ('{"format": "ulens_fast.report"}', "run's folder"),
         ('{"score": 1.2}', "--trace"),
-        (json.dumps({**TRACE, "version": 3}), "upgrade ulens_fast"),
+        (json.dumps({**TRACE, "version": 4}), "upgrade ulens_fast"),
         (json.dumps({**TRACE, "entropy": [1]}), "damaged: entropy has shape"),
         (json.dumps({**TRACE, "names": ["a"] * 4}), "damaged: names"),
         (json.dumps({**TRACE, "extra": {"x": 1}}), "damaged"),

@@ -1,4 +1,4 @@
-"""Answer a question, and show the score and the kinds of doubt."""
+"""Answer a question, and show how doubtful the answer is."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from ..core.reading import Standing
 from ..core.trace import Trace
 from ..engines.hf.asking import streamed_answer
 from ..engines.hf.steer import check_alphas, require_categories, steer
@@ -54,7 +55,12 @@ def run(arguments: argparse.Namespace) -> None:
     if not (question := arguments.question).strip():
         raise ValueError("The question is empty.")
     require_writable(
-        arguments.html, "--html", arguments.model, arguments.space, arguments.steer_words
+        arguments.html,
+        "--html",
+        arguments.model,
+        arguments.space,
+        arguments.reference,
+        arguments.steer_words,
     )
     alphas = _alphas(arguments)
     tokenizer = tokenizer_of(arguments)
@@ -106,6 +112,7 @@ def _result(question: str, answer: str, trace: Trace) -> dict[str, Any]:
     return {
         "question": question,
         "answer": answer,
+        **{name: getattr(trace, name) for name in Standing._fields},
         **plain_values({"score": trace.score, "shares": answer_shares(trace)}),
         "flags": trace.flags,
         "trace": trace.to_dict(),

@@ -1,4 +1,4 @@
-"""Measure how well the score finds a model's wrong answers to your questions."""
+"""Find which signal best shows a model's wrong answers to your questions."""
 
 from __future__ import annotations
 
@@ -39,6 +39,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "-o", "--output", type=Path, metavar="FOLDER", help="default: ulens-eval/MODEL-DATA"
     )
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    parser.add_argument("--full", action="store_true", help="print every method's metrics too")
     add_lens_arguments(parser, default_model=None)
     add = parser.add_argument
     add("--block", help="where to fit the space, if no --space is given")
@@ -64,7 +65,7 @@ def run(arguments: argparse.Namespace) -> None:
     """Carries the command out, and prints its result."""
 
     def show(source: Path, report: dict[str, Any]) -> None:
-        text = printable(f"{source}\n{report_text(report)}")
+        text = printable(report_text(source, report, arguments.full))
         print(json.dumps(report) if arguments.json else text)
 
     if arguments.scored is not None:

@@ -1,4 +1,4 @@
-"""Fit a space for any words, or take it from a J-lens, or fit a whole J-lens."""
+"""Fit a model's space, a reference of its usual answers, or a whole J-lens."""
 
 from __future__ import annotations
 
@@ -11,16 +11,29 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ..core.reference import Reference
 from ..core.space import Space
+from ..evaluation.usual_answers import DEFAULT_LIMIT, EVERYDAY, UsualAnswers
 from ..fitting.job import FitJob
+from ..fitting.references import cache_reference
 from ..fitting.words import Words, read_words
 from ..view.text import printable
-from .options import add_model_arguments, block_list, model_of, require_writable, tokenizer_of
+from .options import (
+    add_marker_argument,
+    add_model_arguments,
+    block_list,
+    model_of,
+    positive,
+    require_writable,
+    tokenizer_of,
+)
 
 _LISTED_WORDS, _LISTED_PAIRS = 12, 10
+_REFERENCE_LINE = "Reference of {answers:,} answers read at {readout_at}, now the default: {file}"
 # An option, and the options of which it needs one or can have none.
 _NEEDS = {"blocks": ["save_lens"], "r_lens": ["save_lens"], "gain": ["lens", "save_lens"]}
-_EXCLUDES = {"lens": ["corpus", "exact", "save_lens"], "save_lens": ["exact"]}
+_NEEDS |= {name: ["reference"] for name in ("save_reference", "limit", "max_new_tokens")}
+_EXCLUDES = {"lens": ["corpus", "exact", "save_lens"], "save_lens": ["exact", "reference"]}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,6 +50,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--save-lens", type=Path, metavar="FILE", help="fit a whole J-lens, and save it as .pt")
     add("--blocks", type=block_list, metavar="A-B,C", help="of that lens; default: --block")
     add("--r-lens", action="store_true", help="make that lens an R-lens")
+    add(
+        "--reference",
+        nargs="?",
+        type=Path,
+        const=EVERYDAY,
+        metavar="FILE",
+        help="also fit and cache a reference, on your questions, logs or run, or on everyday ones",
+    )
+    add("--save-reference", type=Path, metavar="FILE", help="save that reference, as .json")
+    add("--limit", type=positive, metavar="N", help=f"of answers to run (default: {DEFAULT_LIMIT})")
+    add("--max-new-tokens", type=positive, metavar="N", help="default: 512, or 4096 with thinking")
+    add_marker_argument(parser)
     add("--json", action="store_true", help="print one JSON object")
 
 
@@ -48,7 +73,10 @@ def run(arguments: argparse.Namespace) -> None:
     options = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(FitJob)}
     options |= {"words": words if wants_space else None, "gain": arguments.gain or "applied"}
     (job := FitJob(**options)).check(tokenizer)
-    lens, space = job.run(model_of(arguments), tokenizer)
+    sizes = arguments.limit or DEFAULT_LIMIT, arguments.max_new_tokens
+    source = arguments.reference
+    usual = source and UsualAnswers(source, tokenizer, arguments.think_end, *sizes)
+    lens, space = job.run(model := model_of(arguments), tokenizer)
 
     result: dict[str, Any] = {}
     lines = []
@@ -62,8 +90,23 @@ def run(arguments: argparse.Namespace) -> None:
         if arguments.output is not None:
             space.save(arguments.output)
             lines.append(f"Saved to {arguments.output}")
+        if usual:
+            references = usual.references(model, space)
+            if arguments.save_reference is not None:
+                references[0].save(arguments.save_reference)
+            result["references"] = [_cached(reference) for reference in references]
+            lines += map(_REFERENCE_LINE.format_map, result["references"])
+            if arguments.save_reference is not None:
+                lines.append(
+                    f"Saved that for {references[0].readout_at} to {arguments.save_reference}"
+                )
     if lines:
         print(json.dumps(result) if arguments.json else printable("\n".join(lines)))
+
+
+def _cached(reference: Reference) -> dict[str, Any]:
+    path = cache_reference(reference)
+    return {"readout_at": reference.readout_at, "answers": reference.answers, "file": str(path)}
 
 
 def _check_options(arguments: argparse.Namespace) -> None:
@@ -77,9 +120,16 @@ def _check_options(arguments: argparse.Namespace) -> None:
     for name, others in _EXCLUDES.items():
         if name in given and not given.isdisjoint(others):
             raise ValueError(f"{flags([name])} cannot go with {flags(others)}.")
-    inputs = arguments.model, arguments.words, arguments.corpus
+    inputs = arguments.model, arguments.words, arguments.corpus, arguments.reference
     require_writable(arguments.output, "--output", *inputs)
     require_writable(arguments.save_lens, "--save-lens", *inputs)
+    require_writable(arguments.save_reference, "--save-reference", *inputs, arguments.lens)
+    if (
+        (saved := arguments.save_reference)
+        and arguments.output
+        and saved.resolve() == arguments.output.resolve()
+    ):
+        raise ValueError("--output is the space's file; give --save-reference another.")
     lens = arguments.save_lens or arguments.lens
     if lens and arguments.output and Path(lens).resolve() == arguments.output.resolve():
         raise ValueError(f"--output would overwrite the lens {lens}.")

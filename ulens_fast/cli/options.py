@@ -12,6 +12,7 @@ from ..core.marker import think_end_of
 from ..core.space import Space
 from ..engines.hf.scored_model import ScoredModel
 from ..evaluation.run_folder import is_part_of_a_run
+from ..fitting.references import AUTO, references_named
 from ..models.loading import DTYPES, load_model, load_tokenizer
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -39,6 +40,17 @@ def add_lens_arguments(
     """Adds those, and the options that say how it is read."""
     add_model_arguments(parser, default_model)
     parser.add_argument("--space", metavar="FILE", help="a space saved by `ulens-fast fit`")
+    parser.add_argument(
+        "--reference",
+        default=AUTO,
+        metavar="FILE",
+        help='what gives the percentile, or "none" (default: the bundled or cached one)',
+    )
+    add_marker_argument(parser)
+
+
+def add_marker_argument(parser: argparse.ArgumentParser) -> None:
+    """Adds --think-end."""
     parser.add_argument(
         "--think-end",
         type=think_end_of,
@@ -103,7 +115,6 @@ def scored_model_of(
     arguments: argparse.Namespace, tokenizer: Any, deepconf: bool = False
 ) -> ScoredModel:
     """The model as the options of `add_lens_arguments` have it read. Its files are opened first."""
-    space = arguments.space and Space.load(arguments.space)
-    return ScoredModel(
-        model_of(arguments), tokenizer, space, arguments.think_end, deepconf=deepconf
-    )
+    space, given = arguments.space and Space.load(arguments.space), arguments.reference
+    options: dict[str, Any] = {"reference": references_named(given), "deepconf": deepconf}
+    return ScoredModel(model_of(arguments), tokenizer, space, arguments.think_end, **options)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -13,22 +14,23 @@ Labels = NDArray[np.bool_]
 CANDIDATES = 20
 
 
-def certify(
-    scores: Values, wrong: Labels, max_error: float, confidence: float
-) -> tuple[float, float]:
+class Candidate(NamedTuple):
+    """A threshold, how many answers it accepts, and the error rate that is certified for it."""
+
+    threshold: float
+    accepted: int
+    bound: float
+
+
+def certify(scores: Values, wrong: Labels, confidence: float) -> list[Candidate]:
     """Learn then Test (Angelopoulos et al., arXiv:2110.01052), with Bonferroni's correction.
 
-    Returns the highest candidate threshold whose error rate is certified, or -inf, and the lowest
-    `max_error` that any candidate would have met.
-
-    Candidates lie just below fixed order statistics of the scores. Given such a statistic, the
-    answers below it are an independent sample of all answers below it, so their count of errors
-    is exactly binomial although the grid comes from the same scores.
+    All the bounds hold at once. Candidates lie just below fixed order statistics of the scores.
+    Given such a statistic, the answers below it are an independent sample of all answers below it,
+    so their count of errors is exactly binomial although the grid comes from the same scores.
     """
     from scipy.stats import beta
 
-    if not len(scores):
-        return -math.inf, 1.0
     order = np.argsort(scores)
     scores, errors_below = scores[order], np.concatenate([[0], wrong[order].cumsum()])
     edges = scores[np.arange(1, CANDIDATES + 1) * (len(scores) - 1) // CANDIDATES]
@@ -36,9 +38,17 @@ def certify(
     errors = errors_below[accepted]
     # Clopper and Pearson's upper bound. It is NaN where no accepted answer is right.
     bounds = beta.isf((1 - confidence) / CANDIDATES, errors + 1, accepted - errors)
-    bounds = np.nan_to_num(bounds, nan=1.0)
-    threshold = np.nextafter(edges[bounds <= max_error].max(initial=-math.inf), -math.inf)
-    return float(threshold), float(bounds.min())
+    columns = np.nextafter(edges, -math.inf), accepted, np.nan_to_num(bounds, nan=1.0)
+    return list(map(Candidate, *(column.tolist() for column in columns)))
+
+
+def threshold_accepting(scores: Values, count: int) -> float:
+    """The one that accepts `count` of the scores, or as near to that as their ties allow."""
+    distinct, sizes = np.unique(scores, return_counts=True)
+    between = distinct[:-1] / 2 + distinct[1:] / 2
+    return float(
+        [-math.inf, *between, distinct[-1]][abs(np.r_[0, sizes.cumsum()] - count).argmin()]
+    )
 
 
 def error_curve(scores: Values, wrong: Labels) -> tuple[Values, Values]:

@@ -1,4 +1,4 @@
-"""`Policy`: accept an answer or defer it, with a bound on the errors that get through."""
+"""`Policy`: accept an answer or defer it, with labels under a bound on the errors."""
 
 from __future__ import annotations
 
@@ -7,8 +7,7 @@ import math
 import numbers
 import os
 import sys
-from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -18,14 +17,12 @@ from numpy.typing import ArrayLike
 
 from ..extras import require_extra
 from ..files.formats import Fields, Format
-from .calibration import certify, checked_labels, error_curve
-from .flags import FLAGS
+from .calibration import Labels, Values, certify, checked_labels, error_curve, threshold_accepting
+from .signals import COMBINED, SIGNALS, Combination, columns_of, features_of, single_signal
 from .sketch import Sketch
 from .space import Space
-from .trace import READOUT_RULES, Trace
-
-# A service that forces this share of its answers does so by design, with a grammar or a budget.
-_FORCED_BY_DESIGN = 0.1
+from .summary import Judged, Sample, Summary, read_through, same_space, why_not_judged
+from .trace import READOUT_RULES
 
 
 def _from_version_1(saved: Fields) -> Fields:
@@ -33,21 +30,21 @@ def _from_version_1(saved: Fields) -> Fields:
     return {**saved, "allows_forced": False, "space": None, "space_sketch": None}
 
 
-FORMAT = Format("policy", 2, {1: _from_version_1})
+def _from_version_2(saved: Fields) -> Fields:
+    """It always took a trace's score, and always had labels."""
+    return {**saved, "signal": "score", "combination": None, "defer": None}
 
 
-@dataclass(frozen=True, kw_only=True)
-class Summary:
-    """What a policy looks at in an answer. A `Trace` has the same attributes."""
+FORMAT = Format("policy", 3, {1: _from_version_1, 2: _from_version_2})
+_NESTED: dict[str, Callable[[Any], object]] = {
+    "space": Space.from_dict,
+    "space_sketch": Sketch.from_dict,
+    "combination": Combination,
+}
 
-    score: float
-    has_nan: bool
-    finish_reason: str = "stop"
-    flags: tuple[str, ...] = ()
-    readout_at: str | None = None
-    space_id: str | None = None
-    space_sketch: Sketch | None = None
-    space: Space | None = None
+
+class _Number(Summary):
+    """A plain number that was given in place of a trace."""
 
 
 class Decision(NamedTuple):
@@ -57,8 +54,8 @@ class Decision(NamedTuple):
         accept: Whether to use the answer.
         reason: Why not: a flag, "unfinished", "no score", "other rule" or "above threshold".
             It is None for an accepted answer.
-        error_probability: The estimated chance that it is wrong, or None if its score did not
-            decide.
+        error_probability: The estimated chance that it is wrong. It is None if its signal did not
+            decide, or the policy had no labels.
     """
 
     accept: bool
@@ -71,159 +68,169 @@ class Decision(NamedTuple):
 
 @dataclass(frozen=True)
 class Policy:
-    """A threshold on the score, with a guarantee. Make one with `fit` or `load`.
+    """A threshold on one signal. Make one with `fit` or `load`.
 
-    With probability `confidence` over the answers that it was fitted on, at most `max_error` of
-    the like answers that it accepts are wrong.
+    If it was fitted with labels, then with probability `confidence` over those answers, at most
+    `max_error` of the like answers that it accepts are wrong.
 
     Attributes:
         threshold: Accept at or below it. It is -inf when nothing could be certified.
-        max_error: The share of accepted answers that may be wrong.
-        confidence: The chance that the bound holds.
-        space_id: The space that the answers were read through, or None for plain scores.
-        readout_at: Their readout rule, or None for plain scores.
+        max_error: The share of accepted answers that may be wrong. None without labels.
+        confidence: The chance that the bound holds. None without labels.
+        space_id: The space that the answers were read through, or None for plain numbers.
+        readout_at: Their readout rule, or None for plain numbers.
         calibration: Counts from the fit.
-        curve: The "score" and "probability" of each knot of `probability`.
-        allows_forced: Whether it was fitted on forced answers too, and judges them by their score.
+        curve: The "score" (a value of the signal) and "probability" of each knot of `probability`.
+        allows_forced: Whether it was fitted on forced answers too, and judges them like the rest.
+        signal: What it computes from a trace. If None, it takes only plain numbers.
+        defer: The share of like answers that it defers, if it was fitted without labels.
+        combination: What the "combined" signal has learned.
         space_sketch: What it knows a refit of its space by.
         space: That space itself, for `attach(model, space=policy.space)`. It is None if the
             answers did not carry it.
 
     Example:
-        policy = Policy.fit(traces, wrong, max_error=0.1)
+        policy = Policy.fit(traces, wrong, max_error=0.1, signal="max_entropy")
         decision = policy.decide(lens.last[0])
         print("accept" if decision.accept else f"defer: {decision.reason}")
     """
 
     threshold: float
-    max_error: float
-    confidence: float
+    max_error: float | None
+    confidence: float | None
     space_id: str | None
     readout_at: str | None
     calibration: dict[str, Any] = field(repr=False)
-    curve: dict[str, list[float]] = field(repr=False)
+    curve: dict[str, list[float]] | None = field(repr=False)
     allows_forced: bool = False
+    signal: str | None = "score"
+    defer: float | None = None
+    combination: Combination | None = field(default=None, repr=False)
     space_sketch: Sketch | None = field(default=None, repr=False)
     space: Space | None = field(default=None, repr=False, compare=False)
 
     @classmethod
     def fit(
         cls,
-        answers: Iterable[Trace | Summary | float],
-        wrong: ArrayLike,
+        answers: Iterable[Judged | float],
+        wrong: ArrayLike | None = None,
         *,
-        max_error: float,
+        max_error: float | None = None,
         confidence: float = 0.9,
+        signal: str | None = None,
+        defer: float | None = None,
     ) -> Policy:
-        """Finds the highest threshold that can be certified. It needs the `eval` extra.
+        """Finds the highest threshold that can be certified, or one that defers a given share.
 
         Answers that no threshold would accept, such as flagged ones, are left out. If a tenth or
         more were forced, those stay in, and `allows_forced` says so.
 
         Args:
-            answers: Traces or plain scores, one for each question, drawn as they will be in use.
-            wrong: For each, True if it is wrong.
+            answers: Traces or plain numbers, one for each question, drawn as they will be in use.
+            wrong: For each, True if it is wrong. Labels need the `eval` extra.
             max_error: The share of accepted answers that may be wrong, such as 0.1.
             confidence: The chance that this bound holds.
+            signal: "score", which is the default for traces; its factor "cone" or "entropy"; a
+                baseline's name; or "combined", which learns from a random half of the answers and
+                is certified on the other half. With plain numbers, it says what they are.
+            defer: In place of `wrong` and `max_error`: the share of like answers to defer, those
+                that are always deferred included. No error rate is claimed.
         """
-        require_extra("eval", "scipy")
-        _require_fraction("max_error", max_error)
-        _require_fraction("confidence", confidence)
-        given = [_as_summary(answer) for answer in answers]
-        labels = checked_labels(wrong, len(given))
-        forced = sum("forced" in answer.flags for answer in given)
-        allows_forced = forced > 0 and forced / len(given) >= _FORCED_BY_DESIGN
-        reasons = [why_never_accepted(answer, allows_forced) for answer in given]
-        left_out = dict(sorted(Counter(filter(None, reasons)).items()))
-        kept = [place for place, reason in enumerate(reasons) if reason is None]
-        if not kept:
-            raise ValueError(
-                f"None of the {len(given)} answers could ever be accepted: {left_out}."
-            )
-        usable, labels = [given[place] for place in kept], labels[kept]
-        first = next((answer for answer in usable if answer.space is not None), usable[0])
-        _require_one("space_id", [a for a in usable if not _is_refit(a, first)] + [first])
-        _require_one("readout_at", usable)
-        scores = np.array([answer.score for answer in usable])
-        threshold, lowest = certify(scores, labels, max_error, confidence)
-        knots, probabilities = error_curve(scores, labels)
+        _require_one_aim(wrong, max_error, defer, signal)
+        given = [_as_judged(answer, signal) for answer in answers]
+        sample = Sample.of(given, "policy")
+        usable = [given[place] for place in sample.places]
+        labels = None if wrong is None else checked_labels(wrong, len(given))[sample.places]
+        counts = {"answers": len(given), "forced": sample.forced, "left_out": sample.left_out}
+        if signal is None and not any(isinstance(answer, _Number) for answer in given):
+            signal = "score"
+        combination = None
+        if labels is not None and signal == COMBINED:
+            combination, usable, labels = _learn_from_half(usable, labels)
+        values = np.array([_value(answer, signal, combination) for answer in usable])
+        if not np.isfinite(values).all():
+            raise ValueError(f"{(~np.isfinite(values)).sum()} answers have no number as {signal}.")
+        counts |= {"trained": len(sample.places) - len(usable), "usable": len(usable)}
+
+        curve = None
+        if labels is None:
+            threshold = threshold_accepting(values, round((1 - cast(float, defer)) * len(given)))
+        else:
+            _require_fraction("confidence", confidence)
+            threshold, curve, found = _certified(values, labels, cast(float, max_error), confidence)
+            counts |= found
         return cls(
             threshold=threshold,
-            max_error=float(max_error),
-            confidence=float(confidence),
-            space_id=first.space_id,
-            readout_at=first.readout_at,
-            calibration={
-                "answers": len(given),
-                "forced": forced,
-                "left_out": left_out,
-                "usable": len(usable),
-                "usable_wrong": int(labels.sum()),
-                "accepted": int((scores <= threshold).sum()),
-                "accepted_wrong": int(labels[scores <= threshold].sum()),
-                "lowest_max_error": lowest,
-            },
-            curve={"score": knots.tolist(), "probability": probabilities.tolist()},
-            allows_forced=allows_forced,
-            space_sketch=first.space_sketch,
-            space=first.space,
+            max_error=max_error and float(max_error),
+            confidence=max_error and float(confidence),
+            space_id=sample.first.space_id,
+            readout_at=sample.first.readout_at,
+            calibration={**counts, "accepted": int((values <= threshold).sum())},
+            curve=curve,
+            allows_forced=sample.allows_forced,
+            signal=signal,
+            defer=defer and float(defer),
+            combination=combination,
+            space_sketch=sample.first.space_sketch,
+            space=sample.first.space,
         )
 
-    def decide(self, trace: Trace | Summary | float) -> Decision:
+    def decide(self, trace: Judged | float) -> Decision:
         """Accepts or defers one answer, and says why.
 
         An answer that is flagged, unfinished, has a NaN, or was read by the other rule is deferred
-        whatever its score.
+        whatever its signal.
 
         Args:
-            trace: The answer. A policy that was fitted on plain scores takes one of those too.
+            trace: The answer. A policy that was fitted on plain numbers takes one of those.
 
         Raises:
-            ValueError: If the answer was read through another space.
+            ValueError: If the answer was read through another space, or lacks the signal.
         """
-        if self.space_id is not None and not isinstance(trace, (Trace, Summary)):
+        if self.space_id is not None and not isinstance(trace, Judged):
             raise TypeError(
-                f"This policy takes a Trace, not {type(trace).__name__}: a score alone does not "
+                f"This policy takes a Trace, not {type(trace).__name__}: a number alone does not "
                 "show its space, or whether the answer was cut off."
             )
-        answer = _as_summary(trace)
-        if not self.serves(answer):
-            raise self._mismatch("space_id", answer)
-        if reason := why_never_accepted(answer, self.allows_forced):
+        value, reason = self._read(_as_judged(trace, self.signal))
+        if reason is not None:
             return Decision(False, reason, None)
-        if self.readout_at not in (None, answer.readout_at):
-            return Decision(False, "other rule", None)
-        accept = bool(answer.score <= self.threshold)
-        reason = None if accept else "above threshold"
-        return Decision(accept, reason, self.probability(answer.score))
+        accept, chance = bool(value <= self.threshold), self.curve and self.probability(value)
+        return Decision(accept, None if accept else "above threshold", cast(float | None, chance))
 
-    def accepts(self, trace: Trace | Summary | float) -> bool:
+    def accepts(self, trace: Judged | float) -> bool:
         """`decide(trace).accept`, except that the other readout rule raises ValueError too."""
         if (decision := self.decide(trace)).reason == "other rule":
             raise self._mismatch("readout_at", trace)
         return decision.accept
 
-    def serves(self, read: Space | Trace | Summary) -> bool:
+    def serves(self, read: Space | Judged) -> bool:
         """Whether this space, or the one that this answer was read through, is the policy's."""
-        if isinstance(read, Space):
-            read = Summary(score=0, has_nan=False, space_id=read.id, space_sketch=read.sketch)
-        return self.space_id in (None, read.space_id) or _is_refit(read, self)
+        read = read_through(read) if isinstance(read, Space) else read
+        return self.space_id is None or same_space(read, self)
 
-    def probability(self, score: ArrayLike) -> Any:
-        """The estimated chance that a finished, unflagged answer is wrong. It has no guarantee.
+    def probability(self, score: Judged | ArrayLike) -> Any:
+        """The estimated chance that an answer is wrong. It has no guarantee.
 
         Args:
-            score: One score or an array of them. NaN gives NaN.
+            score: A trace, one value of the policy's signal, or an array of them. NaN gives NaN,
+                and so does a trace that is deferred whatever its signal.
+
+        Raises:
+            ValueError: If the policy was fitted without labels.
         """
-        scores = np.asarray(score, dtype=np.float64)
-        chances = np.interp(scores, self.curve["score"], self.curve["probability"])
-        chances = np.where(np.isnan(scores), np.nan, chances)  # a single knot would hide it
+        if self.curve is None:
+            raise ValueError("This policy was fitted without labels, so it knows no error rates.")
+        values = np.asarray(self._read(score)[0] if isinstance(score, Judged) else score, float)
+        chances = np.interp(values, self.curve["score"], self.curve["probability"])
+        chances = np.where(np.isnan(values), np.nan, chances)  # a single knot would hide it
         return chances if chances.ndim else float(chances)
 
     def to_dict(self) -> Fields:
         """Plain JSON values. The threshold is None if nothing was certified."""
         return vars(self) | {
             "threshold": self.threshold if self.threshold > -math.inf else None,
+            "combination": self.combination and self.combination.curves,
             "space_sketch": self.space_sketch and dataclasses.asdict(self.space_sketch),
             "space": self.space and self.space.to_dict(),
         }
@@ -240,8 +247,8 @@ class Policy:
             given = {entry.name: saved[entry.name] for entry in dataclasses.fields(cls)}
             if given["threshold"] is None:
                 given["threshold"] = -math.inf
-            for name, kind in (("space", Space), ("space_sketch", Sketch)):
-                given[name] = None if given[name] is None else kind.from_dict(given[name])
+            for name, opened in _NESTED.items():
+                given[name] = None if given[name] is None else opened(given[name])
             return cls(**given)
         except KeyError as error:
             raise ValueError(f"{path} is damaged: it has no {error}.") from None
@@ -249,8 +256,16 @@ class Policy:
             raise ValueError(f"{path} does not hold a valid policy: {error}") from None
 
     def __post_init__(self) -> None:
-        _require_fraction("max_error", self.max_error)
-        _require_fraction("confidence", self.confidence)
+        if self.defer is None:
+            _require_fraction("max_error", self.max_error)
+            _require_fraction("confidence", self.confidence)
+            _require_curve(self.curve)
+        elif (self.max_error, self.curve) != (None, None):
+            raise ValueError("a policy with defer has no max_error and no curve.")
+        if self.signal not in (None, *SIGNALS):
+            raise ValueError(f"signal must be one of {SIGNALS}, not {self.signal!r:.60}.")
+        if (self.signal == COMBINED) != (self.combination is not None):
+            raise ValueError("the combined signal, and no other, has a combination.")
         threshold = self.threshold
         if type(threshold) not in (int, float) or not (
             threshold == -math.inf or abs(threshold) <= sys.float_info.max
@@ -262,11 +277,24 @@ class Policy:
             raise ValueError(
                 f"allows_forced must be true or false, not {self.allows_forced!r:.60}."
             )
-        knots, chances = np.array([self.curve["score"], self.curve["probability"]], dtype=float)
-        if not (len(knots) and (np.diff(knots) > 0).all() and (abs(chances - 0.5) <= 0.5).all()):
-            raise ValueError("curve must pair rising scores with probabilities.")
         if self.space is not None and self.space.id != self.space_id:
             raise ValueError(f"its space is {self.space.id}, and not {self.space_id!r:.60}.")
+
+    def _read(self, answer: Judged) -> tuple[float, str | None]:
+        """The answer's signal, or else NaN and the reason why its signal does not decide."""
+        if self.signal is None and not isinstance(answer, _Number):
+            raise TypeError(
+                "This policy was fitted on plain numbers, and does not know which of a trace's "
+                'they were. Pass that number, or fit again with a signal, such as signal="score".'
+            )
+        if not self.serves(answer):
+            raise self._mismatch("space_id", answer)
+        if reason := why_not_judged(answer, self.allows_forced):
+            return math.nan, reason
+        if self.readout_at not in (None, answer.readout_at):
+            return math.nan, "other rule"
+        value = _value(answer, self.signal, self.combination)
+        return (value, None) if math.isfinite(value) else (math.nan, "no score")
 
     def _mismatch(self, name: str, answer: object) -> ValueError:
         carried = name == "space_id" and self.space is not None
@@ -277,38 +305,69 @@ class Policy:
         )
 
 
-def why_never_accepted(answer: Trace | Summary, allows_forced: bool) -> str | None:
-    """The reason to defer an answer whatever its score, or None."""
-    flags = [flag for flag in answer.flags if not (flag == "forced" and allows_forced)]
-    if flags:
-        return next((flag for flag in FLAGS if flag in flags), flags[0])
-    if answer.finish_reason != "stop":
-        return "unfinished"
-    return "no score" if answer.has_nan else None
-
-
-def _as_summary(given: Any) -> Trace | Summary:
-    if isinstance(given, (Trace, Summary)):
+def _as_judged(given: Any, signal: str | None) -> Judged:
+    if isinstance(given, Judged):
         return given
-    score = given.item() if getattr(given, "ndim", None) == 0 else given
-    if not isinstance(score, numbers.Real):
+    number = given.item() if getattr(given, "ndim", None) == 0 else given
+    if not isinstance(number, numbers.Real):
         raise TypeError(f"An answer must be a Trace or a score, not {given!r:.60}.")
-    return Summary(score=float(score), has_nan=not math.isfinite(score))
+    if signal == COMBINED:
+        raise TypeError("The combined signal takes traces, since it reads more than one number.")
+    return _Number(score=float(number), has_nan=not math.isfinite(number))
 
 
-def _is_refit(answer: Trace | Summary, other: Trace | Summary | Policy) -> bool:
-    if answer.space_id == other.space_id:
-        return False
-    ours, theirs = answer.space_sketch, other.space_sketch
-    return ours is not None and theirs is not None and ours.matches(theirs)
+def _value(answer: Judged, signal: str | None, combination: Combination | None) -> float:
+    if combination is not None:
+        return float(combination(features_of(answer)))
+    return single_signal(answer, "score" if isinstance(answer, _Number) else signal or "score")
 
 
-def _require_one(name: str, answers: list[Trace | Summary]) -> None:
-    if len(values := {getattr(answer, name) for answer in answers}) > 1:
+def _learn_from_half(
+    answers: list[Judged], wrong: Labels
+) -> tuple[Combination, list[Judged], Labels]:
+    """Returns the other half too. The split looks at no label and no reading."""
+    require_extra("eval", "sklearn")
+    taught, rest = np.array_split(np.random.default_rng(0).permutation(len(answers)), 2)
+    columns = columns_of([features_of(answer) for answer in answers])
+    combination = Combination.fit(
+        {n: column[taught] for n, column in columns.items()}, wrong[taught]
+    )
+    return combination, [answers[place] for place in rest], wrong[rest]
+
+
+def _certified(
+    values: Values, wrong: Labels, max_error: float, confidence: float
+) -> tuple[float, dict[str, list[float]], dict[str, Any]]:
+    """The threshold, the curve, and the counts that take labels."""
+    require_extra("eval", "scipy")
+    candidates = certify(values, wrong, confidence)
+    threshold = max((c.threshold for c in candidates if c.bound <= max_error), default=-math.inf)
+    knots, probabilities = error_curve(values, wrong)
+    counts = {
+        "usable_wrong": int(wrong.sum()),
+        "accepted_wrong": int(wrong[values <= threshold].sum()),
+        "lowest_max_error": min(candidate.bound for candidate in candidates),
+        "candidates": [[candidate.accepted, candidate.bound] for candidate in candidates],
+    }
+    return threshold, {"score": knots.tolist(), "probability": probabilities.tolist()}, counts
+
+
+def _require_one_aim(wrong: Any, max_error: Any, defer: Any, signal: Any) -> None:
+    if signal not in (None, *SIGNALS):
+        raise ValueError(f"signal must be one of {', '.join(SIGNALS)}, not {signal!r:.60}.")
+    if (wrong is None, max_error is None) != (defer is not None,) * 2:
+        raise ValueError("Give wrong and max_error, or with no labels give defer alone.")
+    _require_fraction(*(("max_error", max_error) if defer is None else ("defer", defer)))
+    if defer is not None and signal == COMBINED:
         raise ValueError(
-            f"A policy serves one {name}, and these answers have {sorted(map(str, values))!r:.200}."
-            " Fit one for each."
+            "The combined signal learns from labels; to defer a share, choose another."
         )
+
+
+def _require_curve(curve: Any) -> None:
+    knots, chances = np.array([curve["score"], curve["probability"]], dtype=float)
+    if not (len(knots) and (np.diff(knots) > 0).all() and (abs(chances - 0.5) <= 0.5).all()):
+        raise ValueError("curve must pair rising scores with probabilities.")
 
 
 def _require_fraction(name: str, value: Any) -> None:

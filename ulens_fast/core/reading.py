@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -81,7 +82,18 @@ class AnswerReading(Reading):
         return by_name(self.names, shares_of(self.readout_alignment))
 
 
-def by_name(names: Sequence[str], values: Floats) -> dict[str, float]:
+class Standing(NamedTuple):
+    """Where an answer stands among a model's usual ones. `Trace` explains each part."""
+
+    percentile: float | None
+    kinds: dict[str, float] | None
+    dominant: str | None
+
+
+UNKNOWN = Standing(None, None, None)
+
+
+def by_name(names: Sequence[str], values: NDArray[Any]) -> dict[str, float]:
     """Pairs a space's names with values [K]."""
     return dict(zip(names, values.tolist(), strict=True))
 

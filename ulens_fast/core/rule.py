@@ -12,7 +12,8 @@ import numpy as np
 
 from .baselines import mean
 from .flags import Padding, is_empty
-from .reading import AnswerReading, Floats
+from .reading import UNKNOWN, AnswerReading, Floats
+from .reference import Reference, require_serving
 from .space import Space
 from .steps import Columns
 from .thinking import Thinking, ThinkingFinder
@@ -56,6 +57,7 @@ class Rule:
         padding: The ids by which a padded prompt is known.
         extra: Label -> a further space.
         deepconf: Whether the record holds the largest logits.
+        references: What is usual, for no readout rule, one or both.
     """
 
     space: Space
@@ -63,6 +65,10 @@ class Rule:
     padding: Padding = field(default_factory=Padding)
     extra: Mapping[str, Space] = field(default_factory=dict)
     deepconf: bool = False
+    references: Sequence[Reference] = ()
+
+    def __post_init__(self) -> None:
+        require_serving(self.references, self.space)
 
     @property
     def tokenizer(self) -> Any:
@@ -101,6 +107,8 @@ class Rule:
         readout = record[steps].copy() if was_read else np.full(at.width, np.nan, np.float32)
         # An end token that was put there to meet the limit does not finish an answer.
         cut_off = answer.end_token and answer.at_limit and series[at.forced, -1]
+        rule = "think_end" if steps else "prompt_end"
+        usual = (known._standing for known in self.references if known.readout_at == rule)
         logsumexp, count = series[at.logsumexp], series[at.logit_count]
         with np.errstate(all="ignore"):  # a row of NaN or of -inf gives NaN, as it should
             return Trace(
@@ -123,6 +131,7 @@ class Rule:
                     for (label, s), part in zip(self.extra.items(), at.further, strict=True)
                 },
                 space=self.space,
+                _standing=next(usual, UNKNOWN),
                 _texts=None
                 if self.tokenizer is None
                 else partial(token_texts, self.tokenizer, ids),

@@ -11,7 +11,7 @@ import numpy as np
 from ..files.formats import Fields, Format, plain_values
 from ..ops.result import MAX_DIRECTIONS
 from .finish_reasons import FINISH_REASONS
-from .reading import AnswerReading, Floats
+from .reading import UNKNOWN, AnswerReading, Floats, Standing
 from .sketch import Sketch
 
 _SERIES = ("entropy", "logprob", "cone", "self_certainty")
@@ -27,7 +27,12 @@ def _from_version_1(saved: Fields) -> Fields:
     return {**saved, "flags": [], "space_sketch": None, "extra": extra}
 
 
-FORMAT = Format("trace", 2, {1: _from_version_1})
+def _from_version_2(saved: Fields) -> Fields:
+    """It had no reference. Its "dominant" was the largest of `readout_shares`."""
+    return {**saved, **UNKNOWN._asdict()}
+
+
+FORMAT = Format("trace", 3, {1: _from_version_1, 2: _from_version_2})
 
 
 def saved_form(trace: Any) -> Fields:
@@ -77,8 +82,18 @@ def _checked(saved: Fields) -> Fields:
         "flags": tuple(_texts(saved, "flags", len(saved["flags"]))),
         "extra": {str(k): AnswerReading(**_reading(part, steps)) for k, part in extra.items()},
         "_sketch": None if sketch is None else Sketch.from_dict(sketch),
+        "_standing": _standing(saved),
         "_texts": None if saved["tokens"] is None else _texts(saved, "tokens", steps).copy,
     }
+
+
+def _standing(saved: Fields) -> Standing:
+    percentile, kinds, dominant = (saved[name] for name in Standing._fields)
+    if percentile is None:
+        return UNKNOWN
+    if not 0 <= percentile <= 1 or dominant not in (None, *saved["names"]):
+        raise ValueError(f"percentile is {percentile!r:.30} and dominant is {dominant!r:.60}")
+    return Standing(float(percentile), {n: float(kinds[n]) for n in saved["names"]}, dominant)
 
 
 def _reading(saved: Mapping[str, Any], steps: int) -> Fields:

@@ -8,6 +8,7 @@ from typing import Any
 from ..files.formats import plain_values
 from .baselines import BASELINES
 from .policy import Decision, Policy
+from .reading import UNKNOWN
 from .trace import Trace
 
 _STEP_READINGS = ("entropy", "cone", "alignment", "shares")
@@ -23,16 +24,18 @@ def served(
         trace: The answer.
         policy: The server's, if it has one.
         steps: Whether to add the readings of every step.
-        adapted: Whether an adapter gave the answer, so that the policy's guarantee is not for it.
+        adapted: Whether an adapter gave the answer, so that no policy or reference is for it.
     """
     result = trace.summary()
     result["shares"] = result["readout_shares"]
+    if adapted:
+        result |= UNKNOWN._asdict()
     if math.isnan(trace.logprob[0]):  # the engine does not give the chosen tokens' logits
         for name in _NEED_LOGPROB:
             del result["baselines"][name]
     if policy is not None:
         decision = policy.decide(trace)
-        if adapted and decision.error_probability is not None:
+        if adapted and decision.reason in (None, "above threshold"):
             decision = Decision(False, "adapter", None)
         result["decision"] = "accept" if decision.accept else "defer"
         result["defer_reason"] = decision.reason

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from ..files.formats import plain_values
 from .baselines import BASELINES, mean
 from .loops import is_looping
-from .reading import AnswerReading, Floats, by_name, shares_of
+from .reading import UNKNOWN, AnswerReading, Floats, Standing, by_name, shares_of
 from .saved_trace import fields_from, saved_form
 from .sketch import Sketch
 from .space import Space
@@ -24,12 +24,15 @@ READOUT_RULES = ("think_end", "prompt_end")
 SMOOTHING = 10  # tokens, in pictures
 
 _SUMMARY = (
+    "percentile",
+    "dominant",
+    "kinds",
     "score",
     "mean_entropy",
     "readout_at",
     "readout_cone",
     "readout_shares",
-    "dominant",
+    "mean_alignment",
     "thinking_steps",
     "finish_reason",
     "flags",
@@ -65,7 +68,7 @@ class Trace:
     Example:
         trace = lens.last[0]
         if not trace.flags:
-            print(trace.score, trace.readout_shares)
+            print(trace.percentile, trace.dominant, trace.score)
     """
 
     token_ids: NDArray[np.int64]
@@ -86,11 +89,34 @@ class Trace:
     space: Space | None = None
     _sketch: Sketch | None = None
     _texts: Callable[[], list[str]] | None = None
+    _standing: Standing | Callable[[Trace], Standing] = UNKNOWN  # as saved, or a reference's
 
     def __post_init__(self) -> None:
         # A loop shows in the tokens alone, so it is seen in a trace from any source.
         looping = ["looping"] * is_looping(self.token_ids, self.thinking_steps)
         object.__setattr__(self, "flags", tuple(sorted({*self.flags, *looping})))
+
+    @property
+    def percentile(self) -> float | None:
+        """The share of the model's usual answers that score lower, from 0 to 1.
+
+        Like `kinds` and `dominant`, it is None without a reference, and for a flagged answer.
+        """
+        return self._stands.percentile
+
+    @property
+    def kinds(self) -> dict[str, float] | None:
+        """Name -> how far `mean_alignment` stands above the usual, in standard deviations."""
+        return self._stands.kinds
+
+    @property
+    def dominant(self) -> str | None:
+        """The kind of doubt that stands out, if one does. Only a thinking shows it."""
+        return self._stands.dominant
+
+    @cached_property
+    def _stands(self) -> Standing:
+        return self._standing(self) if callable(self._standing) else self._standing
 
     @property
     def score(self) -> float:
@@ -112,12 +138,11 @@ class Trace:
         """Name -> that direction's share of the doubt, at the readout. They add up to 1."""
         return by_name(self.names, shares_of(self.readout_alignment))
 
-    @property
-    def dominant(self) -> str | None:
-        """The leading kind. None at "prompt_end", where shares mostly reflect the chat template."""
-        if not self.thinking_steps or math.isnan(self.readout_cone):
-            return None
-        return self.names[int(self.readout_alignment.argmax())]
+    @cached_property
+    def mean_alignment(self) -> dict[str, float]:
+        """Name -> the mean of `alignment`, over the same steps as `mean_entropy`."""
+        steps = self.alignment[: self.thinking_steps or None]
+        return by_name(self.names, np.ones(len(steps)) @ steps / len(steps))
 
     @property
     def looping(self) -> bool:
@@ -158,14 +183,21 @@ class Trace:
             if (series := getattr(self, baseline.reads)) is not None
         }
 
+    @property
+    def signals(self) -> dict[str, float]:
+        """Name -> each single number that a policy can use: the score, its factors, baselines."""
+        factors = {"cone": self.readout_cone, "entropy": self.mean_entropy}
+        return {"score": self.score, **factors, **self.baselines}
+
     def __len__(self) -> int:
         return len(self.token_ids)
 
     def __repr__(self) -> str:
+        percentile = self.percentile and round(self.percentile, 2)
         return (
-            f"Trace(score={self.score:.4g}, readout_at={self.readout_at!r}, "
-            f"dominant={self.dominant!r}, steps={len(self)}, finish_reason={self.finish_reason!r}, "
-            f"flags={self.flags})"
+            f"Trace(score={self.score:.4g}, percentile={percentile}, "
+            f"dominant={self.dominant!r}, readout_at={self.readout_at!r}, steps={len(self)}, "
+            f"finish_reason={self.finish_reason!r}, flags={self.flags})"
         )
 
     def __getstate__(self) -> dict[str, Any]:

@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from ..core.policy import Policy, why_never_accepted
+from ..core.policy import Policy
 from ..core.space import Space
+from ..core.summary import why_not_judged
 from ..core.trace import READOUT_RULES
 from ..fitting.cache import BUNDLED, cache_directory
-from .labelled import read_labelled
-from .report import counts_as_wrong
+from .labelled import LabelledAnswer, read_labelled
 from .run_folder import RunFolder
+
+ERROR_RATES = (0.01, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5)
 
 
 @dataclass(frozen=True)
@@ -27,37 +31,21 @@ class Calibration:
 
 
 def calibrate(
-    source: Path,
-    max_error: float,
-    confidence: float,
-    readout_at: str | None = None,
-    space: Space | None = None,
+    source: Path, readout_at: str | None = None, space: Space | None = None, **aim: Any
 ) -> Calibration:
-    """Fits a policy on one answer to each question. See `Policy.fit`.
+    """Fits a policy on one answer to each question.
 
     Args:
         source: A run's folder, or a table.
-        max_error: The share of accepted answers that may be wrong.
-        confidence: The chance that this bound holds.
         readout_at: Which answers to fit on, if some thought and some did not.
         space: The one behind the scores. By default the run's, or else a bundled or cached one.
+        **aim: The keywords of `Policy.fit`.
     """
-    labelled = read_labelled(source)
-    # Answers to one question are not independent. The first is chosen without the labels.
-    answers = firsts = list({answer.question: answer for answer in reversed(labelled)}.values())
-    rules = {answer.readout_at for answer in answers if not why_never_accepted(answer, True)}
-    if readout_at is not None:
-        if not (answers := [answer for answer in answers if answer.readout_at == readout_at]):
-            raise ValueError(f"No answer was read at {readout_at}.")
-    elif rules >= set(READOUT_RULES):
-        raise ValueError(
-            "Some answers were read after their thinking and some had none, and a policy serves "
-            "one rule. Choose with --readout-at think_end or --readout-at prompt_end."
-        )
-    if all(answer.wrong is None for answer in answers):
-        raise ValueError(f"None of the {len(answers)} answers has a label.")
-    wrong = list(map(counts_as_wrong, answers))
-    policy = Policy.fit(answers, wrong, max_error=max_error, confidence=confidence)
+    labelled = read_labelled(source, needs_labels=aim.get("defer") is None)
+    answers = calibration_set(labelled, readout_at)
+    policy = policy_for(answers, **aim)
+    if not (aim.get("signal") or space or all(answer.is_ours for answer in answers)):
+        policy = dataclasses.replace(policy, signal=None)  # the column may hold anyone's score
 
     run = RunFolder.at(source)
     if space := space or (run and run.space) or _known_space(policy.space_id):
@@ -66,8 +54,56 @@ def calibrate(
         policy = dataclasses.replace(
             policy, space=space, space_id=space.id, space_sketch=space.sketch
         )
-    usable = [answer for answer in answers if not why_never_accepted(answer, policy.allows_forced)]
-    return Calibration(policy, len(labelled), len(firsts), sum(a.wrong is None for a in usable))
+    usable = [answer for answer in answers if not why_not_judged(answer, policy.allows_forced)]
+    unlabelled = sum(answer.wrong is None for answer in usable) if policy.defer is None else 0
+    return Calibration(policy, len(labelled), len({a.question for a in labelled}), unlabelled)
+
+
+def calibration_set(
+    labelled: Sequence[LabelledAnswer], readout_at: str | None
+) -> list[LabelledAnswer]:
+    """One answer to each question, all under one readout rule."""
+    # Answers to one question are not independent. The first is chosen without the labels.
+    answers = list({answer.question: answer for answer in reversed(labelled)}.values())
+    if readout_at is not None:
+        if not (answers := [answer for answer in answers if answer.readout_at == readout_at]):
+            raise ValueError(f"No answer was read at {readout_at}.")
+    elif set(rules_of(answers)) >= set(READOUT_RULES):
+        raise ValueError(
+            "Some answers were read after their thinking and some had none, and a policy serves "
+            "one rule. Choose with --readout-at think_end or --readout-at prompt_end."
+        )
+    return answers
+
+
+def rules_of(answers: Sequence[LabelledAnswer]) -> list[str | None]:
+    """The readout rule of each answer that a policy could accept."""
+    return [answer.readout_at for answer in answers if not why_not_judged(answer, True)]
+
+
+def policy_for(answers: Sequence[LabelledAnswer], **aim: Any) -> Policy:
+    """`Policy.fit` on a calibration set. An answer with no label counts as wrong."""
+    if aim.get("defer") is not None:
+        return Policy.fit(answers, **aim)
+    if all(answer.wrong is None for answer in answers):
+        raise ValueError(f"None of the {len(answers)} answers has a label; --defer needs none.")
+    return Policy.fit(answers, [answer.counts_as_wrong for answer in answers], **aim)
+
+
+def share_of(policy: Policy, accepted: int) -> float:
+    """The share of all answers that `accepted` of those that set the threshold stand for."""
+    counts = policy.calibration
+    judged = (counts["usable"] + counts["trained"]) / counts["answers"]
+    return float(judged * accepted / counts["usable"])
+
+
+def shares_accepted(policy: Policy) -> dict[float, float]:
+    """Error rate -> the share of answers that a fresh fit with labels could accept at it."""
+    candidates = policy.calibration["candidates"]
+    return {
+        rate: share_of(policy, max((n for n, bound in candidates if bound <= rate), default=0))
+        for rate in sorted({*ERROR_RATES, policy.max_error or ERROR_RATES[0]})
+    }
 
 
 def _known_space(space_id: str | None) -> Space | None:

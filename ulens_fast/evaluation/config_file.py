@@ -37,8 +37,9 @@ def read_config(
             raise ValueError(f"{place}: {blank[0]} has no value.")
         if only_model not in (None, model):
             continue
-        if isinstance(given.get("space"), str):
-            given["space"] = str(path.parent / given["space"])
+        for name in ("space", "reference"):
+            if isinstance(file := given.get(name), str) and file not in ("auto", "none"):
+                given[name] = str(path.parent / file)
         replaced = {name for pair in ALTERNATIVES if overrides.keys() & pair for name in pair}
         try:
             settings = Settings.of(

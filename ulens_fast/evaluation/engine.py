@@ -86,7 +86,14 @@ class TransformersEngine:
             for name, ids in self._prompts.items()
         }
         self.space = space or Space.fit(model, tokenizer, block=settings.block)
-        self._scored = ScoredModel(model, tokenizer, self.space, settings.think_end, deepconf=True)
+        self._scored = ScoredModel(
+            model,
+            tokenizer,
+            self.space,
+            settings.think_end,
+            deepconf=True,
+            reference=settings.reference,
+        )
         marker = self._scored.rule.thinking.marker
         self._budget = settings.max_new_tokens or default_budget(marker is not None)
         self._ends = id_list(config.eos_token_id) or id_list(tokenizer.eos_token_id)

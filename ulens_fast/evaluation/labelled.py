@@ -1,11 +1,11 @@
-"""Answers that have a score and a label: those of a run, or of any other source."""
+"""Answers that have a score and perhaps a label: those of a run, or of any other source."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,8 @@ from typing import Any
 from ..core.baselines import BASELINES
 from ..core.finish_reasons import finish_reason_of
 from ..core.flags import FLAGS
-from ..core.policy import Summary
+from ..core.signals import COMBINED
+from ..core.summary import Summary
 from ..core.trace import READOUT_RULES, Trace
 from ..files.tables import Row, read_rows
 from ..files.tensors import digest
@@ -21,21 +22,36 @@ from ..files.text import Place
 from .run_folder import RunFolder
 
 _TEXTS = ("question", "prompt", "messages")
+_ONLY_OURS = {"ulens", "trace", "space_id", "readout_at", "readout_cone"}
+_SHOWN_CHARACTERS = 300
 
 
 @dataclass(frozen=True, kw_only=True)
 class LabelledAnswer(Summary):
-    """An answer's summary, with its label and the rival scores."""
+    """An answer's summary and label. Its `signals` are all the scores that rival its own."""
 
     question: str  # the same for all answers to one question
     wrong: bool | None  # None if it has no label
-    rivals: Mapping[str, float]
-    dominant: str | None = None
-    seconds: float | None = None
+    has_key: bool  # whether it was meant to have one
+    is_ours: bool  # whether anything shows that its score is the U-lens
+    percentile: float | None
+    dominant: str | None
+    seconds: float | None
+    texts: tuple[str, str] = dataclasses.field(repr=False)  # the start of its question and response
+
+    @property
+    def is_graded(self) -> bool:
+        """Whether it finished and has a label."""
+        return self.finish_reason == "stop" and self.wrong is not None
+
+    @property
+    def counts_as_wrong(self) -> bool:
+        """True unless it finished and is known to be right."""
+        return self.finish_reason != "stop" or self.wrong is not False
 
 
-def read_labelled(source: Path) -> list[LabelledAnswer]:
-    """From a run's folder or a table. The order of the rows does not matter.
+def read_labelled(source: Path, needs_labels: bool = True) -> list[LabelledAnswer]:
+    """From a run's folder or a table, which `needs_labels` or not. Its order does not matter.
 
     Answers are sorted by question and then by seed. Where neither tells two apart, their order is
     as good as random, and owes nothing to their labels.
@@ -45,6 +61,8 @@ def read_labelled(source: Path) -> list[LabelledAnswer]:
         rows = [Row(at, {"question_id": record["id"], **record}) for at, record in run.records()]
     else:
         rows = read_rows(source, ("score", "wrong", "correct"))
+        for row in (row for row in rows if needs_labels and not _has_key(row)):
+            row.refuse(f'"wrong" or "correct" is missing; the fields are {[*row.fields]!r:.120}')
     if not rows:
         raise ValueError(f"{source} holds no answers.")
     rows = list(map(_flattened, rows))
@@ -107,7 +125,7 @@ def _flattened(row: Row) -> Row:
     fields = dict(row.fields)
     if "ulens" in fields and fields["ulens"] is None:  # the server could not score it
         fields["score"] = None
-    if isinstance(fields.get("trace"), dict) and not fields.keys() >= {"score", "looping"}:
+    if isinstance(fields.get("trace"), dict) and not fields.keys() >= {"score", "mean_alignment"}:
         try:
             fields |= Trace.from_dict(fields["trace"]).summary()
         except ValueError as error:
@@ -115,8 +133,8 @@ def _flattened(row: Row) -> Row:
     if isinstance(fields.get("ulens"), dict):
         fields |= fields["ulens"]  # a plain "score" beside it may be a judge's
     if isinstance(baselines := fields.get("baselines"), dict):
-        if taken := [name for name in baselines if name.strip().lower() in ("score", "ulens")]:
-            row.refuse(f"a baseline cannot be named {taken[0]!r}, as the score is; rename it")
+        if taken := [n for n in baselines if n.strip().lower() in ("score", "ulens", COMBINED)]:
+            row.refuse(f"a baseline cannot be named {taken[0]!r}, as one of ours is; rename it")
         fields |= {name: baselines[name] for name in BASELINES if name in baselines}
     return dataclasses.replace(row, fields=fields)
 
@@ -131,9 +149,23 @@ def _seed(row: Row) -> int:
     return int(seed)
 
 
+def _has_key(row: Row) -> bool:
+    return not row.fields.keys().isdisjoint(("wrong", "correct"))
+
+
+def _by_name(row: Row, name: str) -> dict[str, float]:
+    if not isinstance(given := row.nested(name) if row.has(name) else {}, dict):
+        row.refuse(f'"{name}" must map names to numbers, not {given!r:.60}')
+    nested = dataclasses.replace(row, fields=given)
+    return {key: nested.number(key) for key in given}
+
+
+def _start_of(row: Row, *names: str) -> str:
+    text = next((row.fields[n] for n in names if isinstance(row.fields.get(n), str)), "")
+    return str(text[:_SHOWN_CHARACTERS] + "…" * (len(text) > _SHOWN_CHARACTERS))
+
+
 def _labelled(row: Row, question: str) -> LabelledAnswer:
-    if not row.fields.keys() & {"wrong", "correct"}:
-        row.refuse(f'"wrong" or "correct" is missing; the fields are {[*row.fields]!r:.120}')
     wrong, correct = row.truth("wrong"), row.truth("correct")
     if wrong is not None and wrong == correct:
         row.refuse('"wrong" and "correct" contradict each other')
@@ -149,7 +181,13 @@ def _labelled(row: Row, question: str) -> LabelledAnswer:
         wrong=wrong if correct is None else not correct,
         score=score,
         has_nan=not math.isfinite(score + rivals.get("predictive_entropy", 0)),
-        rivals=rivals,
+        signals=rivals,
+        mean_alignment=_by_name(row, "mean_alignment"),
+        readout_shares=_by_name(row, "readout_shares"),
+        has_key=_has_key(row),
+        is_ours=not _ONLY_OURS.isdisjoint(row.fields),
+        percentile=row.number("percentile") if row.has("percentile") and row.has("kinds") else None,
+        texts=(_start_of(row, "question", "prompt"), _start_of(row, "response")),
         finish_reason=reason or ("unknown" if "finish_reason" in row.fields else "stop"),
         flags=tuple(sorted(FLAGS.keys() & flags)),
         space_id=_optional(row, "space_id"),
@@ -165,9 +203,8 @@ def _rivals(row: Row) -> dict[str, float]:
     if rivals.keys() >= {"random_cone", "entropy"}:
         rivals["random_basis"] = rivals["random_cone"] * rivals["entropy"]
     rivals |= {name: row.number(name) for name in BASELINES if name in row.fields}
-    if isinstance(others := row.fields.get("baselines"), dict):
-        nested = dataclasses.replace(row, fields=others)
-        rivals |= {name: nested.number(name) for name in others if name not in rivals}
+    if isinstance(row.fields.get("baselines"), dict):
+        rivals |= {n: value for n, value in _by_name(row, "baselines").items() if n not in rivals}
     # In a semicolon file, "1.400" is a thousands point.
     length = row.text("length") if "length" in rivals else "0"
     if not re.fullmatch(r"\d+([.,]0{1,2})?", length):

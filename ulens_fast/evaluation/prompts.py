@@ -10,13 +10,14 @@ from typing import Any
 
 from ..models.chat import Message, can_chat, chat_ids, has_built_in_template, text_ids
 from .grading.graders import LETTERS
-from .questions import Question
+from .questions import UNGRADED, Question
 
 INSTRUCTIONS = {
     "choice": 'Choose the right option. End your reply with "The answer is (X)", where X is its '
     "letter.",
     "short": "Answer this question in one short sentence.",
     "math": "Solve this problem, and write the final result inside \\boxed{}.",
+    UNGRADED: "",
 }
 _DATE = re.compile(r"""strftime_now\((["'])(.*?)\1\)""")
 

@@ -1,4 +1,4 @@
-"""Questions with their right answers, from a file or a named benchmark."""
+"""Questions, with or without their right answers, from a file or a named benchmark."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import hashlib
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,10 @@ from ..models.chat import checked_messages
 from .grading.graders import LETTERS, grade_for, letter_of, looks_like_maths
 from .named_sets import NAMED_SETS
 
+UNGRADED = "none"
+_MAY_BE_ANSWERS = re.compile(
+    r"(^|_)(answers?|solutions?|targets?|gold|truth|expected|correct|aliases)($|_)|^(label|key)$"
+)
 _CONTEXTS = ("context", "contexts", "passage", "passages")
 _USED = ("id", "question", "messages", "answer", "aliases", "options", "choices", *_CONTEXTS)
 _OPTION_PREFIXES = ("", "option_", "choice_")
@@ -29,15 +33,17 @@ class Question:
 
     id: str
     text: str
-    grader: str
-    answer: str  # a letter, if there are options
+    grader: str  # UNGRADED for an open question with no answer
+    answer: str | None  # a letter, if there are options
     options: tuple[str, ...] = ()
     aliases: tuple[str, ...] = ()
     context: str = ""  # a passage that the model is shown before the question
     history: tuple[tuple[str, str], ...] = ()  # the role and content of each earlier message
 
     def is_wrong(self, response: str) -> bool | None:
-        """None where the grader cannot tell. `response` is the text after any thinking."""
+        """None with no answer, or if the grader cannot tell. `response` follows any thinking."""
+        if self.answer is None:
+            return None
         keys = (self.answer, *self.aliases)
         right = grade_for(self.grader, response, keys, self.options, self.text)
         return None if right is None else not right
@@ -48,6 +54,7 @@ def read_questions(
     grader: str = "auto",
     limit: int | None = None,
     on_unused: Callable[[list[str]], object] = lambda columns: None,
+    keys: bool = True,
 ) -> list[Question]:
     """Every row is checked, and then `limit` of them are taken.
 
@@ -56,6 +63,7 @@ def read_questions(
         grader: One of `GRADERS`, or "auto" to choose by the answers.
         limit: The size of a fixed random sample. A smaller one is part of a larger.
         on_unused: Is told the columns of a file that have no meaning here, if there are any.
+        keys: Whether to read the right answers, if the file has them.
     """
     if source.lower() in NAMED_SETS:
         require_extra("eval", "datasets")
@@ -63,7 +71,9 @@ def read_questions(
         rows = [Row(Place(source, n, "row"), fields) for n, fields in enumerate(named.load(), 1)]
         grader = named.grader if grader == "auto" else grader
     elif Path(source).exists():
-        rows = read_rows(Path(source), ("question", "messages", "answer"))
+        rows = read_rows(Path(source), ("question", "prompt", "messages", "answer"))
+        if not any(row.fields.keys() & {"question", "messages"} for row in rows):
+            rows = list(map(_with_prompt_as_question, rows))
         filled = {n for row in rows for n in row.fields.keys() - _option_columns(row) if row.has(n)}
         if unused := sorted(filled.difference(_USED)):
             on_unused(unused)
@@ -71,7 +81,8 @@ def read_questions(
         raise ValueError(f"{source} is neither a file nor one of {', '.join(NAMED_SETS)}.")
 
     numbered = not any(row.has("id") for row in rows)
-    otherwise = _open_grader(rows) if grader == "auto" else grader
+    keyed = keys and _have_answers(rows, grader)
+    otherwise = UNGRADED if not keyed else _open_grader(rows) if grader == "auto" else grader
     some_have_options = any(map(_has_options, rows))
     questions: dict[str, Question] = {}
     places: dict[str, Place] = {}
@@ -81,9 +92,9 @@ def read_questions(
             row.refuse(f"the id {name!r:.60} is also on {places[name].unit} {places[name].number}")
         places[name] = row.place
         is_choice = grader == "auto" and (
-            _has_options(row) or (some_have_options and _is_letter(row.text("answer")))
+            _has_options(row) or (keyed and some_have_options and _is_letter(row.text("answer")))
         )
-        questions[name] = _question(name, row, "choice" if is_choice else otherwise)
+        questions[name] = _question(name, row, "choice" if is_choice else otherwise, keyed)
     # By a digest of the id, which gives the same sample in any order of rows, on any Python.
     order = sorted(questions, key=lambda name: hashlib.sha256(ascii(name).encode()).digest())
     return [questions[name] for name in order[:limit]]
@@ -92,6 +103,24 @@ def read_questions(
 def digest_of(questions: Sequence[Question]) -> str:
     """It changes if any question does."""
     return digest([astuple(question) for question in questions], {})
+
+
+def _with_prompt_as_question(row: Row) -> Row:
+    renamed = {"question" if name == "prompt" else name: v for name, v in row.fields.items()}
+    return replace(row, fields=renamed)
+
+
+def _have_answers(rows: Sequence[Row], grader: str) -> bool:
+    """Raises where a file seems meant to have them, or a long run would go ungraded."""
+    if any(row.has("answer") for row in rows):
+        return True
+    for row in rows:
+        for name in filter(row.has, row.fields):
+            if _MAY_BE_ANSWERS.search(name):
+                row.refuse(f'"answer" is missing; rename {name!r:.60} if it is that, or remove it')
+    if grader != "auto":
+        rows[0].refuse(f'"answer" is missing, so there is nothing for --grader {grader} to do')
+    return False
 
 
 def _open_grader(rows: Sequence[Row]) -> str:
@@ -122,24 +151,33 @@ def _option_columns(row: Row) -> list[str]:
     return names
 
 
-def _question(name: str, row: Row, grader: str) -> Question:
-    (text, history), answer = _asked(row), row.text("answer")
+def _question(name: str, row: Row, grader: str, keyed: bool) -> Question:
+    text, history = _asked(row)
     shown: dict[str, Any] = {"context": "\n\n".join(_passages(row)), "history": history}
+    if not keyed:
+        options = _options(row) if grader == "choice" else []
+        if len(options) > len(LETTERS):
+            row.refuse(f"it has {len(options)} options, and the limit is {len(LETTERS)}")
+        return Question(name, text, grader, None, tuple(options), **shown)
+    answer = row.text("answer")
     if grader == "math" and row.decimal_comma and re.fullmatch(r"-?[\d.]+,\d+", answer):
         row.refuse(f"the comma in {answer!r:.60} may mark decimals or thousands; write 1234.5")
     if grader != "choice":
         aliases = filter(None, row.texts("aliases")) if row.has("aliases") else ()
         return Question(name, text, grader, answer, aliases=tuple(aliases), **shown)
-    if columns := _option_columns(row):
-        options = [row.text(column) for column in columns]
-    else:
-        options = row.texts("choices" if "choices" in row.fields else "options")
+    options = _options(row)
     try:  # a cell does not show whether a number is a position or an option's text
         is_small = answer.isdecimal() and len(answer) < 3
         letter = letter_of(int(answer) if is_small else answer, options)
     except ValueError as error:
         row.refuse(str(error).rstrip("."))
     return Question(name, text, grader, letter, tuple(options), **shown)
+
+
+def _options(row: Row) -> list[str]:
+    if columns := _option_columns(row):
+        return [row.text(column) for column in columns]
+    return row.texts("choices" if "choices" in row.fields else "options")
 
 
 def _asked(row: Row) -> tuple[str, tuple[tuple[str, str], ...]]:

@@ -16,16 +16,17 @@ from .questions import Question
 
 
 def record_of(question: Question, outcome: Outcome, whole_trace: bool) -> dict[str, Any]:
-    """The graded answer, as plain JSON values."""
+    """The answer, graded if it has a key, as plain JSON values."""
     trace, state = outcome.trace, outcome.state
     control = project(torch.tensor(state)[None], random_basis(len(state), len(trace.names)))
+    wrong = question.is_wrong(outcome.response) if trace.finish_reason == "stop" else None
     return {
         "id": question.id,
         "seed": outcome.key[1],
         "question": question.text,
         "answer": question.answer,
         "response": outcome.response,
-        "wrong": question.is_wrong(outcome.response) if trace.finish_reason == "stop" else None,
+        **({} if question.answer is None else {"wrong": wrong}),
         **trace.summary(),
         "random_cone": plain_values(control.cone.item()),
         "token_ids": trace.token_ids.tolist(),

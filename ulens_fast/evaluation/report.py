@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -11,16 +13,20 @@ from typing import Any
 import numpy as np
 
 from ..core.baselines import BASELINES
+from ..core.signals import COMBINED, columns_of, features_of
 from ..extras import require_extra
 from ..files.formats import Format
 from .bootstrap import CONFIDENCE, RESAMPLES, compare
+from .cross_validation import cross_validated
 from .labelled import LabelledAnswer, read_labelled
 from .ranking import Values, length_bins, require_both_classes
 from .run_folder import RunFolder
+from .verdict import best_signal, next_policy
 
-FORMAT = Format("report", 1)
+FORMAT = Format("report", 2)
 METHOD_NAMES = {
     "ulens": "U-lens",
+    COMBINED: "combined",
     "cone": "cone alone",
     "entropy": "entropy alone",
     "random_basis": "random basis",
@@ -39,69 +45,81 @@ def report_for(source: Path) -> dict[str, Any]:
 
 
 def report_on(answers: Sequence[LabelledAnswer]) -> dict[str, Any]:
-    """Plain values that make strict JSON. Raises if the labels are all of one class."""
+    """Plain values that make strict JSON. Raises if there are labels, all of one class."""
     finished = [answer for answer in answers if answer.finish_reason == "stop"]
-    graded = list(filter(is_graded, answers))
-    if not graded:
-        raise ValueError(
-            f"None of the {len(answers)} answers has a label to rank by: "
-            f"{len(answers) - len(finished)} did not finish, and {len(finished)} are ungraded."
-        )
-    require_both_classes(np.array([counts_as_wrong(answer) for answer in answers]))
-    rivals = [name for name in answers[0].rivals if all(name in a.rivals for a in answers)]
-    if not any(answer.rivals.get("thinking_length") for answer in answers):
-        rivals = [name for name in rivals if name != "thinking_length"]
+    graded, has_keys = [a for a in answers if a.is_graded], any(a.has_key for a in answers)
+    left_out = counted_wrong = verdict = None
+    if has_keys:
+        if not graded:
+            raise ValueError(
+                f"None of the {len(answers)} answers has a label to rank by: "
+                f"{len(answers) - len(finished)} did not finish, and {len(finished)} are ungraded."
+            )
+        require_both_classes(np.array([answer.counts_as_wrong for answer in answers]))
+        rivals = rivals_of(answers)
+        left_out, verdict = _view(graded, rivals, judge=True)
+        counted_wrong = left_out if len(graded) == len(answers) else _view(answers, rivals)[0]
+    ranked = [verdict["best"], *verdict["leads"]] if verdict else []
     flags = Counter(flag for answer in answers for flag in answer.flags)
-    left_out = _view(graded, rivals)
+    percentiles = [answer.percentile for answer in answers if answer.percentile is not None]
     return {
         **FORMAT.stamp,
+        "verdict": verdict,
+        "calibrate": next_policy(answers, ranked),
         "answers": len(answers),
         "questions": len({answer.question for answer in answers}),
         "cut_off": len(answers) - len(finished),
-        "ungradable": len(finished) - len(graded),
+        "ungradable": has_keys * (len(finished) - len(graded)),
         "looping": flags["looping"],
         "flags": dict(sorted(flags.items())),
         "nan_scores": sum(math.isnan(answer.score) for answer in answers),
         "readout_at": dict(Counter(a.readout_at for a in answers if a.readout_at)),
         "incomplete_methods": sorted(
             name
-            for name, n in Counter(n for a in answers for n in a.rivals).items()
+            for name, n in Counter(n for a in answers for n in a.signals).items()
             if n < len(answers)
         ),
-        "dominant": _dominant(graded),
-        "tokens_per_answer": _mean([answer.rivals.get("length") for answer in answers]),
+        "median_percentile": float(np.median(percentiles)) if percentiles else None,
+        "dominant": _dominant(graded if has_keys else answers),
+        "tokens_per_answer": _mean([answer.signals.get("length") for answer in answers]),
         "seconds_per_answer": _mean([answer.seconds for answer in answers]),
         "confidence": CONFIDENCE,
         "resamples": RESAMPLES,
         "left_out": left_out,
-        "counted_wrong": left_out if len(graded) == len(answers) else _view(answers, rivals),
+        "counted_wrong": counted_wrong,
     }
 
 
-def is_graded(answer: LabelledAnswer) -> bool:
-    """Whether it finished and has a label."""
-    return answer.finish_reason == "stop" and answer.wrong is not None
+def rivals_of(answers: Sequence[LabelledAnswer]) -> list[str]:
+    """The methods beside the score that every answer has."""
+    thinks = any(answer.signals.get("thinking_length") for answer in answers)
+    shared = [name for name in answers[0].signals if all(name in a.signals for a in answers)]
+    return [name for name in shared if thinks or name != "thinking_length"]
 
 
-def counts_as_wrong(answer: LabelledAnswer) -> bool:
-    """True unless it finished and is known to be right."""
-    return answer.finish_reason != "stop" or answer.wrong is not False
+def scores_of(answers: Sequence[LabelledAnswer], rivals: Iterable[str]) -> dict[str, Values]:
+    """Method -> [N], with the combined signal where there is enough to learn it from.
 
-
-def scores_of(answers: Sequence[LabelledAnswer], methods: Iterable[str]) -> dict[str, Values]:
-    """A NaN is never accepted, so it ranks as the most doubtful."""
-    columns = {
-        name: [answer.score if name == "ulens" else answer.rivals[name] for answer in answers]
-        for name in methods
-    }
+    A NaN is never accepted, so it ranks as the most doubtful.
+    """
+    columns = {"ulens": np.array([answer.score for answer in answers])}
+    if any(read := [not answer.has_nan for answer in answers]):
+        known = list(itertools.compress(answers, read))
+        features, combined = columns_of(list(map(features_of, known))), np.full(len(read), np.nan)
+        wrong, questions = np.array([a.counts_as_wrong for a in known]), [a.question for a in known]
+        with contextlib.suppress(ValueError):
+            combined[read] = cross_validated(features, wrong, questions)
+            columns[COMBINED] = combined
+    columns |= {name: np.array([answer.signals[name] for answer in answers]) for name in rivals}
     return {name: np.where(np.isnan(column), np.inf, column) for name, column in columns.items()}
 
 
-def _view(answers: Sequence[LabelledAnswer], rivals: list[str]) -> dict[str, Any]:
-    """Where a table cannot be made, it is None and "note" says why."""
-    wrong = np.array([counts_as_wrong(answer) for answer in answers])
-    scores = scores_of(answers, ["ulens", *rivals])
-    questions = [answer.question for answer in answers]
+def _view(
+    answers: Sequence[LabelledAnswer], rivals: list[str], judge: bool = False
+) -> tuple[dict[str, Any], dict[str, Any] | None]:
+    """The tables, and on request their verdict. Where one cannot be made, "note" says why."""
+    wrong = np.array([answer.counts_as_wrong for answer in answers])
+    scores, questions = scores_of(answers, rivals), [answer.question for answer in answers]
     view: dict[str, Any] = {"answers": len(answers), "wrong": int(wrong.sum())}
     view |= dict.fromkeys(("raw", "length_controlled", "answers_in_bins", "note"))
     try:
@@ -113,7 +131,9 @@ def _view(answers: Sequence[LabelledAnswer], rivals: list[str]) -> dict[str, Any
             view["note"] = 'Controlling for length takes a "length" in every record.'
     except ValueError as error:
         view["note"] = str(error)
-    return view
+    return view, best_signal(scores, wrong, questions, view["raw"]) if judge and view[
+        "raw"
+    ] else None
 
 
 def _dominant(graded: Sequence[LabelledAnswer]) -> dict[str, dict[str, int]]:

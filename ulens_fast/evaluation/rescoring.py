@@ -8,6 +8,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
+from ..core.rule import Answer
 from ..engines.hf.given_answers import check_answer
 from ..engines.hf.scored_model import ScoredModel
 from ..engines.hf.teacher_forcing import traces_of
@@ -23,17 +24,7 @@ def scored_records(
     scored: ScoredModel, transcripts: Sequence[Transcript], batch_tokens: int, whole_trace: bool
 ) -> Iterator[dict[str, Any]]:
     """Yields a record for each transcript in turn. All are checked before any is scored."""
-    answers = [
-        check_answer(
-            scored.anatomy,
-            scored.rule.padding,
-            t.prompt,
-            t.response,
-            t.finish_reason,
-            str(t.row.place),
-        )
-        for t in transcripts
-    ]
+    answers = checked_answers(scored, transcripts)
     carried = list(_carried_over(transcripts))
     sizes = [len(answer.prompt) + len(answer.token_ids) for answer in answers]
     with tqdm(desc="Scoring", total=sum(sizes), unit="token") as bar:
@@ -48,6 +39,15 @@ def scored_records(
                 yield {**carried[index], **trace.summary(), **whole}
             bar.update(tokens)
             start, tokens = end, 0
+
+
+def checked_answers(scored: ScoredModel, transcripts: Sequence[Transcript]) -> list[Answer]:
+    """The transcripts as answers that this model can read. Errors name the row."""
+    model = scored.anatomy, scored.rule.padding
+    return [
+        check_answer(*model, t.prompt, t.response, t.finish_reason, str(t.row.place))
+        for t in transcripts
+    ]
 
 
 def _carried_over(transcripts: Sequence[Transcript]) -> Iterator[dict[str, Any]]:

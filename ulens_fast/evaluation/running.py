@@ -72,7 +72,7 @@ def run(
 
     Example:
         report = evaluation.run("HuggingFaceTB/SmolLM2-360M-Instruct", "questions.csv", "run")
-        print(report["left_out"]["raw"]["ulens"]["auroc"])
+        print(report["verdict"]["best"], report["left_out"]["raw"]["ulens"]["auroc"])
     """
     evaluation = Evaluation(model, os.fspath(data), Settings.of(settings), output, tokenizer)
     return evaluation.report() if evaluation.answer() else None
@@ -104,7 +104,7 @@ class Evaluation:
         self.folder = parent / default if output is None else Path(output)
         found = read_questions(data, settings.grader, settings.limit, self._unused.extend)
         self._questions = {question.id: question for question in found}
-        if any(question.grader != "choice" for question in found):
+        if any(question.grader in ("short", "math") for question in found):
             require_extra("eval", "math_verify")
 
     def answer(self) -> bool:
@@ -191,8 +191,13 @@ class Evaluation:
         return read_text(Path(name))
 
     def _describe(self) -> None:
-        counts = Counter(_GRADED_AS[question.grader] for question in self._questions.values())
-        graded = ", ".join(f"{count} graded as {kind}" for kind, count in counts.items())
+        counts = Counter(
+            'with no "answer" to grade by'
+            if q.answer is None
+            else f"graded as {_GRADED_AS[q.grader]}"
+            for q in self._questions.values()
+        )
+        graded = ", ".join(f"{count} {treatment}" for treatment, count in counts.items())
         _say(f"Questions: {graded}. Answers go to {str(self.folder)!r}.")
         if self._unused:
             _say(f"These columns are not used, and the model does not see them: {self._unused}.")

@@ -14,13 +14,16 @@ from typing import Any
 import torch
 
 from ..core.marker import MarkerLike, think_end_of
+from ..core.reference import ReferenceLike
 from ..core.space import Space, SpaceLike
 from ..files.text import parse_json
+from ..fitting.references import AUTO, references_named
 from ..models.loading import DTYPES
 from .grading.graders import GRADERS
 
 ALTERNATIVES = (("system", "system_file"), ("space", "block"))
 
+_MAY_BE_NONE = ("think_end", "reference")
 _CHOICES = {"dtype": DTYPES, "grader": ("auto", *GRADERS)}
 _NUMBERS: dict[str, tuple[type, float, float]] = {  # kind, lowest and highest
     "block": (int, 0, math.inf),
@@ -41,6 +44,7 @@ class Settings:
     dtype: str = "auto"
     device: str | None = None
     space: SpaceLike | None = None
+    reference: ReferenceLike = AUTO
     block: int | None = None
     think_end: MarkerLike = "auto"
     limit: int | None = None
@@ -63,7 +67,7 @@ class Settings:
         """From name -> value. A number may be given as its text. Raises ValueError by name."""
         if unknown := [name for name in given if name not in NAMES]:
             raise ValueError(f"{unknown[0]!r:.60} is not one of {', '.join(NAMES)}.")
-        filled = {n: value for n, value in given.items() if value is not None or n == "think_end"}
+        filled = {n: value for n, value in given.items() if value is not None or n in _MAY_BE_NONE}
         for first, second in ALTERNATIVES:
             if first in filled and second in filled:
                 raise ValueError(f"Give {first} or {second}, not both.")
@@ -87,6 +91,8 @@ def _checked(name: str, value: Any) -> Any:
     if name == "chat_template_kwargs":
         parsed = parse_json(value, name) if isinstance(value, str) else value
         return dict(_of_kind(name, parsed, Mapping, "an object with named fields"))
+    if name == "reference":
+        return references_named(value)
     if name == "space" and isinstance(value, Space):
         return value
     ids = value if isinstance(value, (list, tuple)) else [value]

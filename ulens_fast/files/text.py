@@ -37,6 +37,11 @@ def read_text(path: Path, limit: int = MAX_TEXT_BYTES) -> str:
         raise ValueError(f"{path} is not UTF-8 text ({error}); save it as UTF-8.") from None
 
 
+def read_lines(path: Path) -> Iterator[str]:
+    """The lines that are not blank, trimmed."""
+    return filter(None, map(str.strip, read_text(path).split("\n")))
+
+
 def read_records(path: Path) -> Iterator[tuple[Place, dict[str, Any]]]:
     """Yields the objects of a JSON Lines file or of a JSON array, with plain keys."""
     items = itertools.count(1)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core.space import CorpusLike
-from ..files.text import read_records, read_text
+from ..files.text import read_lines, read_records
 from ..models.anatomy import Anatomy
 
 DATA = Path(__file__).parent / "data"
@@ -72,7 +72,7 @@ def _read_file(name: str | os.PathLike[str]) -> Iterable[str]:
             'or a .jsonl file with a "text" field.'
         )
     if suffix == ".txt":
-        yield from filter(None, map(str.strip, read_text(path).split("\n")))
+        yield from read_lines(path)
         return
     for place, record in read_records(path):
         if not isinstance(record.get("text"), str):

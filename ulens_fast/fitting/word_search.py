@@ -128,7 +128,7 @@ def suggest_words(
 
 def _ids_of_pairs(name: str, pairs: Any, anatomy: Anatomy, tokenizer: Any) -> list[list[int]]:
     """Each pair's two texts in turn."""
-    named = {}
+    named: dict[str, Text] = {}
     for number, pair in enumerate(pairs, 1):
         place = f"{number} of {name!r}"
         if not isinstance(pair, (list, tuple)) or len(pair) != 2:

@@ -22,6 +22,18 @@ def answer_shares(trace: Trace) -> dict[str, float]:
     return dict(zip(trace.names, trace.shares.mean(0).tolist(), strict=True))
 
 
+def standing_line(trace: Trace) -> str:
+    """The percentile, and after a thinking the kind of doubt. A view opens with it."""
+    if trace.percentile is None or trace.kinds is None:
+        if trace.flags or trace.has_nan:
+            return "No percentile, since the score does not describe this answer."
+        return "No percentile yet: `ulens-fast fit --reference` learns what is usual for a model."
+    line = f"More doubtful than {trace.percentile:.0%} of this model's usual answers."
+    if (kind := trace.dominant) is not None:
+        return f"{line} Kind of doubt: {kind}, {trace.kinds[kind]:.1f} deviations above the usual."
+    return line + " No kind of doubt stands out." * bool(trace.thinking_steps)
+
+
 def score_line(trace: Trace) -> str:
     """The score with its two factors, as a sentence."""
     steps = f"{trace.thinking_steps} thinking" if trace.thinking_steps else len(trace)

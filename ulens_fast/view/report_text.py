@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
+import shlex
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from ..evaluation.ranking import METRICS
 from ..evaluation.report import METHOD_NAMES
 
+_NAMED = 3  # rivals, in the verdict
 
-def report_text(report: Mapping[str, Any]) -> str:
-    """The counts and tables of a report, for a terminal."""
-    lines = list(_counts(report))
+
+def report_text(source: Path, report: Mapping[str, Any], full: bool) -> str:
+    """For a terminal: three lines of verdict, the counts, and if `full`, the tables."""
+    lines = [*verdict_lines(report), _next_line(source, report), "", *_counts(report)]
+    if report["left_out"] is None:
+        return "\n".join(lines)
+    if not full:
+        return "\n".join([*lines, "--full adds the tables of every method."])
     if report["left_out"]["answers"] == report["answers"]:
         lines += _view("All answers", report["left_out"])
     else:
@@ -24,6 +32,44 @@ def report_text(report: Mapping[str, Any]) -> str:
         "Lead: the U-lens's AUROC less this method's, on the same resamples.",
     ]
     return "\n".join(lines)
+
+
+def verdict_lines(report: Mapping[str, Any]) -> tuple[str, str]:
+    """Which signal is best, and how sure that is."""
+    if (view := report["left_out"]) is None:
+        return (
+            "No signal can be called best here: the questions have no answers to grade by.",
+            "With no labels, a policy can defer the most doubtful share but promise no error rate.",
+        )
+    if (verdict := report["verdict"]) is None:
+        return "No signal can be called best here: the graded answers are all alike.", view["note"]
+    found = estimate(verdict["auroc"], verdict["interval"])
+    best = (
+        f"Best signal here: {_name(verdict['best'])}, with an AUROC of {found} "
+        f"on {view['answers']:,} graded answers (50 is guessing)."
+    )
+    if not verdict["beats_chance"]:
+        return best, "Not sure: on these answers, that could be luck. Ask more questions."
+    leads = verdict["leads"]
+    close = [_name(name) for name, lead in leads.items() if not lead["lead_interval"][0] > 0]
+    sure = "It surely beats guessing"
+    if lead := leads.get("ulens"):
+        sure += f", and leads the U-lens by {estimate(lead['lead'], lead['lead_interval'], '+')}"
+    if close:
+        more = f" and {len(close) - _NAMED} more" * (len(close) > _NAMED)
+        return best, f"{sure}. Too close to call: {', '.join(close[:_NAMED])}{more}."
+    return best, f"{sure}." + " It is clearly ahead of all the others." * bool(leads)
+
+
+def _next_line(source: Path, report: Mapping[str, Any]) -> str:
+    if (options := report["calibrate"]) is None:
+        return f"Next: none of the answers in {source} could be accepted; see the counts below."
+    words = [f"--{name.replace('_', '-')} {value}" for name, value in options.items()]
+    return f"Next: ulens-fast calibrate {shlex.quote(str(source))} {' '.join(words)} -o policy.json"
+
+
+def _name(method: str) -> str:
+    return " ".join(METHOD_NAMES.get(method, method).split())
 
 
 def estimate(value: float, interval: list[float], sign: str = "") -> str:
@@ -63,11 +109,14 @@ def _counts(report: Mapping[str, Any]) -> Iterator[str]:
     ]
     if costs:
         yield f"An answer took {' and '.join(costs)} on average."
+    if (median := report["median_percentile"]) is not None:
+        yield f"The median answer is more doubtful than {median:.0%} of the model's usual ones."
     if rules := report["readout_at"]:
         yield f"Read at: {', '.join(f'{rule} {count:,}' for rule, count in rules.items())}."
     if kinds := report["dominant"]:
-        listed = (f"{kind} {n['answers']:,} ({n['wrong']:,} wrong)" for kind, n in kinds.items())
-        yield f"Leading kind among graded answers: {', '.join(listed)}."
+        count = "{answers:,}" if report["left_out"] is None else "{answers:,} ({wrong:,} wrong)"
+        listed = (f"{kind} {count.format_map(found)}" for kind, found in kinds.items())
+        yield f"Kinds of doubt that stood out: {', '.join(listed)}."
     if names := report["incomplete_methods"]:
         yield f"Not compared, since some records lack them: {', '.join(names)}."
 
@@ -89,8 +138,7 @@ def _table(heading: str, methods: Mapping[str, Any]) -> Iterator[str]:
     for name, found in methods.items():
         cells = [estimate(found[metric]["value"], found[metric]["interval"]) for metric in METRICS]
         lead = estimate(found["auroc"]["lead"], found["auroc"]["lead_interval"], "+")
-        label = " ".join(METHOD_NAMES.get(name, name).split())
-        rows.append([label, *cells, "" if name == "ulens" else lead])
+        rows.append([_name(name), *cells, "" if name == "ulens" else lead])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         yield "  ".join(map(str.ljust, row, widths)).rstrip()

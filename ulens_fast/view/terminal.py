@@ -13,7 +13,14 @@ from rich.style import Style
 from ..core.rule import Rule
 from ..core.trace import Trace
 from ..engines.hf.streaming import StreamedToken
-from .captions import COLOURS, answer_shares, score_line, warnings_about, where_shares_are
+from .captions import (
+    COLOURS,
+    answer_shares,
+    score_line,
+    standing_line,
+    warnings_about,
+    where_shares_are,
+)
 from .text import printable
 
 _BAR = 40
@@ -77,7 +84,8 @@ class LiveAnswer:
             self._heading("answer")
 
     def _summary(self, trace: Trace) -> None:
-        self._write(f"\n\n{score_line(trace)}\nKinds of doubt, {where_shares_are(trace)}:\n")
+        self._write(f"\n\n{standing_line(trace)}\n", Style(bold=self._coloured))
+        self._write(f"{score_line(trace)}\nShares, {where_shares_are(trace)}:\n")
         width = max(map(len, trace.names))
         for kind, (name, share) in enumerate(answer_shares(trace).items()):
             self._write(f"  {name:<{width}}  {share:4.0%}  ")

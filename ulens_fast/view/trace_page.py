@@ -11,7 +11,7 @@ from ..core.reading import AnswerReading, Floats, Reading, shares_of
 from ..core.trace import SMOOTHING, Trace
 from ..files.formats import plain_values
 from ..files.tensors import pack_floats
-from .captions import answer_shares, score_line, warnings_about, where_shares_are
+from .captions import answer_shares, score_line, standing_line, warnings_about, where_shares_are
 from .page import page
 from .text import printable
 
@@ -41,6 +41,7 @@ def _data(title: str, trace: Trace) -> dict[str, Any]:
     own = Reading(trace.names, trace.space_id, trace.alignment)
     return {
         "title": printable(title),
+        "standing": printable(standing_line(trace)),
         "score": score_line(trace),
         "warnings": [*map(printable, warnings_about(trace))]
         + ["It was saved with ids only."] * (not trace.tokens),

@@ -30,7 +30,7 @@ def thinking(server, **options):
     for answer in answers:
         if answer.ulens["thinking_steps"] < len(answer.ids):
             server.subject.check(answer.ulens, answer.prompt, answer.ids, answer.finish_reason)
-    assert any(answer.ulens["dominant"] for answer in answers)
+    assert any(answer.ulens["readout_at"] == "think_end" for answer in answers)
     return answers
 
 

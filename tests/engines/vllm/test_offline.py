@@ -9,10 +9,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.support import tiny
-from ulens_fast import Policy, Space
+from tests.support import FIXTURES, tiny
+from ulens_fast import Policy, Reference, Space
 from ulens_fast.core import steps
-from ulens_fast.core.policy import Summary
+from ulens_fast.core.summary import Summary
 from ulens_fast.engines.vllm import refusals, worker
 from ulens_fast.engines.vllm.settings import Settings
 
@@ -167,7 +167,12 @@ def test_a_mistake_in_the_entry_is_refused(qwen, tmp_path):
     Policy.fit([Summary(score=1.0, has_nan=False, space_id="x")], [0], max_error=0.1).save(
         tmp_path / "p"
     )
+    for signal in (None, "mean_nll"):
+        Policy.fit([1.0], defer=0.2, signal=signal).save(tmp_path / str(signal))
     for entry, message in [
+        ({"space": qwen.space, "policy": str(tmp_path / "None")}, "unnamed numbers"),
+        ({"space": qwen.space, "policy": str(tmp_path / "mean_nll")}, "mean_nll, which vLLM"),
+        ({"space": qwen.space, "reference": str(FIXTURES / "reference-v1.json")}, "space_id"),
         (qwen.space, "must be like"),
         ({"space": "missing"}, "no space file"),
         ({"space": qwen.space, "polcy": "p"}, "not 'polcy'"),
@@ -176,6 +181,17 @@ def test_a_mistake_in_the_entry_is_refused(qwen, tmp_path):
     ]:
         with pytest.raises((ValueError, OSError), match=message):
             configure(qwen, entry)
+
+
+def test_a_reference_is_given_or_else_is_the_models_own(qwen, smol, tmp_path):
+    def references(subject, **entry):
+        return Settings.of(configure(subject, {"space": subject.space, **entry})).references
+
+    tiny.space().save(tmp_path / "space")
+    given = {"space": str(tmp_path / "space"), "reference": str(FIXTURES / "reference-v1.json")}
+    assert references(qwen, **given) == [Reference.load(given["reference"])]
+    assert [known.provenance["model"] for known in references(smol)] == [smol.name]
+    assert references(smol, reference=None) == references(qwen) == []
 
 
 def test_a_marker_that_cannot_be_found_is_refused_before_the_engine_starts(qwen, smol):

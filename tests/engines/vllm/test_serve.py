@@ -14,7 +14,7 @@ import pytest
 from tests.support.vllm.server import serve
 from ulens_fast import Policy
 from ulens_fast.cli import main
-from ulens_fast.core.policy import Summary
+from ulens_fast.core.summary import Summary
 
 LONG = "The quick brown fox jumps over the lazy dog, and then it runs far away. " * 4
 SAMPLED = {"temperature": 1.2, "seed": 7, "frequency_penalty": 0.5, "extra": {"top_k": 20}}
@@ -52,6 +52,7 @@ def test_the_manuals_example(server, smol):
     names = {"MODEL": smol.name}
     exec(code.replace("http://localhost:8000", server.url), names)
     assert names["choice"].ulens["score"] > 0
+    assert 0 <= names["choice"].ulens["percentile"] <= 1  # from the bundled reference
 
 
 def test_readings_for_each_token_on_request(server, smol):

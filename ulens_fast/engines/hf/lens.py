@@ -7,6 +7,7 @@ from typing import Any
 
 from ...core.marker import MarkerLike
 from ...core.reading import BATCH_TOKENS, Text, TextReading
+from ...core.reference import ReferenceLike
 from ...core.space import Space, SpaceLike, space_for
 from ...core.trace import Trace
 from ...models.anatomy import Anatomy
@@ -25,6 +26,7 @@ def attach(
     tokenizer: Any = None,
     *,
     space: SpaceLike | None = None,
+    reference: ReferenceLike = "auto",
     think_end: MarkerLike = "auto",
     backend: str = "auto",
     on_trace: Callable[[Trace], object] | None = None,
@@ -39,6 +41,8 @@ def attach(
         model: A transformers causal language model, bare or inside PEFT or `torch.compile`.
         tokenizer: By default the model's own.
         space: A `Space` or its file. By default the four kinds of doubt, fitted once and cached.
+        reference: What gives a trace its percentile and kinds: a `Reference`, its file, a list with
+            one for each readout rule, or None. By default, any that is bundled or cached.
         think_end: The marker that ends the model's thinking: "auto", text, a token id, a list of
             ids, or None for no thinking.
         backend: As in `fused_readout`.
@@ -52,7 +56,7 @@ def attach(
     Example:
         lens = ulens_fast.attach(model)
         model.generate(**inputs, max_new_tokens=64)
-        print(lens.last[0].score, lens.last[0].flags)
+        print(lens.last[0].percentile, lens.last[0].flags)
     """
     from .attachment import require_unattached  # it imports transformers, which is slow
 
@@ -61,7 +65,7 @@ def attach(
     require_unattached(inner)
     if on_trace is not None and not callable(on_trace):
         raise TypeError(f"on_trace must be a function, not {type(on_trace).__name__}.")
-    scored = ScoredModel(model, tokenizer, space, think_end, backend, deepconf, extra)
+    scored = ScoredModel(model, tokenizer, space, think_end, backend, deepconf, extra, reference)
     return Lens(model, scored, on_trace)
 
 

@@ -6,10 +6,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...core.marker import MarkerLike
+from ...core.reference import ReferenceLike, opened_references
 from ...core.rule import Rule
 from ...core.space import Space, SpaceLike, space_for
 from ...core.steps import StepReader
 from ...core.thinking import ThinkingFinder
+from ...fitting.references import AUTO, references_for
 from ...models.anatomy import Anatomy
 from ...models.batches import padding_of
 from ...models.fingerprint import fingerprint, revision
@@ -37,6 +39,7 @@ class ScoredModel:
         backend: str = "auto",
         deepconf: bool = False,
         extra: Mapping[str, SpaceLike] | None = None,
+        reference: ReferenceLike = AUTO,
     ) -> None:
         self.anatomy = anatomy = Anatomy.of(model)
         resolve_backend(backend, anatomy.device)
@@ -46,7 +49,8 @@ class ScoredModel:
             space.require_scorable()
         if not isinstance(extra or {}, Mapping) or not all(isinstance(n, str) for n in extra or ()):
             raise TypeError(f'extra must be like {{"feelings": space}}, not {extra!r:.60}.')
-        further = {label: space_for(given, anatomy.shape) for label, given in (extra or {}).items()}
+        further = {label: space_for(one, anatomy.shape) for label, one in (extra or {}).items()}
+        given = None if reference == AUTO else opened_references(reference)
         tokenizer = own_tokenizer(anatomy) if tokenizer is None else text_tokenizer(tokenizer)
         if tokenizer is None and space is None:
             raise ValueError(
@@ -55,7 +59,9 @@ class ScoredModel:
             )
         thinking = ThinkingFinder(think_end, tokenizer, anatomy.vocabulary)
         scored = space or Space.fit(model, tokenizer)
-        self.rule = Rule(scored, thinking, padding_of(anatomy, tokenizer), further, bool(deepconf))
+        usual = references_for(anatomy, scored) if given is None else given
+        padding = padding_of(anatomy, tokenizer)
+        self.rule = Rule(scored, thinking, padding, further, bool(deepconf), usual)
         self.reader = StepReader(self.rule.columns, backend)
         self.blocks = {block: anatomy.blocks[block] for block in self.reader.blocks}
         # A space that the caller chose is theirs to keep in step with the weights.

@@ -37,7 +37,8 @@ class FrontEnd:
         tokenizer = getattr(tokenizer, "transformers_tokenizer", tokenizer)  # Mistral's wraps one
         model = config.model_config
         thinking = ThinkingFinder(settings.think_end, tokenizer, model.get_vocab_size())
-        self._rule = Rule(settings.space, thinking, Padding.of(tokenizer, model.hf_text_config))
+        padding = Padding.of(tokenizer, model.hf_text_config)
+        self._rule = Rule(settings.space, thinking, padding, references=settings.references)
         self._policy, self._model_name = settings.policy, model.served_model_name
         parser = config.structured_outputs_config.reasoning_parser
         if thinking.marker is None and parser and settings.think_end == "auto":

@@ -67,7 +67,7 @@ def _start_worker(worker: Any, config: Any, build: Callable[[], None]) -> None:
 
 def _tap(runner: Any, init_runtime_state: Method, **options: Any) -> None:
     """Runs once the weights are loaded, before anything is compiled or captured."""
-    model, chosen = runner.model, Settings.of(runner.vllm_config, with_policy=False)
+    model, chosen = runner.model, Settings.of(runner.vllm_config, judges=False)
     refusals.require_readable(model, runner.parallel_config)
     # The path that feeds EAGLE-3, which compiled graphs and pipeline stages already carry.
     model.set_aux_hidden_state_layers((chosen.space.block + 1,))

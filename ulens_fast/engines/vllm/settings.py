@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ...core.marker import MarkerLike
 from ...core.policy import Policy
+from ...core.reference import Reference, opened_references, require_serving
+from ...core.signals import NOT_EVERYWHERE
 from ...core.space import Space
+from ...fitting.references import AUTO, stored_references
 
 KEY = "ulens"
 STEPS_OPTION = "ulens_steps"
 _FILES = ("space", "policy")
-_OPTIONS = (*_FILES, "think_end", "backend")
+_OPTIONS = (*_FILES, "reference", "think_end", "backend")
 _SWITCH = {"1": True, "true": True, "0": False, "false": False}
 
 
@@ -26,12 +29,13 @@ class Settings:
     policy: Policy | None
     think_end: MarkerLike
     backend: str
+    references: Sequence[Reference] = ()
 
     @classmethod
-    def of(cls, config: Any, with_policy: bool = True) -> Settings:
-        """From vLLM's config. A worker, which may lack the policy's file, can do without it."""
+    def of(cls, config: Any, judges: bool = True) -> Settings:
+        """From vLLM's config. A worker `judges` nothing, and may lack the files for that."""
         entry = config.additional_config[KEY]
-        wanted = "policy" in entry and (with_policy or "space" not in entry)
+        wanted = "policy" in entry and (judges or "space" not in entry)
         policy = Policy.load(entry["policy"]) if wanted else None
         source = entry.get("space", entry.get("policy"))
         space = Space.load(source) if "space" in entry else getattr(policy, "space", None)
@@ -44,7 +48,25 @@ class Settings:
             )
         if entry.get("pinned", {"space_id": space.id})["space_id"] != space.id:
             raise ValueError(f"{source} does not hold the same space for every process.")
-        return cls(space, policy, entry.get("think_end", "auto"), entry.get("backend", "auto"))
+        if policy is not None and policy.signal in (None, *NOT_EVERYWHERE):
+            raise ValueError(
+                f"The policy in {entry['policy']} is for {policy.signal or 'unnamed numbers'}, "
+                "which vLLM does not give. Calibrate with another --signal."
+            )
+        references = _references(config, space) if judges else ()
+        think_end, backend = entry.get("think_end", "auto"), entry.get("backend", "auto")
+        return cls(space, policy, think_end, backend, references)
+
+
+def _references(config: Any, space: Space) -> list[Reference]:
+    """vLLM's weights have no fingerprint here, so a stored reference must name the model."""
+    model = config.model_config
+    if (given := config.additional_config[KEY].get("reference", AUTO)) != AUTO:
+        require_serving(references := opened_references(given), space)
+        return references
+    if model.quantization:
+        return []
+    return stored_references(space, lambda known: known.provenance.get("model") == model.model)
 
 
 def pin(config: Any, space: Space) -> None:

@@ -1,6 +1,7 @@
-// The evaluation page: every figure follows the view, the methods ticked and the share deferred.
+// The evaluation page: every figure follows the view, the methods chosen and the share deferred.
 
-const ticked = new Set(["U-lens", "entropy alone", "cone alone"]);
+const ticked = new Set(["U-lens", "entropy alone", "cone alone", DATA.best]);
+const EXAMPLES = 3; // on each side of the slider
 const slider = byId("deferred");
 const view = () => DATA.views[byId("view").selectedIndex];
 const drawnMethods = () => [...view().methods.entries()].filter(([, { name }]) => ticked.has(name));
@@ -35,17 +36,38 @@ function drawTable() {
 function draw() {
   const { kept, methods } = view();
   const at = Number(slider.value);
-  const [ulens] = methods;
+  const { risk, threshold, ranks } = methods[byId("method").selectedIndex];
+  const accuracy = risk && [
+    ", and ",
+    html("strong", {}, `${percent(1 - risk[at], 1)} are right`),
+    `, against ${percent(1 - risk[0], 1)} of all`,
+  ];
   byId("outcome").replaceChildren(
-    `With ${at}% deferred, ${count(kept[at])} of ${count(kept[0])} answers remain, and `,
-    html("strong", {}, `${percent(1 - ulens.risk[at], 1)} are right`),
-    `, against ${percent(1 - ulens.risk[0], 1)} of all. Their highest score is ${fixed(ulens.threshold[at], 3)}.`,
+    `With ${at}% deferred, ${count(kept[at])} of ${count(kept[0])} answers remain`,
+    ...(accuracy ?? []),
+    `. Their highest score is ${fixed(threshold[at], 3)}.`,
   );
+  drawExamples(ranks, kept[at]);
+  if (!risk) return;
   document.querySelectorAll(".accuracy").forEach((cell, kind) => {
     cell.textContent = fixed(100 * (1 - methods[kind].risk[at]), 1);
   });
   drawRisk(at);
   drawBins();
+}
+
+// On each side, the examples nearest to the cut come first.
+function drawExamples(ranks, kept) {
+  const order = [...ranks.keys()].sort((a, b) => ranks[a] - ranks[b]);
+  const cut = ranks.filter((rank) => rank < kept).length;
+  const item = (index) => {
+    const { texts, notes } = view().examples[index];
+    const [question, response] = texts.map((text) => html("bdi", {}, text));
+    const lines = [html("p", { class: "note" }, notes), html("p", {}, html("b", {}, question))];
+    return html("li", {}, ...lines, html("p", {}, response));
+  };
+  byId("kept").replaceChildren(...order.slice(0, cut).slice(-EXAMPLES).reverse().map(item));
+  byId("dropped").replaceChildren(...order.slice(cut, cut + EXAMPLES).map(item));
 }
 
 function drawRisk(at) {
@@ -95,10 +117,18 @@ function drawBins() {
 }
 
 function openView() {
-  drawTable();
+  const { methods, examples, best } = view();
+  const chosen = byId("method").value || DATA.best;
+  const option = ({ name }) => html("option", { value: name, ...(name === chosen && { selected: "" }) }, name);
+  byId("method").replaceChildren(...methods.map(option));
+  for (const part of document.querySelectorAll(".examples")) part.hidden = !examples.length;
+  for (const part of document.querySelectorAll(".labelled")) part.hidden = !best;
+  if (best) drawTable();
   draw();
 }
 
+[byId("best").textContent, byId("sure").textContent] = DATA.verdict;
+byId("method").onchange = draw;
 byId("counts").textContent = DATA.counts;
 byId("view").append(...DATA.views.map(({ label }) => html("option", {}, label)));
 byId("view").parentElement.hidden = !DATA.excludes;

@@ -47,6 +47,7 @@ function openTrace(number) {
   trace = { ...saved, entropy: unpack(saved.entropy), logprob: unpack(saved.logprob) };
   range = [0, trace.texts.length - 1];
   byId("title").textContent = trace.title;
+  byId("standing").textContent = trace.standing;
   byId("score").textContent = trace.score;
   byId("warnings").textContent = trace.warnings.join(" ");
   byId("where").textContent = trace.where;

@@ -1,0 +1,192 @@
+"""`Reference`: what is usual for one model, learned from answers with no labels."""
+
+from __future__ import annotations
+
+import bisect
+import dataclasses
+import math
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..files.formats import Format
+from .reading import UNKNOWN, Standing
+from .sketch import Sketch
+from .space import Space
+from .summary import Judged, Sample, read_through, same_space, why_not_judged
+from .trace import READOUT_RULES
+
+FORMAT = Format("reference", 1)
+FEWEST_ANSWERS = 10
+_MOST_SCORES = 1000  # more are kept as so many quantiles
+_STANDS_OUT = 2.0  # standard deviations
+
+
+@dataclass(frozen=True)
+class Reference:
+    """The usual readings of one model, space and readout rule. Make one with `fit` or `load`.
+
+    Attributes:
+        space_id: The space that its answers were read through.
+        readout_at: Their readout rule.
+        answers: How many it was fitted on.
+        scores: Theirs, in rising order.
+        means: Name -> the mean of their `mean_alignment`.
+        deviations: Name -> its standard deviation.
+        allows_forced: Whether a tenth or more were forced, so that it judges forced answers too.
+        space_sketch: What it knows a refit of its space by.
+        provenance: For one that is bundled or cached, the "model" and its "weights".
+
+    Example:
+        Reference.fit(traces).save("reference.json")
+        lens = attach(model, reference="reference.json")
+    """
+
+    space_id: str
+    readout_at: str
+    answers: int
+    scores: Sequence[float] = field(repr=False)
+    means: Mapping[str, float] = field(repr=False)
+    deviations: Mapping[str, float] = field(repr=False)
+    allows_forced: bool = False
+    space_sketch: Sketch | None = field(default=None, repr=False)
+    provenance: Mapping[str, Any] = field(default_factory=dict, repr=False)
+
+    @classmethod
+    def fit(cls, traces: Iterable[Judged]) -> Reference:
+        """From answers to ordinary questions. Twenty are enough to start with.
+
+        Flagged answers and those with a NaN are left out, and ten must remain.
+        """
+        given = list(traces)
+        for other in (trace for trace in given if not isinstance(trace, Judged)):
+            raise TypeError(f"A reference is fitted on traces, not on {other!r:.60}.")
+        sample = Sample.of(given, "reference", cut_off=True)
+        usable, first = [given[place] for place in sample.places], sample.first
+        if len(usable) < FEWEST_ANSWERS:
+            left_out = f" Left out: {sample.left_out}." * bool(sample.left_out)
+            raise ValueError(
+                f"A reference takes {FEWEST_ANSWERS} answers or more, and there are "
+                f"{len(usable)}.{left_out}"
+            )
+        names = list(first.mean_alignment)
+        table = np.array([[a.mean_alignment.get(n, math.nan) for n in names] for a in usable])
+        if not (first.space_id and first.readout_at and names and np.isfinite(table).all()):
+            raise ValueError(
+                "A reference needs each answer's space_id, readout_at and mean_alignment, "
+                "or its whole trace."
+            )
+        if not (deviations := table.std(0, ddof=1)).min() > 1e-6:
+            raise ValueError("These answers all read alike; a reference takes varied questions.")
+        scores = np.sort([answer.score for answer in usable])
+        count = min(len(scores), _MOST_SCORES)
+        return cls(
+            space_id=first.space_id,
+            readout_at=first.readout_at,
+            answers=len(usable),
+            scores=scores[(2 * np.arange(count) + 1) * len(scores) // (2 * count)].tolist(),
+            means=dict(zip(names, table.mean(0).tolist(), strict=True)),
+            deviations=dict(zip(names, deviations.tolist(), strict=True)),
+            allows_forced=sample.allows_forced,
+            space_sketch=first.space_sketch,
+        )
+
+    def percentile(self, trace: Judged) -> float | None:
+        """The share of the usual answers that score lower, from 0 to 1. Ties count half.
+
+        It is None for an answer that is flagged or has a NaN. One of another space or readout rule
+        raises ValueError.
+        """
+        return self._standing(trace).percentile
+
+    def kinds(self, trace: Judged) -> dict[str, float] | None:
+        """Name -> how far the answer stands above the usual, in standard deviations.
+
+        It is None, or raises, where `percentile` does.
+        """
+        return self._standing(trace).kinds
+
+    def serves(self, read: Space | Judged) -> bool:
+        """Whether this space, or the one that this answer was read through, is the reference's."""
+        return same_space(read_through(read) if isinstance(read, Space) else read, self)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes one JSON file, whole or not at all. It holds no text of any answer."""
+        FORMAT.write(Path(path), dataclasses.asdict(self))
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Reference:
+        """Opens what `save` wrote, in any release. Raises ValueError for a damaged file."""
+        saved = FORMAT.read(Path(path))
+        try:
+            given = {entry.name: saved[entry.name] for entry in dataclasses.fields(cls)}
+            given["space_sketch"] = given["space_sketch"] and Sketch.from_dict(
+                given["space_sketch"]
+            )
+            return cls(**given)
+        except KeyError as error:
+            raise ValueError(f"{path} is damaged: it has no {error}.") from None
+        except (TypeError, ValueError, ArithmeticError) as error:
+            raise ValueError(f"{path} does not hold a valid reference: {error}") from None
+
+    def __post_init__(self) -> None:
+        if self.readout_at not in READOUT_RULES:
+            raise ValueError(f"readout_at must be one of {READOUT_RULES}.")
+        means, deviations = dict(self.means), dict(self.deviations)
+        numbers = [*self.scores, *means.values(), *deviations.values()]
+        if not (
+            self.scores and all(map(math.isfinite, numbers)) and min(np.diff(self.scores)) >= 0
+        ):
+            raise ValueError("scores must be rising numbers, and means and deviations numbers.")
+        if means.keys() != deviations.keys() or min(deviations.values()) <= 0:
+            raise ValueError("each of means needs a deviation above 0.")
+        if not (isinstance(self.provenance, Mapping) and type(self.allows_forced) is bool):
+            raise ValueError("provenance must be an object, and allows_forced true or false.")
+
+    def _standing(self, answer: Judged) -> Standing:
+        if not isinstance(answer, Judged):
+            raise TypeError(f"A reference takes a Trace, not {answer!r:.60}.")
+        if not self.serves(answer):
+            raise self._mismatch("space_id", answer.space_id)
+        if why_not_judged(answer, self.allows_forced, cut_off=True):
+            return UNKNOWN
+        if answer.readout_at != self.readout_at:
+            raise self._mismatch("readout_at", answer.readout_at)
+        score, alignment = answer.score, answer.mean_alignment
+        below = bisect.bisect_left(self.scores, score) + bisect.bisect_right(self.scores, score)
+        kinds = {n: (alignment[n] - mean) / self.deviations[n] for n, mean in self.means.items()}
+        leader = max(kinds, key=kinds.__getitem__)
+        named = self.readout_at == "think_end" and kinds[leader] > _STANDS_OUT
+        return Standing(below / (2 * len(self.scores)), kinds, leader if named else None)
+
+    def _mismatch(self, name: str, other: object) -> ValueError:
+        return ValueError(
+            f"This reference is for answers with {name} {getattr(self, name)!r}, not {other!r}. "
+            "Their readings are on different scales; fit a reference on answers like these."
+        )
+
+
+OneReference = Reference | str | os.PathLike[str]
+ReferenceLike = OneReference | Sequence[OneReference] | None
+
+
+def opened_references(given: ReferenceLike) -> list[Reference]:
+    """Those that a caller gave, or their files: none, one, or one for each readout rule."""
+    listed: Any = [] if given is None else given if isinstance(given, (list, tuple)) else [given]
+    for other in (one for one in listed if not isinstance(one, (Reference, str, os.PathLike))):
+        raise TypeError(f"Expected a Reference or its file, not {type(other).__name__}.")
+    found = [one if isinstance(one, Reference) else Reference.load(one) for one in listed]
+    if len({reference.readout_at for reference in found}) < len(found):
+        raise ValueError("Two of the references are for the same readout rule; give one.")
+    return found
+
+
+def require_serving(references: Iterable[Reference], space: Space) -> None:
+    """Raises ValueError unless each was fitted through `space`, or a refit of it."""
+    for reference in references:
+        if not (reference.serves(space) and reference.means.keys() == set(space.names)):
+            raise reference._mismatch("space_id", space.id)

@@ -1,0 +1,109 @@
+"""The numbers that a policy can hold against its threshold: one reading, or a learned sum."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from .baselines import BASELINES
+from .calibration import Labels, Values
+from .summary import Judged
+
+COMBINED = "combined"
+SIGNALS = ("score", "cone", "entropy", *BASELINES, COMBINED)
+# Those that need more than every engine records: the chosen token's logit, or the top 20.
+NOT_EVERYWHERE = [name for name, rival in BASELINES.items() if "logprob" in rival.reads]
+
+FEWEST_OF_A_CLASS = 5  # right answers, and wrong ones, to learn from
+_KNOTS = np.linspace(0, 1, 21)
+# With a few hundred labels, a free regression loses up to three points of AUROC to the best single
+# reading. So all weights are held close to 0, and that reading's nine times less firmly.
+_INVERSE_PENALTY, _HEAD_START = 0.01, 3.0
+
+
+def single_signal(answer: Judged, name: str) -> float:
+    """Any of `SIGNALS` but the combined one. Raises ValueError if the answer lacks it."""
+    if name == "score":
+        return answer.score
+    if name not in (signals := answer.signals):
+        remedy = "; attach with deepconf=True" * (name == "deepconf")
+        raise ValueError(f"The signal is {name}, which this answer does not have{remedy}.")
+    return signals[name]
+
+
+def features_of(answer: Judged) -> dict[str, float]:
+    """What the combined signal may learn from. Every engine gives all of it."""
+    signals = {**answer.signals, "score": answer.score}
+    return {
+        **{n: signals[n] for n in SIGNALS if n in signals and n not in NOT_EVERYWHERE},
+        **{f"mean_alignment.{name}": value for name, value in answer.mean_alignment.items()},
+        **{f"readout_shares.{name}": value for name, value in answer.readout_shares.items()},
+    }
+
+
+def columns_of(features: Sequence[Mapping[str, float]]) -> dict[str, Values]:
+    """Name -> [N], for the features that all the answers have as numbers."""
+    columns = {name: np.array([f.get(name, math.nan) for f in features]) for name in features[0]}
+    return {name: column for name, column in columns.items() if np.isfinite(column).all()}
+
+
+@dataclass(frozen=True)
+class Combination:
+    """A sum of one curve for each feature. It is data, and is applied with NumPy alone.
+
+    Attributes:
+        curves: Feature -> its rising knots, and what it adds at each. It is level beyond them.
+    """
+
+    curves: Mapping[str, Sequence[Sequence[float]]]
+
+    @classmethod
+    def fit(cls, columns: Mapping[str, Values], wrong: Labels) -> Combination:
+        """A logistic regression on each feature's normal score, which no outlier can sway."""
+        from scipy.stats import norm, percentileofscore
+        from sklearn.linear_model import LogisticRegression
+
+        if min(wrong.sum(), (~wrong).sum()) < FEWEST_OF_A_CLASS:
+            raise ValueError(
+                f"The combined signal learns from {len(wrong)} of the answers, of which "
+                f"{wrong.sum()} are wrong. It needs {FEWEST_OF_A_CLASS} right ones and as many "
+                "wrong ones; label more, or choose a single signal."
+            )
+        normal = {}
+        for name, column in columns.items():
+            if len(knots := np.unique(np.quantile(column, _KNOTS))) > 1:
+                ranks = percentileofscore(column, knots, "mean") / 100
+                normal[name] = knots, norm.ppf(0.01 + 0.98 * ranks)
+        if len(normal) < 2:
+            raise ValueError(
+                f"There is nothing to combine: of these answers' readings, {list(normal)} vary."
+            )
+        table = np.array([np.interp(columns[name], *curve) for name, curve in normal.items()]).T
+        strengths = abs((wrong - wrong.mean()) @ table) / table.std(0)
+        scales = np.where(np.arange(len(normal)) == strengths.argmax(), _HEAD_START, 1)
+        [weights] = LogisticRegression(C=_INVERSE_PENALTY).fit(table * scales, wrong).coef_ * scales
+        return cls(
+            {
+                name: [knots.tolist(), (weight * scores).tolist()]
+                for (name, (knots, scores)), weight in zip(normal.items(), weights, strict=True)
+            }
+        )
+
+    def __call__(self, features: Mapping[str, float] | Mapping[str, Values]) -> Values:
+        """The signal of one answer's features, or of columns of them. NaN in any gives NaN."""
+        if missing := [name for name in self.curves if name not in features]:
+            raise ValueError(f"The combined signal reads {missing[0]}, which this answer lacks.")
+        total: Values = np.sum(
+            [np.interp(features[n], x, y) for n, (x, y) in self.curves.items()], 0
+        )
+        return total
+
+    def __post_init__(self) -> None:
+        for knots, added in (np.array(curve, dtype=float) for curve in dict(self.curves).values()):
+            if not (len(knots) > 1 and (np.diff(knots) > 0).all() and np.isfinite(added).all()):
+                raise ValueError("each curve of combination must pair rising knots with numbers.")
+        if not self.curves:
+            raise ValueError("combination is empty.")

@@ -1,0 +1,132 @@
+"""A model's usual answers, for its references: from questions, transcripts, logs or a run."""
+
+from __future__ import annotations
+
+import datetime
+import random
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from ..core.marker import MarkerLike, find_marker
+from ..core.reading import BATCH_TOKENS
+from ..core.reference import FEWEST_ANSWERS, Reference
+from ..core.space import Space
+from ..core.summary import Judged, why_not_judged
+from ..engines.hf.scored_model import ScoredModel
+from ..engines.hf.teacher_forcing import traces_of
+from ..files.tables import Row, read_rows
+from ..files.text import read_lines
+from ..fitting.corpus import DATA
+from ..fitting.references import stamped
+from ..models.anatomy import Anatomy
+from ..models.chat import can_chat
+from ..models.transcripts import read_transcripts
+from .engine import TransformersEngine
+from .labelled import read_labelled
+from .prompts import chat_for
+from .questions import UNGRADED, Question, read_questions
+from .rescoring import checked_answers
+from .run_folder import RunFolder
+from .settings import Settings
+
+EVERYDAY = DATA / "everyday_questions.txt"
+DEFAULT_LIMIT = 200
+
+_OF_OURS = ("mean_alignment", "ulens", "trace")
+_TEXTS = ("question", "prompt", "messages", "response_ids")
+_COLUMNS = (*_TEXTS, "score")
+
+
+class UsualAnswers:
+    """Making it reads and checks the source, and needs no model.
+
+    Args:
+        source: A run, or a table of scored answers, of answers to score, or of questions to ask.
+            A .txt file has a question on each line.
+        tokenizer: The model's.
+        think_end: As in `attach`.
+        limit: The most answers to generate or score. They are a fixed random sample.
+        max_new_tokens: For each that is generated.
+    """
+
+    def __init__(
+        self,
+        source: Path,
+        tokenizer: Any,
+        think_end: MarkerLike = "auto",
+        limit: int = DEFAULT_LIMIT,
+        max_new_tokens: int | None = None,
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._settings = Settings(
+            reference=None,
+            think_end=think_end,
+            max_new_tokens=max_new_tokens,
+            prompt_format=None if can_chat(tokenizer) else "{question}",
+        )
+        self._scored: Sequence[Judged] = []
+        self._transcripts, self._questions = [], []
+        if source.suffix.lower() == ".txt":
+            lines = _sample(list(dict.fromkeys(read_lines(source))), limit)
+            self._questions = [Question(str(n), q, UNGRADED, None) for n, q in enumerate(lines, 1)]
+        elif RunFolder.at(source) or any(map(_is_scored, rows := read_rows(source, _COLUMNS))):
+            self._scored = read_labelled(source, needs_labels=False)
+        elif any(map(_is_answered, rows)):
+            marker = find_marker(think_end, tokenizer, len(tokenizer))
+            self._transcripts = _sample(read_transcripts(source, tokenizer, marker, False), limit)
+        else:
+            self._questions = read_questions(str(source), limit=limit, keys=False)
+        if (count := len(self._scored or self._transcripts or self._questions)) < FEWEST_ANSWERS:
+            raise ValueError(
+                f"A reference takes {FEWEST_ANSWERS} answers or more, and {source} gives {count}."
+            )
+
+    def references(self, model: Any, space: Space) -> list[Reference]:
+        """One for each readout rule that has enough answers, the commoner rule first."""
+        answers = self._scored or self._traces(model, space)
+        if others := {answer.space_id for answer in answers} - {None, space.id}:
+            raise ValueError(f"The answers are from space {others.pop()}, and not {space.id}.")
+        rules = Counter(a.readout_at for a in answers if not why_not_judged(a, True, cut_off=True))
+        groups = [
+            [answer for answer in answers if answer.readout_at == rule]
+            for rule, count in rules.most_common()
+            if count >= FEWEST_ANSWERS
+        ]
+        if not groups:
+            flags = dict(Counter(flag for answer in answers for flag in answer.flags))
+            raise ValueError(
+                f"A reference takes {FEWEST_ANSWERS} unflagged answers under one readout rule. "
+                f"Of these {len(answers)}, {dict(rules)} can be used, and the flags are {flags}."
+            )
+        return [stamped(Reference.fit(group), Anatomy.of(model), space) for group in groups]
+
+    def _traces(self, model: Any, space: Space) -> Sequence[Judged]:
+        tokenizer, settings = self._tokenizer, self._settings
+        if self._transcripts:
+            scored = ScoredModel(model, tokenizer, space, settings.think_end, reference=None)
+            return traces_of(scored, checked_answers(scored, self._transcripts), BATCH_TOKENS)
+        chats = {question.id: chat_for(question, "", None) for question in self._questions}
+        engine = TransformersEngine(model, tokenizer, settings, chats, space, datetime.date.today())
+        outcomes = engine.answer([(name, 0) for name in chats], lambda tokens: None)
+        return [outcome.trace for outcome in tqdm(outcomes, "Answering", len(chats), unit="answer")]
+
+
+def _is_scored(row: Row) -> bool:
+    """A "score" beside a prompt and its response, and nothing else of ours, is a judge's."""
+    has_text = any(map(row.has, _TEXTS))
+    return not row.fields.keys().isdisjoint(_OF_OURS) or ("score" in row.fields and not has_text)
+
+
+def _is_answered(row: Row) -> bool:
+    chat = row.nested("messages") if row.has("messages") else None
+    last = chat[-1] if isinstance(chat, list) and chat else None
+    role = last.get("role") if isinstance(last, dict) else None
+    return row.has("response") or row.has("response_ids") or str(role).lower() == "assistant"
+
+
+def _sample(items: list[Any], limit: int) -> list[Any]:
+    return items if len(items) <= limit else random.Random(0).sample(items, limit)
