@@ -24,7 +24,9 @@ _PAIRS = 12
 
 def main(name: str, work: str) -> None:
     folder, subject = Path(work, name), SUBJECTS[name].model
-    if all((folder / f"{other}.safetensors").exists() for other in OTHERS):
+    if not SUBJECTS[name].trivia or all(
+        (folder / f"{other}.safetensors").exists() for other in OTHERS
+    ):
         return
     model, tokenizer = load_model(subject, device="cpu"), load_tokenizer(subject)
     corpus = [text[:300] for text in read_corpus(None)[:16]]

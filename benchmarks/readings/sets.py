@@ -52,13 +52,13 @@ class Subject:
     trivia: int = 0
     system: str | None = None  # for all but the everyday questions
     template: Mapping[str, Any] = field(default_factory=dict)
-    dev_groups: int = 50
+    groups: tuple[int, int] = (50, 60)  # how many of the development part, and of the test part
 
 
 SUBJECTS = {
     "SmolLM2-1.7B": Subject("HuggingFaceTB/SmolLM2-1.7B-Instruct", 256, 600),
     "SmolLM3-3B": Subject(
-        "HuggingFaceTB/SmolLM3-3B", 1024, 200, "Think before you answer. /think", dev_groups=32
+        "HuggingFaceTB/SmolLM3-3B", 1024, 184, "Think before you answer. /think", groups=(24, 50)
     ),
     "granite-3.3-2b": Subject(
         "ibm-granite/granite-3.3-2b-instruct", 1024, 200, template={"thinking": True}
@@ -94,9 +94,12 @@ def graded_sets(subject: Subject, triviaqa: str) -> list[dict[Question, str]]:
     """The development part, the test part and TriviaQA, as `passage_questions` gives them."""
     if not subject.trivia:
         return []
-    dev = itertools.islice(passage_questions("dev").items(), subject.dev_groups * len(NOTES))
+    parts = [
+        dict(itertools.islice(passage_questions(part).items(), count * len(NOTES)))
+        for part, count in zip(_FRAMES, subject.groups, strict=True)
+    ]
     trivia = read_questions(triviaqa, "short")[_SEEN : _SEEN + subject.trivia]
-    return [dict(dev), passage_questions("test"), {question: question.text for question in trivia}]
+    return [*parts, {question: question.text for question in trivia}]
 
 
 def blocks_of(depth: int) -> list[int]:

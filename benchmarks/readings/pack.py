@@ -1,0 +1,59 @@
+"""Grades a subject's collected answers and stores them, and bundles its everyday reference.
+
+python -m benchmarks.readings.pack SUBJECT TRIVIAQA_FILE WORK_FOLDER
+"""
+
+from __future__ import annotations
+
+import sys
+from collections import Counter
+from pathlib import Path
+
+import torch
+
+from ulens_fast import Reference, Space, Trace
+from ulens_fast.evaluation.questions import Question
+from ulens_fast.fitting.basis import unit
+from ulens_fast.fitting.cache import BUNDLED
+from ulens_fast.fitting.references import stamped
+from ulens_fast.models.anatomy import Anatomy
+from ulens_fast.models.loading import load_model
+
+from .other_spaces import OTHERS
+from .sets import SUBJECTS, blocks_of, graded_sets
+from .stored import Stored, save
+
+
+def _stored(path: Path, question: Question | None, others: dict[str, Space]) -> Stored:
+    kept = torch.load(path)
+    trace, states = Trace.from_dict(kept["trace"]), unit(kept["states"].float()).float()
+    means = states[: trace.thinking_steps or len(trace)].mean(0)  # [blocks, D]
+    graded = question is not None and trace.finish_reason == "stop"
+    alignments = {
+        name: (means[blocks_of(s.provenance["depth"]).index(s.block)] @ s.basis).tolist()
+        for name, s in others.items()
+    }
+    pair = torch.stack([states[trace.thinking_steps, 1], means[1]]).numpy()
+    wrong = question.is_wrong(kept["response"]) if graded else None
+    return Stored(path.stem, trace, kept["response"], wrong, pair, alignments)
+
+
+def main(name: str, triviaqa: str, work: str) -> None:
+    subject, folder = SUBJECTS[name], Path(work, name)
+    questions = [question for asked in graded_sets(subject, triviaqa) for question in asked]
+    others = {n: Space.load(folder / f"{n}.safetensors") for n in OTHERS if questions}
+    everyday = [_stored(path, None, others) for path in sorted(folder.glob("everyday-*.pt"))]
+    if questions:
+        save(name, everyday + [_stored(folder / f"{q.id}.pt", q, others) for q in questions])
+
+    stem = subject.model.rpartition("/")[2]
+    if (BUNDLED / f"{stem}.safetensors").exists():
+        [(rule, _)] = Counter(a.trace.readout_at for a in everyday).most_common(1)
+        reference = Reference.fit(a.trace for a in everyday if a.trace.readout_at == rule)
+        anatomy = Anatomy.of(load_model(subject.model, device="cpu"))
+        reference = stamped(reference, anatomy, Space.load(folder / "space.safetensors"))
+        reference.save(BUNDLED / f"{stem}.{rule}.json")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
