@@ -32,7 +32,7 @@ def main() -> None:
     parser.add_argument("subject", choices=SUBJECTS)
     parser.add_argument("triviaqa")
     parser.add_argument("work", type=Path)
-    parser.add_argument("--at-once", type=int, default=224)
+    parser.add_argument("--at-once", type=int, default=192)
     arguments = parser.parse_args()
     subject, folder = SUBJECTS[arguments.subject], arguments.work / arguments.subject
     folder.mkdir(parents=True, exist_ok=True)

@@ -35,11 +35,11 @@ class _Row:
     name: str
     prompt: list[int]
     cache: torch.Tensor  # [layers, heads, room, 2, width]
+    states: torch.Tensor  # [budget + 1, blocks, D]; a tensor for each step would fragment the heap
     cached: int
     draws: random.Random
     ids: list[int] = field(default_factory=list)
     record: bytearray = field(default_factory=bytearray)
-    states: list[torch.Tensor] = field(default_factory=list)
     finish_reason: str = ""
 
     @property
@@ -78,7 +78,7 @@ class RaggedDecoder:
         config = self._model.generation_config
         self._sampling, self._ends = Sampling.of(config), id_list(config.eos_token_id)
         assert not self._sampling.may_override
-        self._states: dict[int, torch.Tensor] = {}
+        self._states = {block: torch.empty(0) for block in blocks}
         for block in blocks:
             hook = functools.partial(self._keep, block)
             scored.anatomy.blocks[block].register_forward_hook(hook)
@@ -107,12 +107,9 @@ class RaggedDecoder:
             for row in (row for row, is_done in zip(rows, done, strict=True) if is_done):
                 ended = row.finish_reason == "stop"
                 answer = Answer(row.prompt, row.ids, row.finish_reason, ended)
-                rule = self._scored.rule
-                yield (
-                    row.name,
-                    rule.trace(answer, rule.columns.unpack(row.record)),
-                    torch.stack(row.states),
-                )
+                record = self._scored.rule.columns.unpack(row.record)
+                trace = self._scored.rule.trace(answer, record)
+                yield row.name, trace, row.states[: len(record)].clone()
             rows = [row for row, is_done in zip(rows, done, strict=True) if not is_done]
 
     def _rows_of(self, prompts: dict[str, list[int]]) -> Iterator[_Row]:
@@ -130,7 +127,11 @@ class RaggedDecoder:
     def _row(self, name: str, prompt: list[int], budget: int) -> _Row:
         config, width = self._model.config, self._scored.anatomy.blocks[0].self_attn.head_dim
         shape = config.num_hidden_layers, config.num_key_value_heads, len(prompt) + budget, 2, width
-        return _Row(name, prompt, torch.empty(shape, dtype=torch.bfloat16), 0, random.Random(name))
+        states = torch.empty(
+            budget + 1, len(self._states), config.hidden_size, dtype=self._model.dtype
+        )
+        cache = torch.empty(shape, dtype=torch.bfloat16)
+        return _Row(name, prompt, cache, states, 0, random.Random(name))
 
     def _step(self, rows: list[_Row]) -> list[bool]:
         logits, rule, reader = self._forward(rows), self._scored.rule, self._scored.reader
@@ -139,7 +140,7 @@ class RaggedDecoder:
         states, done = torch.stack(list(self._states.values()), 1), []
         for row, token, record, state in zip(rows, tokens.tolist(), recorded, states, strict=True):
             row.record += record.tobytes()
-            row.states.append(state.clone())
+            row.states[len(row.ids)] = state
             if row.finish_reason:  # this step only read a marker that ended the answer
                 done.append(True)
                 continue

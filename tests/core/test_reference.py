@@ -114,7 +114,7 @@ def test_attach_gives_each_trace_its_standing_under_its_own_rule(model, referenc
 
 
 def test_without_a_reference_for_its_rule_a_trace_has_no_standing(model, references):
-    for option in (None, "auto", references[1]):
+    for option in (None, "none", "auto", references[1]):
         with attach(model, tiny.tokenizer(), space=tiny.space(), reference=option) as lens:
             [trace] = scored(lens, "hm</think>ok<eos>", 1)
         assert (trace.percentile, trace.kinds, trace.dominant) == (None, None, None)

@@ -90,7 +90,7 @@ def test_logs_of_text_or_of_scores_give_one_reference_for_each_rule(cli):
 def test_the_everyday_questions_make_the_default_for_these_weights_alone(cli, model, cache, caplog):
     cli(*FIT)
     ask = ("ask", "Why?", *READ, *SHORT)
-    assert "No percentile yet" in cli(*ask)
+    assert "No percentile without a reference" in cli(*ask)
     reference = fitted(cli, *SHORT)
     assert reference.answers > len(EVERYDAY.read_text().splitlines()) / 2
     answer = json.loads(cli(*ask, "--json"))
@@ -99,7 +99,7 @@ def test_the_everyday_questions_make_the_default_for_these_weights_alone(cli, mo
     line = f"More doubtful than {answer['percentile']:.0%} of this model's usual answers."
     assert f"{line}\nScore" in printed
     assert line in Path("page.html").read_text()
-    assert "No percentile yet" in cli(*ask, "--reference", "none")
+    assert "No percentile without a reference" in cli(*ask, "--reference", "none")
 
     def percentile(model):
         with attach(model, tiny.tokenizer(), space="space") as lens:
@@ -128,6 +128,20 @@ def test_a_source_that_gives_no_reference_is_named(cli, rows, message, cache):
     write("a.jsonl", rows)
     assert message in cli(*FIT, "--reference", "a.jsonl", fails=True)
     assert not list(cache.glob("*.json"))
+
+
+def test_a_run_of_other_weights_does_not_become_this_models_default(cli, cache):
+    cli(*FIT)
+    tiny.model(seed=1).save_pretrained("tuned")
+    tiny.tokenizer().save_pretrained("tuned")
+    cli("eval", *READ, "--model", "tuned", "--data", "questions.jsonl", *SHORT, "-o", "run")
+    assert "other weights" in cli(*FIT, "--reference", "run", fails=True)
+    assert not list(cache.glob("*.json"))
+
+
+def test_a_cache_that_cannot_be_written_is_named_before_any_work(cli, monkeypatch):
+    monkeypatch.setenv("ULENS_FAST_CACHE", "corpus.txt/cache")
+    assert "ULENS_FAST_CACHE" in cli(*FIT, "--model", "missing", "--reference", fails=True)
 
 
 def test_no_output_overwrites_the_source_or_the_space(cli):

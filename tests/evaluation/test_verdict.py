@@ -10,6 +10,7 @@ import pytest
 from scipy.special import expit
 from sklearn.metrics import roc_auc_score
 
+from tests.support import FIXTURES
 from tests.support.made_up import reading, write
 from ulens_fast import Policy
 from ulens_fast.cli import main
@@ -73,12 +74,17 @@ def test_combined_is_recommended_where_it_earns_its_labels(cli):
     assert "mean_alignment.north" in policy.combination.curves
 
 
-def test_the_luckiest_of_useless_signals_is_rarely_called_sure(cli):
+@pytest.mark.parametrize("every", [2, 35], ids=["half wrong", "three wrong"])
+def test_the_luckiest_of_useless_signals_is_rarely_called_sure(cli, every):
     sure = []
     for seed in range(20):
         noise = np.random.default_rng(seed).normal(size=(100, 12)).tolist()
         rows = [
-            {"score": 1, "wrong": n % 2, "baselines": dict(zip("abcdefghijkl", row, strict=True))}
+            {
+                "score": 1,
+                "wrong": n % every == 0,
+                "baselines": dict(zip("abcdefghijkl", row, strict=True)),
+            }
             for n, row in enumerate(noise)
         ]
         write("a.jsonl", rows)
@@ -100,8 +106,9 @@ def test_where_nothing_can_be_certified_the_next_command_defers_a_share(cli):
     for row, rule in zip(rows, ["think_end"] * 6 + ["prompt_end"] * 2, strict=True):
         row["ulens"]["readout_at"] = rule
     write("a.jsonl", rows)
-    policy = follow(cli, cli("eval", "--scored", "a.jsonl"))[1]
+    said, policy = follow(cli, cli("eval", "--scored", "a.jsonl"))
     assert (policy.defer, policy.readout_at) == (0.2, "think_end")
+    assert "2 of the other readout rule are always deferred" in said
 
 
 @pytest.mark.parametrize("signal", ["score", "combined"])
@@ -136,7 +143,8 @@ def test_deferring_a_share_takes_no_labels(cli):
     assert "promises no error rate" in printed
     peaks = [row["ulens"]["baselines"]["max_entropy"] for row in logged([0, 0, 0])]
     assert np.mean(np.array(peaks) > Policy.load("p.json").threshold) == 0.2
-    assert "is missing" in cli("calibrate", "a.jsonl", "--max-error", 0.2, fails=True)
+    assert "--defer needs none" in cli("calibrate", "a.jsonl", "--max-error", 0.2, fails=True)
+    assert follow(cli, cli("eval", "--scored", "a.jsonl"))[1].defer == 0.2
     assert "does not have" in cli(
         "calibrate", "a.jsonl", "--defer", 0.2, "--signal", "cone", fails=True
     )
@@ -151,3 +159,32 @@ def test_a_bare_column_of_scores_is_not_taken_for_the_u_lens(cli):
         policy.accepts(reading(1.0))
     cli("calibrate", "a.csv", "--max-error", 0.1, "--signal", "score", "-o", "p.json")
     assert Policy.load("p.json").accepts(reading(1.0))
+
+
+def test_another_tools_table_never_becomes_a_policy_on_traces_by_itself(cli):
+    rows = [
+        {"wrong": r["wrong"], "score": r["ulens"]["score"], "trace": "4bf92f1"}
+        | r["ulens"]["baselines"]
+        for r in logged([2, 2, 0])
+    ]
+    write("a.jsonl", rows)
+    printed = cli("eval", "--scored", "a.jsonl")
+    assert printed.startswith("Best signal here: combined")
+    assert "no policy on combined" in printed
+    assert follow(cli, printed)[1].signal in (None, "max_entropy")
+    calibrate = ("calibrate", "a.jsonl", "--max-error", 0.3, "--json")
+    assert json.loads(cli(*calibrate))["signal"] is None
+    assert "nothing shows" in cli(*calibrate, "--signal", "combined", fails=True)
+
+
+def test_a_share_that_the_cut_off_answers_exceed_is_said_so(cli):
+    Path("a.csv").write_text("score,finish_reason\n" + "1,stop\n2,stop\n3,length\n" * 10)
+    assert "the signal defers none" in cli("calibrate", "a.csv", "--defer", 0.2)
+
+
+def test_a_record_of_an_earlier_release_keeps_its_fields_and_names_no_kind(cli):
+    saved = json.loads((FIXTURES / "trace-v2.json").read_text())
+    own = {"looping": False, "flags": [], "finish_reason": "stop", "dominant": "north"}
+    write("a.jsonl", [{"score": n, "wrong": n > 4, "trace": saved, **own} for n in range(9)])
+    report = json.loads(cli("eval", "--scored", "a.jsonl", "--json"))
+    assert (report["verdict"]["auroc"], report["flags"], report["dominant"]) == (1, {}, {})

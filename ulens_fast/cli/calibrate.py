@@ -74,5 +74,9 @@ def run(arguments: argparse.Namespace) -> None:
         print(json.dumps({"certified": accepts and labelled, **counts, **shares, **fields}))
         return
     lines = [f"{found.questions:,} questions, one answer each, of {found.answers:,} answers."]
+    if others := found.questions - policy.calibration["answers"]:
+        lines.append(
+            f"{others:,} of the other readout rule are always deferred, and not counted below."
+        )
     lines += [*advice, *policy_lines(policy), *[f"Saved to {output}"] * (output is not None)]
     print(printable("\n".join(lines + outcome_lines(policy))))

@@ -15,7 +15,7 @@ from ..core.reference import Reference
 from ..core.space import Space
 from ..evaluation.usual_answers import DEFAULT_LIMIT, EVERYDAY, UsualAnswers
 from ..fitting.job import FitJob
-from ..fitting.references import cache_reference
+from ..fitting.references import cache_reference, writable_cache
 from ..fitting.words import Words, read_words
 from ..view.text import printable
 from .options import (
@@ -130,6 +130,8 @@ def _check_options(arguments: argparse.Namespace) -> None:
         and saved.resolve() == arguments.output.resolve()
     ):
         raise ValueError("--output is the space's file; give --save-reference another.")
+    if arguments.reference:
+        writable_cache()
     lens = arguments.save_lens or arguments.lens
     if lens and arguments.output and Path(lens).resolve() == arguments.output.resolve():
         raise ValueError(f"--output would overwrite the lens {lens}.")

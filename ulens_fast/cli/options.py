@@ -116,5 +116,8 @@ def scored_model_of(
 ) -> ScoredModel:
     """The model as the options of `add_lens_arguments` have it read. Its files are opened first."""
     space, given = arguments.space and Space.load(arguments.space), arguments.reference
-    options: dict[str, Any] = {"reference": references_named(given), "deepconf": deepconf}
+    options: dict[str, Any] = {
+        "reference": given if given == AUTO else references_named(given),
+        "deepconf": deepconf,
+    }
     return ScoredModel(model_of(arguments), tokenizer, space, arguments.think_end, **options)

@@ -29,7 +29,7 @@ def single_signal(answer: Judged, name: str) -> float:
     if name == "score":
         return answer.score
     if name not in (signals := answer.signals):
-        remedy = "; attach with deepconf=True" * (name == "deepconf")
+        remedy = "; it takes deepconf=True, or score --deepconf" * (name == "deepconf")
         raise ValueError(f"The signal is {name}, which this answer does not have{remedy}.")
     return signals[name]
 

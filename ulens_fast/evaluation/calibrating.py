@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core.policy import Policy
+from ..core.signals import COMBINED
 from ..core.space import Space
 from ..core.summary import why_not_judged
 from ..core.trace import READOUT_RULES
@@ -43,8 +44,10 @@ def calibrate(
     """
     labelled = read_labelled(source, needs_labels=aim.get("defer") is None)
     answers = calibration_set(labelled, readout_at)
+    if space:
+        answers = [dataclasses.replace(answer, is_ours=True) for answer in answers]
     policy = policy_for(answers, **aim)
-    if not (aim.get("signal") or space or all(answer.is_ours for answer in answers)):
+    if not (aim.get("signal") or all(answer.is_ours for answer in answers)):
         policy = dataclasses.replace(policy, signal=None)  # the column may hold anyone's score
 
     run = RunFolder.at(source)
@@ -85,6 +88,11 @@ def policy_for(answers: Sequence[LabelledAnswer], **aim: Any) -> Policy:
     """`Policy.fit` on a calibration set. An answer with no label counts as wrong."""
     if aim.get("defer") is not None:
         return Policy.fit(answers, **aim)
+    if aim.get("signal") == COMBINED and not all(answer.is_ours for answer in answers):
+        raise ValueError(
+            "The combined signal is computed from traces, and nothing shows that these scores came "
+            "from any. If they are the U-lens's, give --space or a space_id column."
+        )
     if all(answer.wrong is None for answer in answers):
         raise ValueError(f"None of the {len(answers)} answers has a label; --defer needs none.")
     return Policy.fit(answers, [answer.counts_as_wrong for answer in answers], **aim)

@@ -22,7 +22,7 @@ from ..files.text import Place
 from .run_folder import RunFolder
 
 _TEXTS = ("question", "prompt", "messages")
-_ONLY_OURS = {"ulens", "trace", "space_id", "readout_at", "readout_cone"}
+_ONLY_OURS = {"space_id", "readout_at", "readout_cone", "mean_alignment"}
 _SHOWN_CHARACTERS = 300
 
 
@@ -61,7 +61,9 @@ def read_labelled(source: Path, needs_labels: bool = True) -> list[LabelledAnswe
         rows = [Row(at, {"question_id": record["id"], **record}) for at, record in run.records()]
     else:
         rows = read_rows(source, ("score", "wrong", "correct"))
-        for row in (row for row in rows if needs_labels and not _has_key(row)):
+        # A log of ours may well have no labels. Another table has more likely misnamed them.
+        expected = any(map(_has_key, rows)) or not all(map(is_ours, rows))
+        for row in (row for row in rows if needs_labels and expected and not _has_key(row)):
             row.refuse(f'"wrong" or "correct" is missing; the fields are {[*row.fields]!r:.120}')
     if not rows:
         raise ValueError(f"{source} holds no answers.")
@@ -127,9 +129,12 @@ def _flattened(row: Row) -> Row:
         fields["score"] = None
     if isinstance(fields.get("trace"), dict) and not fields.keys() >= {"score", "mean_alignment"}:
         try:
-            fields |= Trace.from_dict(fields["trace"]).summary()
+            summary = Trace.from_dict(fields["trace"]).summary()
         except ValueError as error:
             row.refuse(str(error).rstrip("."))
+        # A record of an earlier release has its own summary, and lacks only the newer fields.
+        earlier = fields.keys() >= {"score", "looping"}
+        fields = summary | fields if earlier else fields | summary
     if isinstance(fields.get("ulens"), dict):
         fields |= fields["ulens"]  # a plain "score" beside it may be a judge's
     if isinstance(baselines := fields.get("baselines"), dict):
@@ -147,6 +152,13 @@ def _seed(row: Row) -> int:
     if not (seed := row.number("seed") if row.has("seed") else 0.0).is_integer():
         row.refuse(f'"seed" must be a whole number, not {seed}')
     return int(seed)
+
+
+def is_ours(row: Row) -> bool:
+    """Whether a row holds something that only this package writes."""
+    trace, served = row.fields.get("trace"), row.fields.get("ulens", "")
+    whole = isinstance(trace, dict) and "space_id" in trace
+    return whole or isinstance(served, dict | None) or not _ONLY_OURS.isdisjoint(row.fields)
 
 
 def _has_key(row: Row) -> bool:
@@ -175,6 +187,7 @@ def _labelled(row: Row, question: str) -> LabelledAnswer:
     flags = row.texts("flags") if row.has("flags") else []
     flags = re.findall(r"\w+", " ".join(flags).lower()) + ["looping"] * bool(row.truth("looping"))
     reason = finish_reason_of(_optional(row, "finish_reason"))
+    referenced = row.has("kinds")  # without these, a "dominant" is only the largest share
     score, rivals = row.number("score"), _rivals(row)
     return LabelledAnswer(
         question=question,
@@ -185,14 +198,14 @@ def _labelled(row: Row, question: str) -> LabelledAnswer:
         mean_alignment=_by_name(row, "mean_alignment"),
         readout_shares=_by_name(row, "readout_shares"),
         has_key=_has_key(row),
-        is_ours=not _ONLY_OURS.isdisjoint(row.fields),
-        percentile=row.number("percentile") if row.has("percentile") and row.has("kinds") else None,
+        is_ours=is_ours(row),
+        percentile=row.number("percentile") if referenced and row.has("percentile") else None,
         texts=(_start_of(row, "question", "prompt"), _start_of(row, "response")),
         finish_reason=reason or ("unknown" if "finish_reason" in row.fields else "stop"),
         flags=tuple(sorted(FLAGS.keys() & flags)),
         space_id=_optional(row, "space_id"),
         readout_at=readout_at,
-        dominant=_optional(row, "dominant"),
+        dominant=_optional(row, "dominant") if referenced else None,
         seconds=row.number("seconds") if row.has("seconds") else None,
     )
 

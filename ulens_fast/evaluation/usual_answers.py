@@ -24,9 +24,10 @@ from ..fitting.corpus import DATA
 from ..fitting.references import stamped
 from ..models.anatomy import Anatomy
 from ..models.chat import can_chat
+from ..models.fingerprint import fingerprint
 from ..models.transcripts import read_transcripts
 from .engine import TransformersEngine
-from .labelled import read_labelled
+from .labelled import is_ours, read_labelled
 from .prompts import chat_for
 from .questions import UNGRADED, Question, read_questions
 from .rescoring import checked_answers
@@ -36,7 +37,6 @@ from .settings import Settings
 EVERYDAY = DATA / "everyday_questions.txt"
 DEFAULT_LIMIT = 200
 
-_OF_OURS = ("mean_alignment", "ulens", "trace")
 _TEXTS = ("question", "prompt", "messages", "response_ids")
 _COLUMNS = (*_TEXTS, "score")
 
@@ -61,7 +61,7 @@ class UsualAnswers:
         limit: int = DEFAULT_LIMIT,
         max_new_tokens: int | None = None,
     ) -> None:
-        self._tokenizer = tokenizer
+        self._tokenizer, self._run = tokenizer, RunFolder.at(source)
         self._settings = Settings(
             reference=None,
             think_end=think_end,
@@ -73,7 +73,7 @@ class UsualAnswers:
         if source.suffix.lower() == ".txt":
             lines = _sample(list(dict.fromkeys(read_lines(source))), limit)
             self._questions = [Question(str(n), q, UNGRADED, None) for n, q in enumerate(lines, 1)]
-        elif RunFolder.at(source) or any(map(_is_scored, rows := read_rows(source, _COLUMNS))):
+        elif self._run or any(map(_is_scored, rows := read_rows(source, _COLUMNS))):
             self._scored = read_labelled(source, needs_labels=False)
         elif any(map(_is_answered, rows)):
             marker = find_marker(think_end, tokenizer, len(tokenizer))
@@ -82,14 +82,14 @@ class UsualAnswers:
             self._questions = read_questions(str(source), limit=limit, keys=False)
         if (count := len(self._scored or self._transcripts or self._questions)) < FEWEST_ANSWERS:
             raise ValueError(
-                f"A reference takes {FEWEST_ANSWERS} answers or more, and {source} gives {count}."
+                f"A reference takes {FEWEST_ANSWERS} answers or more, and {source} gives {count}"
+                f"{' under --limit' * (count == limit)}."
             )
 
     def references(self, model: Any, space: Space) -> list[Reference]:
         """One for each readout rule that has enough answers, the commoner rule first."""
-        answers = self._scored or self._traces(model, space)
-        if others := {answer.space_id for answer in answers} - {None, space.id}:
-            raise ValueError(f"The answers are from space {others.pop()}, and not {space.id}.")
+        answers, anatomy = self._scored or self._traces(model, space), Anatomy.of(model)
+        self._require_read_alike(anatomy, space)
         rules = Counter(a.readout_at for a in answers if not why_not_judged(a, True, cut_off=True))
         groups = [
             [answer for answer in answers if answer.readout_at == rule]
@@ -102,7 +102,24 @@ class UsualAnswers:
                 f"A reference takes {FEWEST_ANSWERS} unflagged answers under one readout rule. "
                 f"Of these {len(answers)}, {dict(rules)} can be used, and the flags are {flags}."
             )
-        return [stamped(Reference.fit(group), Anatomy.of(model), space) for group in groups]
+        return [stamped(Reference.fit(group), anatomy, space) for group in groups]
+
+    def _require_read_alike(self, anatomy: Anatomy, space: Space) -> None:
+        """Answers that were scored elsewhere become this model's default, so they must be its."""
+        known = {None, space.id}
+        if self._run is not None:
+            if self._run.header["settings"].get("weights") != fingerprint(anatomy):
+                raise ValueError(
+                    f"The run in {self._run.folder} is of other weights than this model's. Give "
+                    "the --model and --dtype that it had."
+                )
+            if (own := self._run.space) and own.sketch.matches(space.sketch):
+                known.add(own.id)
+        if others := {answer.space_id for answer in self._scored} - known:
+            raise ValueError(
+                f"The answers are from space {others.pop()}, and not {space.id}. Give the --model, "
+                "--words and --block that theirs was fitted with."
+            )
 
     def _traces(self, model: Any, space: Space) -> Sequence[Judged]:
         tokenizer, settings = self._tokenizer, self._settings
@@ -118,7 +135,7 @@ class UsualAnswers:
 def _is_scored(row: Row) -> bool:
     """A "score" beside a prompt and its response, and nothing else of ours, is a judge's."""
     has_text = any(map(row.has, _TEXTS))
-    return not row.fields.keys().isdisjoint(_OF_OURS) or ("score" in row.fields and not has_text)
+    return is_ours(row) or ("score" in row.fields and not has_text)
 
 
 def _is_answered(row: Row) -> bool:

@@ -16,6 +16,7 @@ from .labelled import LabelledAnswer
 
 _CONTROLS = ("random_basis", "random_cone")
 _COMBINED_MUST_LEAD_BY = 0.01  # since a policy spends half its labels on learning it
+_FEWEST_OF_A_CLASS = 10  # with fewer right or wrong answers, the bootstrap's intervals collapse
 _WORTH_ACCEPTING, _DEFERRED = 0.25, 0.2
 
 
@@ -31,21 +32,25 @@ def best_signal(
     ranked = sorted(merits, key=lambda name: -round(merits[name], 9))
     paired = compare({name: scores[name] for name in ranked}, wrong, questions)
     best, *others = (paired[name]["auroc"] for name in ranked)
-    # The best of many looks good by luck, so against guessing its interval is widened for that.
-    tail, deviations = (1 - CONFIDENCE) / 2, NormalDist().inv_cdf
-    margin = (
-        (best["value"] - best["interval"][0]) * deviations(tail / len(ranked)) / deviations(tail)
-    )
     return {
         "best": ranked[0],
         "auroc": best["value"],
         "interval": best["interval"],
-        "beats_chance": bool(best["value"] - margin > 0.5),
+        "beats_chance": _beats_chance(best["value"], wrong, len(set(questions)), len(ranked)),
         "leads": {
             name: {"lead": found["lead"], "lead_interval": found["lead_interval"]}
             for name, found in zip(ranked[1:], others, strict=True)
         },
     }
+
+
+def _beats_chance(auroc: float, wrong: Labels, questions: int, tried: int) -> bool:
+    """Mann and Whitney's test, for the best of `tried` signals. A question counts once."""
+    errors, rights = questions * wrong.mean(), questions * (1 - wrong.mean())
+    if min(errors, rights) < _FEWEST_OF_A_CLASS:
+        return False
+    by_luck = NormalDist(0.5, math.sqrt((questions + 1) / (12 * errors * rights)))
+    return by_luck.cdf(auroc) > 1 - (1 - CONFIDENCE) / 2 / tried
 
 
 def next_policy(answers: Sequence[LabelledAnswer], ranked: Sequence[str]) -> dict[str, Any] | None:
@@ -67,7 +72,7 @@ def next_policy(answers: Sequence[LabelledAnswer], ranked: Sequence[str]) -> dic
         try:
             chosen = calibration_set(answers, rule.get("readout_at"))
             shares = shares_accepted(policy_for(chosen, max_error=0.5, signal=signal, **aim))
-        except ValueError:  # too few answers to learn from, or some lack this signal
+        except ValueError:  # such as for a combined signal that cannot be learned here
             continue
         enough = min(_WORTH_ACCEPTING, max(shares.values()))
         if enough:

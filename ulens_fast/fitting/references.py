@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import logging
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -20,11 +22,9 @@ AUTO = "auto"
 _log = logging.getLogger("ulens_fast")
 
 
-def references_named(given: Any) -> list[Reference] | str:
-    """`AUTO`, or the references that an option names. The word "none" names none."""
-    if given in (AUTO, "none"):
-        return AUTO if given == AUTO else []
-    return opened_references(given)
+def references_named(given: Any) -> list[Reference] | None:
+    """The references that an option names, or None for `AUTO`. The word "none" names none."""
+    return None if given == AUTO else opened_references(None if given == "none" else given)
 
 
 def stored_references(space: Space, suits: Callable[[Reference], bool]) -> list[Reference]:
@@ -50,13 +50,23 @@ def references_for(anatomy: Anatomy, space: Space) -> list[Reference]:
 def stamped(reference: Reference, anatomy: Anatomy, space: Space) -> Reference:
     """`reference`, with the record of its model and space by which it is found again."""
     known = {"model": anatomy.provenance()["model"], "weights": fingerprint(anatomy)}
-    return dataclasses.replace(reference, space_sketch=space.sketch, provenance=known)
+    return dataclasses.replace(
+        reference, space_id=space.id, space_sketch=space.sketch, provenance=known
+    )
+
+
+def writable_cache() -> Path:
+    """The cache's folder, made if need be. Call it before the work that it is to keep."""
+    with contextlib.suppress(OSError):
+        cache_directory().mkdir(parents=True, exist_ok=True)
+    if not os.access(folder := cache_directory(), os.W_OK):
+        raise ValueError(f"The cache {folder} cannot be written; set ULENS_FAST_CACHE to another.")
+    return folder
 
 
 def cache_reference(reference: Reference) -> Path:
     """Makes a `stamped` reference the default for its model, in place of any earlier one."""
     name = f"{reference.space_id}-{reference.provenance['weights'][:16]}-{reference.readout_at}"
-    path = cache_directory() / f"{name}.json"
-    path.parent.mkdir(parents=True, exist_ok=True)
+    path = writable_cache() / f"{name}.json"
     reference.save(path)
     return path

@@ -55,6 +55,8 @@ def outcome_lines(policy: Policy) -> list[str]:
             here += (
                 f"; {counts['accepted_wrong']:,} of the {counts['accepted']:,} checked are wrong"
             )
+        elif counts["accepted"] == counts["usable"]:
+            here += ", which is all that can be judged: the signal defers none of these"
         return [f"Accept {values} up to {shown}: {promise}.", f"{here}."]
     if policy.defer is not None:
         return ["No threshold comes nearer to that share, so the policy defers every answer."]

@@ -15,7 +15,8 @@ _NAMED = 3  # rivals, in the verdict
 
 def report_text(source: Path, report: Mapping[str, Any], full: bool) -> str:
     """For a terminal: three lines of verdict, the counts, and if `full`, the tables."""
-    lines = [*verdict_lines(report), _next_line(source, report), "", *_counts(report)]
+    lines = [*verdict_lines(report), _next_line(source, report), "", *_on_the_command(report)]
+    lines += _counts(report)
     if report["left_out"] is None:
         return "\n".join(lines)
     if not full:
@@ -38,7 +39,7 @@ def verdict_lines(report: Mapping[str, Any]) -> tuple[str, str]:
     """Which signal is best, and how sure that is."""
     if (view := report["left_out"]) is None:
         return (
-            "No signal can be called best here: the questions have no answers to grade by.",
+            "No signal can be called best here: the answers have no labels.",
             "With no labels, a policy can defer the most doubtful share but promise no error rate.",
         )
     if (verdict := report["verdict"]) is None:
@@ -66,6 +67,18 @@ def _next_line(source: Path, report: Mapping[str, Any]) -> str:
         return f"Next: none of the answers in {source} could be accepted; see the counts below."
     words = [f"--{name.replace('_', '-')} {value}" for name, value in options.items()]
     return f"Next: ulens-fast calibrate {shlex.quote(str(source))} {' '.join(words)} -o policy.json"
+
+
+def _on_the_command(report: Mapping[str, Any]) -> Iterator[str]:
+    verdict, options = report["verdict"], report["calibrate"] or {}
+    signal = options.get("signal", "score")
+    if verdict and options and verdict["best"] != ("ulens" if signal == "score" else signal):
+        best = _name(verdict["best"])
+        yield f"That command uses {signal}, since no policy on {best} could be certified here."
+        if verdict["best"] not in METHOD_NAMES:
+            yield 'A policy takes a signal of your own if it stands in the "score" column.'
+    if "confidence" in options:
+        yield "Its --confidence comes to 90% once the choice among the signals is counted."
 
 
 def _name(method: str) -> str:

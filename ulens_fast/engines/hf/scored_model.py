@@ -6,12 +6,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...core.marker import MarkerLike
-from ...core.reference import ReferenceLike, opened_references
+from ...core.reference import ReferenceLike
 from ...core.rule import Rule
 from ...core.space import Space, SpaceLike, space_for
 from ...core.steps import StepReader
 from ...core.thinking import ThinkingFinder
-from ...fitting.references import AUTO, references_for
+from ...fitting.references import AUTO, references_for, references_named
 from ...models.anatomy import Anatomy
 from ...models.batches import padding_of
 from ...models.fingerprint import fingerprint, revision
@@ -50,7 +50,7 @@ class ScoredModel:
         if not isinstance(extra or {}, Mapping) or not all(isinstance(n, str) for n in extra or ()):
             raise TypeError(f'extra must be like {{"feelings": space}}, not {extra!r:.60}.')
         further = {label: space_for(one, anatomy.shape) for label, one in (extra or {}).items()}
-        given = None if reference == AUTO else opened_references(reference)
+        given = references_named(reference)
         tokenizer = own_tokenizer(anatomy) if tokenizer is None else text_tokenizer(tokenizer)
         if tokenizer is None and space is None:
             raise ValueError(

@@ -9,10 +9,10 @@ from typing import Any
 
 from ...core.marker import MarkerLike
 from ...core.policy import Policy
-from ...core.reference import Reference, opened_references, require_serving
+from ...core.reference import Reference, require_serving
 from ...core.signals import NOT_EVERYWHERE
 from ...core.space import Space
-from ...fitting.references import AUTO, stored_references
+from ...fitting.references import AUTO, references_named, stored_references
 
 KEY = "ulens"
 STEPS_OPTION = "ulens_steps"
@@ -61,9 +61,11 @@ class Settings:
 def _references(config: Any, space: Space) -> list[Reference]:
     """vLLM's weights have no fingerprint here, so a stored reference must name the model."""
     model = config.model_config
-    if (given := config.additional_config[KEY].get("reference", AUTO)) != AUTO:
-        require_serving(references := opened_references(given), space)
-        return references
+    if (
+        given := references_named(config.additional_config[KEY].get("reference", AUTO))
+    ) is not None:
+        require_serving(given, space)
+        return given
     if model.quantization:
         return []
     return stored_references(space, lambda known: known.provenance.get("model") == model.model)
