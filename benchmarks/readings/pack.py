@@ -12,7 +12,9 @@ from pathlib import Path
 import torch
 
 from ulens_fast import Reference, Space, Trace
+from ulens_fast.core.reading import peaks_of
 from ulens_fast.evaluation.questions import Question
+from ulens_fast.evaluation.records import random_basis
 from ulens_fast.fitting.basis import unit
 from ulens_fast.fitting.cache import BUNDLED
 from ulens_fast.fitting.references import stamped
@@ -21,27 +23,36 @@ from ulens_fast.models.loading import load_model
 
 from .other_spaces import OTHERS
 from .sets import SUBJECTS, blocks_of, graded_sets
-from .stored import Stored, save
+from .stored import RANDOM, Stored, save
+
+Bases = dict[str, tuple[int, torch.Tensor]]  # name -> which of the kept blocks, and [D, K]
 
 
-def _stored(path: Path, question: Question | None, others: dict[str, Space]) -> Stored:
+def _stored(path: Path, question: Question | None, others: Bases) -> Stored:
     kept = torch.load(path)
     trace, states = Trace.from_dict(kept["trace"]), unit(kept["states"].float()).float()
-    means = states[: trace.thinking_steps or len(trace)].mean(0)  # [blocks, D]
-    graded = question is not None and trace.finish_reason == "stop"
-    alignments = {
-        name: (means[blocks_of(s.provenance["depth"]).index(s.block)] @ s.basis).tolist()
-        for name, s in others.items()
+    scored = states[: trace.thinking_steps or len(trace)]  # [steps, blocks, D]
+    peaks = {
+        name: peaks_of((scored[:, place] @ basis).numpy()).round(5).tolist()
+        for name, (place, basis) in others.items()
     }
-    pair = torch.stack([states[trace.thinking_steps, 1], means[1]]).numpy()
+    pair = torch.stack([states[trace.thinking_steps, 1], scored[:, 1].mean(0)]).numpy()
+    graded = question is not None and trace.finish_reason == "stop"
     wrong = question.is_wrong(kept["response"]) if graded else None
-    return Stored(path.stem, trace, kept["response"], wrong, pair, alignments)
+    return Stored(path.stem, trace, kept["response"], wrong, pair, peaks)
+
+
+def _other_bases(folder: Path) -> Bases:
+    spaces = {name: Space.load(folder / f"{name}.safetensors") for name in OTHERS}
+    blocks, shape = blocks_of(spaces["same"].provenance["depth"]), spaces["same"].basis.shape
+    bases = {name: (blocks.index(space.block), space.basis) for name, space in spaces.items()}
+    return bases | {name: (1, random_basis(*shape, seed)) for seed, name in enumerate(RANDOM)}
 
 
 def main(name: str, triviaqa: str, work: str) -> None:
     subject, folder = SUBJECTS[name], Path(work, name)
     questions = [question for asked in graded_sets(subject, triviaqa) for question in asked]
-    others = {n: Space.load(folder / f"{n}.safetensors") for n in OTHERS if questions}
+    others = _other_bases(folder) if questions else {}
     everyday = [_stored(path, None, others) for path in sorted(folder.glob("everyday-*.pt"))]
     if questions:
         save(name, everyday + [_stored(folder / f"{q.id}.pt", q, others) for q in questions])

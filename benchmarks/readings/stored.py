@@ -19,6 +19,7 @@ from ulens_fast import Trace
 from ulens_fast.core.reading import Reading
 
 RESULTS = Path(__file__).parent / "results"
+RANDOM = [f"random-{seed}" for seed in range(20)]  # bases, as `records.random_basis` draws them
 _SERIES = ("entropy", "logprob", "self_certainty", "top_logprob")
 _OF_A_TRACE = ("names", "thinking_steps", "finish_reason", "space_id", "flags")
 _LEVELS = 6  # to a standard deviation
@@ -33,7 +34,7 @@ class Stored:
     response: str
     wrong: bool | None
     states: np.ndarray  # [2, D]: at the readout, and the mean
-    others: dict[str, list[float]]  # the mean alignment in each of `other_spaces.OTHERS`
+    others: dict[str, list[float]]  # the peak alignments in `other_spaces.OTHERS` and RANDOM
 
     @property
     def part(self) -> str:

@@ -103,7 +103,7 @@ def test_attach_gives_each_trace_its_standing_under_its_own_rule(model, referenc
     for trace, reference, steps in zip(traces, references, (7, 3), strict=True):
         read = oracle.steps(model, tiny.space(), tiny.ids("0?"), trace.token_ids.tolist())
         means, deviations = ([*x.values()] for x in (reference.means, reference.deviations))
-        want = (read["alignment"][:steps].mean(0) - means) / deviations
+        want = (np.sort(read["alignment"][:steps], 0)[-3:].mean(0) - means) / deviations
         assert [*trace.kinds.values()] == pytest.approx(want.tolist(), abs=1e-2)
         assert trace.percentile == np.mean(np.array(reference.scores) < trace.score)
         for copy in (Trace.from_dict(trace.to_dict()), pickle.loads(pickle.dumps(trace))):
@@ -149,7 +149,7 @@ def test_only_a_kind_that_stands_out_in_a_thinking_is_named():
 
     assert dominant([1, 6, 0, 0]) == "east"  # though north's alignment is by far the largest
     assert dominant([0, 3, 5, 0]) == "south"
-    assert dominant([1, 1, -9, 0]) is None
+    assert dominant([1, 2.4, -9, 0]) is None
     assert dominant([1, 6, 0, 0], thinking=0) is None
 
 

@@ -30,7 +30,7 @@ def population(count, seed, weights=(1.5, 1.5), offset=-2.0, width=10):
 
 
 def columns(readings):
-    names = [*SINGLES, *(f"mean_alignment.{n}" for n in range(readings.shape[1] - len(SINGLES)))]
+    names = [*SINGLES, *(f"peak_alignment.{n}" for n in range(readings.shape[1] - len(SINGLES)))]
     return dict(zip(names, readings.T, strict=True))
 
 
@@ -40,7 +40,7 @@ def summaries(readings):
             score=row[0],
             has_nan=False,
             signals=dict(zip(SINGLES, row, strict=False)),
-            mean_alignment={str(n): value for n, value in enumerate(row[len(SINGLES) :])},
+            peak_alignment={str(n): value for n, value in enumerate(row[len(SINGLES) :])},
         )
         for row in readings.tolist()
     ]
@@ -246,7 +246,7 @@ def test_version_3_policies_open_whole(tmp_path):
     found = {"cone": trace["readout_cone"], "entropy": trace["mean_entropy"], **trace["baselines"]}
     found["score"] = trace["score"]
     found |= {
-        f"{k}.{n}": x for k in ("mean_alignment", "readout_shares") for n, x in trace[k].items()
+        f"{k}.{n}": x for k in ("peak_alignment", "readout_shares") for n, x in trace[k].items()
     }
     value = sum(np.interp(found[name], *curve) for name, curve in saved["combination"].items())
     want = np.interp(value, saved["curve"]["score"], saved["curve"]["probability"])

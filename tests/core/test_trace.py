@@ -153,7 +153,7 @@ def test_version_3_traces_open_whole():
     assert 0 < trace.percentile == saved["percentile"]
     assert trace.dominant == max(saved["kinds"], key=saved["kinds"].get)
     again = trace.to_dict()
-    assert again.pop("mean_alignment") == pytest.approx(saved.pop("mean_alignment"))
+    assert again.pop("peak_alignment") == pytest.approx(saved.pop("peak_alignment"))
     assert {name: again[name] for name in saved} == saved
     for damage in ({"percentile": 7}, {"percentile": "1"}, {"kinds": None}, {"dominant": "up"}):
         with pytest.raises(ValueError, match="damaged"):

@@ -34,7 +34,7 @@ def logged(weights, count=400, seed=0):
             "ulens": {
                 "score": score,
                 "baselines": {"max_entropy": peak, "length": int(random.integers(1, 900))},
-                "mean_alignment": {"north": north},
+                "peak_alignment": {"north": north},
             },
         }
         for n, (score, peak, north) in enumerate(readings.tolist())
@@ -71,7 +71,7 @@ def test_combined_is_recommended_where_it_earns_its_labels(cli):
     assert "clearly ahead of all the others" in printed
     said, policy = follow(cli, printed)
     assert "learned from 200" in said
-    assert "mean_alignment.north" in policy.combination.curves
+    assert "peak_alignment.north" in policy.combination.curves
 
 
 @pytest.mark.parametrize("every", [2, 35], ids=["half wrong", "three wrong"])

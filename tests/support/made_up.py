@@ -38,7 +38,7 @@ def trace(tokens, names=KINDS, thinking=0, **changes):
 
 
 def reading(score=1.0, alignment=(0, 0, 0, 0), thinking=0, **changes):
-    """A short trace with this score and mean alignment, whose entropy is 1 at every step."""
+    """A short trace with this score and peak alignment, whose entropy is 1 at every step."""
     fields = {"entropy": np.ones(3, np.float32), "readout_cone": score, "thinking_steps": thinking}
     fields["alignment"] = np.array([alignment] * 3, np.float32)
     return dataclasses.replace(_SHORT, **fields | changes)

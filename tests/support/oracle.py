@@ -61,8 +61,8 @@ def assert_teacher_forced(trace, model, space, prompt, marker_at=None, tolerance
     assert trace.score == pytest.approx(want["cone"][readout] * mean, rel=tolerance)
     shares = dict(zip(space.names, want["shares"][readout], strict=True))
     assert trace.readout_shares == pytest.approx(shares, abs=tolerance)
-    alignment = want["alignment"][: readout or -1].mean(0)
-    assert [*trace.mean_alignment.values()] == pytest.approx(alignment.tolist(), abs=tolerance)
+    alignment = np.sort(want["alignment"][: readout or -1], 0)[-3:].mean(0)
+    assert [*trace.peak_alignment.values()] == pytest.approx(alignment.tolist(), abs=tolerance)
 
 
 def unpadded(inputs):

@@ -14,6 +14,7 @@ Floats = NDArray[np.float32]
 Text = str | Sequence[int]  # a text, or its token ids
 
 BATCH_TOKENS = 8192  # in one forward pass over text that is given
+_PEAK_STEPS = 3
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -103,6 +104,16 @@ def shares_of(alignment: Floats) -> Floats:
     parts = _strengths(alignment)
     shares: Floats = (parts / parts.sum(-1, keepdims=True)).astype(np.float32)
     return shares
+
+
+def peaks_of(alignment: Floats) -> NDArray[np.float64]:
+    """The mean [K] of each direction's largest few among alignments [T, K].
+
+    A kind of doubt shows in the few steps that voice it, which a mean over all steps would drown.
+    """
+    count = min(_PEAK_STEPS, len(alignment))
+    peaks: NDArray[np.float64] = np.sort(alignment.T)[:, -count:].sum(1, dtype=np.float64) / count
+    return peaks
 
 
 def _strengths(alignment: Floats) -> NDArray[np.float64]:

@@ -23,7 +23,7 @@ from .trace import READOUT_RULES
 FORMAT = Format("reference", 1)
 FEWEST_ANSWERS = 10
 _MOST_SCORES = 1000  # more are kept as so many quantiles
-_STANDS_OUT = 2.0  # standard deviations
+_STANDS_OUT = 2.5  # standard deviations; at 2, over a tenth of clear questions were given a kind
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Reference:
         readout_at: Their readout rule.
         answers: How many it was fitted on.
         scores: Theirs, in rising order.
-        means: Name -> the mean of their `mean_alignment`.
+        means: Name -> the mean of their `peak_alignment`.
         deviations: Name -> its standard deviation.
         allows_forced: Whether a tenth or more were forced, so that it judges forced answers too.
         space_sketch: What it knows a refit of its space by.
@@ -73,11 +73,11 @@ class Reference:
                 f"A reference takes {FEWEST_ANSWERS} answers or more, and there are "
                 f"{len(usable)}.{left_out}"
             )
-        names = list(first.mean_alignment)
-        table = np.array([[a.mean_alignment.get(n, math.nan) for n in names] for a in usable])
+        names = list(first.peak_alignment)
+        table = np.array([[a.peak_alignment.get(n, math.nan) for n in names] for a in usable])
         if not (first.space_id and first.readout_at and names and np.isfinite(table).all()):
             raise ValueError(
-                "A reference needs each answer's space_id, readout_at and mean_alignment, "
+                "A reference needs each answer's space_id, readout_at and peak_alignment, "
                 "or its whole trace."
             )
         if not (deviations := table.std(0, ddof=1)).min() > 1e-6:
@@ -156,10 +156,11 @@ class Reference:
             return UNKNOWN
         if answer.readout_at != self.readout_at:
             raise self._mismatch("readout_at", answer.readout_at)
-        score, alignment = answer.score, answer.mean_alignment
+        score, alignment = answer.score, answer.peak_alignment
         below = bisect.bisect_left(self.scores, score) + bisect.bisect_right(self.scores, score)
         kinds = {n: (alignment[n] - mean) / self.deviations[n] for n, mean in self.means.items()}
         leader = max(kinds, key=kinds.__getitem__)
+        # Without a thinking, no reading that was tried tells the kinds apart.
         named = self.readout_at == "think_end" and kinds[leader] > _STANDS_OUT
         return Standing(below / (2 * len(self.scores)), kinds, leader if named else None)
 

@@ -30,7 +30,8 @@ def single_signal(answer: Judged, name: str) -> float:
         return answer.score
     if name not in (signals := answer.signals):
         remedy = "; it takes deepconf=True, or score --deepconf" * (name == "deepconf")
-        raise ValueError(f"The signal is {name}, which this answer does not have{remedy}.")
+        has = ", ".join(known for known in SIGNALS if known in {"score", *signals})
+        raise ValueError(f"An answer does not have the signal {name}, only {has}{remedy}.")
     return signals[name]
 
 
@@ -39,7 +40,7 @@ def features_of(answer: Judged) -> dict[str, float]:
     signals = {**answer.signals, "score": answer.score}
     return {
         **{n: signals[n] for n in SIGNALS if n in signals and n not in NOT_EVERYWHERE},
-        **{f"mean_alignment.{name}": value for name, value in answer.mean_alignment.items()},
+        **{f"peak_alignment.{name}": value for name, value in answer.peak_alignment.items()},
         **{f"readout_shares.{name}": value for name, value in answer.readout_shares.items()},
     }
 

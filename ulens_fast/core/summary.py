@@ -23,7 +23,7 @@ class Summary:
     score: float
     has_nan: bool
     signals: Mapping[str, float] = field(default_factory=dict)
-    mean_alignment: Mapping[str, float] = field(default_factory=dict)
+    peak_alignment: Mapping[str, float] = field(default_factory=dict)
     readout_shares: Mapping[str, float] = field(default_factory=dict)
     finish_reason: str = "stop"
     flags: tuple[str, ...] = ()

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from ..files.formats import plain_values
 from .baselines import BASELINES, mean
 from .loops import is_looping
-from .reading import UNKNOWN, AnswerReading, Floats, Standing, by_name, shares_of
+from .reading import UNKNOWN, AnswerReading, Floats, Standing, by_name, peaks_of, shares_of
 from .saved_trace import fields_from, saved_form
 from .sketch import Sketch
 from .space import Space
@@ -32,7 +32,7 @@ _SUMMARY = (
     "readout_at",
     "readout_cone",
     "readout_shares",
-    "mean_alignment",
+    "peak_alignment",
     "thinking_steps",
     "finish_reason",
     "flags",
@@ -106,7 +106,7 @@ class Trace:
 
     @property
     def kinds(self) -> dict[str, float] | None:
-        """Name -> how far `mean_alignment` stands above the usual, in standard deviations."""
+        """Name -> how far `peak_alignment` stands above the usual, in standard deviations."""
         return self._stands.kinds
 
     @property
@@ -139,10 +139,9 @@ class Trace:
         return by_name(self.names, shares_of(self.readout_alignment))
 
     @cached_property
-    def mean_alignment(self) -> dict[str, float]:
-        """Name -> the mean of `alignment`, over the same steps as `mean_entropy`."""
-        steps = self.alignment[: self.thinking_steps or None]
-        return by_name(self.names, np.ones(len(steps)) @ steps / len(steps))
+    def peak_alignment(self) -> dict[str, float]:
+        """Name -> the mean of its three largest alignments, among the steps of `mean_entropy`."""
+        return by_name(self.names, peaks_of(self.alignment[: self.thinking_steps or None]))
 
     @property
     def looping(self) -> bool:

@@ -22,7 +22,7 @@ from ..files.text import Place
 from .run_folder import RunFolder
 
 _TEXTS = ("question", "prompt", "messages")
-_ONLY_OURS = {"space_id", "readout_at", "readout_cone", "mean_alignment"}
+_ONLY_OURS = {"space_id", "readout_at", "readout_cone", "peak_alignment"}
 _SHOWN_CHARACTERS = 300
 
 
@@ -127,7 +127,7 @@ def _flattened(row: Row) -> Row:
     fields = dict(row.fields)
     if "ulens" in fields and fields["ulens"] is None:  # the server could not score it
         fields["score"] = None
-    if isinstance(fields.get("trace"), dict) and not fields.keys() >= {"score", "mean_alignment"}:
+    if isinstance(fields.get("trace"), dict) and not fields.keys() >= {"score", "peak_alignment"}:
         try:
             summary = Trace.from_dict(fields["trace"]).summary()
         except ValueError as error:
@@ -195,7 +195,7 @@ def _labelled(row: Row, question: str) -> LabelledAnswer:
         score=score,
         has_nan=not math.isfinite(score + rivals.get("predictive_entropy", 0)),
         signals=rivals,
-        mean_alignment=_by_name(row, "mean_alignment"),
+        peak_alignment=_by_name(row, "peak_alignment"),
         readout_shares=_by_name(row, "readout_shares"),
         has_key=_has_key(row),
         is_ours=is_ours(row),

@@ -16,7 +16,7 @@ from ..files.formats import Format
 from ..files.text import Place, parse_json
 
 # Version 1 did not carry its space, and its records have no flags.
-# Version 2's records all have a "wrong", and none has a percentile or a mean alignment.
+# Version 2's records all have a "wrong", and none has a percentile or a peak alignment.
 FORMAT = Format("run", 3, {1: lambda header: {**header, "space": None}, 2: lambda header: header})
 FILES = ("run.json", "answers.jsonl", "report.json", ".lock")
 

@@ -32,7 +32,7 @@ class Subject:
             assert ulens[name] == pytest.approx(getattr(want, name), rel=1e-3), name
         for name in ("readout_at", "dominant", "thinking_steps", "finish_reason", "space_id"):
             assert ulens[name] == getattr(want, name), name
-        assert ulens["mean_alignment"] == pytest.approx(want.mean_alignment, abs=1e-4)
+        assert ulens["peak_alignment"] == pytest.approx(want.peak_alignment, abs=1e-4)
         assert ulens["percentile"] == pytest.approx(want.percentile, abs=0.02)
         assert ulens["kinds"] == pytest.approx(want.kinds, abs=0.05)
         assert ulens["shares"] == ulens["readout_shares"]
