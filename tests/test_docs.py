@@ -35,6 +35,7 @@ def folder(tmp_path, monkeypatch):
     rows = [{"question": question, "answer": answer} for question, answer in QUESTIONS.items()]
     Path("questions.jsonl").write_text("\n".join(map(json.dumps, rows)))
     Path("answers.jsonl").write_text(json.dumps({"prompt": "Why?", "response": "Because."}))
+    Path("prompts.txt").write_text("\n".join(f"Name a city with {n} letters." for n in range(12)))
     return tmp_path
 
 
@@ -60,7 +61,9 @@ def run_shell(code, model, capsys):
         program, *words = shlex.split(command, comments=True) or [""]
         if program == "ulens-fast":
             words += ["--model", model] * (words[0] in ("ask", "fit", "score"))
-            words += ["--max-new-tokens", "24"] * (words[0] == "ask" or "--data" in words)
+            words += ["--max-new-tokens", "24"] * (
+                words[0] == "ask" or bool({"--data", "--reference"} & {*words})
+            )
             capsys.readouterr()
             status, printed = cli.main(words), capsys.readouterr()
             assert status == 0, f"{line}\n{printed.err}"
@@ -72,7 +75,7 @@ def run_shell(code, model, capsys):
 @pytest.mark.parametrize("page", [p for p in sorted(PAGES) if p != "serving" and examples(p)])
 def test_the_examples_run(page, folder, monkeypatch, capsys):
     """The vLLM tests have the serving page's."""
-    needs_right_answers = page in ("README", "evaluation")
+    needs_right_answers = page in ("README", "evaluation", "reference")
     model = SMOL if needs_right_answers else random_model(folder, monkeypatch)
     blocks, names = examples(page), {}
     if page != "README":

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Everything in docs/results.md: run.sh DATA OUT, from the repository's root. It resumes.
+# Everything in docs/comparisons.md: run.sh DATA OUT, from the repository's root. It resumes.
 # DATA holds triviaqa.jsonl and arc_easy.jsonl. FIXED_POINT=1 is faster on a CPU with AVX2.
 set -euo pipefail
 data=$1 out=$2
@@ -27,7 +27,7 @@ brief=$(
 evaluate --model HuggingFaceTB/SmolLM2-360M-Instruct --data "$trivia" --limit 300 \
   --instruction "" --prompt-format "$brief"$'\n' --max-new-tokens 16 --batch-size 100 -o "$out/rivals"
 run benchmarks.quality.rivals "$out/rivals" "$trivia"
-run ulens_fast eval --scored "$out/rivals/rivals.jsonl"
+run ulens_fast eval --full --scored "$out/rivals/rivals.jsonl"
 
 run benchmarks.quality.probes "$out/triviaqa" "$out/arc_easy"
 run benchmarks.quality.stress "$out/triviaqa" "$trivia"

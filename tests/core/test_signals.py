@@ -17,7 +17,7 @@ from tests.support import FIXTURES
 from tests.support.made_up import reading
 from ulens_fast import Policy, Trace
 from ulens_fast.core import policy as policies
-from ulens_fast.core.signals import Combination
+from ulens_fast.core.signals import Combination, columns_of, features_of
 from ulens_fast.core.summary import Summary
 
 SINGLES = ("score", "cone", "entropy", "max_entropy", "length", "self_certainty")
@@ -95,10 +95,10 @@ def test_the_simulation_sees_a_policy_that_is_certified_on_what_it_learned(monke
     assert simulate(20, ["combined"], **shape)[0] <= 0.1
 
     def leaking(answers, wrong):
-        learned = policies.columns_of([*map(policies.features_of, answers)])
+        learned = columns_of([*map(features_of, answers)])
         return Combination.fit(learned, wrong), answers, wrong
 
-    monkeypatch.setattr(policies, "_learn_from_half", leaking)
+    monkeypatch.setattr(policies, "learn_from_half", leaking)
     assert simulate(20, ["combined"], **shape)[0] > 0.5
 
 

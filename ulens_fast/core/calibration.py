@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
+
+from ..extras import require_extra
 
 Values = NDArray[np.float64]
 Labels = NDArray[np.bool_]
@@ -40,6 +42,23 @@ def certify(scores: Values, wrong: Labels, confidence: float) -> list[Candidate]
     bounds = beta.isf((1 - confidence) / CANDIDATES, errors + 1, accepted - errors)
     columns = np.nextafter(edges, -math.inf), accepted, np.nan_to_num(bounds, nan=1.0)
     return list(map(Candidate, *(column.tolist() for column in columns)))
+
+
+def certified_threshold(
+    values: Values, wrong: Labels, max_error: float, confidence: float
+) -> tuple[float, dict[str, list[float]], dict[str, Any]]:
+    """The highest threshold within `max_error` or -inf, a policy's curve, and its counts."""
+    require_extra("eval", "scipy")
+    candidates = certify(values, wrong, confidence)
+    threshold = max((c.threshold for c in candidates if c.bound <= max_error), default=-math.inf)
+    knots, probabilities = error_curve(values, wrong)
+    counts = {
+        "usable_wrong": int(wrong.sum()),
+        "accepted_wrong": int(wrong[values <= threshold].sum()),
+        "lowest_max_error": min(candidate.bound for candidate in candidates),
+        "candidates": [[candidate.accepted, candidate.bound] for candidate in candidates],
+    }
+    return threshold, {"score": knots.tolist(), "probability": probabilities.tolist()}, counts
 
 
 def threshold_accepting(scores: Values, count: int) -> float:

@@ -15,10 +15,20 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..extras import require_extra
 from ..files.formats import Fields, Format
-from .calibration import Labels, Values, certify, checked_labels, error_curve, threshold_accepting
-from .signals import COMBINED, SIGNALS, Combination, columns_of, features_of, single_signal
+from .calibration import (
+    certified_threshold,
+    checked_labels,
+    threshold_accepting,
+)
+from .signals import (
+    COMBINED,
+    SIGNALS,
+    Combination,
+    features_of,
+    learn_from_half,
+    single_signal,
+)
 from .sketch import Sketch
 from .space import Space
 from .summary import Judged, Sample, Summary, read_through, same_space, why_not_judged
@@ -146,7 +156,7 @@ class Policy:
             signal = "score"
         combination = None
         if labels is not None and signal == COMBINED:
-            combination, usable, labels = _learn_from_half(usable, labels)
+            combination, usable, labels = learn_from_half(usable, labels)
         values = np.array([_value(answer, signal, combination) for answer in usable])
         if not np.isfinite(values).all():
             raise ValueError(f"{(~np.isfinite(values)).sum()} answers have no number as {signal}.")
@@ -157,7 +167,9 @@ class Policy:
             threshold = threshold_accepting(values, round((1 - cast(float, defer)) * len(given)))
         else:
             _require_fraction("confidence", confidence)
-            threshold, curve, found = _certified(values, labels, cast(float, max_error), confidence)
+            threshold, curve, found = certified_threshold(
+                values, labels, cast(float, max_error), confidence
+            )
             counts |= found
         return cls(
             threshold=threshold,
@@ -320,36 +332,6 @@ def _value(answer: Judged, signal: str | None, combination: Combination | None) 
     if combination is not None:
         return float(combination(features_of(answer)))
     return single_signal(answer, "score" if isinstance(answer, _Number) else signal or "score")
-
-
-def _learn_from_half(
-    answers: list[Judged], wrong: Labels
-) -> tuple[Combination, list[Judged], Labels]:
-    """Returns the other half too. The split looks at no label and no reading."""
-    require_extra("eval", "sklearn")
-    taught, rest = np.array_split(np.random.default_rng(0).permutation(len(answers)), 2)
-    columns = columns_of([features_of(answer) for answer in answers])
-    combination = Combination.fit(
-        {n: column[taught] for n, column in columns.items()}, wrong[taught]
-    )
-    return combination, [answers[place] for place in rest], wrong[rest]
-
-
-def _certified(
-    values: Values, wrong: Labels, max_error: float, confidence: float
-) -> tuple[float, dict[str, list[float]], dict[str, Any]]:
-    """The threshold, the curve, and the counts that take labels."""
-    require_extra("eval", "scipy")
-    candidates = certify(values, wrong, confidence)
-    threshold = max((c.threshold for c in candidates if c.bound <= max_error), default=-math.inf)
-    knots, probabilities = error_curve(values, wrong)
-    counts = {
-        "usable_wrong": int(wrong.sum()),
-        "accepted_wrong": int(wrong[values <= threshold].sum()),
-        "lowest_max_error": min(candidate.bound for candidate in candidates),
-        "candidates": [[candidate.accepted, candidate.bound] for candidate in candidates],
-    }
-    return threshold, {"score": knots.tolist(), "probability": probabilities.tolist()}, counts
 
 
 def _require_one_aim(wrong: Any, max_error: Any, defer: Any, signal: Any) -> None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..extras import require_extra
 from .baselines import BASELINES
 from .calibration import Labels, Values
 from .summary import Judged
@@ -19,7 +20,7 @@ NOT_EVERYWHERE = [name for name, rival in BASELINES.items() if "logprob" in riva
 
 FEWEST_OF_A_CLASS = 5  # right answers, and wrong ones, to learn from
 _KNOTS = np.linspace(0, 1, 21)
-# With a few hundred labels, a free regression loses up to three points of AUROC to the best single
+# With a few hundred labels, a free regression loses about three points of AUROC to the best single
 # reading. So all weights are held close to 0, and that reading's nine times less firmly.
 _INVERSE_PENALTY, _HEAD_START = 0.01, 3.0
 
@@ -108,3 +109,16 @@ class Combination:
                 raise ValueError("each curve of combination must pair rising knots with numbers.")
         if not self.curves:
             raise ValueError("combination is empty.")
+
+
+def learn_from_half(
+    answers: list[Judged], wrong: Labels
+) -> tuple[Combination, list[Judged], Labels]:
+    """The combination, and the answers that it has not seen. The split looks at no label."""
+    require_extra("eval", "sklearn")
+    taught, rest = np.array_split(np.random.default_rng(0).permutation(len(answers)), 2)
+    columns = columns_of([features_of(answer) for answer in answers])
+    combination = Combination.fit(
+        {n: column[taught] for n, column in columns.items()}, wrong[taught]
+    )
+    return combination, [answers[place] for place in rest], wrong[rest]
