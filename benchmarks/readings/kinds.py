@@ -61,7 +61,7 @@ def kinds(run: Run) -> Rows:
                 _tried(run, "test", lambda a, n=name: a.others[n])[1].mean() for name in RANDOM
             ]
             yield "with random bases", spread(controls)
-        named = {a.id: reference._standing(a.trace).dominant for a in answers}
+        named = {a.id: reference.standing(a.trace).dominant for a in answers}
         for title, among in (("clear", clear), ("flawed", flawed)):
             yield (
                 f"Named for {title} questions{on}",

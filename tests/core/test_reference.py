@@ -145,7 +145,7 @@ def test_only_a_kind_that_stands_out_in_a_thinking_is_named():
 
     def dominant(above, thinking=2):
         answer = reading(1, means + deviations * above, thinking)
-        return Reference.fit(usual(thinking))._standing(answer).dominant
+        return Reference.fit(usual(thinking)).standing(answer).dominant
 
     assert dominant([1, 6, 0, 0]) == "east"  # though north's alignment is by far the largest
     assert dominant([0, 3, 5, 0]) == "south"

@@ -68,7 +68,7 @@ def test_combined_is_recommended_where_it_earns_its_labels(cli):
     write("a.jsonl", logged([2, 2, 2]))
     printed = cli("eval", "--scored", "a.jsonl")
     assert printed.startswith("Best signal here: combined")
-    assert "clearly ahead of all the others" in printed
+    assert "It is ahead of all the others" in printed
     said, policy = follow(cli, printed)
     assert "learned from 200" in said
     assert "peak_alignment.north" in policy.combination.curves

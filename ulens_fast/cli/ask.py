@@ -15,7 +15,7 @@ from ..engines.hf.steer import check_alphas, require_categories, steer
 from ..files.atomic import write_atomically
 from ..files.formats import plain_values
 from ..fitting.words import read_words
-from ..models.chat import asking_ids
+from ..models.chat import question_ids
 from ..view.captions import answer_shares
 from .options import (
     add_lens_arguments,
@@ -64,7 +64,7 @@ def run(arguments: argparse.Namespace) -> None:
     )
     alphas = _alphas(arguments)
     tokenizer = tokenizer_of(arguments)
-    prompt = asking_ids(tokenizer, [{"role": "user", "content": question}])
+    prompt = question_ids(tokenizer, question)
     scored = scored_model_of(arguments, tokenizer)
     tokens = streamed_answer(scored, prompt, arguments.max_new_tokens, arguments.seed)
     with _steering(arguments, alphas, scored.anatomy.model, tokenizer), contextlib.closing(tokens):

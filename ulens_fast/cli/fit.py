@@ -124,11 +124,8 @@ def _check_options(arguments: argparse.Namespace) -> None:
     require_writable(arguments.output, "--output", *inputs)
     require_writable(arguments.save_lens, "--save-lens", *inputs)
     require_writable(arguments.save_reference, "--save-reference", *inputs, arguments.lens)
-    if (
-        (saved := arguments.save_reference)
-        and arguments.output
-        and saved.resolve() == arguments.output.resolve()
-    ):
+    saved, output = arguments.save_reference, arguments.output
+    if saved and output and saved.resolve() == output.resolve():
         raise ValueError("--output is the space's file; give --save-reference another.")
     if arguments.reference:
         writable_cache()

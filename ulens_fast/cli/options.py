@@ -115,9 +115,7 @@ def scored_model_of(
     arguments: argparse.Namespace, tokenizer: Any, deepconf: bool = False
 ) -> ScoredModel:
     """The model as the options of `add_lens_arguments` have it read. Its files are opened first."""
-    space, given = arguments.space and Space.load(arguments.space), arguments.reference
-    options: dict[str, Any] = {
-        "reference": given if given == AUTO else references_named(given),
-        "deepconf": deepconf,
-    }
-    return ScoredModel(model_of(arguments), tokenizer, space, arguments.think_end, **options)
+    space = arguments.space and Space.load(arguments.space)
+    reference = references_named(arguments.reference)
+    model, think_end = model_of(arguments), arguments.think_end
+    return ScoredModel(model, tokenizer, space, think_end, deepconf=deepconf, reference=reference)

@@ -101,14 +101,14 @@ class Reference:
         It is None for an answer that is flagged or has a NaN. One of another space or readout rule
         raises ValueError.
         """
-        return self._standing(trace).percentile
+        return self.standing(trace).percentile
 
     def kinds(self, trace: Judged) -> dict[str, float] | None:
         """Name -> how far the answer stands above the usual, in standard deviations.
 
         It is None, or raises, where `percentile` does.
         """
-        return self._standing(trace).kinds
+        return self.standing(trace).kinds
 
     def serves(self, read: Space | Judged) -> bool:
         """Whether this space, or the one that this answer was read through, is the reference's."""
@@ -124,9 +124,8 @@ class Reference:
         saved = FORMAT.read(Path(path))
         try:
             given = {entry.name: saved[entry.name] for entry in dataclasses.fields(cls)}
-            given["space_sketch"] = given["space_sketch"] and Sketch.from_dict(
-                given["space_sketch"]
-            )
+            sketch = given["space_sketch"]
+            given["space_sketch"] = sketch and Sketch.from_dict(sketch)
             return cls(**given)
         except KeyError as error:
             raise ValueError(f"{path} is damaged: it has no {error}.") from None
@@ -147,7 +146,8 @@ class Reference:
         if not (isinstance(self.provenance, Mapping) and type(self.allows_forced) is bool):
             raise ValueError("provenance must be an object, and allows_forced true or false.")
 
-    def _standing(self, answer: Judged) -> Standing:
+    def standing(self, answer: Judged) -> Standing:
+        """The answer's percentile, kinds and dominant kind at once, as a `Trace` has them."""
         if not isinstance(answer, Judged):
             raise TypeError(f"A reference takes a Trace, not {answer!r:.60}.")
         if not self.serves(answer):

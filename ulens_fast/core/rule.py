@@ -108,7 +108,7 @@ class Rule:
         # An end token that was put there to meet the limit does not finish an answer.
         cut_off = answer.end_token and answer.at_limit and series[at.forced, -1]
         rule = "think_end" if steps else "prompt_end"
-        usual = (known._standing for known in self.references if known.readout_at == rule)
+        usual = (known.standing for known in self.references if known.readout_at == rule)
         logsumexp, count = series[at.logsumexp], series[at.logit_count]
         with np.errstate(all="ignore"):  # a row of NaN or of -inf gives NaN, as it should
             return Trace(

@@ -131,9 +131,8 @@ def _view(
             view["note"] = 'Controlling for length takes a "length" in every record.'
     except ValueError as error:
         view["note"] = str(error)
-    return view, best_signal(scores, wrong, questions, view["raw"]) if judge and view[
-        "raw"
-    ] else None
+    verdict = judge and view["raw"] and best_signal(scores, wrong, questions, view["raw"])
+    return view, verdict or None
 
 
 def _dominant(graded: Sequence[LabelledAnswer]) -> dict[str, dict[str, int]]:

@@ -92,7 +92,7 @@ def _checked(name: str, value: Any) -> Any:
         parsed = parse_json(value, name) if isinstance(value, str) else value
         return dict(_of_kind(name, parsed, Mapping, "an object with named fields"))
     if name == "reference":
-        return value if value == AUTO else references_named(value)
+        return references_named(value)
     if name == "space" and isinstance(value, Space):
         return value
     ids = value if isinstance(value, (list, tuple)) else [value]

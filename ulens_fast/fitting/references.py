@@ -22,9 +22,9 @@ AUTO = "auto"
 _log = logging.getLogger("ulens_fast")
 
 
-def references_named(given: Any) -> list[Reference] | None:
-    """The references that an option names, or None for `AUTO`. The word "none" names none."""
-    return None if given == AUTO else opened_references(None if given == "none" else given)
+def references_named(given: Any) -> list[Reference] | str:
+    """The references that an option names, opened, or `AUTO` itself. "none" names none."""
+    return AUTO if given == AUTO else opened_references(None if given == "none" else given)
 
 
 def stored_references(space: Space, suits: Callable[[Reference], bool]) -> list[Reference]:

@@ -62,11 +62,11 @@ def prompt_ids(tokenizer: Any, text: str) -> list[int]:
     return ids if not ids or ids[: len(opening)] == opening else [*opening, *ids]
 
 
-def asking_ids(tokenizer: Any, chat: Sequence[Message]) -> list[int]:
-    """As `chat_ids`. A model with no template is given the messages' text, a paragraph each."""
+def question_ids(tokenizer: Any, question: str) -> list[int]:
+    """The prompt that asks one question, in the chat template if the model has one."""
     if can_chat(tokenizer):
-        return chat_ids(tokenizer, chat)
-    return prompt_ids(tokenizer, "\n\n".join(message["content"] for message in chat))
+        return chat_ids(tokenizer, [{"role": "user", "content": question}])
+    return prompt_ids(tokenizer, question)
 
 
 def checked_messages(given: Any) -> list[Message]:

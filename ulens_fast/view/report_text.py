@@ -53,13 +53,13 @@ def verdict_lines(report: Mapping[str, Any]) -> tuple[str, str]:
         return best, "Not sure: on these answers, that could be luck. Ask more questions."
     leads = verdict["leads"]
     close = [_name(name) for name, lead in leads.items() if not lead["lead_interval"][0] > 0]
-    sure = "It surely beats guessing"
+    sure = "It clearly beats guessing"
     if lead := leads.get("ulens"):
         sure += f", and leads the U-lens by {estimate(lead['lead'], lead['lead_interval'], '+')}"
     if close:
         more = f" and {len(close) - _NAMED} more" * (len(close) > _NAMED)
         return best, f"{sure}. Too close to call: {', '.join(close[:_NAMED])}{more}."
-    return best, f"{sure}." + " It is clearly ahead of all the others." * bool(leads)
+    return best, f"{sure}." + " It is ahead of all the others." * bool(leads)
 
 
 def _next_line(source: Path, report: Mapping[str, Any]) -> str:

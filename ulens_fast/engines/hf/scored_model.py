@@ -59,7 +59,7 @@ class ScoredModel:
             )
         thinking = ThinkingFinder(think_end, tokenizer, anatomy.vocabulary)
         scored = space or Space.fit(model, tokenizer)
-        usual = references_for(anatomy, scored) if given is None else given
+        usual = references_for(anatomy, scored) if isinstance(given, str) else given
         padding = padding_of(anatomy, tokenizer)
         self.rule = Rule(scored, thinking, padding, further, bool(deepconf), usual)
         self.reader = StepReader(self.rule.columns, backend)

@@ -61,9 +61,8 @@ class Settings:
 def _references(config: Any, space: Space) -> list[Reference]:
     """vLLM's weights have no fingerprint here, so a stored reference must name the model."""
     model = config.model_config
-    if (
-        given := references_named(config.additional_config[KEY].get("reference", AUTO))
-    ) is not None:
+    given = references_named(config.additional_config[KEY].get("reference", AUTO))
+    if not isinstance(given, str):
         require_serving(given, space)
         return given
     if model.quantization:
