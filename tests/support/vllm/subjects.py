@@ -33,8 +33,9 @@ class Subject:
         for name in ("readout_at", "dominant", "thinking_steps", "finish_reason", "space_id"):
             assert ulens[name] == getattr(want, name), name
         assert ulens["peak_alignment"] == pytest.approx(want.peak_alignment, abs=1e-4)
-        assert ulens["percentile"] == pytest.approx(want.percentile, abs=0.02)
-        assert ulens["kinds"] == pytest.approx(want.kinds, abs=0.05)
+        judged = not ulens["flags"]  # a teacher-forced pass cannot see that an answer was forced
+        assert ulens["percentile"] == pytest.approx(want.percentile if judged else None, abs=0.02)
+        assert ulens["kinds"] == pytest.approx(want.kinds if judged else None, abs=0.05)
         assert ulens["shares"] == ulens["readout_shares"]
         for name, value in ulens["baselines"].items():
             assert value == pytest.approx(want.baselines[name], rel=1e-3), name
