@@ -98,7 +98,8 @@ def tried(run: Run) -> Rows:
         "Peaks, short fit, five sixths up": "upper",
         "Peaks, short fit, `suggest_words`": "suggested",
     }.items():
-        yield title, share(*_tried(run, "dev", lambda answer, name=name: answer.others[name]))
+        if name in flawed[0].others:
+            yield title, share(*_tried(run, "dev", lambda answer, name=name: answer.others[name]))
 
 
 def _tried(

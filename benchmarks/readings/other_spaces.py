@@ -24,9 +24,7 @@ _PAIRS = 12
 
 def main(name: str, work: str) -> None:
     folder, subject = Path(work, name), SUBJECTS[name].model
-    if not SUBJECTS[name].trivia or all(
-        (folder / f"{other}.safetensors").exists() for other in OTHERS
-    ):
+    if not SUBJECTS[name].trivia or (folder / "same.safetensors").exists():
         return
     model, tokenizer = load_model(subject, device="cpu"), load_tokenizer(subject)
     corpus = [text[:300] for text in read_corpus(None)[:16]]
@@ -39,8 +37,9 @@ def main(name: str, work: str) -> None:
     }
     words = suggest_words(pairs, model, tokenizer, corpus=corpus)
     print(words)
-    spaces.append(Space.fit(model, tokenizer, words=words, corpus=corpus))
-    for other, space in zip(OTHERS, spaces, strict=True):
+    if all(side for sides in words.values() for side in sides.values()):  # not so on SmolLM3-3B
+        spaces.append(Space.fit(model, tokenizer, words=words, corpus=corpus))
+    for other, space in zip(OTHERS, spaces, strict=False):
         space.save(folder / f"{other}.safetensors")
 
 

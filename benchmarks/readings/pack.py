@@ -43,7 +43,8 @@ def _stored(path: Path, question: Question | None, others: Bases) -> Stored:
 
 
 def _other_bases(folder: Path) -> Bases:
-    spaces = {name: Space.load(folder / f"{name}.safetensors") for name in OTHERS}
+    paths = {name: folder / f"{name}.safetensors" for name in OTHERS}
+    spaces = {name: Space.load(path) for name, path in paths.items() if path.exists()}
     blocks, shape = blocks_of(spaces["same"].provenance["depth"]), spaces["same"].basis.shape
     bases = {name: (blocks.index(space.block), space.basis) for name, space in spaces.items()}
     return bases | {name: (1, random_basis(*shape, seed)) for seed, name in enumerate(RANDOM)}
