@@ -118,7 +118,7 @@ def test_the_everyday_questions_make_the_default_for_these_weights_alone(cli, mo
     ("rows", "message"),
     [
         ([{"question": q} for q in QUESTIONS[:9]], "10 answers or more, and a.jsonl gives 9"),
-        ([{"prompt": q, "response": "\u200b"} for q in QUESTIONS], "the flags are {'empty': 20}"),
+        ([{"prompt": q, "response": "<think>x"} for q in QUESTIONS], "{'unclosed_thinking': 20}"),
         ([{"score": n} for n in range(20)], "needs each answer's space_id"),
         ([{"score": n, "space_id": "x"} for n in range(20)], "from space x"),
         ([{"text": q} for q in QUESTIONS], '"question" is missing'),

@@ -34,6 +34,7 @@ _log = logging.getLogger(__name__)
 
 def equal(result: str, keys: Sequence[str]) -> bool | None:
     """Whether `result` equals one of `keys`. None if that could not be worked out."""
+    require_extra("eval", "math_verify")
     verdicts = set()
     for key in keys:
         for pair in _readings(_latex(key), _latex(result)):
@@ -103,7 +104,6 @@ class _Verifier:
         return verdict
 
     def _start(self) -> None:
-        require_extra("eval", "math_verify")
         self.stop()
         script = Path(__file__).with_name("verifier.py")
         self._process = subprocess.Popen(
