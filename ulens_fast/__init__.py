@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from .core.policy import Decision, Policy
 from .core.reference import Reference
 from .core.space import Space
+from .core.spans import Span
 from .core.trace import Trace
 from .engines.hf.lens import Lens, attach
 from .engines.hf.steer import steer
@@ -33,6 +34,7 @@ __all__ = [
     "Policy",
     "Reference",
     "Space",
+    "Span",
     "StopWhenUncertain",
     "Trace",
     "UnsupportedModelError",

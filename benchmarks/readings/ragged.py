@@ -27,6 +27,7 @@ from ulens_fast.engines.hf.sampling import Sampling
 from ulens_fast.engines.hf.scored_model import ScoredModel
 from ulens_fast.models.anatomy import state_of
 
+GREEDY = "greedy"
 _PROMPT_TOKENS_A_STEP = 1024
 
 
@@ -70,13 +71,22 @@ def _pack_weights(model: Any) -> None:
 
 
 class RaggedDecoder:
-    """Takes a model over for good, and decodes with its own generation config."""
+    """Takes a model over for good. A prompt whose name ends in GREEDY is never sampled."""
 
-    def __init__(self, scored: ScoredModel, blocks: Sequence[int], budget: int) -> None:
-        """The state of each of `blocks`, which include the scored one, is kept at every step."""
+    def __init__(
+        self,
+        scored: ScoredModel,
+        blocks: Sequence[int],
+        budget: int,
+        sampling: Sampling | None = None,
+    ) -> None:
+        """The state of each of `blocks`, which include the scored one, is kept at every step.
+
+        By default, `sampling` is that of the model's own generation config.
+        """
         self._scored, self._model, self._budget = scored, scored.anatomy.model, budget
         config = self._model.generation_config
-        self._sampling, self._ends = Sampling.of(config), id_list(config.eos_token_id)
+        self._sampling, self._ends = sampling or Sampling.of(config), id_list(config.eos_token_id)
         assert not self._sampling.may_override
         self._states = {block: torch.empty(0) for block in blocks}
         for block in blocks:
@@ -135,7 +145,9 @@ class RaggedDecoder:
 
     def _step(self, rows: list[_Row]) -> list[bool]:
         logits, rule, reader = self._forward(rows), self._scored.rule, self._scored.reader
-        tokens = self._sampling.choose(logits.float(), [row.draws.random() for row in rows])
+        # A draw of 0 takes the likeliest token.
+        draws = [0 if row.name.endswith(GREEDY) else row.draws.random() for row in rows]
+        tokens = self._sampling.choose(logits.float(), draws)
         recorded = reader.rows(reader.read(logits, self._states), tokens[:, None]).numpy()
         states, done = torch.stack(list(self._states.values()), 1), []
         for row, token, record, state in zip(rows, tokens.tolist(), recorded, states, strict=True):

@@ -77,6 +77,22 @@ def test_ask_shows_the_shares_at_the_marker_and_spells_out_escape_codes(run, mod
     assert json.loads(run("ask", "Why?", "--json"))["answer"] == "ok"
 
 
+def test_spans_come_on_request(run, score):
+    asked = json.loads(run("ask", "Why?", "--max-new-tokens", 9, "--json", "--spans", "word"))
+    want = Trace.from_dict(asked["trace"]).spans("word")
+    assert want
+    assert asked["spans"] == [vars(span) for span in want]
+    assert "spans" not in json.loads(run("ask", "Why?", "--max-new-tokens", 1, "--json"))
+
+    row = {"prompt": "Who?", "response": '<think>{"a": 0}</think>{"who": ["Zoë"]}'}
+    [record] = score(row, options=["--spans", "json"])
+    [span] = record["spans"]
+    assert span["path"] == ["who", 0]
+    assert span["text"] == record["text"][span["start"] : span["end"]] == "Zoë"
+    assert span["doubt"] == Trace.from_dict(record["trace"]).spans("json")[0].doubt
+    assert "spans" not in score(row)[0]
+
+
 def test_fit(run, model, tmp_path):
     (tmp_path / "words.json").write_text(json.dumps(tiny.WORDS))
     (tmp_path / "corpus.txt").write_text("\n".join(tiny.CORPUS))

@@ -45,7 +45,11 @@ def assert_drawn(path, values):
 def test_a_token_has_the_colour_and_numbers_of_the_state_that_read_it(show):
     trace = made_up.trace(WORDS, thinking=40)
     page = show(trace.to_html("Why?"))
-    assert [colour_of(page, i) for i in (0, 1, 2, 3, 4, 59)] == [*COLOURS[:4], COLOURS[0], ""]
+    assert [colour_of(page, i) for i in (0, 1, 2, 3, 4, 59)] == [
+        *COLOURS[:4],
+        COLOURS[0],
+        "var(--faint)",
+    ]
     expect(page.locator("#tip")).to_be_hidden()
     token(page, 6).hover()
     tip = page.locator("#tip")
@@ -59,6 +63,45 @@ def test_a_token_has_the_colour_and_numbers_of_the_state_that_read_it(show):
     expect(page.locator("#text .marker")).to_have_text(WORDS[39])
     expect(page.locator("#text .thinking")).to_have_text("".join(WORDS[:40]))
     expect(page.locator("#entropy .marker")).to_be_attached()
+
+
+def test_a_token_is_shaded_by_its_doubt_and_the_list_leads_to_the_worst(show):
+    tokens = ["Won", " by", " Zan", "der", " ", "", "中", "文", ".", " It", " is", "."]
+    entropy = [0.1, 0.7, 9, 0, 0, 2.25, 0, 0, 0, 1, 0, 0]
+    page = show(made_up.trace(tokens, entropy=entropy, logprob=[0] * 12).to_html())
+    colours = page.locator("#text span").evaluate_all(
+        "all => all.map(span => getComputedStyle(span).backgroundColor)"
+    )
+    alphas = [float(re.findall(r"[\d.]+", colour)[-1]) for colour in colours]
+    assert alphas == pytest.approx([0, 0, 0.65, 0.65, 0, 0.33, 0.33, 0, 0, 0.05, 0, 0], abs=0.01)
+    expect(page.locator("#doubtful button")).to_have_text(["9.0Won by Zander 中文.", "1.0It is."])
+    page.locator("#doubtful button").first.click()
+    expect(token(page, 2)).to_be_focused()
+    sure = show(made_up.trace(tokens, entropy=[0] * 12, logprob=[0] * 12).to_html())
+    expect(sure.locator("#doubtful")).to_have_text("None stands out.")
+
+
+@pytest.mark.parametrize("kinds", [2, 4, 8])
+def test_labels_stay_in_view_and_apart_however_the_tetrahedron_is_turned(show, kinds):
+    names = [
+        "conflicting_evidence",
+        "long " * 20,
+        "general_uncertainty",
+        "incompleteness",
+        *"abcd",
+    ][:kinds]
+    page = show(made_up.trace(WORDS, names).to_html())
+    views = page.evaluate("""() => Array.from({ length: 150 }, (_, i) => {
+        simplex.rotate(0.37, i % 50 ? 0.07 : -3);
+        const boxes = [...simplex.element.querySelectorAll("text")].map((text) => text.getBBox());
+        return boxes.map((box) => [box.x, box.y, box.x + box.width, box.y + box.height]);
+    })""")
+    for boxes in np.array(views):
+        assert len(boxes) == kinds + 1
+        assert (boxes[:, :2] >= [-150, -112]).all()
+        assert (boxes[:, 2:] <= [150, 116]).all()
+        meet = (boxes[:, None, :2] < boxes[None, :, 2:]).all(2)
+        assert (meet & meet.T).sum() == len(boxes)  # each with itself
 
 
 def test_the_keyboard_reaches_every_token(show):
@@ -153,7 +196,7 @@ def test_text_stays_text(show, in_notebook):
         "\n",
         *token_texts(tiny.tokenizer(), tiny.ids(wide)),
     ]
-    trace = made_up.trace(tokens, [HOSTILE, "b"])
+    trace = made_up.trace(tokens, [HOSTILE, "b"], logprob=[-9] * len(tokens))
     opened = show(trace._repr_html_() if in_notebook else trace.to_html(HOSTILE))
     page = opened.frame_locator("iframe") if in_notebook else opened
     assert (
@@ -162,6 +205,7 @@ def test_text_stays_text(show, in_notebook):
     token(page, 0).hover()
     expect(page.locator("#tip")).to_contain_text(HOSTILE)
     expect(page.locator("#legend button").first).to_have_text(HOSTILE)
+    expect(page.locator("#doubtful")).to_contain_text(HOSTILE)
     expect(page.locator("img")).to_have_count(0)
     if not in_notebook:
         assert page.title() == page.locator("h1").text_content() == HOSTILE

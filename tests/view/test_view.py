@@ -1,5 +1,6 @@
 """The terminal view, plots, the colours, and the files that `view` takes."""
 
+import dataclasses
 import io
 import itertools
 import json
@@ -13,7 +14,7 @@ from matplotlib.figure import Figure
 from tests.support import made_up, tiny
 from ulens_fast.cli import main
 from ulens_fast.evaluation.run_folder import RunFolder
-from ulens_fast.view import trace_page
+from ulens_fast.view import doubt, trace_page
 from ulens_fast.view.captions import COLOURS
 from ulens_fast.view.terminal import LiveAnswer
 
@@ -25,7 +26,7 @@ TRACE = made_up.trace(["a", "b", "c"]).to_dict()
 def terminal(lens, monkeypatch):
     """Prints a scripted answer. Returns what was printed in all, and after each token."""
 
-    def answer(script, tty=True, prompt="Why?", **variables):
+    def answer(script, tty=True, prompt="Why?", doubts=(), **variables):
         for name in ("NO_COLOR", "FORCE_COLOR", "TTY_COMPATIBLE"):
             monkeypatch.delenv(name, raising=False)
         for name, value in {"TERM": "xterm", "COLORTERM": "truecolor", **variables}.items():
@@ -36,8 +37,9 @@ def terminal(lens, monkeypatch):
         forced = tiny.forced(script, prompt_length=len(ids))
 
         def tokens():
+            given = iter(doubts)
             for token in lens.stream(input_ids=torch.tensor([ids]), max_new_tokens=99, **forced):
-                yield token
+                yield dataclasses.replace(token, doubt=next(given, token.doubt))
                 so_far.append(screen.getvalue())
 
         LiveAnswer(lens._rule, ids).show(tokens())
@@ -47,18 +49,58 @@ def terminal(lens, monkeypatch):
 
 
 def test_each_token_is_printed_once_read_in_the_colour_of_its_leading_kind(terminal, lens):
-    printed, so_far = terminal("<think>12345</think>678<eos>")
+    printed, so_far = terminal("<think>12345</think>678<eos>", doubts=[9] * 11)
     trace = lens.last[0]
     for index, text in enumerate(trace.tokens[:-1]):
         red, green, blue = bytes.fromhex(COLOURS[trace.token_shares[index].argmax()][1:])
         italic = "3;" if index < trace.thinking_steps else ""
-        piece = f"\x1b[{italic}38;2;{red};{green};{blue}m{text}\x1b[0m"
+        piece = f"\x1b[{italic}7;38;2;{red};{green};{blue}m{text}\x1b[0m"
         assert piece in so_far[index + 1][len(so_far[index]) :]
     plain = STYLE.sub("", printed)
-    assert plain.startswith("Leading kind:  ■ north  ■ east  ■ south  ■ west\n")
+    assert plain.splitlines()[1] == "Leading kind:  ■ north  ■ east  ■ south  ■ west"
     assert re.search(r"\nthinking ─+\n<think>12345</think>\nanswer ─+\n678\n", plain)
     assert f"Score {trace.score:.2f}" in plain
     assert f"east   {trace.readout_shares['east']:4.0%}" in plain
+
+
+def test_the_terminal_stresses_a_token_by_its_doubt_and_lists_the_worst(terminal, lens):
+    printed, _ = terminal("a b c de<eos>", doubts=[0.2, 0, 1.3, 0, 2, 0, 3, 0, 0])
+    plain = re.sub(r"38;2;\d+;\d+;\d+", "hue", printed).replace("\x1b[0m", "").replace("\x1b", "")
+    assert "\na [huemb [1;huemc [7;huemd[7;hueme[" in plain
+    worst = max(lens.last[0].spans("word"), key=lambda span: span.doubt)
+    assert f"Most doubtful parts:\n  {worst.doubt:4.1f}  {worst.text}\n" in plain
+
+
+def test_a_streamed_tokens_doubt_is_that_of_its_span(lens):
+    forced = tiny.forced("abc", prompt_length=1)
+    tokens = list(lens.stream(input_ids=torch.tensor([[5]]), max_new_tokens=3, **forced))
+    spans = tokens[-1].trace.spans([(0, 1), (1, 2), (2, 3)])
+    assert [token.doubt for token in tokens] == [span.doubt for span in spans]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "entropy", "labels"),
+    [
+        (
+            ['{"a": ["', "x", '", "', "y", '"], "b": ', "1"],
+            [9, 2, 0, 3, 0, 0],
+            ["a.1: y", "a.0: x"],
+        ),
+        (
+            ["One", " two.", " Three", "\n", "Four", "."],
+            [0, 2, 3, 9, 0.5, 0],
+            ["Three", "One two."],
+        ),
+        (
+            ["One", " two", " three", " four", " five", "."],
+            [0, 2, 1, 3, 0, 9],
+            ["four", "two", "three"],
+        ),
+    ],
+)
+def test_the_list_is_of_json_values_or_else_sentences_or_else_words(tokens, entropy, labels):
+    trace = made_up.trace(tokens, entropy=entropy, logprob=[0] * 6)
+    assert [label for _, label in doubt.most_doubtful(trace)] == labels
 
 
 def test_a_thinking_that_the_template_opened_is_set_apart_too(terminal):
@@ -158,7 +200,7 @@ def test_every_way_of_saving_a_trace_gives_the_same_page(view):
         ('{"name": "package"}', "not a ulens_fast trace"),
         ('{"format": "ulens_fast.report"}', "run's folder"),
         ('{"score": 1.2}', "--trace"),
-        (json.dumps({**TRACE, "version": 4}), "upgrade ulens_fast"),
+        (json.dumps({**TRACE, "version": 5}), "upgrade ulens_fast"),
         (json.dumps({**TRACE, "entropy": [1]}), "damaged: entropy has shape"),
         (json.dumps({**TRACE, "names": ["a"] * 4}), "damaged: names"),
         (json.dumps({**TRACE, "extra": {"x": 1}}), "damaged"),

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core.reading import Standing
+from ..core.spans import FORMS, plain_spans
 from ..core.trace import Trace
 from ..engines.hf.asking import streamed_answer
 from ..engines.hf.steer import check_alphas, require_categories, steer
@@ -46,6 +47,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--steer-words", metavar="FILE", help="the categories to steer, as for fit --words")
     add("--html", type=Path, metavar="FILE", help="also save the answer as a page")
     add("--json", action="store_true", help="print one JSON object with the trace")
+    add("--spans", choices=FORMS, help="the parts to list by doubt, or to add to --json")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -71,9 +73,11 @@ def run(arguments: argparse.Namespace) -> None:
         if arguments.json:
             [trace] = [token.trace for token in tokens if token.trace is not None]
             answer = scored.rule.thinking.response(prompt, trace.token_ids.tolist())
-            print(json.dumps(_result(question, answer, trace)))
+            print(
+                json.dumps(_result(question, answer, trace) | plain_spans(trace, arguments.spans))
+            )
         else:
-            trace = LiveAnswer(scored.rule, prompt).show(tokens)
+            trace = LiveAnswer(scored.rule, prompt).show(tokens, arguments.spans)
     if arguments.html is not None:
         write_atomically(arguments.html, trace.to_html(question).encode())
 

@@ -11,6 +11,7 @@ from tqdm.auto import tqdm
 
 from ..core.marker import find_marker
 from ..core.reading import BATCH_TOKENS
+from ..core.spans import FORMS
 from ..evaluation.rescoring import scored_records
 from ..models.transcripts import read_transcripts
 from .options import add_lens_arguments, positive, scored_model_of, tokenizer_of
@@ -33,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="tokens in one forward pass (default: %(default)s)",
     )
     parser.add_argument("--deepconf", action="store_true", help="add the DeepConf baseline")
+    parser.add_argument("--spans", choices=FORMS, help="add the doubt of each such part")
     parser.add_argument("--trace", action="store_true", help="add each whole trace")
     parser.add_argument("--json", action="store_true", help="the output is JSON Lines either way")
 
@@ -43,6 +45,7 @@ def run(arguments: argparse.Namespace) -> None:
     marker = find_marker(think_end, tokenizer, len(tokenizer))
     transcripts = read_transcripts(arguments.file, tokenizer, marker, arguments.raw)
     scored = scored_model_of(arguments, tokenizer, arguments.deepconf)
-    for record in scored_records(scored, transcripts, arguments.batch_tokens, arguments.trace):
+    added = arguments.trace, arguments.spans
+    for record in scored_records(scored, transcripts, arguments.batch_tokens, *added):
         tqdm.write(json.dumps(record))
         sys.stdout.flush()

@@ -26,10 +26,9 @@ FLAGS = {
     "forced": "Decoding overrode what the model would have said, which the score does not see.",
 }
 
-# Tags that wrap an answer, as Granite's do even an empty one, and characters of no width.
-_UNSEEN = re.compile(
-    r"</?(response|answer|think\w*|tool_call)>|\[/?THINK\]|<\|\w+\|>|[\u200b-\u200f\u2060\ufeff]"
-)
+# Tags that wrap an answer, as Granite's do even an empty one.
+WRAPPING_TAGS = re.compile(r"</?(response|answer|think\w*|tool_call)>|\[/?THINK\]|<\|\w+\|>")
+_UNSEEN = re.compile(rf"{WRAPPING_TAGS.pattern}|[\u200b-\u200f\u2060\ufeff]")  # or of no width
 _FIRST_TOKENS = 32
 
 

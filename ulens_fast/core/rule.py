@@ -131,6 +131,7 @@ class Rule:
                     for (label, s), part in zip(self.extra.items(), at.further, strict=True)
                 },
                 space=self.space,
+                _answer_start=(thinking.response_start, len(thinking.overhang)),
                 _standing=next(usual, UNKNOWN),
                 _texts=None
                 if self.tokenizer is None

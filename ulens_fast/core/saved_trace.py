@@ -32,7 +32,12 @@ def _from_version_2(saved: Fields) -> Fields:
     return {**saved, **UNKNOWN._asdict()}
 
 
-FORMAT = Format("trace", 3, {1: _from_version_1, 2: _from_version_2})
+def _from_version_3(saved: Fields) -> Fields:
+    """It did not say where the answer starts, which is then taken to be right after the marker."""
+    return {**saved, "answer_start": None}
+
+
+FORMAT = Format("trace", 4, {1: _from_version_1, 2: _from_version_2, 3: _from_version_3})
 
 
 def saved_form(trace: Any) -> Fields:
@@ -40,6 +45,7 @@ def saved_form(trace: Any) -> Fields:
     names = ("token_ids", *_SERIES, "top_logprob", *_OF_A_READING, "tokens")
     saved = {name: getattr(trace, name) for name in names}
     saved["space_sketch"] = trace.space_sketch and dataclasses.asdict(trace.space_sketch)
+    saved["answer_start"] = trace._answer_start
     if trace.extra:
         saved["extra"] = {
             label: {name: getattr(reading, name) for name in _OF_A_READING}
@@ -82,9 +88,18 @@ def _checked(saved: Fields) -> Fields:
         "flags": tuple(_texts(saved, "flags", len(saved["flags"]))),
         "extra": {str(k): AnswerReading(**_reading(part, steps)) for k, part in extra.items()},
         "_sketch": None if sketch is None else Sketch.from_dict(sketch),
+        "_answer_start": _answer_start(saved["answer_start"], steps),
         "_standing": _standing(saved),
         "_texts": None if saved["tokens"] is None else _texts(saved, "tokens", steps).copy,
     }
+
+
+def _answer_start(pair: Any, steps: int) -> tuple[int, int] | None:
+    if pair is None:
+        return None
+    if [type(part) for part in pair] != [int, int] or min(pair) < 0 or pair[0] > steps:
+        raise ValueError(f"answer_start is {pair!r:.60} for {steps} steps")
+    return pair[0], pair[1]
 
 
 def _standing(saved: Fields) -> Standing:

@@ -9,6 +9,7 @@ from ..files.formats import plain_values
 from .baselines import BASELINES
 from .policy import Decision, Policy
 from .reading import UNKNOWN
+from .spans import plain_spans
 from .trace import Trace
 
 _STEP_READINGS = ("entropy", "cone", "alignment", "shares")
@@ -16,7 +17,12 @@ _NEED_LOGPROB = [name for name, baseline in BASELINES.items() if baseline.reads 
 
 
 def served(
-    trace: Trace, policy: Policy | None, *, steps: bool = False, adapted: bool = False
+    trace: Trace,
+    policy: Policy | None,
+    *,
+    steps: bool = False,
+    spans: str | None = None,
+    adapted: bool = False,
 ) -> dict[str, Any]:
     """The trace's summary as plain JSON values, with the decision if there is a policy.
 
@@ -24,6 +30,7 @@ def served(
         trace: The answer.
         policy: The server's, if it has one.
         steps: Whether to add the readings of every step.
+        spans: The form of spans to add, if any.
         adapted: Whether an adapter gave the answer, so that no policy or reference is for it.
     """
     result = trace.summary()
@@ -42,4 +49,4 @@ def served(
         result["error_probability"] = decision.error_probability
     if steps:
         result["steps"] = plain_values({name: getattr(trace, name) for name in _STEP_READINGS})
-    return result
+    return result | plain_spans(trace, spans)

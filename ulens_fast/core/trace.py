@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import html
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -19,6 +19,7 @@ from .reading import UNKNOWN, AnswerReading, Floats, Standing, by_name, peaks_of
 from .saved_trace import fields_from, saved_form
 from .sketch import Sketch
 from .space import Space
+from .spans import Span, spans_of
 
 READOUT_RULES = ("think_end", "prompt_end")
 SMOOTHING = 10  # tokens, in pictures
@@ -89,6 +90,8 @@ class Trace:
     space: Space | None = None
     _sketch: Sketch | None = None
     _texts: Callable[[], list[str]] | None = None
+    # The first token after all thinking, and the answer's characters in the token before it.
+    _answer_start: tuple[int, int] | None = None
     _standing: Standing | Callable[[Trace], Standing] = UNKNOWN  # as saved, or a reference's
 
     def __post_init__(self) -> None:
@@ -172,6 +175,19 @@ class Trace:
     def tokens(self) -> list[str] | None:
         """Each token's text, or None without a tokenizer. The pieces join up to the answer."""
         return None if self._texts is None else self._texts()
+
+    def spans(self, by: str | Iterable[tuple[int, int]] = "sentence") -> list[Span]:
+        """The parts of the answer, in order, each with its doubt. Look at `flags` too.
+
+        Args:
+            by: "sentence", "word" or "json", which cover the answer after any thinking, or
+                (start, end) pairs of characters in `"".join(trace.tokens)`. "json" gives each
+                value that holds no other, in any JSON that the answer has, even if cut off.
+
+        Example:
+            worst = max(trace.spans("json"), key=lambda span: span.doubt)
+        """
+        return spans_of(self, by)
 
     @property
     def baselines(self) -> dict[str, float]:

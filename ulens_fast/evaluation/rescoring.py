@@ -9,6 +9,7 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from ..core.rule import Answer
+from ..core.spans import plain_spans
 from ..engines.hf.given_answers import check_answer
 from ..engines.hf.scored_model import ScoredModel
 from ..engines.hf.teacher_forcing import traces_of
@@ -21,7 +22,11 @@ _BATCHES_PER_GROUP = 16
 
 
 def scored_records(
-    scored: ScoredModel, transcripts: Sequence[Transcript], batch_tokens: int, whole_trace: bool
+    scored: ScoredModel,
+    transcripts: Sequence[Transcript],
+    batch_tokens: int,
+    whole_trace: bool,
+    spans: str | None,
 ) -> Iterator[dict[str, Any]]:
     """Yields a record for each transcript in turn. All are checked before any is scored."""
     answers = checked_answers(scored, transcripts)
@@ -36,7 +41,7 @@ def scored_records(
             traces = traces_of(scored, answers[start:end], batch_tokens)
             for index, trace in enumerate(traces, start):
                 whole = {"trace": trace.to_dict()} if whole_trace else {}
-                yield {**carried[index], **trace.summary(), **whole}
+                yield {**carried[index], **trace.summary(), **plain_spans(trace, spans), **whole}
             bar.update(tokens)
             start, tokens = end, 0
 

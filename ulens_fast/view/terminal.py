@@ -1,4 +1,4 @@
-"""An answer in the terminal as it is decoded, coloured by each token's leading kind."""
+"""An answer in the terminal as it is decoded, shaded by each token's doubt."""
 
 from __future__ import annotations
 
@@ -21,9 +21,11 @@ from .captions import (
     warnings_about,
     where_shares_are,
 )
+from .doubt import Shading, most_doubtful
 from .text import printable
 
 _BAR = 40
+_LEGEND = {"little": 0.0, "some": 0.1, "more": 0.35, "most": 0.6}  # the least shade of each
 _BASIC = ("bright_blue", "yellow", "red", "magenta", "cyan", "green", "bright_black", "blue")
 _TAG_TOKENS = 8  # an opening tag and the white space around it never take more
 
@@ -43,14 +45,22 @@ class LiveAnswer:
         drawn = self._coloured and not self._console.options.ascii_only
         self._square, self._block = ("■", "█") if drawn else ("#", "#")
         self._ids: list[int] = []
+        self._shading = Shading()
         self._thinking = self._answering = False
         self._line_is_open = False
         self._carriage_return = ""
 
-    def show(self, tokens: Iterable[StreamedToken]) -> Trace:
-        """Prints each token as it comes, and then what its trace says, which it returns."""
+    def show(self, tokens: Iterable[StreamedToken], by: str | None = None) -> Trace:
+        """Prints each token as it comes, and then what its trace says, which it returns.
+
+        `by` is the form of the spans to list.
+        """
         if self._coloured:
-            self._write("Leading kind:")
+            self._write("Doubt:")
+            for word, shade in _LEGEND.items():
+                self._write("  ")
+                self._write(word, self._shaded(0, shade))
+            self._write("\nLeading kind:")
             for kind, name in enumerate(self._rule.space.names):
                 self._write(f"  {self._square} {name}", self._style(kind))
             self._write("\n\n")
@@ -63,7 +73,7 @@ class LiveAnswer:
         assert waiting is not None and waiting.trace is not None
         if waiting.trace.finish_reason != "stop":
             self._token(waiting, [math.nan])
-        self._summary(waiting.trace)
+        self._summary(waiting.trace, by)
         return waiting.trace
 
     def _token(self, token: StreamedToken, shares: list[float]) -> None:
@@ -78,14 +88,20 @@ class LiveAnswer:
         self._carriage_return = "\r" if text.endswith("\r") and token.trace is None else ""
         text = text.removesuffix(self._carriage_return)
         kind = None if math.isnan(shares[0]) else shares.index(max(shares))
-        self._write(text, self._style(kind) + Style(italic=self._thinking))
+        shade = self._shading.next(token.text or "", token.doubt)
+        self._write(text, self._shaded(kind, shade) + Style(italic=self._thinking))
         if not self._answering and thinking.just_ended(self._prompt, self._ids):
             self._thinking, self._answering = False, True
             self._heading("answer")
 
-    def _summary(self, trace: Trace) -> None:
+    def _summary(self, trace: Trace, by: str | None) -> None:
         self._write(f"\n\n{standing_line(trace)}\n", Style(bold=self._coloured))
-        self._write(f"{score_line(trace)}\nShares, {where_shares_are(trace)}:\n")
+        self._write(f"{score_line(trace)}\n")
+        if listed := most_doubtful(trace, by):
+            self._write("Most doubtful parts:\n")
+        for span, label in listed:
+            self._write(f"  {span.doubt:4.1f}  {label}\n")
+        self._write(f"Shares, {where_shares_are(trace)}:\n")
         width = max(map(len, trace.names))
         for kind, (name, share) in enumerate(answer_shares(trace).items()):
             self._write(f"  {name:<{width}}  {share:4.0%}  ")
@@ -102,6 +118,17 @@ class LiveAnswer:
             self._write("\n" * self._line_is_open)
             self._console.rule(title, style="dim", align="left")
 
+    def _shaded(self, kind: int | None, shade: float) -> Style:
+        """In steps, since a tint would have to know the terminal's background."""
+        if shade < _LEGEND["some"] or not self._coloured:
+            return Style()
+        strong = (
+            Style(reverse=True)
+            if shade >= _LEGEND["most"]
+            else Style(bold=shade >= _LEGEND["more"])
+        )
+        return self._style(kind) + strong
+
     def _style(self, kind: int | None) -> Style:
         if kind is None or not self._coloured:
             return Style()
@@ -109,7 +136,7 @@ class LiveAnswer:
         # With 16 colours, the nearest ones would not be distinct.
         basic = self._console.color_system in ("standard", "windows")
         colour = _BASIC[place] if basic else COLOURS[place]
-        return Style(color=colour, underline=lap % 2 == 1, bold=lap >= 2)
+        return Style(color=colour, underline=lap % 2 == 1, overline=lap >= 2)
 
     def _write(self, text: str, style: Style | None = None) -> None:
         """As segments, so that nothing in the text is taken for markup, or wrapped."""

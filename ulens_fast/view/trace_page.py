@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 
 from ..core.reading import AnswerReading, Floats, Reading, shares_of
+from ..core.spans import peak_of, steps_of, token_doubts
 from ..core.trace import SMOOTHING, Trace
 from ..files.formats import plain_values
 from ..files.tensors import pack_floats
 from .captions import answer_shares, score_line, standing_line, warnings_about, where_shares_are
+from .doubt import Shading, most_doubtful
 from .page import page
 from .text import printable
 
@@ -39,6 +41,8 @@ def require_few_enough(tokens: int) -> None:
 def _data(title: str, trace: Trace) -> dict[str, Any]:
     texts = trace.tokens or [f"{token} " for token in trace.token_ids.tolist()]
     own = Reading(trace.names, trace.space_id, trace.alignment)
+    doubts, listed = token_doubts(trace.entropy, trace.logprob), most_doubtful(trace)
+    steps = steps_of(texts, [(span.start, span.end) for span, _ in listed])
     return {
         "title": printable(title),
         "standing": printable(standing_line(trace)),
@@ -48,6 +52,15 @@ def _data(title: str, trace: Trace) -> dict[str, Any]:
         "where": where_shares_are(trace),
         "thinking": trace.thinking_steps,
         "texts": [printable(text) for text in _with_plain_line_ends(texts)],
+        "shade": pack_floats(np.fromiter(map(Shading().next, texts, doubts.tolist()), np.float32)),
+        "doubtful": [
+            {
+                "label": printable(label),
+                "doubt": f"{span.doubt:.1f}",
+                "token": peak_of(doubts, part),
+            }
+            for (span, label), part in zip(listed, steps, strict=True)
+        ],
         "entropy": pack_floats(trace.entropy),
         "logprob": pack_floats(trace.logprob),
         "spaces": [

@@ -63,6 +63,19 @@ def test_readings_for_each_token_on_request(server, smol):
         np.testing.assert_allclose(values, getattr(want, name), 1e-3, 1e-4)
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_spans_on_request(server, smol, stream):
+    extra = {"vllm_xargs": {"ulens_spans": "word"}}
+    [answer] = server.checked("Once upon", extra=extra, stream=stream, temperature=0)
+    want = smol.trace(answer.prompt, answer.ids).spans("word")
+    assert len(answer.ulens["spans"]) == len(want) > 0
+    for got, span in zip(answer.ulens["spans"], want, strict=True):
+        assert got["text"] == answer.ulens["text"][got["start"] : got["end"]] == span.text
+        assert got["doubt"] == pytest.approx(span.doubt, abs=1e-3)
+    with pytest.raises(openai.BadRequestError, match="ulens_spans must be sentence or"):
+        server.request("Hi", extra={"vllm_xargs": {"ulens_spans": "line"}})
+
+
 def test_chunked_prefill_and_then_a_prefix_cache_hit(server):
     [first] = server.checked(LONG, max_tokens=3)
     hits = server.metric("vllm:prefix_cache_hits_total")

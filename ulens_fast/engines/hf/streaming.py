@@ -14,6 +14,7 @@ import torch
 
 from ...core.reading import by_name, shares_of
 from ...core.rule import Rule
+from ...core.spans import token_doubts
 from ...core.token_texts import TokenTexts, decode
 from ...core.trace import Trace
 from .recorder import Recorder
@@ -30,6 +31,7 @@ class StreamedToken:
         text: What it adds to the answer, fit to show: "" for a special token, other than the tags
             around a thinking. It is None without a tokenizer.
         entropy: Of the step's raw logits, in nats.
+        doubt: As a `Span` of this token alone has it.
         cone: Of the step's state.
         shares: Name -> share, of that state.
         extra: Label -> name -> alignment, for each further space.
@@ -39,6 +41,7 @@ class StreamedToken:
     token_id: int
     text: str | None
     entropy: float
+    doubt: float
     cone: float
     shares: dict[str, float]
     extra: dict[str, dict[str, float]]
@@ -69,6 +72,7 @@ def stream(
             token_id=token_id,
             text=None if texts is None else _shown(rule, token_id, texts.next(token_id, last)),
             entropy=float(row[at.entropy]),
+            doubt=float(token_doubts(row[at.entropy], row[at.token_logit] - row[at.logsumexp])),
             cone=float(row[at.cone]),
             shares=by_name(rule.space.names, shares_of(row[at.alignment])),
             extra={label: by_name(space.names, row[part]) for (label, space), part in further},

@@ -15,7 +15,7 @@ from ...core.flags import Padding
 from ...core.rule import Answer, Rule
 from ...core.served import served
 from ...core.thinking import ThinkingFinder
-from .settings import Settings, wants_steps
+from .settings import Settings, requested
 
 _log = logging.getLogger("ulens_fast")
 
@@ -90,8 +90,7 @@ class FrontEnd:
             # vLLM makes requests of one token for its own ends, such as beam search.
             if params.max_tokens != 1 and math.isfinite(score := trace.score):
                 _histogram(self._model_name, trace.readout_at, trace.finish_reason).observe(score)
-            steps = wants_steps(params.extra_args)
-            return served(trace, self._policy, steps=steps, adapted=adapted)
+            return served(trace, self._policy, adapted=adapted, **requested(params.extra_args))
         except Exception:  # this runs in the loop that serves every request
             _log.exception("An answer could not be scored.")
             return None

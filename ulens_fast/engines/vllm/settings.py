@@ -1,4 +1,4 @@
-"""The "ulens" entry of vLLM's additional config, and the option of a request."""
+"""The "ulens" entry of vLLM's additional config, and the options of a request."""
 
 from __future__ import annotations
 
@@ -12,13 +12,16 @@ from ...core.policy import Policy
 from ...core.reference import Reference, require_serving
 from ...core.signals import NOT_EVERYWHERE
 from ...core.space import Space
+from ...core.spans import FORMS
 from ...fitting.references import AUTO, references_named, stored_references
 
 KEY = "ulens"
-STEPS_OPTION = "ulens_steps"
 _FILES = ("space", "policy")
 _OPTIONS = (*_FILES, "reference", "think_end", "backend")
-_SWITCH = {"1": True, "true": True, "0": False, "false": False}
+_REQUEST_OPTIONS: dict[str, dict[str, Any]] = {
+    "ulens_steps": {"true": True, "false": False, "1": True, "0": False},
+    "ulens_spans": {form: form for form in FORMS},
+}
 
 
 @dataclass(frozen=True)
@@ -89,14 +92,18 @@ def is_pinned(config: Any) -> bool:
     return "pinned" in config.additional_config[KEY]
 
 
-def wants_steps(options: Mapping[str, Any] | None) -> bool:
-    """Reads a request's `vllm_xargs`. Raises ValueError for an option of ours that is malformed."""
+def requested(options: Mapping[str, Any] | None) -> dict[str, Any]:
+    """A request's `vllm_xargs` as arguments of `served`. Raises ValueError for a malformed one."""
+    wanted = {}
     for name, value in (options or {}).items():
-        if name != STEPS_OPTION and str(name).lower().startswith(KEY):
-            raise ValueError(f"{name!r:.60} is not an option of ulens_fast; it has {STEPS_OPTION}.")
-        if name == STEPS_OPTION and str(value).lower() not in _SWITCH:
-            raise ValueError(f"{STEPS_OPTION} must be true or false, not {value!r:.60}.")
-    return _SWITCH[str((options or {}).get(STEPS_OPTION, False)).lower()]
+        if name in _REQUEST_OPTIONS:
+            if (word := str(value).lower()) not in (meanings := _REQUEST_OPTIONS[name]):
+                raise ValueError(f"{name} must be {' or '.join(meanings)}, not {value!r:.60}.")
+            wanted[name.removeprefix(f"{KEY}_")] = meanings[word]
+        elif str(name).lower().startswith(KEY):
+            known = " and ".join(_REQUEST_OPTIONS)
+            raise ValueError(f"{name!r:.60} is not an option of ulens_fast; it has {known}.")
+    return wanted
 
 
 def validate_options(options: Any) -> None:
@@ -104,7 +111,7 @@ def validate_options(options: Any) -> None:
     from vllm.exceptions import VLLMValidationError
 
     try:
-        wants_steps(options)
+        requested(options)
     except ValueError as error:
         raise VLLMValidationError(str(error), parameter="vllm_xargs") from None
 

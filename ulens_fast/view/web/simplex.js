@@ -1,6 +1,9 @@
 // The shares as a point among the kinds: in a tetrahedron for four, and otherwise in a polygon.
 
 const ROUTE_POINTS = 3000;
+const LONGEST_LABEL = 22;
+// In half widths across, and lines down.
+const LABEL_PLACES = [-1, 1, 0, -2, 2, -3, 3, -4, 4].flatMap((down) => [0, 0.7, -0.7, 1, -1].map((across) => [across, down]));
 
 class Simplex {
   constructor(element) {
@@ -56,25 +59,56 @@ class Simplex {
     Object.assign(this, { space, shares, range, corners: this.cornersOf(shares.length) });
     const { corners, element } = this;
     const edges = corners.flatMap((from, i) =>
-      (corners.length === 4 ? corners.slice(i + 1) : [corners[(i + 1) % corners.length]]).map((to) =>
-        svg("path", { class: "grid", d: pathThrough([from, to]) }),
-      ),
+      (corners.length === 4 ? corners.slice(i + 1) : [corners[(i + 1) % corners.length]]).map((to) => [from, to]),
     );
     const route = [];
     const stride = Math.ceil((range[1] - range[0] + 1) / ROUTE_POINTS);
     for (let index = range[0]; index <= range[1]; index += stride) route.push(this.at(index));
-    element.replaceChildren(...edges, svg("path", { class: "route", d: pathThrough(route) }));
+    const grid = edges.map((ends) => svg("path", { class: "grid", d: pathThrough(ends) }));
+    element.replaceChildren(...grid, svg("path", { class: "route", d: pathThrough(route) }));
+    const labels = [];
     corners.forEach(([x, y], kind) => {
       const name = space.names[kind];
       element.append(svg("circle", { cx: x, cy: y, r: 5, style: styleOf(kind) }, svg("title", {}, name)));
-      const place = { x: clamp(x, -88, 88), y: y + (y < 0 ? -9 : 17), "text-anchor": "middle" };
-      if (corners.length <= 8) element.append(svg("text", place, name));
+      if (corners.length <= 8) labels.push([[x, y], name]);
     });
     const [x, y] = this.place(space.readout);
     if (Number.isFinite(x)) {
-      element.append(svg("circle", { class: "readout", cx: x, cy: y, r: 5 }), svg("text", { x: x + 8, y: y - 5 }, "readout"));
+      element.append(svg("circle", { class: "readout", cx: x, cy: y, r: 5 }));
+      labels.push([[x, y], "readout"]);
     }
+    const along = ([from, to]) => Array.from({ length: 21 }, (_, i) => from.map((v, axis) => v + ((to[axis] - v) * i) / 20));
+    const thinned = route.filter((_, i) => i % Math.ceil(route.length / 40) === 0);
+    this.label(labels, [...edges.flatMap(along), ...thinned]);
     this.dot = element.appendChild(svg("circle", { class: "cursor", r: 4, visibility: "hidden" }));
+  }
+
+  // Each [point, text] goes as near to its point as it can: in view, off the dots and the other
+  // labels, and if possible off the `lines`, which are given as points.
+  label(labels, lines) {
+    const view = this.element.viewBox.baseVal;
+    const taken = labels.map(([[x, y]]) => ({ x, y, width: 10, height: 10 }));
+    const meet = (a, b) => 2 * Math.abs(a.x - b.x) < a.width + b.width && 2 * Math.abs(a.y - b.y) < a.height + b.height;
+    for (const [[x, y], name] of labels) {
+      const letters = [...name];
+      const short = letters.length > LONGEST_LABEL ? `${letters.slice(0, LONGEST_LABEL - 1).join("")}…` : name;
+      const text = this.element.appendChild(svg("text", { "text-anchor": "middle", "dominant-baseline": "central" }, short));
+      const [width, height] = [text.getComputedTextLength() + 4, 15];
+      const boxes = LABEL_PLACES.map(([across, down]) => {
+        const box = {
+          x: clamp(x + across * (width / 2 + 6), view.x + width / 2, view.x + view.width - width / 2),
+          y: clamp(y + down * (height - 2), view.y + height / 2, view.y + view.height - height / 2),
+          width,
+          height,
+        };
+        const crossed = lines.filter(([x, y]) => meet(box, { x, y, width: 0, height: 0 })).length;
+        const distance = Math.abs(across) + 6 * Math.max(0, Math.abs(down) - 1);
+        return { ...box, cost: 1000 * taken.filter((other) => meet(box, other)).length + crossed + distance };
+      });
+      const best = boxes.reduce((a, b) => (b.cost < a.cost ? b : a));
+      taken.push(best);
+      fill(text, { x: best.x, y: best.y }, []);
+    }
   }
 
   point(index) {

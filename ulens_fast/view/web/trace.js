@@ -39,12 +39,13 @@ function outline(values, [first, last], pixels) {
 }
 
 const LISTED_KINDS = 12; // in the tooltip; of more, the largest
+const STRONGEST = 0.65; // the tint under which text is still easy to read
 const simplex = new Simplex(byId("simplex"));
 let trace, space, tokens, range, charts, alone, dragged;
 
 function openTrace(number) {
   const saved = DATA.traces[number];
-  trace = { ...saved, entropy: unpack(saved.entropy), logprob: unpack(saved.logprob) };
+  trace = { ...saved, shade: unpack(saved.shade), entropy: unpack(saved.entropy), logprob: unpack(saved.logprob) };
   range = [0, trace.texts.length - 1];
   byId("title").textContent = trace.title;
   byId("standing").textContent = trace.standing;
@@ -78,9 +79,19 @@ function openSpace(number) {
     ]),
   );
   byId("shape").textContent = Simplex.caption(shares.length);
-  document.querySelector("aside").style.visibility = single ? "hidden" : "";
+  byId("kinds").hidden = single;
   shadeBy(single ? 0 : null);
+  listDoubtful();
   draw();
+}
+
+function listDoubtful() {
+  const rows = trace.doubtful.map(({ label, doubt, token }) => {
+    const row = html("button", {}, html("b", { class: "shaded", style: byDoubt(token) }, doubt), html("bdi", {}, label));
+    row.onclick = () => tokens.focus(token, "center");
+    return row;
+  });
+  byId("doubtful").replaceChildren(...(rows.length ? rows : [html("p", { class: "note" }, "None stands out.")]));
 }
 
 function shadeBy(kind) {
@@ -104,12 +115,17 @@ function leadingKind(index) {
   return shares.indexOf(Math.max(...shares)); // -1 for NaN
 }
 
+function byDoubt(index) {
+  const hue = leadingKind(index) < 0 ? "--colour:var(--faint)" : styleOf(leadingKind(index));
+  return `${hue};--amount:${percent(STRONGEST * trace.shade[index])}`;
+}
+
 function dress(index) {
+  if (alone === null) return byDoubt(index);
   if (leadingKind(index) < 0) return "";
-  if (alone === null) return styleOf(leadingKind(index));
   const [low, high] = space.extent;
   const amount = (space.drawn[alone][index] - low) / (high - low || 1);
-  return `${styleOf(alone)};--amount:${percent(0.65 * amount)};border-color:transparent`;
+  return `${styleOf(alone)};--amount:${percent(STRONGEST * amount)}`;
 }
 
 function draw() {

@@ -1,0 +1,237 @@
+"""The parts of an answer: where they lie, and whose doubt they have."""
+
+import dataclasses
+import itertools
+import json
+import math
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import ulens_fast
+from tests.support import FIXTURES, made_up, oracle, tiny
+from ulens_fast import Trace
+from ulens_fast.core import segments
+from ulens_fast.core.token_texts import token_texts
+
+SEEDED = settings(max_examples=150)
+PIECES = [*'{}[]":,\\ \n.!a1é中。🙂', "👩‍👩‍👧", "🇫🇷", '{"k": ', '["', "null", " The", "```", "//"]
+TEXTS = st.lists(st.sampled_from(PIECES) | st.characters(codec="utf-8"), min_size=1, max_size=40)
+SCALARS = st.none() | st.booleans() | st.integers() | st.floats(-1e30, 1e30) | TEXTS.map("".join)
+KEYS = st.text('ab"\\\n:{中🙂', max_size=4)
+NESTED = st.recursive(
+    SCALARS, lambda inner: st.lists(inner) | st.dictionaries(KEYS, inner), max_leaves=8
+)
+DOCUMENTS = st.dictionaries(KEYS, NESTED, min_size=1, max_size=3)
+
+
+def byte_trace(text):
+    """A token for each byte, so that every wide character is split."""
+    ids = tiny.ids(text)
+    assert len(ids) == len(text.encode())
+    return made_up.trace(token_texts(tiny.tokenizer(), ids))
+
+
+def texts(text, by):
+    return [span.text for span in made_up.trace(text).spans(by)]
+
+
+def values(text):
+    return [(span.path, span.text) for span in made_up.trace(text).spans("json")]
+
+
+def leaves(value, path=()):
+    if not isinstance(value, (dict, list)) or not value:
+        return [(path, value)]
+    items = value.items() if isinstance(value, dict) else enumerate(value)
+    return [leaf for key, inner in items for leaf in leaves(inner, (*path, key))]
+
+
+@SEEDED
+@given(TEXTS.map("".join).filter(lambda text: "\ufffd" not in text))
+def test_spans_lie_in_order_and_have_the_doubt_of_their_bytes(text):
+    trace = byte_trace(text)
+    assert "".join(trace.tokens) == text
+    doubts = np.maximum(trace.entropy, -trace.logprob)
+    for by in ("sentence", "word", "json", [(i, i + 1) for i in range(len(text))]):
+        spans = trace.spans(by)
+        edges = [0, *(edge for span in spans for edge in (span.start, span.end)), len(text)]
+        assert edges == sorted(edges)
+        for span in spans:
+            assert span.text == text[span.start : span.end]
+            first, last = (len(text[:edge].encode()) for edge in (span.start, span.end))
+            if span.text:
+                step = first + doubts[first:last].argmax()
+                assert span.doubt == doubts[step]
+                assert span.shares == dict(zip(trace.names, trace.shares[step], strict=True))
+
+
+@SEEDED
+@given(TEXTS.map("".join), st.sampled_from(["sentence", "word"]))
+def test_no_letter_is_left_out(text, by):
+    kept = "".join(texts(text, by))
+    assert [c for c in kept if c.isalnum()] == [c for c in text if c.isalnum()]
+
+
+@SEEDED
+@given(
+    DOCUMENTS | st.lists(DOCUMENTS, min_size=1, max_size=2),
+    st.sampled_from([None, 2]),
+    st.booleans(),
+    st.sampled_from(["%s", "See [1]:\n```json\n%s\n```\nOk {x}", "<tool_call>%s</tool_call>"]),
+    st.floats(0, 1),
+)
+def test_json_values_are_those_of_a_parser_even_when_cut_off(document, indent, escaped, frame, cut):
+    text = frame % json.dumps(document, indent=indent, ensure_ascii=escaped)
+    spans = made_up.trace(text).spans("json")
+    quoted = [f'"{s.text}"' if text[s.start - 1] == '"' else s.text for s in spans]
+    assert [(s.path, json.loads(q)) for s, q in zip(spans, quoted, strict=True)] == leaves(document)
+
+    length = max(1, round(cut * len(text)))
+    short = [(s.path, s.start) for s in made_up.trace(text[:length]).spans("json")]
+    assert short == [(s.path, s.start) for s in spans[: len(short)]]
+    assert len(short) >= sum(span.end < length for span in spans)
+
+
+@pytest.mark.parametrize(
+    ("text", "want"),
+    [
+        ('{"a": "Jane Do', [(("a",), "Jane Do")]),
+        ('{"a": 1, "b', [(("a",), "1")]),
+        ('{"a": [1, 2,], "b": "",}', [(("a", 0), "1"), (("a", 1), "2"), (("b",), "")]),
+        (
+            '{ // "x": 0\n"a": 12 kg, // a "guess"\n"b": None}',
+            [(("a",), "12 kg"), (("b",), "None")],
+        ),
+        ('{"u": http://a.b/c /* } */, "v": 1}', [(("u",), "http://a.b/c"), (("v",), "1")]),
+        ('{"a": 1, {"x": 2}, "b": 3}', [(("a",), "1"), (("b",), "3")]),
+        ('```\n{"a": 1\n```\nHere "b": 2, or {"c": 3}', [(("a",), "1"), (("c",), "3")]),
+        ('<tool_call>{"a": 1</tool_call>{"a": 2}', [(("a",), "1"), (("a",), "2")]),
+        ('[TOOL_CALLS][{"f": {"x": "</b>"}}]', [((0, "f", "x"), "</b>")]),
+        ('{"\\q": 1, "\\u00e9": 2}', [(("\\q",), "1"), (("é",), "2")]),
+        ('They are ["a", 2].', [((0,), "a"), ((1,), "2")]),
+        ("Result: [[1], [2]]", [((0, 0), "1"), ((1, 0), "2")]),
+        ("[7]", [((0,), "7")]),
+        (' "Paris"\n', [((), "Paris")]),
+        ("[" * 150 + '{"a": 1}', [((0,) * 100, "1")]),
+    ],
+)
+def test_json_as_models_write_it(text, want):
+    assert values(text) == want
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Paris is the capital [1], as [2, 3] and {others} show.",
+        "[1] Smith (2020)\n- [ ] a task\n[a link](url)",
+        'x = row["name"] + a[0]; d = {a: 1}; p {color: red}',
+        'The set {1, 2} and \\boxed{"x"}, with "quotes": here',
+        "{}",
+    ],
+)
+def test_an_answer_without_json_has_no_such_spans(text):
+    assert values(text) == []
+
+
+@pytest.mark.parametrize(
+    "sentences",
+    [
+        ["Dr. J. K. Smith paid $3.50. ", 'He said "Go. Now." ', "Then he left 🙂"],
+        ["东京是首都。", "它很大\uff01", "これはペンです。", "「はい。」", "そうです"],
+        ["# Title\n", "1. It is big.\r\n", "12. It is old.\n\n", "- no full stop\n", "1997."],
+        ["**Mind this.** ", "**Paris** is big."],
+    ],
+)
+def test_sentences(sentences):
+    assert texts("".join(sentences), "sentence") == [sentence.strip() for sentence in sentences]
+
+
+def test_words():
+    want = ["It's", "3.50", "中", "文", "नमस्ते", "👩‍👩‍👧"]
+    assert texts("It's (3.50), 中文。 नमस्ते 👩‍👩‍👧!", "word") == want
+
+
+def test_a_long_line_is_split_in_windows_that_leave_no_mark(monkeypatch):
+    import sentencex
+
+    sizes, split = [], sentencex.segment
+    monkeypatch.setattr(sentencex, "segment", lambda *a: sizes.append(len(a[1])) or split(*a))
+    want = [f"Sentence {n} has {'many ' * (n % 7)}words." for n in range(600)]
+    text = " ".join(want)
+    assert texts(text, "sentence") == want
+    assert max(sizes) == segments.LONGEST_SEGMENT < sum(sizes) < 1.1 * len(text)
+    assert texts(text, "word") == text.replace(".", "").split()
+    assert "".join(texts("a" * 4500, "sentence")) == "a" * 4500
+
+
+def answered(script, pieces=(), **options):
+    tokenizer = tiny.tokenizer(pieces=pieces)
+    with ulens_fast.attach(tiny.model(), tokenizer, space=tiny.space(), **options) as lens:
+        ids = [
+            tokenizer.convert_tokens_to_ids(p) if p in pieces else tokenizer.encode(p)
+            for p in script
+        ]
+        return lens.score([tokenizer.encode("?")], [np.hstack(ids).tolist()])[0]
+
+
+@pytest.mark.parametrize(
+    ("script", "options"),
+    [
+        (['<think>{"no": 0}</think>', '{"a": 1}<eos>'], {}),
+        (["<think>\n\n</think>", '{"a": 1}<eos>'], {}),
+        (['<think>Hm.</think><think>{"no": 0}</think>', '<response>{"a": 1}</response>'], {}),
+        (["Hm.</hm", '>{"', 'a": 1}<eos>'], {"think_end": "</hm>", "pieces": ('>{"',)}),
+    ],
+)
+def test_named_forms_cover_the_answer_alone_also_once_saved(script, options):
+    trace = answered(script, **options)
+    for one in (trace, Trace.from_dict(json.loads(json.dumps(trace.to_dict())))):
+        assert [(span.path, span.text) for span in one.spans("json")] == [(("a",), "1")]
+        assert [span.text for span in one.spans()] == ['{"a": 1}']
+        assert one.spans([(0, 3)])[0].text == script[0][:3]
+
+
+def test_what_cannot_be_judged_is_not():
+    assert answered(['<think>{"a": 1}']).spans("json") == []
+    trace = made_up.trace(["a", " b", "c"], entropy=[1, None, 2])
+    assert [math.isnan(span.doubt) for span in trace.spans("word")] == [False, True]
+    assert math.isnan(dataclasses.replace(trace, flags=("padded",)).spans("word")[0].doubt)
+
+
+def test_a_greedy_answers_doubt_is_entropy_and_a_forced_tokens_is_its_surprise(model, lens):
+    prompt = tiny.ids("Why?")
+    for options, column in (({}, "entropy"), (tiny.forced("abcdef", prompt_length=4), "logprob")):
+        model.generate(torch.tensor([prompt]), max_new_tokens=6, **options)
+        [trace] = lens.last
+        want = oracle.steps(tiny.model(), tiny.space(), prompt, trace.token_ids.tolist())
+        [span] = trace.spans([(0, len("".join(trace.tokens)))])
+        assert span.doubt == pytest.approx(abs(want[column][:6]).max(), abs=1e-3)
+
+
+def test_ranges_of_ones_own():
+    trace = made_up.trace(["ab", "cd", "ef"], entropy=[3, 1, 2], logprob=[None] * 3)
+    pairs = itertools.chain([(2, 4), (3, 5), (0, 6), (2, 2), (6, 6)], np.array([[1, 2]]))
+    assert [span.doubt for span in trace.spans(pairs)] == [1, 2, 3, 3, 2, 3]
+    assert trace.spans([]) == []
+    for by, error in (("line", "by must be"), ([(2, 1)], "does not lie"), ([(0, 7)], "6 char")):
+        with pytest.raises(ValueError, match=error):
+            trace.spans(by)
+    for by in ((0, 2), [(0.5, 2)], [(0, 1, 2)]):
+        with pytest.raises(TypeError, match="two whole numbers"):
+            trace.spans(by)
+    with pytest.raises(ValueError, match="no tokenizer"):
+        Trace.from_dict(trace.to_dict() | {"tokens": None}).spans()
+
+
+def test_version_4_traces_open_whole():
+    saved = json.loads((FIXTURES / "trace-v4.json").read_text())
+    trace = Trace.from_dict(saved)
+    assert [(span.path, span.text) for span in trace.spans("json")] == [(("a",), "1")]
+    assert trace.to_dict()["answer_start"] == saved["answer_start"] == [8, 2]
+    for damage in ([1], [-1, 0], [99, 0], "ab", 3):
+        with pytest.raises(ValueError, match="damaged"):
+            Trace.from_dict(saved | {"answer_start": damage})

@@ -1,0 +1,124 @@
+"""`Span`: a part of an answer, with the doubt of the steps that wrote it."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from ..files.formats import plain_values
+from .flags import WRAPPING_TAGS
+from .json_values import Path, json_values
+from .reading import Floats, by_name
+from .segments import Range, sentences, words
+
+_FINDERS: dict[str, Callable[[str], Iterator[Any]]] = {
+    "sentence": sentences,
+    "word": words,
+    "json": json_values,
+}
+FORMS = tuple(_FINDERS)
+# A saved trace does not say which tokens are special, but no other single token looks like this.
+_SPECIAL_TOKEN = re.compile(r"<[^<>\s]{2,}>|\[/?[A-Z_]{3,}\]")
+
+
+@dataclasses.dataclass(frozen=True)
+class Span:
+    """A part of an answer.
+
+    Attributes:
+        path: A JSON value's keys and indices, up to the first 100. None for any other span.
+        text: `"".join(trace.tokens)[start:end]`. A JSON string has its escapes, and no quotes.
+        doubt: The largest entropy among its tokens, in nats. A token that was less likely than
+            its entropy suggests, as a sampled or forced one can be, counts by -log p instead.
+            It is NaN where the readings are, and throughout a "padded" answer.
+        start: Its first character.
+        end: The character after its last.
+        shares: Name -> share, in the state that produced its most doubtful token.
+    """
+
+    path: Path | None
+    text: str
+    doubt: float
+    start: int
+    end: int
+    shares: dict[str, float] = dataclasses.field(repr=False)
+
+
+def token_doubts(entropy: Floats, logprob: Floats) -> Floats:
+    """[T]. Under greedy decoding it is the entropy, as it is where an engine gives no logprob."""
+    return np.where(-logprob > entropy, -logprob, entropy)
+
+
+def spans_of(trace: Any, by: str | Iterable[Range]) -> list[Span]:
+    """See `Trace.spans`."""
+    if isinstance(by, str) and by not in FORMS:
+        raise ValueError(f"by must be one of {FORMS} or (start, end) pairs, not {by!r:.60}.")
+    if trace.tokens is None:
+        raise ValueError("Spans need the tokens' text, and this trace was made with no tokenizer.")
+    text = "".join(trace.tokens)
+    if isinstance(by, str):
+        found = list(_FINDERS[by](_answer_alone(trace)))
+    else:
+        found = [_checked(pair, len(text)) for pair in by]
+    doubts = token_doubts(trace.entropy, trace.logprob)
+    if "padded" in trace.flags:
+        doubts = np.full_like(doubts, np.nan)
+    spans = []
+    for (start, end, *path), steps in zip(found, steps_of(trace.tokens, found), strict=True):
+        peak = peak_of(doubts, steps)
+        shares = by_name(trace.names, trace.shares[peak])
+        doubt = float(doubts[peak])
+        spans.append(Span(path[0] if path else None, text[start:end], doubt, start, end, shares))
+    return spans
+
+
+def plain_spans(trace: Any, by: str | None) -> dict[str, Any]:
+    """What a result gains if spans are asked for: they, and the text that they count in."""
+    if by is None:
+        return {}
+    if trace.tokens is None:
+        return {"text": None, "spans": None}
+    spans = [plain_values(vars(span)) for span in trace.spans(by)]
+    return {"text": "".join(trace.tokens), "spans": spans}
+
+
+def steps_of(tokens: list[str], ranges: Iterable[tuple[Any, ...]]) -> list[slice]:
+    """The steps that wrote any byte of each range, or for an empty one, of its two neighbours."""
+    ends = np.cumsum([len(token) for token in tokens])
+    starts, stops = np.array([pair[:2] for pair in ranges], np.int64).reshape(-1, 2).T
+    characters = np.clip([starts - (starts == stops), stops - (starts < stops)], 0, ends[-1] - 1)
+    first, last = ends.searchsorted(characters, "right")
+    # The first bytes of a character are in the tokens before, which have no text of their own.
+    begins = np.r_[0, ends[:-1]]
+    return list(map(slice, begins.searchsorted(begins[first]).tolist(), (last + 1).tolist()))
+
+
+def peak_of(doubts: Floats, steps: slice) -> int:
+    """The most doubtful of some steps, or one that is NaN."""
+    return int(steps.start + doubts[steps].argmax())
+
+
+def _answer_alone(trace: Any) -> str:
+    """The text with form feeds over its thinking, tags and special tokens, so that none moves."""
+    if "unclosed_thinking" in trace.flags:
+        return ""
+    first, overhang = trace._answer_start or (trace.thinking_steps, 0)
+    start = max(sum(map(len, trace.tokens[:first])) - overhang, 0)
+    text = "".join("\f" * len(t) if _SPECIAL_TOKEN.fullmatch(t) else t for t in trace.tokens)
+    answer = WRAPPING_TAGS.sub(lambda tag: "\f" * len(tag[0]), text[start:]).rstrip("\f")
+    return "\f" * start + re.sub("[\ud800-\udfff]", "\ufffd", answer)
+
+
+def _checked(pair: Any, length: int) -> Range:
+    try:
+        start, end = map(operator.index, pair)
+    except (TypeError, ValueError):
+        raise TypeError(f"A range must be two whole numbers, not {pair!r:.60}.") from None
+    if not 0 <= start <= end <= length:
+        raise ValueError(f"The range {start, end} does not lie in the text's {length} characters.")
+    return start, end
