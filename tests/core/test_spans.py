@@ -7,6 +7,7 @@ import math
 
 import numpy as np
 import pytest
+import sentencex
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -15,6 +16,7 @@ import ulens_fast
 from tests.support import FIXTURES, made_up, oracle, tiny
 from ulens_fast import Trace
 from ulens_fast.core import segments
+from ulens_fast.core.served import served
 from ulens_fast.core.token_texts import token_texts
 
 SEEDED = settings(max_examples=150)
@@ -115,6 +117,10 @@ def test_json_values_are_those_of_a_parser_even_when_cut_off(document, indent, e
         ('They are ["a", 2].', [((0,), "a"), ((1,), "2")]),
         ("Result: [[1], [2]]", [((0, 0), "1"), ((1, 0), "2")]),
         ("[7]", [((0,), "7")]),
+        ("```json\n42\n```", [((), "42")]),
+        ('是["a", "b', [((0,), "a"), ((1,), "b")]),
+        ("**Answer:** [1, 2]", [((0,), "1"), ((1,), "2")]),
+        ('[ // one\n{ /* c */ "a": {"b": 1}}]', [((0, "a", "b"), "1")]),
         (' "Paris"\n', [((), "Paris")]),
         ("[" * 150 + '{"a": 1}', [((0,) * 100, "1")]),
     ],
@@ -131,6 +137,8 @@ def test_json_as_models_write_it(text, want):
         'x = row["name"] + a[0]; d = {a: 1}; p {color: red}',
         'The set {1, 2} and \\boxed{"x"}, with "quotes": here',
         "{}",
+        "Domain: [0, 1) and so, 5.\nRange: [0, \\infty), so\nSource: [1]",
+        '["A title"](url) and [" ".join(w) for w in ws]',
     ],
 )
 def test_an_answer_without_json_has_no_such_spans(text):
@@ -143,6 +151,7 @@ def test_an_answer_without_json_has_no_such_spans(text):
         ["Dr. J. K. Smith paid $3.50. ", 'He said "Go. Now." ', "Then he left 🙂"],
         ["东京是首都。", "它很大\uff01", "これはペンです。", "「はい。」", "そうです"],
         ["# Title\n", "1. It is big.\r\n", "12. It is old.\n\n", "- no full stop\n", "1997."],
+        ["It is B\u202f. ", "So it is.\n", "∞"],
         ["**Mind this.** ", "**Paris** is big."],
     ],
 )
@@ -151,13 +160,11 @@ def test_sentences(sentences):
 
 
 def test_words():
-    want = ["It's", "3.50", "中", "文", "नमस्ते", "👩‍👩‍👧"]
-    assert texts("It's (3.50), 中文。 नमस्ते 👩‍👩‍👧!", "word") == want
+    want = ["It's", "-3.50", "<", "中", "文", "नमस्ते", "👩‍👩‍👧"]
+    assert texts("It's (-3.50) < 中文。 नमस्ते 👩‍👩‍👧!", "word") == want
 
 
 def test_a_long_line_is_split_in_windows_that_leave_no_mark(monkeypatch):
-    import sentencex
-
     sizes, split = [], sentencex.segment
     monkeypatch.setattr(sentencex, "segment", lambda *a: sizes.append(len(a[1])) or split(*a))
     want = [f"Sentence {n} has {'many ' * (n % 7)}words." for n in range(600)]
@@ -198,8 +205,26 @@ def test_named_forms_cover_the_answer_alone_also_once_saved(script, options):
 def test_what_cannot_be_judged_is_not():
     assert answered(['<think>{"a": 1}']).spans("json") == []
     trace = made_up.trace(["a", " b", "c"], entropy=[1, None, 2])
-    assert [math.isnan(span.doubt) for span in trace.spans("word")] == [False, True]
-    assert math.isnan(dataclasses.replace(trace, flags=("padded",)).spans("word")[0].doubt)
+    assert [span.doubt == math.inf for span in trace.spans("word")] == [False, True]
+    assert served(trace, None, spans="word")["spans"][1]["doubt"] is None
+    assert dataclasses.replace(trace, flags=("padded",)).spans("word")[0].doubt == math.inf
+
+
+@pytest.mark.parametrize(
+    "call", ["<tool_call>", "<|end|><|channel|>commentary to=functions.f <|constrain|>json<|message|>"]
+)
+def test_a_tool_call_may_end_a_thinking(call):
+    trace = answered([f'<think>{{"no": 0}}{call}{{"a": 1}}<eos>'])
+    assert "unclosed_thinking" in trace.flags
+    assert [(span.path, span.text) for span in trace.spans("json")] == [(("a",), "1")]
+
+
+def test_a_panic_in_the_splitter_leaves_the_line_whole(monkeypatch):
+    def panic(*_):
+        raise type("PanicException", (BaseException,), {})
+
+    monkeypatch.setattr(sentencex, "segment", panic)
+    assert texts("One. Two.\nThree.", "sentence") == ["One. Two.", "Three."]
 
 
 def test_a_greedy_answers_doubt_is_entropy_and_a_forced_tokens_is_its_surprise(model, lens):

@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--steer-window",
         type=inclusive_range,
         metavar="A-B",
-        help="generated tokens, from 0, to steer instead of the prompt",
+        help="generated tokens, from 0 and with both ends, to steer instead of the prompt",
     )
     add("--steer-words", metavar="FILE", help="the categories to steer, as for fit --words")
     add("--html", type=Path, metavar="FILE", help="also save the answer as a page")

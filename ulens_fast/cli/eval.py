@@ -43,12 +43,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_lens_arguments(parser, default_model=None)
     add = parser.add_argument
     add("--block", help="where to fit the space, if no --space is given")
-    add("--limit", metavar="N", help="a fixed random sample of the questions")
+    add("--limit", metavar="N", help="a fixed random sample; a smaller is part of a larger")
     add("--grader", choices=["auto", *GRADERS], help="default: by the fields")
-    add("--seeds", nargs="+", metavar="N", help="an answer for each")
+    add("--seeds", nargs="+", metavar="N", help="an answer for each (default: 41)")
     add("--batch-size", metavar="N", help=f"default: {Settings.batch_size}")
     add("--max-new-tokens", metavar="N", help="default: 512, or 4096 with thinking")
-    add("--temperature", help="0 is greedy (default: the model's own)")
+    add(
+        "--temperature",
+        help="0 is greedy; this, --top-k or --top-p turns sampling on (default: the model's own)",
+    )
     add("--top-k", help="0 is no limit (default: the model's own)")
     add("--top-p", help="default: the model's own")
     add("--instruction", metavar="TEXT", help="what stands before each question")

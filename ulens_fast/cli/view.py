@@ -18,7 +18,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declares the command's options."""
     add = parser.add_argument
     add("file", type=Path, help="JSON or JSON Lines that holds traces, or a run's folder")
-    add("-o", "--output", type=Path, metavar="FILE", help="default: beside the file, as .html")
+    add(
+        "-o",
+        "--output",
+        type=Path,
+        metavar="FILE",
+        help="default: beside the file, as .html, if no other is there",
+    )
     which = parser.add_mutually_exclusive_group().add_argument
     which("--id", nargs="+", help="show only the traces with these ids")
     which("--scored", action="store_true", help="make the evaluation page from scored records")

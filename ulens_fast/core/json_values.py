@@ -3,6 +3,7 @@
 JSON parsers give no positions, or stop at the first fault. A model's JSON stands amid prose, and
 may be cut off or have a stray comma, a comment or an unquoted value. Its values are wanted anyway.
 A document that is never closed ends at a code fence, a closing tag or a form feed.
+Only a quote that should have been escaped can hide the values after it.
 """
 
 from __future__ import annotations
@@ -20,17 +21,21 @@ LONGEST_PATH = 100
 
 _CHARACTERS = r'(?:[^"\\]|\\.)*+'
 _LITERAL = r"(?:-?\d++(?:\.\d++)?(?:[eE][-+]?\d++)?|true|false|null)"
-_COMMENT = r"//[^\n]*+|/\*.{0,500}?\*/"
-_OBJECT = rf'\{{(?:\s|//[^\n]{{0,200}}+){{0,200}}+"{_CHARACTERS}"\s*+:'
-_ARRAYS = r"\[(?:[\s\[\],]|\{\}){0,200}+"
-# Prose and code have brackets too: a[0], row["name"], "as [1] shows".
+_COMMENT = r"//[^\n]{0,500}+|/\*.{0,500}?\*/"
+_OBJECT = rf'\{{(?:\s|{_COMMENT}){{0,200}}+"{_CHARACTERS}"\s*+:'
+_ARRAYS = rf"\[(?:[\s\[\],]|\{{\}}|{_COMMENT}){{0,200}}+"
+_ITEM = rf'(?:"{_CHARACTERS}(?:"|\\?\Z)|{_LITERAL})(?=\s*+(?:[,\]/]|\Z))\s*+'
+_ITEMS = rf"{_ITEM}(?:\](?!\()|\Z|/|,\s*+(?:{_ITEM}|[\[\]{{/]|\Z))"
+# Prose, maths and code have brackets too: row["name"], [0, 1), "as [1] shows". So an array with no
+# object needs sound first items, and one of numbers must open a line or follow a colon.
 _OPENING = regex.compile(
-    rf'(?:{_ARRAYS})?{_OBJECT}|(?<![\w\])]){_ARRAYS}"'
-    rf"|(?=\[)(?<=(?:^|[:`>\f])[ \t]*){_ARRAYS}{_LITERAL}(?:\s*+(?:,|\Z)|[\s\]]+?(?:$|[`<,\f]))",
+    rf'(?:{_ARRAYS})?{_OBJECT}|(?<![A-Za-z0-9_\])]){_ARRAYS}(?="){_ITEMS}'
+    rf"|(?=\[)(?<=(?:^|[:\uff1a`>\f])[ \t*]*)(?!\[\d+\]){_ARRAYS}{_ITEMS}"
+    r"|(?=\[\d+\][ \t]*(?:$|\f))(?<=(?:^|\f)[ \t]*)",
     regex.DOTALL | regex.MULTILINE,
 )
 _ALONE = regex.compile(
-    rf'\s*+(?:"(?P<value>{_CHARACTERS})"|(?P<value>{_LITERAL}))\s*+', regex.DOTALL
+    rf'\s*+(?:```json\s*+)?(?:"(?P<value>{_CHARACTERS})"|(?P<value>{_LITERAL}))[\s`]*+', regex.DOTALL
 )
 _TOKEN = regex.compile(
     rf'"(?P<value>{_CHARACTERS})(?:"|\\?\Z)(?P<key>\s*+:)?|{_COMMENT}|(?P<end>```|</\w|\f)'

@@ -217,7 +217,11 @@ class Policy:
         return decision.accept
 
     def serves(self, read: Space | Judged) -> bool:
-        """Whether this space, or the one that this answer was read through, is the policy's."""
+        """Whether this space, or the one that this answer was read through, is the policy's.
+
+        A refit is, though it has another `id`: the names and block must be the same, and each
+        direction within a cosine of about 0.995. Two fits in one dtype must be of the same weights.
+        """
         read = read_through(read) if isinstance(read, Space) else read
         return self.space_id is None or same_space(read, self)
 

@@ -106,17 +106,24 @@ class Space:
     ) -> Space:
         """Fits a space, or loads it if these weights, words and corpus were fitted before.
 
+        A fit sizes its batches to free memory, and resumes if it was interrupted. It works under
+        `no_grad` and `inference_mode`, and leaves parameters, gradients, modes and the random state
+        as they were.
+
         Args:
             model: A transformers causal language model.
             tokenizer: Its tokenizer.
             words: Name -> {"anchors": [...], "poles": [...]}, a YAML or JSON file of that, or
-                "emotions". By default, the four kinds of doubt.
-            corpus: Texts, or a .txt or .jsonl file, to average the Jacobian over.
+                "emotions". By default, the four kinds of doubt. Words that are not one token are
+                dropped, and listed in `provenance["dropped_words"]`.
+            corpus: What to average the Jacobian over: texts, a .txt file with one on each line, or
+                a .jsonl file with a "text" field. Those under 18 tokens are skipped.
             block: By default, the one two thirds of the way up.
             exact: Pull every word back through every passage, in 45 times as many passes.
 
         Raises:
-            UnsupportedModelError: If the model's gradient cannot be had, or is not true.
+            UnsupportedModelError: If the model's gradient cannot be had, or is not true. Such a
+                model needs a space that was fitted on another copy.
         """
         blocks = None if block is None else [block]
         return cls.fit_blocks(model, tokenizer, blocks, words=words, corpus=corpus, exact=exact)[0]

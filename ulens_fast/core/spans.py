@@ -24,6 +24,10 @@ _FINDERS: dict[str, Callable[[str], Iterator[Any]]] = {
 FORMS = tuple(_FINDERS)
 # A saved trace does not say which tokens are special, but no other single token looks like this.
 _SPECIAL_TOKEN = re.compile(r"<[^<>\s]{2,}>|\[/?[A-Z_]{3,}\]")
+_OPENING = re.compile(r"(?:[#* ]*\d{1,3}[.)]\** )?\W*\w?")  # any list number, and the first letter
+_BARE_ANSWER = 6  # tokens; so short a sentence has no opening to speak of
+# It may end a thinking with no marker, as gpt-oss's always does.
+_TOOL_CALL = re.compile(r"<tool_call>|\[TOOL_CALLS\]| to=[^{\n]{1,200}?<\|message\|>")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +39,8 @@ class Span:
         text: `"".join(trace.tokens)[start:end]`. A JSON string has its escapes, and no quotes.
         doubt: The largest entropy among its tokens, in nats. A token that was less likely than
             its entropy suggests, as a sampled or forced one can be, counts by -log p instead.
-            It is NaN where the readings are, and throughout a "padded" answer.
+            The first token of a sentence counts half, unless there are only six or fewer.
+            It is infinite where a reading is NaN, and throughout a "padded" answer.
         start: Its first character.
         end: The character after its last.
         shares: Name -> share, in the state that produced its most doubtful token.
@@ -49,12 +54,21 @@ class Span:
     shares: dict[str, float] = dataclasses.field(repr=False)
 
 
+Located = list[tuple[Span, int]]  # each with its most doubtful step
+
+
 def token_doubts(entropy: Floats, logprob: Floats) -> Floats:
     """[T]. Under greedy decoding it is the entropy, as it is where an engine gives no logprob."""
-    return np.where(-logprob > entropy, -logprob, entropy)
+    return np.where(np.isnan(entropy), np.inf, np.fmax(entropy, -logprob))
 
 
-def spans_of(trace: Any, by: str | Iterable[Range]) -> list[Span]:
+def doubts_of(trace: Any) -> Floats:
+    """[T]. What cannot be judged is infinite, since NaN would slip under a limit."""
+    doubts = token_doubts(trace.entropy, trace.logprob)
+    return np.full_like(doubts, np.inf) if "padded" in trace.flags else doubts
+
+
+def located_spans(trace: Any, by: str | Iterable[Range]) -> Located:
     """See `Trace.spans`."""
     if isinstance(by, str) and by not in FORMS:
         raise ValueError(f"by must be one of {FORMS} or (start, end) pairs, not {by!r:.60}.")
@@ -65,16 +79,16 @@ def spans_of(trace: Any, by: str | Iterable[Range]) -> list[Span]:
         found = list(_FINDERS[by](_answer_alone(trace)))
     else:
         found = [_checked(pair, len(text)) for pair in by]
-    doubts = token_doubts(trace.entropy, trace.logprob)
-    if "padded" in trace.flags:
-        doubts = np.full_like(doubts, np.nan)
-    spans = []
-    for (start, end, *path), steps in zip(found, steps_of(trace.tokens, found), strict=True):
-        peak = peak_of(doubts, steps)
-        shares = by_name(trace.names, trace.shares[peak])
-        doubt = float(doubts[peak])
-        spans.append(Span(path[0] if path else None, text[start:end], doubt, start, end, shares))
-    return spans
+    doubts, steps = doubts_of(trace), steps_of(trace.tokens, found)
+    if isinstance(by, str) and by == "sentence":
+        doubts = doubts * _openings_halved(trace.tokens, text, found, steps)
+    located = []
+    for (start, end, *path), part in zip(found, steps, strict=True):
+        peak = part.start + int(doubts[part].argmax())
+        doubt, shares = float(doubts[peak]), by_name(trace.names, trace.shares[peak])
+        span = Span(path[0] if path else None, text[start:end], doubt, start, end, shares)
+        located.append((span, peak))
+    return located
 
 
 def plain_spans(trace: Any, by: str | None) -> dict[str, Any]:
@@ -83,7 +97,10 @@ def plain_spans(trace: Any, by: str | None) -> dict[str, Any]:
         return {}
     if trace.tokens is None:
         return {"text": None, "spans": None}
-    spans = [plain_values(vars(span)) for span in trace.spans(by)]
+    spans = [
+        plain_values(vars(span)) | {"doubt": span.doubt if span.doubt < np.inf else None}
+        for span in trace.spans(by)
+    ]
     return {"text": "".join(trace.tokens), "spans": spans}
 
 
@@ -98,17 +115,25 @@ def steps_of(tokens: list[str], ranges: Iterable[tuple[Any, ...]]) -> list[slice
     return list(map(slice, begins.searchsorted(begins[first]).tolist(), (last + 1).tolist()))
 
 
-def peak_of(doubts: Floats, steps: slice) -> int:
-    """The most doubtful of some steps, or one that is NaN."""
-    return int(steps.start + doubts[steps].argmax())
+def _openings_halved(tokens: list[str], text: str, found: list[Range], steps: list[slice]) -> Floats:
+    """Weights [T]. How a sentence opens is often a matter of style, and sometimes the answer."""
+    weights = np.ones(len(tokens), np.float32)
+    openings = [match.span() for s in found if (match := _OPENING.match(text, *s))]
+    for opening, sentence in zip(steps_of(tokens, openings), steps, strict=True):
+        if sentence.stop - sentence.start > _BARE_ANSWER:
+            weights[opening] = 0.5
+    return weights
 
 
 def _answer_alone(trace: Any) -> str:
     """The text with form feeds over its thinking, tags and special tokens, so that none moves."""
-    if "unclosed_thinking" in trace.flags:
-        return ""
     first, overhang = trace._answer_start or (trace.thinking_steps, 0)
     start = max(sum(map(len, trace.tokens[:first])) - overhang, 0)
+    if "unclosed_thinking" in trace.flags:
+        call = _TOOL_CALL.search("".join(trace.tokens), start)
+        if call is None or trace.finish_reason != "stop":
+            return ""
+        start = call.end()
     text = "".join("\f" * len(t) if _SPECIAL_TOKEN.fullmatch(t) else t for t in trace.tokens)
     answer = WRAPPING_TAGS.sub(lambda tag: "\f" * len(tag[0]), text[start:]).rstrip("\f")
     return "\f" * start + re.sub("[\ud800-\udfff]", "\ufffd", answer)

@@ -19,7 +19,7 @@ from .reading import UNKNOWN, AnswerReading, Floats, Standing, by_name, peaks_of
 from .saved_trace import fields_from, saved_form
 from .sketch import Sketch
 from .space import Space
-from .spans import Span, spans_of
+from .spans import Span, located_spans
 
 READOUT_RULES = ("think_end", "prompt_end")
 SMOOTHING = 10  # tokens, in pictures
@@ -59,7 +59,8 @@ class Trace:
         thinking_steps: The steps up to and including the marker, or 0 without a thinking.
         readout_cone: The cone of the one state that the score reads.
         readout_alignment: [K], the alignment of that state.
-        finish_reason: "stop", "length", "aborted" or "unknown".
+        finish_reason: "stop" for an end token or a stop string; "length"; "aborted" for any other
+            criterion, `max_time` or an abandoned stream; or "unknown".
         space_id: The `id` of the space that was read.
         flags: The reasons why the score does not describe this answer, sorted: "empty", "forced",
             "looping", "padded", "prefilled_thinking", "steered" and "unclosed_thinking".
@@ -123,7 +124,10 @@ class Trace:
 
     @property
     def score(self) -> float:
-        """Higher means more likely wrong. It ranks answers; it is not a probability."""
+        """Higher means more likely wrong. It ranks answers; it is not a probability.
+
+        A NaN or +inf logit in a step that counts makes it NaN.
+        """
         return self.readout_cone * self.mean_entropy
 
     @cached_property
@@ -173,7 +177,10 @@ class Trace:
 
     @cached_property
     def tokens(self) -> list[str] | None:
-        """Each token's text, or None without a tokenizer. The pieces join up to the answer."""
+        """Each token's text, or None without a tokenizer. The pieces join up to the answer.
+
+        A character that is split over several tokens goes to the last of them.
+        """
         return None if self._texts is None else self._texts()
 
     def spans(self, by: str | Iterable[tuple[int, int]] = "sentence") -> list[Span]:
@@ -185,9 +192,9 @@ class Trace:
                 value that holds no other, in any JSON that the answer has, even if cut off.
 
         Example:
-            worst = max(trace.spans("json"), key=lambda span: span.doubt)
+            suspect = [span.path for span in trace.spans("json") if span.doubt > 1.5]
         """
-        return spans_of(self, by)
+        return [span for span, _ in located_spans(self, by)]
 
     @property
     def baselines(self) -> dict[str, float]:
@@ -233,7 +240,7 @@ class Trace:
         return cls(**fields_from(data))
 
     def to_html(self, title: str = "") -> str:
-        """One page that needs no network: tokens coloured by their leading kind, and charts."""
+        """One page that needs no network: tokens shaded by their doubt, and charts."""
         from ..view.trace_page import trace_page
 
         return trace_page([(title, self)])
@@ -245,7 +252,7 @@ class Trace:
         return f'{frame} srcdoc="{html.escape(self.to_html())}"></iframe>'
 
     def plot(self, ax: Any = None, *, smoothing: int = SMOOTHING) -> Any:
-        """Draws the shares and entropy with matplotlib, and returns the axes.
+        """Draws the shares with matplotlib, and returns their axes. Entropy is on a twin.
 
         Args:
             ax: The axes to draw on. By default, those of a new figure.

@@ -1,1 +1,17 @@
-"""Adapters that feed an engine's steps to the kernel and to the scoring rule."""
+"""Adapters that feed an engine's steps to the kernel and to the scoring rule.
+
+A new engine must:
+
+1. Make a `Rule` from a `Space`, a `ThinkingFinder`, a `Padding` and any references, and a
+   `StepReader` from `rule.columns`.
+2. At each step, get the raw logits, before any mask or penalty, and the output of each of
+   `reader.blocks`.
+3. Call `reader.read` with them.
+4. If anything but plain sampling applies, call `flags.overrode` on the processed scores.
+5. Call `reader.rows` with the chosen tokens and that verdict, and keep each row with its request.
+6. If `rule.needs_last_token_read`, run one more step where that is possible.
+7. Describe the ended answer as an `Answer`, with its reason from `finish_reason_of`.
+8. Call `rule.trace`, and in a server `served`.
+9. Put the result where the engine's users look, and refuse at start-up what cannot be read.
+10. To be evaluated, implement `Engine` of `evaluation/engine.py`.
+"""

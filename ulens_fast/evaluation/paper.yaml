@@ -2,7 +2,13 @@
 #
 #   torchrun --nproc-per-node 8 -m ulens_fast eval --config paper
 #
-# docs/evaluation.md lists where a run of this file departs from theirs.
+# This project has not run it. It departs from their code in these ways:
+# - The space is fitted on this project's corpus, with the norm's applied gain. For theirs, pass a
+#   --space from `ulens-fast fit --lens MODEL --gain stored`.
+# - The 1,000 questions are a simple random sample, and not their stratified one.
+# - The instructions are worded differently. The graders match whole words, and never guess a
+#   letter from loose text.
+# - Seeds are pooled in one report, and answers that end without thinking are kept.
 
 data: [mmlu-pro, omni-math-hard, supergpqa-hard, triviaqa]
 limit: 1000

@@ -25,6 +25,9 @@ def metrics(
         wrong: [N], True or False.
         lengths: [N]. With these, each metric is averaged over ten quantile bins of length.
 
+    Raises:
+        ValueError: For NaN scores, labels of one class, or too few answers to fill a bin.
+
     Example:
         metrics([0.2, 1.4, 0.9], wrong=[False, True, False])["auroc"]
     """

@@ -38,7 +38,7 @@ _NUMBERS: dict[str, tuple[type, float, float]] = {  # kind, lowest and highest
 
 @dataclass(frozen=True)
 class Settings:
-    """Make one with `of`, which checks it. docs/evaluation.md explains each setting."""
+    """Make one with `of`, which checks it. `ulens-fast eval --help` explains each setting."""
 
     revision: str | None = None
     dtype: str = "auto"

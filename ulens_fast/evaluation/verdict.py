@@ -1,4 +1,11 @@
-"""What a report comes to: the best signal, how sure that is, and the policy to fit next."""
+"""What a report comes to: the best signal, how sure that is, and the policy to fit next.
+
+The controls do not compete, and "combined" must lead by a point, since a policy spends half its
+labels on it. The best signal beats guessing by Mann and Whitney's test at 2.5% over the number of
+signals tried, with ten right and ten wrong answers at least. The policy is for the lowest listed
+error rate that accepts a quarter of the answers, or else the most that any does. Where none accepts
+any, or there are no labels, it is `--defer 0.2`.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,14 @@
-"""Fitted spaces on disk, named by the key of their recipe."""
+"""Fitted spaces on disk, named by the key of their recipe.
+
+The key covers the block, the estimator, the words and corpus as token ids, the rotary, window,
+routing and activation settings, the active adapters, and the weights. Small tensors and the words'
+unembedding rows count in full, and larger tensors by 1,024 sampled values (64 for each expert of a
+stack). A bfloat16 checkpoint has the same key when loaded in float32.
+
+One process waits for another's fit. A damaged entry is fitted again, and a cache that cannot be
+written only logs a warning. An entry whose gradient was never checked is confirmed once: its
+smallest category is fitted afresh, and must lie in the space at a cosine above 0.995.
+"""
 
 from __future__ import annotations
 

@@ -34,6 +34,8 @@ def sort_words(
 ) -> Words:
     """Gives each word to the category whose one-line definition is nearest, for `Space.fit`.
 
+    A category may be left with an empty side, which `Space.fit` refuses.
+
     Args:
         definitions: Name -> one line of text.
         anchors: The words to sort. By default the cues of uncertainty.
@@ -88,14 +90,16 @@ def suggest_words(
     """Anchors and poles for `Space.fit`, from each category's (with it, without it) texts.
 
     Args:
-        pairs: Name -> pairs of texts. The mean difference in their states is what is decoded.
+        pairs: Name -> pairs of texts. The mean difference in their states, from the token where a
+            pair parts, is what is decoded. The paper uses 12 pairs.
         model: A transformers causal language model.
         tokenizer: Its tokenizer.
         count: How many words to give for each side.
         block: By default the readout block.
         lens: A J-lens to decode through.
         corpus: With no lens, the difference is carried through these passages, which gives the
-            same words without forming J.
+            same words without forming J. That takes second derivatives, so a model whose kernels
+            have none, such as FlashAttention, needs a lens.
 
     Example:
         words = suggest_words({"haste": [("Run!", "Stroll.")]}, model, tokenizer)

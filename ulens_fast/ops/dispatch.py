@@ -20,16 +20,23 @@ def fused_readout(
 ) -> Readout:
     """Reads entropy from `logits` [B, V] and the cone from `hidden` [B, D] and `basis` [D, K].
 
-    A logit of -inf contributes nothing. NaN or +inf makes that row's logit readings NaN. No
-    gradient is recorded.
+    A logit of -inf contributes nothing. NaN or +inf makes that row's logit readings NaN, and a NaN
+    or infinite state its cone and alignment. A row of nothing but -inf has NaN entropy. The tensors
+    are on one device, with any strides. No gradient is recorded, and it works inside
+    `torch.compile(fullgraph=True)`.
 
     Args:
         logits: [B, V], raw, in float32, bfloat16 or float16.
         hidden: [B, D], the states that produced them.
         basis: [D, K], with K from 1 to 32.
         backend: "auto", "cpu", "cuda", "triton" or "torch".
-        out: An earlier result of the same shape, to be overwritten. Use each on one stream at a
-            time.
+        out: An earlier result of the same shape, to be overwritten. It owns its scratch memory, so
+            use each on one stream at a time, and keep it as long as a CUDA graph that captured it.
+
+    Returns:
+        Float32 `entropy`, `logsumexp`, `logit_max` and `cone` [B]; `logit_sum` and `logit_count`
+        [B], over the logits that are not -inf; and `alignment` [B, K]. With K = 1 the cone takes
+        two values only, so read the signed alignment.
 
     Example:
         readout = fused_readout(logits, hidden, space.basis)

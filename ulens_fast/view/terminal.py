@@ -99,8 +99,8 @@ class LiveAnswer:
         self._write(f"{score_line(trace)}\n")
         if listed := most_doubtful(trace, by):
             self._write("Most doubtful parts:\n")
-        for span, label in listed:
-            self._write(f"  {span.doubt:4.1f}  {label}\n")
+        for doubt, label, _ in listed:
+            self._write(f"  {doubt:4.1f}  {label}\n")
         self._write(f"Shares, {where_shares_are(trace)}:\n")
         width = max(map(len, trace.names))
         for kind, (name, share) in enumerate(answer_shares(trace).items()):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..core.reading import AnswerReading, Floats, Reading, shares_of
-from ..core.spans import peak_of, steps_of, token_doubts
+from ..core.spans import doubts_of, peak_of, steps_of
 from ..core.trace import SMOOTHING, Trace
 from ..files.formats import plain_values
 from ..files.tensors import pack_floats
@@ -41,8 +41,7 @@ def require_few_enough(tokens: int) -> None:
 def _data(title: str, trace: Trace) -> dict[str, Any]:
     texts = trace.tokens or [f"{token} " for token in trace.token_ids.tolist()]
     own = Reading(trace.names, trace.space_id, trace.alignment)
-    doubts, listed = token_doubts(trace.entropy, trace.logprob), most_doubtful(trace)
-    steps = steps_of(texts, [(span.start, span.end) for span, _ in listed])
+    shades = map(Shading().next, texts, doubts_of(trace).tolist())
     return {
         "title": printable(title),
         "standing": printable(standing_line(trace)),
@@ -52,14 +51,11 @@ def _data(title: str, trace: Trace) -> dict[str, Any]:
         "where": where_shares_are(trace),
         "thinking": trace.thinking_steps,
         "texts": [printable(text) for text in _with_plain_line_ends(texts)],
-        "shade": pack_floats(np.fromiter(map(Shading().next, texts, doubts.tolist()), np.float32)),
+        "shade": pack_floats(np.fromiter(shades, np.float32)),
+        "judged": bool(trace.tokens) and not trace.flags,
         "doubtful": [
-            {
-                "label": printable(label),
-                "doubt": f"{span.doubt:.1f}",
-                "token": peak_of(doubts, part),
-            }
-            for (span, label), part in zip(listed, steps, strict=True)
+            {"label": printable(label), "doubt": f"{doubt:.1f}", "token": step}
+            for doubt, label, step in most_doubtful(trace)
         ],
         "entropy": pack_floats(trace.entropy),
         "logprob": pack_floats(trace.logprob),

@@ -1,4 +1,16 @@
-"""The patches on a model, which route each thread's decoding to the code that reads it."""
+"""The patches on a model, which route each thread's decoding to the code that reads it.
+
+They wrap methods on the model object and register no hooks: compiled code notices a replaced
+`forward`, but not a hook that is added later. These private parts have no public form:
+
+    _get_stopping_criteria               the resolved settings, each token, and which rows are done
+    _get_logits_processor                the scores that each token was chosen from
+    _update_model_kwargs_for_generation  each step's raw logits; only the decoding loop calls it
+    _prepare_model_inputs                noticing a `generate` that bypassed `steer`
+    _sample                              noticing a model with its own loop
+
+`continuous.py` has those of continuous batching.
+"""
 
 from __future__ import annotations
 

@@ -35,23 +35,27 @@ def attach(
 ) -> Lens:
     """Makes every `model.generate` call leave a `Trace` for each sequence in `Lens.last`.
 
-    The tokens that the model generates never change.
+    The tokens that the model generates never change. Attaching twice is an error.
 
     Args:
         model: A transformers causal language model, bare or inside PEFT or `torch.compile`.
-        tokenizer: By default the model's own.
-        space: A `Space` or its file. By default the four kinds of doubt, fitted once and cached.
+        tokenizer: By default the model's own, at the revision whose weights are in the Hub's cache.
+            With a `space`, and `think_end` as ids or None, none is needed.
+        space: A `Space` or its file, with two directions or more. It must match the model's
+            architecture, width and depth; other weights, such as a quantized copy, are your choice.
+            By default the four kinds of doubt, fitted once and cached.
         reference: What gives a trace its percentile and kinds: a `Reference`, its file, a list with
             one for each readout rule, or None. By default, any that is bundled or cached.
         think_end: The marker that ends the model's thinking: "auto", text, a token id, a list of
             ids, or None for no thinking.
         backend: As in `fused_readout`.
-        on_trace: Called with each finished trace, on the thread that generated it.
+        on_trace: Called with each finished trace, on the thread that generated it, and before a
+            `streamer=` of yours ends. Use it with pipelines, and with `generate` on another thread.
         deepconf: Also record the top 20 log-probabilities, at the cost of a `topk` in each step.
         extra: Label -> a further space, whose readings go to `Trace.extra`.
 
     Raises:
-        UnsupportedModelError: If the model cannot be read.
+        UnsupportedModelError: A TypeError, if the model cannot be read.
 
     Example:
         lens = ulens_fast.attach(model)
@@ -108,7 +112,8 @@ class Lens:
     def last(self) -> list[Trace]:
         """A trace for each sequence that this thread's latest `generate` returned.
 
-        It raises RuntimeError if that call failed, or there was none.
+        It raises RuntimeError if that call failed, or there was none. `generate_batch` counts too.
+        With `return_dict_in_generate=True`, the same list is the output's `ulens`.
         """
         if isinstance(self._thread.last, str):
             raise RuntimeError(f"There are no traces: {self._thread.last}.")
@@ -124,11 +129,15 @@ class Lens:
     ) -> list[Trace]:
         """Traces for answers generated elsewhere, from one teacher-forced pass.
 
-        Nothing shows how they were decoded, so none is flagged "forced".
+        Nothing shows how they were decoded, so none is flagged "forced". [T, V] logits never exist,
+        and memory is linear in length, unless the model is partly recurrent or has outgrown a
+        dynamic RoPE.
 
         Args:
-            prompt_ids: Each answer's prompt, without padding.
-            response_ids: Each answer. It ends at its first end-of-sequence token.
+            prompt_ids: Each answer's prompt. A padded one is refused, though outside a tensor one
+                pad token that doubles as the opening or closing token cannot be told from text.
+            response_ids: Each answer. It ends at its first end-of-sequence token, or before
+                trailing padding.
             finish_reasons: Why each ended, in the words of any engine. By default "stop" where
                 there is an end token, and otherwise "unknown".
             batch_tokens: Answers of like length share a pass of up to this many tokens.
@@ -162,7 +171,8 @@ class Lens:
         """Runs `generate` for one sequence, and yields each token with its readings.
 
         The last token carries the trace. Leaving the loop, or closing the iterator if you kept it,
-        stops generation; `last` then holds what was read so far.
+        stops generation; `last` then holds an "aborted" trace. Decoding is greedy or sampled, on a
+        thread of its own, and waits for the device at every token. A `streamer=` keeps working.
 
         Example:
             for token in lens.stream(**inputs, max_new_tokens=256):

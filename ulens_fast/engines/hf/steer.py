@@ -41,15 +41,21 @@ def steer(
     """Adds alpha |h| u to each block's output, for each category's name and alpha in `alphas`.
 
     It holds for calls that begin within the context, on any thread. Their traces are flagged
-    "steered".
+    "steered". It works in padded batches, under beam search and assisted decoding, and in either
+    order with `attach`. `Lens.score` steers as `generate` would have. `Lens.read` and a plain
+    `model(...)` call count as a prompt, so a decoding loop of your own is steered throughout, or
+    with a `window` not at all. Fits, guidance passes, `evaluation.run` and a batching manager that
+    is running already are never steered. Continuous batching, token healing, `custom_generate` and
+    `DataParallel` are refused.
 
     Args:
         model: A transformers causal language model.
-        alphas: Name -> alpha, of either sign. On small models, 0.03 colours an answer.
+        alphas: Name -> alpha, of either sign, up to 100. On small models, 0.03 colours an answer.
         tokenizer: By default the model's own.
         blocks: By default those from half to five sixths of the way up.
-        window: The generated tokens to steer, counted from 0. By default, the prompt instead.
-        words: The categories, as in `Space.fit`.
+        window: The generated tokens to steer, counted from 0. By default, the prompt instead. The
+            first token that can change is the one after the window's start.
+        words: The categories, as in `Space.fit`. The first use fits every block, and is cached.
         spaces: Instead of `words`, a space or its file for each block.
 
     Yields:

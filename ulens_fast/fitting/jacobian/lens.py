@@ -93,9 +93,10 @@ class JacobianLens:
             tokenizer: Its tokenizer.
             blocks: By default the readout block.
             corpus: As in `Space.fit`.
-            r_lens: Apply the R-lens's stop-gradients.
+            r_lens: Apply the R-lens's stop-gradients. It needs RMSNorm and dense gated MLPs.
             distributed: Under `torchrun` every process must call it alike: each takes a share of
-                the passages, and all get the whole lens. False keeps the work in this process.
+                the passages, and all get the whole lens. Resume with the same number of them.
+                False keeps the work in this process.
         """
         anatomy = Anatomy.of(model)
         blocks = anatomy.checked_blocks(blocks)
@@ -109,7 +110,10 @@ class JacobianLens:
 
     @classmethod
     def merge(cls, lenses: Iterable[JacobianLens]) -> JacobianLens:
-        """The mean of lenses that were fitted on different prompts, weighted by their numbers."""
+        """The mean of lenses that were fitted on different prompts, weighted by their numbers.
+
+        They must agree in blocks, weights and kind.
+        """
         if not (lenses := list(lenses)):
             raise ValueError("There are no lenses to merge.")
         counts = [lens.n_prompts for lens in lenses if lens.n_prompts]
@@ -135,9 +139,17 @@ class JacobianLens:
     def load(
         cls, source: str | os.PathLike[str], *, blocks: Iterable[int] | None = None
     ) -> JacobianLens:
-        """From a file, "hf://owner/repo@revision/file", or the name of one of the paper's models.
+        """Opens a lens of this project's or of anyone's. Only `blocks` are read, if they are given.
 
-        Only `blocks` are read, if they are given.
+        Other people's files do not name their model, so only the width and blocks can be checked.
+
+        Args:
+            source: A `torch.save` file with `J`, or `jacobian_sum` with `n_done` or `n_prompts`. A
+                .npy file with one block's matrix, named like magistral_block26.npy. Either on the
+                Hub, as "hf://owner/repo@revision/file", where the revision is optional. Or
+                "google/gemma-4-31B-it" or "Qwen/Qwen3.5-27B", for the lens that the paper used, at
+                its pinned revision of neuronpedia/jacobian-lens.
+            blocks: By default, all.
         """
         return _read(LensFile.open(source), blocks)
 

@@ -91,7 +91,8 @@ function listDoubtful() {
     row.onclick = () => tokens.focus(token, "center");
     return row;
   });
-  byId("doubtful").replaceChildren(...(rows.length ? rows : [html("p", { class: "note" }, "None stands out.")]));
+  const none = html("p", { class: "note" }, trace.judged ? "None stands out." : "They cannot be judged.");
+  byId("doubtful").replaceChildren(...(rows.length ? rows : [none]));
 }
 
 function shadeBy(kind) {
