@@ -2,7 +2,8 @@
 
 Answers are sampled at temperature 1 from the whole vocabulary. With no processor, nothing is
 judged, so one that changes nothing is added and every step goes through the test for "forced". The
-control bans the model's first choice at the third step.
+control bans the model's first choice at the third step. Granite's row in the manual takes
+--count 24 --batch-size 24 --max-new-tokens 1024 --chat-template-kwargs '{"thinking": true}'.
 """
 
 from __future__ import annotations

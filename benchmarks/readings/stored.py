@@ -2,7 +2,8 @@
 
 Each step's readings are kept in float16. Two states of the scored block are kept for each answer,
 as unit vectors rounded to a sixth of their spread: the one that the score reads, and the mean over
-the steps of its mean entropy. Any other basis can be read from those.
+the steps of its mean entropy. Any other basis's readout and mean, though not its peaks, can be read
+from those.
 """
 
 from __future__ import annotations

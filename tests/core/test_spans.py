@@ -65,7 +65,7 @@ def test_spans_lie_in_order_and_have_the_doubt_of_their_bytes(text):
         for span in spans:
             assert span.text == text[span.start : span.end]
             first, last = (len(text[:edge].encode()) for edge in (span.start, span.end))
-            if span.text:
+            if span.text and (by != "sentence" or last - first <= 6):
                 step = first + doubts[first:last].argmax()
                 assert span.doubt == doubts[step]
                 assert span.shares == dict(zip(trace.names, trace.shares[step], strict=True))
@@ -159,6 +159,14 @@ def test_sentences(sentences):
     assert texts("".join(sentences), "sentence") == [sentence.strip() for sentence in sentences]
 
 
+def test_a_sentences_opening_counts_half_unless_it_is_all_there_is():
+    long = ["1", ".", " Well", " it", " is", " in", " Lyon", ".", "\n"]
+    entropy = [9, 0, 4, 0, 0, 0, 1, 0, 0, 0, 0, 4, 0, 0, 0, 3, 0, 0, 4, 0]
+    trace = made_up.trace([*long, *long, "Lyon", "."], entropy=entropy, logprob=[0] * 20)
+    assert [span.doubt for span in trace.spans("sentence")] == [4.5, 3, 4]
+    assert trace.spans("word")[1].doubt == 4
+
+
 def test_words():
     want = ["It's", "-3.50", "<", "中", "文", "नमस्ते", "👩‍👩‍👧"]
     assert texts("It's (-3.50) < 中文。 नमस्ते 👩‍👩‍👧!", "word") == want
@@ -211,7 +219,8 @@ def test_what_cannot_be_judged_is_not():
 
 
 @pytest.mark.parametrize(
-    "call", ["<tool_call>", "<|end|><|channel|>commentary to=functions.f <|constrain|>json<|message|>"]
+    "call",
+    ["<tool_call>", "<|end|><|channel|>commentary to=functions.f <|constrain|>json<|message|>"],
 )
 def test_a_tool_call_may_end_a_thinking(call):
     trace = answered([f'<think>{{"no": 0}}{call}{{"a": 1}}<eos>'])

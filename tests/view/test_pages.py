@@ -79,6 +79,8 @@ def test_a_token_is_shaded_by_its_doubt_and_the_list_leads_to_the_worst(show):
     expect(token(page, 2)).to_be_focused()
     sure = show(made_up.trace(tokens, entropy=[0] * 12, logprob=[0] * 12).to_html())
     expect(sure.locator("#doubtful")).to_have_text("None stands out.")
+    unclosed = made_up.trace(tokens, flags=["unclosed_thinking"], version=2, space_sketch=None)
+    expect(show(unclosed.to_html()).locator("#doubtful")).to_have_text("They cannot be judged.")
 
 
 @pytest.mark.parametrize("kinds", [2, 4, 8])

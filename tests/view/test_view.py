@@ -81,26 +81,16 @@ def test_a_streamed_tokens_doubt_is_that_of_its_span(lens):
 @pytest.mark.parametrize(
     ("tokens", "entropy", "labels"),
     [
-        (
-            ['{"a": ["', "x", '", "', "y", '"], "b": ', "1"],
-            [9, 2, 0, 3, 0, 0],
-            ["a.1: y", "a.0: x"],
-        ),
-        (
-            ["One", " two.", " Three", "\n", "Four", "."],
-            [0, 2, 3, 9, 0.5, 0],
-            ["Three", "One two."],
-        ),
-        (
-            ["One", " two", " three", " four", " five", "."],
-            [0, 2, 1, 3, 0, 9],
-            ["four", "two", "three"],
-        ),
+        ('{"a": ["|x|", "|y|"], "b": |1', [9, 2, 0, 3, 0, 0], ["a.1: y", "a.0: x"]),
+        ('Lyon|.|\n|["|a|"]', [5, 0, 0, 0, None, 0], ["0: a", "Lyon."]),
+        ("One| two.| Three|\n|Four|.", [0, 2, 3, 9, 0.5, 0], ["Three", "One two."]),
+        ("One| two| three| four| five|.", [0, 2, 1, 3, 0, 9], ["four", "two", "three"]),
+        ("It| is| so|,| yes|.", [0, 0, 0, 0, 0, 2], ["It is so, yes."]),
     ],
 )
-def test_the_list_is_of_json_values_or_else_sentences_or_else_words(tokens, entropy, labels):
-    trace = made_up.trace(tokens, entropy=entropy, logprob=[0] * 6)
-    assert [label for _, label in doubt.most_doubtful(trace)] == labels
+def test_the_list_is_of_json_values_and_sentences_or_else_words(tokens, entropy, labels):
+    trace = made_up.trace(tokens.split("|"), entropy=entropy, logprob=[0] * 6)
+    assert [part.label for part in doubt.most_doubtful(trace)] == labels
 
 
 def test_a_thinking_that_the_template_opened_is_set_apart_too(terminal):

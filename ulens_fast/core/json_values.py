@@ -35,7 +35,8 @@ _OPENING = regex.compile(
     regex.DOTALL | regex.MULTILINE,
 )
 _ALONE = regex.compile(
-    rf'\s*+(?:```json\s*+)?(?:"(?P<value>{_CHARACTERS})"|(?P<value>{_LITERAL}))[\s`]*+', regex.DOTALL
+    rf'\s*+(?:```json\s*+)?(?:"(?P<value>{_CHARACTERS})"|(?P<value>{_LITERAL}))[\s`]*+',
+    regex.DOTALL,
 )
 _TOKEN = regex.compile(
     rf'"(?P<value>{_CHARACTERS})(?:"|\\?\Z)(?P<key>\s*+:)?|{_COMMENT}|(?P<end>```|</\w|\f)'

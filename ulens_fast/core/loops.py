@@ -1,7 +1,11 @@
 """Recognising an answer that repeats itself.
 
 A model is nearly certain of text that it copies, so a loop pulls mean entropy towards zero and
-makes the worst answers look like the safest.
+makes the worst answers look like the safest. An answer loops if either holds:
+
+- A passage of up to 256 tokens stands four times back to back, over at least 32 tokens.
+- Runs of 8 tokens that have already appeared twice cover half of the answer or of its thinking, and
+  at least 12 tokens.
 """
 
 from __future__ import annotations

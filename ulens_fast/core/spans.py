@@ -115,7 +115,9 @@ def steps_of(tokens: list[str], ranges: Iterable[tuple[Any, ...]]) -> list[slice
     return list(map(slice, begins.searchsorted(begins[first]).tolist(), (last + 1).tolist()))
 
 
-def _openings_halved(tokens: list[str], text: str, found: list[Range], steps: list[slice]) -> Floats:
+def _openings_halved(
+    tokens: list[str], text: str, found: list[Range], steps: list[slice]
+) -> Floats:
     """Weights [T]. How a sentence opens is often a matter of style, and sometimes the answer."""
     weights = np.ones(len(tokens), np.float32)
     openings = [match.span() for s in found if (match := _OPENING.match(text, *s))]

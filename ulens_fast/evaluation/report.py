@@ -1,4 +1,12 @@
-"""The report on a set of scored answers."""
+"""The report on a set of scored answers.
+
+`verdict` has the `best` method, its `auroc` and `interval`, `beats_chance`, and its `leads` over
+the others, the nearest first. `calibrate` has the options of the next command, and `flags` counts
+the answers that have each. `left_out` and `counted_wrong` each have `answers_in_bins`, and `raw`
+and `length_controlled`, which are null with a `note` where they cannot be computed. Those two map
+method -> metric -> `value`, `interval`, `lead` and `lead_interval`. A lead is positive where the
+U-lens is better. With no labels, `verdict`, `left_out` and `counted_wrong` are null.
+"""
 
 from __future__ import annotations
 

@@ -30,7 +30,7 @@ _WORTH_ACCEPTING, _DEFERRED = 0.25, 0.2
 def best_signal(
     scores: Mapping[str, Values], wrong: Labels, questions: Sequence[str], raw: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """The verdict on methods whose `raw` metrics are known. docs/formats.md lists its keys."""
+    """The verdict on methods whose `raw` metrics are known. report.py lists its keys."""
     merits = {
         name: found["auroc"]["value"] - _COMBINED_MUST_LEAD_BY * (name == COMBINED)
         for name, found in raw.items()

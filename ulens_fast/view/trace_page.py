@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..core.reading import AnswerReading, Floats, Reading, shares_of
-from ..core.spans import doubts_of, peak_of, steps_of
+from ..core.spans import doubts_of
 from ..core.trace import SMOOTHING, Trace
 from ..files.formats import plain_values
 from ..files.tensors import pack_floats

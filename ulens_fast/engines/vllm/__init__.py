@@ -1,1 +1,11 @@
-"""The vLLM plugin. A step's rows travel from `worker` through `wire` to `front_end`."""
+"""The vLLM plugin. A step's rows travel from `worker` through `wire` to `front_end`.
+
+The model returns the readout block's state through the output that feeds EAGLE-3, which compiled
+graphs and pipeline stages already carry. That is why no speculation but n-gram can run beside it.
+
+Where the raw logits are computed, one launch reads the whole batch. If a request has a grammar, a
+bias, a penalty, a ban, a thinking budget or a temperature above 1, one more pass finds the model's
+own choices. A token's 48 bytes are copied to the host without blocking, ahead of the copy that vLLM
+already waits for; a GPU in confidential-computing mode makes that copy block. They collect on
+vLLM's own state for the request, so preemption and aborts need no code.
+"""
