@@ -96,7 +96,9 @@ def test_the_everyday_questions_make_the_default_for_these_weights_alone(cli, mo
     answer = json.loads(cli(*ask, "--json"))
     assert answer["percentile"] == np.mean(np.array(reference.scores) < answer["score"])
     printed = cli(*ask, "--html", "page.html")
-    line = f"More doubtful than {answer['percentile']:.0%} of this model's usual answers."
+    line = (
+        f"As a whole, more doubtful than {answer['percentile']:.0%} of this model's usual answers."
+    )
     assert f"{line}\nScore" in printed
     assert line in Path("page.html").read_text()
     assert "No percentile without a reference" in cli(*ask, "--reference", "none")

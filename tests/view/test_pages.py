@@ -108,7 +108,6 @@ def test_labels_stay_in_view_and_apart_however_the_tetrahedron_is_turned(show, k
 
 def test_the_keyboard_reaches_every_token(show):
     page = show(made_up.trace(WORDS).to_html())
-    page.locator("#legend button").last.focus()
     for key, index in [("Tab", 0), ("ArrowRight", 1), ("End", 59), ("ArrowLeft", 58), ("Home", 0)]:
         page.keyboard.press(key)
         expect(token(page, index)).to_be_focused()

@@ -28,7 +28,7 @@ def standing_line(trace: Trace) -> str:
         if trace.flags or trace.has_nan:
             return "No percentile, since the score does not describe this answer."
         return "No percentile without a reference; `ulens-fast fit --reference` makes one."
-    line = f"More doubtful than {trace.percentile:.0%} of this model's usual answers."
+    line = f"As a whole, more doubtful than {trace.percentile:.0%} of this model's usual answers."
     if (kind := trace.dominant) is not None:
         return f"{line} Kind of doubt: {kind}, {trace.kinds[kind]:.1f} deviations above the usual."
     return line + " No kind of doubt stands out." * bool(trace.thinking_steps)

@@ -14,7 +14,7 @@ class Tokens {
     element.replaceChildren();
     element.scrollTop = 0;
     const { texts, thinking } = trace;
-    element.append(html("h2", {}, thinking ? "Thinking" : "Generated text. With no finished thinking, the score reads the state just before it."));
+    element.append(html("h2", {}, thinking ? "Thinking" : "Generated text"));
     for (let start = 0, end = 1; end <= texts.length; end++) {
       if (end < texts.length && end !== thinking && !this.breaksAfter(start, end)) continue;
       const box = html("div", start < thinking ? { class: "thinking" } : {}, texts.slice(start, end).join(""));
