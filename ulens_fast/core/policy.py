@@ -258,18 +258,7 @@ class Policy:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Policy:
         """Opens what `save` wrote, in any release. Raises ValueError for a damaged file."""
-        saved = FORMAT.read(Path(path))
-        try:
-            given = {entry.name: saved[entry.name] for entry in dataclasses.fields(cls)}
-            if given["threshold"] is None:
-                given["threshold"] = -math.inf
-            for name, opened in _NESTED.items():
-                given[name] = None if given[name] is None else opened(given[name])
-            return cls(**given)
-        except KeyError as error:
-            raise ValueError(f"{path} is damaged: it has no {error}.") from None
-        except (TypeError, ValueError, ArithmeticError) as error:
-            raise ValueError(f"{path} does not hold a valid policy: {error}") from None
+        return FORMAT.load(Path(path), cls, _NESTED, threshold=-math.inf)
 
     def __post_init__(self) -> None:
         if self.defer is None:

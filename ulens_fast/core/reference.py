@@ -121,16 +121,7 @@ class Reference:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Reference:
         """Opens what `save` wrote, in any release. Raises ValueError for a damaged file."""
-        saved = FORMAT.read(Path(path))
-        try:
-            given = {entry.name: saved[entry.name] for entry in dataclasses.fields(cls)}
-            sketch = given["space_sketch"]
-            given["space_sketch"] = sketch and Sketch.from_dict(sketch)
-            return cls(**given)
-        except KeyError as error:
-            raise ValueError(f"{path} is damaged: it has no {error}.") from None
-        except (TypeError, ValueError, ArithmeticError) as error:
-            raise ValueError(f"{path} does not hold a valid reference: {error}") from None
+        return FORMAT.load(Path(path), cls, {"space_sketch": Sketch.from_dict})
 
     def __post_init__(self) -> None:
         if self.readout_at not in READOUT_RULES:

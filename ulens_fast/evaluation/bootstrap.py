@@ -36,9 +36,7 @@ def compare(
     """
     values = {name: metrics(column, wrong, lengths) for name, column in scores.items()}
     bins = [np.arange(len(wrong))] if lengths is None else length_bins(lengths)
-    # Not np.unique, whose array would give every name the room of the longest.
-    numbers = {name: number for number, name in enumerate(sorted(set(questions)))}
-    draws = _resample(scores, wrong, np.array([numbers[name] for name in questions]), bins)
+    draws = _resample(scores, wrong, numbered(questions), bins)
     first = next(iter(scores))
     result: dict[str, dict[str, Any]] = {name: {} for name in scores}
     for name in scores:
@@ -51,6 +49,13 @@ def compare(
                 "lead_interval": _interval(sign * (draws[first] - draws[name])[:, column] + 0.0),
             }
     return result
+
+
+def numbered(questions: Sequence[str]) -> NDArray[np.intp]:
+    """Each answer's question, as a number from 0."""
+    # Not np.unique, whose array would give every name the room of the longest.
+    numbers = {name: number for number, name in enumerate(sorted(set(questions)))}
+    return np.array([numbers[name] for name in questions])
 
 
 def _resample(

@@ -8,6 +8,7 @@ import numpy as np
 
 from ..core.calibration import Labels, Values
 from ..core.signals import Combination
+from .bootstrap import numbered
 
 FOLDS, REPEATS = 5, 3
 
@@ -16,11 +17,10 @@ def cross_validated(
     columns: Mapping[str, Values], wrong: Labels, questions: Sequence[str]
 ) -> Values:
     """The mean over several splits. Raises ValueError where `Combination.fit` does."""
-    numbers = {name: number for number, name in enumerate(sorted(set(questions)))}
-    question_of = np.array([numbers[name] for name in questions])
+    question_of = numbered(questions)
     random, total = np.random.default_rng(0), np.zeros(len(wrong))
     for _ in range(REPEATS):
-        fold_of = random.permutation(len(numbers))[question_of] % FOLDS
+        fold_of = random.permutation(question_of.max() + 1)[question_of] % FOLDS
         for held in (fold_of == fold for fold in np.unique(fold_of)):
             taught = {name: column[~held] for name, column in columns.items()}
             total[held] += Combination.fit(taught, wrong[~held])(columns)[held]

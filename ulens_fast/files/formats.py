@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import inspect
 import json
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from .atomic import write_atomically
 from .text import parse_json, read_text
 
 Fields = dict[str, Any]
+Loaded = TypeVar("Loaded")
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,31 @@ class Format:
     def read(self, path: Path) -> Fields:
         """Opens a JSON file."""
         return self.open(parse_json(read_text(path), str(path)), path)
+
+    def load(
+        self,
+        path: Path,
+        cls: type[Loaded],
+        nested: Mapping[str, Callable[[Any], Any]],
+        **nulls: Any,
+    ) -> Loaded:
+        """A dataclass from a JSON file of its fields.
+
+        `nested` opens those that are objects, and `nulls` says what null stands for in any.
+        """
+        saved = self.read(path)
+
+        def opened(name: str) -> Any:
+            if saved[name] is None:
+                return nulls.get(name)
+            return nested[name](saved[name]) if name in nested else saved[name]
+
+        try:
+            return cls(**{name: opened(name) for name in inspect.signature(cls).parameters})
+        except KeyError as error:
+            raise ValueError(f"{path} is damaged: it has no {error}.") from None
+        except (TypeError, ValueError, ArithmeticError) as error:
+            raise ValueError(f"{path} does not hold a valid {self.kind}: {error}") from None
 
     def write(self, path: Path, fields: Mapping[str, Any]) -> None:
         """Saves a JSON file, whole or not at all."""

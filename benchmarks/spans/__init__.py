@@ -1,0 +1,1 @@
+"""Whether the doubt of a span finds invented values and wrong sentences."""

@@ -1,0 +1,66 @@
+"""Prints the table on spans in docs/results.md from results/. It needs no model.
+
+python -m benchmarks.spans.figures [dev]
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from ulens_fast.evaluation.bootstrap import compare
+from ulens_fast.view.report_text import estimate
+
+from ..answering import read_table
+
+MODELS = ("SmolLM2-1.7B", "SmolLM2-360M")
+_LABELS = {"json": ("invented", "supported"), "quiz": ("wrong", "right")}
+_SHOWN = {
+    "doubt": "**`Span.doubt`**",
+    "score": "The whole answer's score",
+    "mean_nll": "The span's mean log-probability",
+    "max_nll": "Its lowest",
+}
+_LIMITS = {"json": 1.5, "quiz": 3.0}  # the guides', chosen on the development part
+
+
+def results_of(model: str, task: str) -> Path:
+    return Path(__file__).parent / "results" / f"{model}.{task}.csv"
+
+
+def column(model: str, task: str, part: str) -> dict[str, str]:
+    """On the development part, every signal that was tried is given."""
+    spans = [row for row in read_table(results_of(model, task)) if row["id"].startswith(part)]
+    rows = [row for row in spans if row["label"] in _LABELS[task]]
+    bad = np.array([row["label"] == _LABELS[task][0] for row in rows])
+    titles = _SHOWN if part == "test" else {name: name for name in list(rows[0])[4:]}
+    signals = {name: np.array([float(row[name]) for row in rows]) for name in titles}
+    found = compare(signals, bad, [row["id"] for row in rows])
+    cells = {"Invented or wrong": f"{bad.sum()} of {len(bad)}"}
+    for name, title in titles.items():
+        cells[title] = estimate(found[name]["auroc"]["value"], found[name]["auroc"]["interval"])
+    lowest, over = found["max_nll"]["auroc"], signals["doubt"] > _LIMITS[task]
+    cells["The doubt's lead over that"] = estimate(lowest["lead"], lowest["lead_interval"], "+")
+    cells["Over the limit: bad; good"] = f"{over[bad].mean():.0%}; {over[~bad].mean():.0%}"
+    cells["Left out"] = str(len(spans) - len(rows))
+    return cells
+
+
+def table(part: str = "test") -> Iterator[str]:
+    names = {"json": "JSON", "quiz": "Sentences"}
+    columns = {
+        f"{names[task]}, {model.partition('-')[2]}": column(model, task, part)
+        for task in _LABELS
+        for model in MODELS
+    }
+    yield f"| | {' | '.join(columns)} |"
+    yield "| --- " * (len(columns) + 1) + "|"
+    for title in next(iter(columns.values())):
+        yield f"| {title} | {' | '.join(cells[title] for cells in columns.values())} |"
+
+
+if __name__ == "__main__":
+    print(*table(*sys.argv[1:]), sep="\n")
