@@ -49,7 +49,7 @@ def _segments(text: str, split: Callable[[str], list[str]]) -> Iterator[Range]:
         at = line.start()
         while at < line.end():
             limit = min(at + LONGEST_SEGMENT, line.end())
-            pieces = split(text[at:limit])
+            pieces = list(filter(None, split(text[at:limit])))
             if limit < line.end() and len(pieces) > 1:
                 limit -= len(pieces.pop())  # it may go on, so it is split again with what follows
             for piece in map(str.strip, pieces):
