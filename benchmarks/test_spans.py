@@ -1,11 +1,13 @@
 """How the time of `Trace.spans` grows with the answer."""
 
-import time
+import timeit
 
 import pytest
+from transformers import AutoTokenizer
 
 from tests.support import made_up
 from ulens_fast.core.spans import FORMS
+from ulens_fast.core.token_texts import token_texts
 
 _AWKWARD = [
     *("[", "[ ", "[1", "[1,", "[[1] ", ": [", "{}", '{"', '{"a', '{"a":', '["', '"', "\\", '\\"'),
@@ -14,9 +16,9 @@ _AWKWARD = [
 
 
 def _seconds(tokens, by):
-    trace, start = made_up.trace(tokens), time.process_time()
-    trace.spans(by)
-    return time.process_time() - start
+    """With no garbage collection, of which one round can outlast the call."""
+    trace = made_up.trace(tokens)
+    return timeit.timeit(lambda: trace.spans(by), number=1)
 
 
 @pytest.mark.parametrize("by", FORMS)
@@ -50,3 +52,10 @@ def test_time_is_in_proportion_to_the_answer(by, report):
             growth[opening, piece] = long / max(short, 0.01)
     worst = max(growth, key=growth.get)
     report(f"times as long for four times the text, at worst {worst}", growth[worst], at_most=8)
+
+
+def test_decoding_the_tokens_first(report):
+    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    ids = tokenizer.encode("The shop opens at nine. " * 1000)
+    seconds = timeit.timeit(lambda: token_texts(tokenizer, ids), number=1)
+    report("µs a token", 1e6 * seconds / len(ids))

@@ -1,7 +1,7 @@
 """The manual's examples run, and its links lead somewhere.
 
-Each page goes on from the README's quick start. That runs as written; on other pages a smaller
-model stands in for any that is named.
+Each page goes on from the README's quick start. That runs as written, and so does the guide to
+JSON; on other pages a smaller model stands in for any that is named.
 """
 
 import json
@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import transformers as tf
 
-from tests.support import tiny
+from tests.support import made_up, tiny
 from ulens_fast import cli
 from ulens_fast.fitting import corpus
 
@@ -20,6 +20,12 @@ ROOT = Path(__file__).parents[1]
 PAGES = {path.stem: path for path in (ROOT / "README.md", *(ROOT / "docs").glob("*.md"))}
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 NAMED_MODEL = re.compile(r"HuggingFaceTB/[\w.-]+|\bMODEL\b")
+# What each must have come to.
+GUIDES = {
+    "check-json": "usable and list(suspect) == [('ceo',)]",
+    "gate-a-bot": "'Paris' in reply(France) and vote(France, lambda text: 'Paris' in text)",
+    "set-a-threshold": "policy.signal == 'max_entropy' and decision == policy.decide(trace)",
+}
 QUESTIONS = {"What is the capital of France?": "Paris", "What is my cat's name?": "Quillfeather"}
 
 
@@ -35,6 +41,12 @@ def folder(tmp_path, monkeypatch):
     rows = [{"question": question, "answer": answer} for question, answer in QUESTIONS.items()]
     Path("questions.jsonl").write_text("\n".join(map(json.dumps, rows)))
     Path("answers.jsonl").write_text(json.dumps({"prompt": "Why?", "response": "Because."}))
+    sums = [(a, b, (a + b) % 2 == 1) for a in range(5) for b in range(5)]
+    log = [
+        {"prompt": f"What is {a} + {b}?", "response": f"It is {a + b + 5 * off}.", "wrong": off}
+        for a, b, off in sums
+    ]
+    made_up.write("log.jsonl", log)
     Path("prompts.txt").write_text("\n".join(f"Name a city with {n} letters." for n in range(12)))
     return tmp_path
 
@@ -75,12 +87,14 @@ def run_shell(code, model, capsys):
 @pytest.mark.parametrize("page", [p for p in sorted(PAGES) if p != "serving" and examples(p)])
 def test_the_examples_run(page, folder, monkeypatch, capsys):
     """The vLLM tests have the serving page's."""
-    needs_right_answers = page in ("README", "evaluation", "reference")
+    needs_right_answers = page in ("README", "evaluation", "reference", *GUIDES)
     model = SMOL if needs_right_answers else random_model(folder, monkeypatch)
     blocks, names = examples(page), {}
     if page != "README":
         start = next(code for language, code in examples("README") if language == "python")
-        blocks.insert(0, ("python", NAMED_MODEL.sub(model, start)))
+        blocks.insert(
+            0, ("python", start if page == "check-json" else NAMED_MODEL.sub(model, start))
+        )
     for language, code in blocks:
         if language == "python":
             exec(code, names)
@@ -89,6 +103,11 @@ def test_the_examples_run(page, folder, monkeypatch, capsys):
         elif named := re.match(r"# (\S+)\n", code):
             Path(named[1]).write_text(code)
     assert names["trace"].score > 0
+    assert eval(GUIDES.get(page, "True"), names | {"France": next(iter(QUESTIONS))})
+
+
+def test_the_manual_stays_short():
+    assert sum(len(path.read_text("utf-8").split()) for path in PAGES.values()) <= 16_000
 
 
 @pytest.mark.parametrize("page", sorted(PAGES))

@@ -1,4 +1,4 @@
-"""Prints every table of docs/results.md from the stored answers. It needs no model.
+"""Prints the tables on errors, flaws and kinds in docs/results.md. It needs no model.
 
 python -m benchmarks.readings.figures [TABLE ...]
 """

@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 
 from ulens_fast import Trace
-from ulens_fast.core.spans import doubts_of
 from ulens_fast.evaluation.grading.words import bare, words
 from ulens_fast.evaluation.questions import Question
 
@@ -51,7 +50,6 @@ def _row(question: Question, trace: Trace) -> dict[str, Any]:
         "vote": vote,
         "right": int(right),
         **signals,
-        "doubt": doubts_of(trace).max(),
         "deepconf_worst_tenth": groups[-max(1, len(groups) // 10) :].mean(),
     }
 

@@ -2,7 +2,7 @@
 
 python -m benchmarks.voting.figures
 
-It needs no model. Every setting here was fixed on TriviaQA's development part.
+It needs no model.
 """
 
 from __future__ import annotations
@@ -14,10 +14,11 @@ import numpy as np
 
 from ulens_fast.view.captions import COLOURS
 
+from .recipes import LEADS, by_agreement, by_doubt, by_doubt_too, cross_validated, stopped_early
 from .samples import Samples, mean
 from .sets import SAMPLES
 from .stopping import stopping_table
-from .votes import Outcome, Poll, auroc_within, percentiles
+from .votes import Outcome, Poll, auroc_within
 
 TITLES = {"triviaqa": "TriviaQA", "gsm8k": "GSM8K"}
 SIGNALS = {
@@ -29,7 +30,6 @@ SIGNALS = {
     "deepconf_worst_tenth": "DeepConf, worst tenth",
 }
 SHARPNESSES = (0.5, 1, 2)
-POWER, LEAD = 3, 0.1
 
 
 def weighted(samples: Samples, name: str, sharpness: float) -> Outcome:
@@ -38,10 +38,6 @@ def weighted(samples: Samples, name: str, sharpness: float) -> Outcome:
     centred = signal - signal[:, :SAMPLES].mean(1, keepdims=True)
     standard = centred / (signal[:, :SAMPLES].std(1, keepdims=True) + 1e-9)
     return Poll.of(samples, np.exp(-sharpness * standard.clip(-9, 9))).after(SAMPLES)
-
-
-def by_doubt(samples: Samples, name: str = "mean_nll") -> Poll:
-    return Poll.of(samples, (1 - percentiles(samples.columns[name])) ** POWER, greedy=True)
 
 
 def weights_table(parts: list[Samples]) -> Iterator[str]:
@@ -60,13 +56,16 @@ def weights_table(parts: list[Samples]) -> Iterator[str]:
 
 
 def recipes(samples: Samples) -> dict[str, Outcome]:
-    greedy = Poll.of(samples, greedy=True)
+    plain, full = Poll.of(samples), Poll.of(samples).after(SAMPLES)
     return {
-        "One greedy answer": greedy.after(1),
-        "Until one answer leads by 2": greedy.until_lead(2),
-        "Until Adaptive-Consistency is 95% sure": greedy.until_likely(0.95),
-        "**Until the lead in weight is 0.1**": by_doubt(samples).until_lead(LEAD),
-        "The same, weighted by the U-lens": by_doubt(samples, "score").until_lead(LEAD),
+        "One greedy answer": Poll.of(samples, greedy=True).after(1),
+        "Until one answer leads by 2": plain.until_lead(2),
+        "Until Adaptive-Consistency is 95% sure": plain.until_likely(0.95),
+        "Tuned on other TriviaQA questions": by_doubt(samples, "mean_nll", 3, True).until_lead(0.1),
+        "Cross-validated, by agreement alone": cross_validated(by_agreement(samples), full),
+        "Cross-validated, by doubt too": cross_validated(by_doubt_too(samples), full),
+        "The guide's recipe": by_doubt(samples).until_lead(1),
+        "The same, stopping doubtful samples": by_doubt(stopped_early(samples)).until_lead(1),
     }
 
 
@@ -87,20 +86,18 @@ def recipes_table(parts: list[Samples]) -> Iterator[str]:
 
 
 def curves(samples: Samples) -> dict[str, list[Outcome]]:
-    plain, greedy, doubt = Poll.of(samples), Poll.of(samples, greedy=True), by_doubt(samples)
+    plain, doubt = Poll.of(samples), by_doubt(stopped_early(samples))
     return {
         "a fixed number of plain votes": [plain.after(n + 1) for n in range(SAMPLES)],
-        "until they agree": [greedy.until_lead(lead) for lead in range(1, 7)],
-        "until they are sure and agree": [
-            doubt.until_lead(x**POWER) for x in np.arange(0, 1.3, 0.05)
-        ],
+        "until one answer leads by 1 to 6": [plain.until_lead(n) for n in range(1, 7)],
+        "weighted by the U-lens, and stopped early": [doubt.until_lead(n) for n in LEADS],
     }
 
 
 def draw(parts: list[Samples], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure((9, 3.2), layout="constrained")
+    figure = Figure((9.5, 3.4), layout="constrained")
     for ax, title, samples in zip(figure.subplots(1, 2), TITLES.values(), parts, strict=True):
         full = Poll.of(samples).after(SAMPLES)
         for (label, curve), colour in zip(curves(samples).items(), COLOURS, strict=False):
@@ -109,7 +106,9 @@ def draw(parts: list[Samples], path: Path) -> None:
             ax.plot(tokens, right, ".-", color=colour, label=label)
         ax.axhline(100 * full.right.mean(), color="grey", linestyle=":")
         ax.set(title=title, xlabel="tokens, in % of 16 samples'", ylabel="accuracy, %")
-    ax.legend(frameon=False)
+    figure.legend(
+        *ax.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False
+    )
     figure.savefig(path, dpi=130)
 
 

@@ -1,4 +1,4 @@
-"""The questions that are sampled. Every setting is chosen on TriviaQA's development part."""
+"""The questions that are sampled."""
 
 from __future__ import annotations
 

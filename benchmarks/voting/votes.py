@@ -10,7 +10,7 @@ from scipy.stats import beta, rankdata
 from .samples import Samples
 from .sets import SAMPLES
 
-ORDERS = np.random.default_rng(0).permuted(np.tile(np.arange(SAMPLES), (100, 1)), axis=1)
+ORDERS = np.random.default_rng(0).permuted(np.tile(np.arange(SAMPLES), (40, 1)), axis=1)
 
 
 @dataclass(frozen=True)

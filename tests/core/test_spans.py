@@ -57,7 +57,7 @@ def leaves(value, path=()):
 def test_spans_lie_in_order_and_have_the_doubt_of_their_bytes(text):
     trace = byte_trace(text)
     assert "".join(trace.tokens) == text
-    doubts = np.maximum(trace.entropy, -trace.logprob)
+    doubts = np.maximum(trace.entropy, -trace.logprob / 2)
     for by in ("sentence", "word", "json", [(i, i + 1) for i in range(len(text))]):
         spans = trace.spans(by)
         edges = [0, *(edge for span in spans for edge in (span.start, span.end)), len(text)]
@@ -236,14 +236,14 @@ def test_a_panic_in_the_splitter_leaves_the_line_whole(monkeypatch):
     assert texts("One. Two.\nThree.", "sentence") == ["One. Two.", "Three."]
 
 
-def test_a_greedy_answers_doubt_is_entropy_and_a_forced_tokens_is_its_surprise(model, lens):
+def test_a_greedy_answers_doubt_is_entropy_and_a_forced_tokens_is_half_its_surprise(model, lens):
     prompt = tiny.ids("Why?")
-    for options, column in (({}, "entropy"), (tiny.forced("abcdef", prompt_length=4), "logprob")):
-        model.generate(torch.tensor([prompt]), max_new_tokens=6, **options)
-        [trace] = lens.last
-        want = oracle.steps(tiny.model(), tiny.space(), prompt, trace.token_ids.tolist())
-        [span] = trace.spans([(0, len("".join(trace.tokens)))])
-        assert span.doubt == pytest.approx(abs(want[column][:6]).max(), abs=1e-3)
+    model.generate(torch.tensor([prompt]), max_new_tokens=6)
+    [trace] = lens.last
+    want = oracle.steps(tiny.model(), tiny.space(), prompt, trace.token_ids.tolist())
+    [span] = trace.spans([(0, len("".join(trace.tokens)))])
+    assert span.doubt == pytest.approx(want["entropy"][:6].max(), abs=1e-3)
+    assert made_up.trace("ab", entropy=[1, 0], logprob=[-1, -9]).spans()[0].doubt == 4.5
 
 
 def test_ranges_of_ones_own():

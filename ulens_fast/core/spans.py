@@ -37,8 +37,8 @@ class Span:
     Attributes:
         path: A JSON value's keys and indices, up to the first 100. None for any other span.
         text: `"".join(trace.tokens)[start:end]`. A JSON string has its escapes, and no quotes.
-        doubt: The largest entropy among its tokens, in nats. A token that was less likely than
-            its entropy suggests, as a sampled or forced one can be, counts by -log p instead.
+        doubt: The largest entropy among its tokens, in nats. A very unlikely token, such as a
+            forced one, counts by half its -log p, where that is larger.
             The first token of a sentence counts half, unless there are only six or fewer.
             It is infinite where a reading is NaN, and throughout a "padded" answer.
         start: Its first character.
@@ -58,8 +58,12 @@ Located = list[tuple[Span, int]]  # each with its most doubtful step
 
 
 def token_doubts(entropy: Floats, logprob: Floats) -> Floats:
-    """[T]. Under greedy decoding it is the entropy, as it is where an engine gives no logprob."""
-    return np.where(np.isnan(entropy), np.inf, np.fmax(entropy, -logprob))
+    """[T]. Under greedy decoding it is the entropy, as it is where an engine gives no logprob.
+
+    Half of -log p shows a token that the model would not have chosen. All of it would show every
+    sampled turn of phrase too.
+    """
+    return np.where(np.isnan(entropy), np.inf, np.fmax(entropy, -logprob / 2))
 
 
 def doubts_of(trace: Any) -> Floats:

@@ -17,11 +17,12 @@ class StopWhenUncertain:
 
     Args:
         lens: The `Lens` on the model that generates.
-        limit: Choose it from traces of your own model.
+        limit: No number suits every model. Take the 80th percentile of that average's peak, over
+            usual answers of yours.
         window: No row is stopped before this many steps.
 
     Example:
-        model.generate(**inputs, stopping_criteria=[StopWhenUncertain(lens, limit=4.0)])
+        model.generate(**inputs, stopping_criteria=[StopWhenUncertain(lens, limit)])
     """
 
     def __init__(self, lens: Any, limit: float, window: int = 32) -> None:
