@@ -190,6 +190,10 @@ class Trace:
             by: "sentence", "word" or "json", which cover the answer after any thinking, or
                 (start, end) pairs of characters in `"".join(trace.tokens)`. "json" gives each
                 value that holds no other, in any JSON that the answer has, even if cut off.
+                A thinking that never ended has no answer, unless it ended in a tool call.
+
+        Raises:
+            ValueError: If the trace was made with no tokenizer, or a range is not in the text.
 
         Example:
             suspect = [span.path for span in trace.spans("json") if span.doubt > 1.5]
