@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 VLLM := .venv-vllm
+SGLANG := .venv-sglang
+LLAMA := .venv-llama-cpp
 OLDEST := $(VENV)/oldest
 NATIVE := $(shell find csrc -type f) CMakeLists.txt setup.py
 CXX_FILES := $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cu' -o -name '*.cuh')
@@ -9,7 +11,8 @@ BUNDLED := HuggingFaceTB/SmolLM2-360M-Instruct HuggingFaceTB/SmolLM3-3B \
            HuggingFaceTB/SmolLM2-135M-Instruct HuggingFaceTB/SmolLM2-1.7B-Instruct \
            openai-community/gpt2
 
-.PHONY: demo test test-oldest test-vllm test-vllm-parallel lint bench gpu-check gpu-check-rehearsal spaces
+.PHONY: demo test test-oldest test-vllm test-vllm-parallel test-sglang test-llama-cpp \
+        lint bench gpu-check gpu-check-rehearsal spaces
 
 demo: $(VENV)/runnable
 	$(BIN)/ulens-fast ask "Was Hamlet left-handed, and did he love Ophelia?"
@@ -25,11 +28,21 @@ test-oldest: $(OLDEST)/installed
 	PYTHONPATH=$(CURDIR)/$(OLDEST) OMP_NUM_THREADS=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
 	  $(BIN)/python -m pytest -p xdist -n 2 --dist worksteal -m "not builds and not browser"
 
+# $(call engine_tests,ENVIRONMENT,FOLDER)
+engine_tests = OMP_NUM_THREADS=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+  $(1)/bin/python -m pytest -p xdist tests/engines/$(2) --confcutdir tests/engines/$(2)
+
 test-vllm: $(VLLM)/installed
-	$(VLLM)/bin/python -m pytest tests/engines/vllm --confcutdir tests/engines/vllm -m "not parallel" -n 2 --dist loadfile
+	$(call engine_tests,$(VLLM),vllm) -m "not parallel" -n 2 --dist loadfile
 
 test-vllm-parallel: $(VLLM)/installed
-	$(VLLM)/bin/python -m pytest tests/engines/vllm --confcutdir tests/engines/vllm -m parallel
+	$(call engine_tests,$(VLLM),vllm) -m parallel
+
+test-sglang: $(SGLANG)/installed
+	$(call engine_tests,$(SGLANG),sglang) -n 2 --dist loadfile
+
+test-llama-cpp: $(LLAMA)/installed
+	$(call engine_tests,$(LLAMA),llama_cpp) -n 2 --dist loadfile
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .
@@ -70,9 +83,29 @@ $(OLDEST)/installed: $(VENV)/installed
 	$(BIN)/python -m pip install --quiet --upgrade --target $(OLDEST) 'transformers==5.17.*'
 	touch $@
 
-# vLLM's wheel goes in without its own requirements, which would bring the CUDA libraries.
-$(VLLM)/installed: pyproject.toml requirements-dev.txt tests/support/vllm/requirements.txt $(NATIVE)
-	test -x $(VLLM)/bin/python || $(PYTHON) -m venv $(VLLM)
-	$(VLLM)/bin/python -m pip install --quiet -r requirements-dev.txt -r tests/support/vllm/requirements.txt -e .
+# An engine's environment lies over the main one, whose torch and build of this package it shares.
+%/made: | $(VENV)/installed
+	$(PYTHON) -m venv --clear --without-pip $*
+	$(BIN)/python -c "import site; print(f'import site; site.addsitedir({site.getsitepackages()[0]!r})')" \
+	  > "$$($*/bin/python -c 'import site; print(site.getsitepackages()[0])')/main.pth"
+	touch $@
+
+# The servers' wheels go in without their own requirements, which would bring the CUDA libraries.
+$(VLLM)/installed: $(VLLM)/made tests/support/vllm/requirements.txt | $(VENV)/installed
+	$(VLLM)/bin/python -m pip install --quiet -c requirements-dev.txt -r tests/support/vllm/requirements.txt
 	$(VLLM)/bin/python -m pip install --quiet --no-deps vllm==0.36.0
+	touch $@
+
+$(SGLANG)/installed: $(SGLANG)/made tests/support/sglang/requirements.txt | $(VENV)/installed
+	$(SGLANG)/bin/python -m pip install --quiet -r tests/support/sglang/requirements.txt
+	$(SGLANG)/bin/python -m pip install --quiet --no-deps sglang==1.0.1 xgrammar==0.2.9 compressed-tensors==0.18.0
+	touch $@
+
+# The source stays, since the tests make their GGUF files with its converter.
+$(LLAMA)/installed: $(LLAMA)/made | $(VENV)/installed
+	mkdir -p $(LLAMA)/source
+	$(LLAMA)/bin/python -m pip download --quiet --no-deps --no-binary llama-cpp-python -d $(LLAMA) llama-cpp-python==0.3.38
+	tar -xzf $(LLAMA)/llama_cpp_python-0.3.38.tar.gz -C $(LLAMA)/source --strip-components 1
+	CMAKE_ARGS="-DLLAVA_BUILD=OFF -DCMAKE_PROJECT_llama.cpp_INCLUDE=$(CURDIR)/tests/support/llama_cpp/library_only.cmake" \
+	  $(LLAMA)/bin/python -m pip install --quiet './$(LLAMA)/source[server]' gguf sentencepiece
 	touch $@

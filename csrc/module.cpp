@@ -1,11 +1,14 @@
 // ulens_fast._native. It trusts its arguments: ulens_fast/ops checks them and owns the memory.
 #include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
 
 #include <cstdint>
 #include <tuple>
+#include <utility>
 
 #include "cpu/readout.h"
 #include "cuda/readout.h"
+#include "llama_tap.h"
 
 namespace py = pybind11;
 
@@ -53,11 +56,34 @@ int64_t cuda_partials_per_row(int dtype, int64_t vocabulary, int64_t width, int 
 }
 #endif
 
+void define_llama_tap(py::module_& module) {
+  using Tap = ulens::LlamaTap;
+  py::class_<Tap>(module, "LlamaTap")
+      .def(py::init([](uintptr_t name_of, uintptr_t bytes_of, uintptr_t copy_out) {
+        return Tap{reinterpret_cast<decltype(Tap::name_of)>(name_of),
+                   reinterpret_cast<decltype(Tap::bytes_of)>(bytes_of),
+                   reinterpret_cast<decltype(Tap::copy_out)>(copy_out),
+                   {},
+                   {}};
+      }))
+      .def("watch", &Tap::watch)
+      .def("callback",
+           [](Tap& tap) {
+             return std::pair(reinterpret_cast<uintptr_t>(&Tap::on_node),
+                              reinterpret_cast<uintptr_t>(&tap));
+           })
+      .def("copy", [](const Tap& tap, size_t place) {
+        const auto& copy = tap.copies.at(place);
+        return std::pair(reinterpret_cast<uintptr_t>(copy.data()), copy.size());
+      });
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_native, module) {
   module.def("cpu_readout", &cpu_readout, py::call_guard<py::gil_scoped_release>());
   module.def("cpu_instruction_sets", &cpu_instruction_sets);
+  define_llama_tap(module);
 #ifdef ULENS_HAS_CUDA
   module.def("cuda_readout", &cuda_readout, py::call_guard<py::gil_scoped_release>());
   module.def("cuda_partials_per_row", &cuda_partials_per_row);

@@ -15,7 +15,7 @@ ROOT = Path(__file__).parents[1]
 # Each imports only from those before it. The package's own __init__ gathers the public names.
 LAYERS = [
     *("_native", "triton_kernels", "extras", "launcher"),
-    *("files", "ops", "core", "models", "fitting", "engines"),
+    *("files", "ops", "core", "models", "fitting", "engines", "attaching"),
     *("evaluation", "view", "__init__", "cli", "__main__"),
 ]
 CONVENIENCES = {
@@ -64,7 +64,7 @@ def upward(graph):
 
 def test_imports_point_one_way_and_make_no_cycle():
     graph = graph_of("ulens_fast")
-    assert "ulens_fast.core.steps" in graph["ulens_fast.engines.vllm.worker"]
+    assert "ulens_fast.core.steps" in graph["ulens_fast.engines.hf.scored_model"]
     assert upward(graph) == []
     graphlib.TopologicalSorter(graph).prepare()
     engines = [(a, b) for a in graph for b in graph[a] if ".engines." in a and ".engines." in b]

@@ -9,12 +9,13 @@ Example:
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from .attaching import attach
 from .core.policy import Decision, Policy
 from .core.reference import Reference
 from .core.space import Space
 from .core.spans import Span
 from .core.trace import Trace
-from .engines.hf.lens import Lens, attach
+from .engines.hf.lens import Lens
 from .engines.hf.steer import steer
 from .engines.hf.stopping import StopWhenUncertain
 from .fitting.jacobian.lens import JacobianLens

@@ -1,4 +1,4 @@
-"""Starting `vllm serve` on loopback, and stopping it."""
+"""Starting a server on loopback, and stopping it."""
 
 from __future__ import annotations
 
@@ -18,16 +18,19 @@ _START_SECONDS = 1800
 
 
 @contextlib.contextmanager
-def vllm_serve(
-    arguments: Sequence[object], log: Path, variables: Mapping[str, str] | None = None
+def running(
+    command: Sequence[object],
+    log: Path,
+    variables: Mapping[str, str] | None = None,
+    health: str = "/health",
 ) -> Iterator[str]:
-    """Yields the server's URL once it is healthy."""
+    """Yields the server's URL once its page `health` opens. The command takes --host and --port."""
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
     with log.open("w") as file:
         process = subprocess.Popen(
-            [VLLM, "serve", *map(str, arguments), "--host", "127.0.0.1", "--port", str(port)],
+            [*map(str, command), "--host", "127.0.0.1", "--port", str(port)],
             env={**os.environ, **(variables or {})},
             stdout=file,
             stderr=subprocess.STDOUT,
@@ -35,9 +38,9 @@ def vllm_serve(
         )
     try:
         url, deadline = f"http://127.0.0.1:{port}", time.monotonic() + _START_SECONDS
-        while not _is_healthy(url):
+        while not _opens(url + health):
             if process.poll() is not None or time.monotonic() > deadline:
-                raise RuntimeError(f"vllm serve did not start:\n{log.read_text()[-6000:]}")
+                raise RuntimeError(f"The server did not start:\n{log.read_text()[-6000:]}")
             time.sleep(0.5)
         yield url
     finally:
@@ -49,9 +52,9 @@ def vllm_serve(
         process.wait()
 
 
-def _is_healthy(url: str) -> bool:
+def _opens(url: str) -> bool:
     try:
-        urllib.request.urlopen(f"{url}/health", timeout=30).close()
+        urllib.request.urlopen(url, timeout=30).close()
     except OSError:
         return False
     return True

@@ -17,7 +17,7 @@ import tempfile
 import urllib.request
 from pathlib import Path
 
-from .launch import VLLM, vllm_serve
+from .launch import VLLM, running
 
 TARGET = 0.01
 _NOT_PASSED_ON = ("--additional-config", "--api-key", "--served-model-name", "--trust-remote-code")
@@ -56,7 +56,10 @@ def _measure(arguments: argparse.Namespace, on: bool) -> float:
     trust = ["--trust-remote-code"] * arguments.trust_remote_code
     options = [arguments.model, *arguments.serve_options, *trust]
     options += ["--additional-config", json.dumps(config)]
-    with tempfile.TemporaryDirectory() as folder, vllm_serve(options, Path(folder, "log")) as url:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        running([VLLM, "serve", *options], Path(folder, "log")) as url,
+    ):
         if _is_scored(url, arguments.model) != on:
             raise RuntimeError(f"The plugin should be {'on' if on else 'off'}, and is not.")
         load = {

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..view.text import printable
-from . import ask, calibrate, doctor, eval, fit, score, view
+from . import ask, calibrate, doctor, eval, fit, score, serve, view
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -22,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (ask, fit, score, eval, calibrate, view, doctor):
+    for module in (ask, fit, score, eval, calibrate, serve, view, doctor):
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(command)

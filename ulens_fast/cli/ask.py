@@ -5,18 +5,30 @@ from __future__ import annotations
 import argparse
 import contextlib
 import json
+from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
 
+from ..core.marker import find_marker
 from ..core.reading import Standing
+from ..core.reference import references_named
+from ..core.rule import Rule
+from ..core.serving.settings import Settings
+from ..core.space import Space
 from ..core.spans import FORMS, plain_spans
+from ..core.streamed import StreamedToken
 from ..core.trace import Trace
-from ..engines.hf.asking import streamed_answer
+from ..engines.hf import asking as hf
 from ..engines.hf.steer import check_alphas, require_categories, steer
+from ..engines.llama_cpp import asking as llama_cpp
+from ..engines.llama_cpp.loading import load_llama, require_gguf_options
+from ..engines.llama_cpp.scored_llama import ScoredLlama, default_space
+from ..engines.llama_cpp.tokenizer import GgufTokenizer
 from ..files.atomic import write_atomically
 from ..files.formats import plain_values
 from ..fitting.words import read_words
 from ..models.chat import question_ids
+from ..models.loading import default_budget, is_gguf, room_after
 from ..view.captions import answer_shares
 from .options import (
     add_lens_arguments,
@@ -27,6 +39,8 @@ from .options import (
     scored_model_of,
     tokenizer_of,
 )
+
+_Answering = tuple[Rule, list[int], Generator[StreamedToken, None, None]]  # with the prompt
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -65,19 +79,16 @@ def run(arguments: argparse.Namespace) -> None:
         arguments.steer_words,
     )
     alphas = _alphas(arguments)
-    tokenizer = tokenizer_of(arguments)
-    prompt = question_ids(tokenizer, question)
-    scored = scored_model_of(arguments, tokenizer)
-    tokens = streamed_answer(scored, prompt, arguments.max_new_tokens, arguments.seed)
-    with _steering(arguments, alphas, scored.anatomy.model, tokenizer), contextlib.closing(tokens):
+    answering = _with_llama_cpp if is_gguf(arguments.model) else _with_transformers
+    with answering(arguments, alphas) as (rule, prompt, tokens), contextlib.closing(tokens):
         if arguments.json:
             [trace] = [token.trace for token in tokens if token.trace is not None]
-            answer = scored.rule.thinking.response(prompt, trace.token_ids.tolist())
+            answer = rule.thinking.response(prompt, trace.token_ids.tolist())
             print(
                 json.dumps(_result(question, answer, trace) | plain_spans(trace, arguments.spans))
             )
         else:
-            trace = LiveAnswer(scored.rule, prompt).show(tokens, arguments.spans)
+            trace = LiveAnswer(rule, prompt).show(tokens, arguments.spans)
     if arguments.html is not None:
         write_atomically(arguments.html, trace.to_html(question).encode())
 
@@ -103,13 +114,47 @@ def _alphas(arguments: argparse.Namespace) -> dict[str, float]:
     return alphas
 
 
-def _steering(
-    arguments: argparse.Namespace, alphas: dict[str, float], model: Any, tokenizer: Any
-) -> contextlib.AbstractContextManager[object]:
-    if not alphas:
-        return contextlib.nullcontext()
+@contextlib.contextmanager
+def _with_transformers(
+    arguments: argparse.Namespace, alphas: dict[str, float]
+) -> Iterator[_Answering]:
+    tokenizer = tokenizer_of(arguments)
+    prompt = question_ids(tokenizer, arguments.question)
+    scored = scored_model_of(arguments, tokenizer)
+    model, tokens = (
+        scored.anatomy.model,
+        hf.streamed_answer(scored, prompt, arguments.max_new_tokens, arguments.seed),
+    )
     blocks, window, words = arguments.steer_blocks, arguments.steer_window, arguments.steer_words
-    return steer(model, alphas, tokenizer, blocks=blocks, window=window, words=words)
+    with contextlib.ExitStack() as stack:
+        if alphas:
+            stack.enter_context(
+                steer(model, alphas, tokenizer, blocks=blocks, window=window, words=words)
+            )
+        yield scored.rule, prompt, tokens
+
+
+@contextlib.contextmanager
+def _with_llama_cpp(
+    arguments: argparse.Namespace, alphas: dict[str, float]
+) -> Iterator[_Answering]:
+    if alphas:
+        raise ValueError("A GGUF file cannot be steered; give --steer the original model.")
+    require_gguf_options(arguments.revision, arguments.dtype, arguments.device)
+    space = arguments.space and Space.load(arguments.space)
+    usual, tokenizer = references_named(arguments.reference), GgufTokenizer.load(arguments.model)
+    prompt = question_ids(tokenizer, arguments.question)
+    thinks = find_marker(arguments.think_end, tokenizer, len(tokenizer)) is not None
+    room = room_after(len(prompt), tokenizer.context, "The question")
+    budget = int(min(arguments.max_new_tokens or default_budget(thinks), room))
+    llm = load_llama(arguments.model, len(prompt) + budget, arguments.device)
+    with contextlib.closing(llm):
+        settings = Settings(
+            space or default_space(llm), None, arguments.think_end, references=usual
+        )
+        scored = ScoredLlama(llm, settings, tokenizer)
+        tokens = llama_cpp.streamed_answer(scored, prompt, budget, arguments.seed)
+        yield scored.scorer.rule, prompt, tokens
 
 
 def _result(question: str, answer: str, trace: Trace) -> dict[str, Any]:

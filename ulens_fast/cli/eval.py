@@ -1,4 +1,4 @@
-"""Find which signal best shows a model's wrong answers to your questions."""
+"""Find which signal best shows wrong answers, from a model or from a server's URL."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--limit", metavar="N", help="a fixed random sample; a smaller is part of a larger")
     add("--grader", choices=["auto", *GRADERS], help="default: by the fields")
     add("--seeds", nargs="+", metavar="N", help="an answer for each (default: 41)")
-    add("--batch-size", metavar="N", help=f"default: {Settings.batch_size}")
+    add("--batch-size", metavar="N", help=f"answers at a time (default: {Settings.batch_size})")
     add("--max-new-tokens", metavar="N", help="default: 512, or 4096 with thinking")
     add(
         "--temperature",

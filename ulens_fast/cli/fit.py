@@ -17,6 +17,7 @@ from ..evaluation.usual_answers import DEFAULT_LIMIT, EVERYDAY, UsualAnswers
 from ..fitting.job import FitJob
 from ..fitting.references import cache_reference, writable_cache
 from ..fitting.words import Words, read_words
+from ..models.loading import is_gguf
 from ..view.text import printable
 from .options import (
     add_marker_argument,
@@ -91,7 +92,9 @@ def run(arguments: argparse.Namespace) -> None:
             space.save(arguments.output)
             lines.append(f"Saved to {arguments.output}")
         if usual:
-            references = usual.references(model, space)
+            # llama.cpp's own answers are the usual ones, and not those of the unpacked weights.
+            runs = arguments.model if is_gguf(arguments.model) else model
+            references = usual.references(runs, space)
             if arguments.save_reference is not None:
                 references[0].save(arguments.save_reference)
             result["references"] = [_cached(reference) for reference in references]

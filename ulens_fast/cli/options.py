@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from ..core.marker import think_end_of
+from ..core.reference import AUTO, references_named
 from ..core.space import Space
 from ..engines.hf.scored_model import ScoredModel
 from ..evaluation.run_folder import is_part_of_a_run
-from ..fitting.references import AUTO, references_named
 from ..models.loading import DTYPES, load_model, load_tokenizer
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -23,7 +23,8 @@ def add_model_arguments(
 ) -> None:
     """Adds the options that say which model to load, and how."""
     default = " (default: %(default)s)" if default_model else ""
-    parser.add_argument("--model", default=default_model, help=f"a Hub name or a folder{default}")
+    kinds = "a Hub name, a folder or a .gguf file"
+    parser.add_argument("--model", default=default_model, help=f"{kinds}{default}")
     parser.add_argument("--revision", help="a branch, tag or commit of the model on the Hub")
     parser.add_argument(
         "--dtype",

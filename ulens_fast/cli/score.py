@@ -13,6 +13,7 @@ from ..core.marker import find_marker
 from ..core.reading import BATCH_TOKENS
 from ..core.spans import FORMS
 from ..evaluation.rescoring import scored_records
+from ..models.loading import is_gguf
 from ..models.transcripts import read_transcripts
 from .options import add_lens_arguments, positive, scored_model_of, tokenizer_of
 
@@ -41,6 +42,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     """Carries the command out, and prints its result."""
+    if is_gguf(arguments.model):
+        raise ValueError("llama.cpp scores only its own answers; give score the original model.")
     tokenizer, think_end = tokenizer_of(arguments), arguments.think_end
     marker = find_marker(think_end, tokenizer, len(tokenizer))
     transcripts = read_transcripts(arguments.file, tokenizer, marker, arguments.raw)

@@ -37,6 +37,7 @@ def overrode(
     first_choice: torch.Tensor,
     processed: torch.Tensor,
     chosen: torch.Tensor,
+    temperature: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Whether decoding overrode the model at one step, as bools [B, 1].
 
@@ -49,8 +50,14 @@ def overrode(
         first_choice: [B, 1], the id of that largest one.
         processed: [B, V], the scores that the token was chosen from.
         chosen: [B, 1], its id.
+        temperature: [B, 1], if it is still to be applied to `processed`.
     """
     gap = processed.gather(1, chosen) - processed.gather(1, first_choice)
+    return lifted(shortfall, gap if temperature is None else gap / temperature)
+
+
+def lifted(shortfall: torch.Tensor, gap: torch.Tensor) -> torch.Tensor:
+    """As `overrode`, from the `gap`: what has become of the shortfall in the processed scores."""
     plain = gap < (shortfall + math.log(2)).clamp(max=0)
     return (shortfall < 0) & ~plain
 

@@ -21,6 +21,7 @@ from .calibration import (
     checked_labels,
     threshold_accepting,
 )
+from .quantization import same_quantization
 from .signals import (
     COMBINED,
     SIGNALS,
@@ -45,7 +46,12 @@ def _from_version_2(saved: Fields) -> Fields:
     return {**saved, "signal": "score", "combination": None, "defer": None}
 
 
-FORMAT = Format("policy", 3, {1: _from_version_1, 2: _from_version_2})
+def _from_version_3(saved: Fields) -> Fields:
+    """It did not record the model's quantization."""
+    return {**saved, "quantization": None}
+
+
+FORMAT = Format("policy", 4, {1: _from_version_1, 2: _from_version_2, 3: _from_version_3})
 _NESTED: dict[str, Callable[[Any], object]] = {
     "space": Space.from_dict,
     "space_sketch": Sketch.from_dict,
@@ -98,6 +104,7 @@ class Policy:
         space_sketch: What it knows a refit of its space by.
         space: That space itself, for `attach(model, space=policy.space)`. It is None if the
             answers did not carry it.
+        quantization: That of the model that gave the answers, or None if they did not say.
 
     Example:
         policy = Policy.fit(traces, wrong, max_error=0.1, signal="max_entropy")
@@ -118,6 +125,7 @@ class Policy:
     combination: Combination | None = field(default=None, repr=False)
     space_sketch: Sketch | None = field(default=None, repr=False)
     space: Space | None = field(default=None, repr=False, compare=False)
+    quantization: str | None = None
 
     @classmethod
     def fit(
@@ -185,6 +193,7 @@ class Policy:
             combination=combination,
             space_sketch=sample.first.space_sketch,
             space=sample.first.space,
+            quantization=sample.quantization,
         )
 
     def decide(self, trace: Judged | float) -> Decision:
@@ -197,7 +206,8 @@ class Policy:
             trace: The answer. A policy that was fitted on plain numbers takes one of those.
 
         Raises:
-            ValueError: If the answer was read through another space, or lacks the signal.
+            ValueError: If the answer was read through another space, is from a model of another
+                quantization, or lacks the signal.
         """
         if self.space_id is not None and not isinstance(trace, Judged):
             raise TypeError(
@@ -282,6 +292,8 @@ class Policy:
             raise ValueError(
                 f"allows_forced must be true or false, not {self.allows_forced!r:.60}."
             )
+        if not isinstance(self.quantization, str | None):
+            raise ValueError(f"quantization must be a name, not {self.quantization!r:.60}.")
         if self.space is not None and self.space.id != self.space_id:
             raise ValueError(f"its space is {self.space.id}, and not {self.space_id!r:.60}.")
 
@@ -294,6 +306,8 @@ class Policy:
             )
         if not self.serves(answer):
             raise self._mismatch("space_id", answer)
+        if self.space_id and not same_quantization(self.quantization, answer.quantization):
+            raise self._mismatch("quantization", answer)
         if reason := why_not_judged(answer, self.allows_forced):
             return math.nan, reason
         if self.readout_at not in (None, answer.readout_at):

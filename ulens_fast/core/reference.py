@@ -21,6 +21,7 @@ from .summary import Judged, Sample, read_through, same_space, why_not_judged
 from .trace import READOUT_RULES
 
 FORMAT = Format("reference", 1)
+AUTO = "auto"  # whichever are bundled or cached
 FEWEST_ANSWERS = 10
 _MOST_SCORES = 1000  # more are kept as so many quantiles
 _STANDS_OUT = 2.5  # standard deviations; at 2, over a tenth of clear questions were given a kind
@@ -39,7 +40,8 @@ class Reference:
         deviations: Name -> its standard deviation.
         allows_forced: Whether a tenth or more were forced, so that it judges forced answers too.
         space_sketch: What it knows a refit of its space by.
-        provenance: For one that is bundled or cached, the "model" and its "weights".
+        provenance: For one that is bundled or cached, the "model", its "weights" and its
+            "quantization".
 
     Example:
         Reference.fit(traces).save("reference.json")
@@ -166,7 +168,7 @@ OneReference = Reference | str | os.PathLike[str]
 ReferenceLike = OneReference | Sequence[OneReference] | None
 
 
-def opened_references(given: ReferenceLike) -> list[Reference]:
+def _opened_references(given: ReferenceLike) -> list[Reference]:
     """Those that a caller gave, or their files: none, one, or one for each readout rule."""
     listed: Any = [] if given is None else given if isinstance(given, (list, tuple)) else [given]
     for other in (one for one in listed if not isinstance(one, (Reference, str, os.PathLike))):
@@ -175,6 +177,11 @@ def opened_references(given: ReferenceLike) -> list[Reference]:
     if len({reference.readout_at for reference in found}) < len(found):
         raise ValueError("Two of the references are for the same readout rule; give one.")
     return found
+
+
+def references_named(given: Any) -> list[Reference] | str:
+    """The references that an option names, opened, or `AUTO` itself. "none" names none."""
+    return AUTO if given == AUTO else _opened_references(None if given == "none" else given)
 
 
 def require_serving(references: Iterable[Reference], space: Space) -> None:

@@ -58,6 +58,7 @@ class Rule:
         extra: Label -> a further space.
         deepconf: Whether the record holds the largest logits.
         references: What is usual, for no readout rule, one or both.
+        quantization: The model's, as `quantization_of` names it.
     """
 
     space: Space
@@ -66,6 +67,7 @@ class Rule:
     extra: Mapping[str, Space] = field(default_factory=dict)
     deepconf: bool = False
     references: Sequence[Reference] = ()
+    quantization: str | None = None
 
     def __post_init__(self) -> None:
         require_serving(self.references, self.space)
@@ -131,6 +133,7 @@ class Rule:
                     for (label, s), part in zip(self.extra.items(), at.further, strict=True)
                 },
                 space=self.space,
+                quantization=self.quantization,
                 _answer_start=(thinking.response_start, len(thinking.overhang)),
                 _standing=next(usual, UNKNOWN),
                 _texts=None

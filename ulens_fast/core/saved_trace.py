@@ -37,7 +37,14 @@ def _from_version_3(saved: Fields) -> Fields:
     return {**saved, "answer_start": None}
 
 
-FORMAT = Format("trace", 4, {1: _from_version_1, 2: _from_version_2, 3: _from_version_3})
+def _from_version_4(saved: Fields) -> Fields:
+    """It did not record the model's quantization."""
+    return {**saved, "quantization": None}
+
+
+FORMAT = Format(
+    "trace", 5, {1: _from_version_1, 2: _from_version_2, 3: _from_version_3, 4: _from_version_4}
+)
 
 
 def saved_form(trace: Any) -> Fields:
@@ -74,6 +81,8 @@ def _checked(saved: Fields) -> Fields:
         raise ValueError(f"thinking_steps is {thinking!r} for {steps} steps")
     if saved["finish_reason"] not in FINISH_REASONS:
         raise ValueError(f"finish_reason is {saved['finish_reason']!r}")
+    if not isinstance(saved["quantization"], str | None):
+        raise ValueError(f"quantization is {saved['quantization']!r:.60}")
     extra = dict(saved.get("extra", {}))
     return {
         **{name: _floats(saved, name, steps) for name in _SERIES},
@@ -85,6 +94,7 @@ def _checked(saved: Fields) -> Fields:
         "thinking_steps": thinking,
         "readout_cone": float(_floats(saved, "readout_cone")),
         "finish_reason": saved["finish_reason"],
+        "quantization": saved["quantization"],
         "flags": tuple(_texts(saved, "flags", len(saved["flags"]))),
         "extra": {str(k): AnswerReading(**_reading(part, steps)) for k, part in extra.items()},
         "_sketch": None if sketch is None else Sketch.from_dict(sketch),

@@ -15,8 +15,8 @@ from .summary import Judged
 
 COMBINED = "combined"
 SIGNALS = ("score", "cone", "entropy", *BASELINES, COMBINED)
-# Those that need more than every engine records: the chosen token's logit, or the top 20.
-NOT_EVERYWHERE = [name for name, rival in BASELINES.items() if "logprob" in rival.reads]
+# Answers in a server's log may lack these, so the combined signal does without them.
+_NOT_COMBINED = [name for name, rival in BASELINES.items() if "logprob" in rival.reads]
 
 FEWEST_OF_A_CLASS = 5  # right answers, and wrong ones, to learn from
 _KNOTS = np.linspace(0, 1, 21)
@@ -40,7 +40,7 @@ def features_of(answer: Judged) -> dict[str, float]:
     """What the combined signal may learn from. Every engine gives all of it."""
     signals = {**answer.signals, "score": answer.score}
     return {
-        **{n: signals[n] for n in SIGNALS if n in signals and n not in NOT_EVERYWHERE},
+        **{n: signals[n] for n in SIGNALS if n in signals and n not in _NOT_COMBINED},
         **{f"peak_alignment.{name}": value for name, value in answer.peak_alignment.items()},
         **{f"readout_shares.{name}": value for name, value in answer.readout_shares.items()},
     }

@@ -233,13 +233,21 @@ class Space:
 SpaceLike = Space | str | os.PathLike[str]
 
 
-def space_for(given: SpaceLike, model: ModelShape) -> Space:
-    """`given`, loaded if it is a file, once it is known to suit the model."""
+def space_for(given: SpaceLike, model: ModelShape | None) -> Space:
+    """`given`, loaded if it is a file, once it is known to suit any `model`."""
     if not isinstance(given, (Space, str, os.PathLike)):
         raise TypeError(f"Expected a Space or its file, not {type(given).__name__}.")
     space = given if isinstance(given, Space) else Space.load(given)
-    space.require_match(model)
+    if model is not None:
+        space.require_match(model)
     return space
+
+
+def further_spaces(extra: Any, model: ModelShape | None) -> dict[str, Space]:
+    """As `space_for`, for the option `extra`: label -> space, or None."""
+    if not isinstance(extra or {}, Mapping) or not all(isinstance(n, str) for n in extra or ()):
+        raise TypeError(f'extra must be like {{"feelings": space}}, not {extra!r:.60}.')
+    return {label: space_for(one, model) for label, one in (extra or {}).items()}
 
 
 def differences(known: Mapping[str, Any], block: int, model: ModelShape) -> str:

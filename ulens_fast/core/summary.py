@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from .flags import FLAGS
+from .quantization import same_quantization
 from .sketch import Sketch
 from .space import Space
 from .trace import Trace
@@ -31,19 +32,21 @@ class Summary:
     space_id: str | None = None
     space_sketch: Sketch | None = None
     space: Space | None = None
+    quantization: str | None = None
 
 
 Judged = Trace | Summary
 
 
 class Sample(NamedTuple):
-    """The answers that a fit can use. They are all of one space and one readout rule."""
+    """The answers that a fit can use. They are all of one space, readout rule and quantization."""
 
     places: list[int]  # among those given
     first: Judged  # one of them, which carries their space if any does
     left_out: dict[str, int]  # by reason
     forced: int
     allows_forced: bool
+    quantization: str | None
 
     @classmethod
     def of(cls, given: Sequence[Judged], fit: str, cut_off: bool = False) -> Sample:
@@ -58,13 +61,20 @@ class Sample(NamedTuple):
         first = next((answer for answer in usable if answer.space is not None), usable[0])
         spaces = {answer.space_id for answer in usable if not same_space(answer, first)}
         rules = {answer.readout_at for answer in usable}
-        for name, values in (("space_id", {first.space_id, *spaces}), ("readout_at", rules)):
+        recorded = {answer.quantization for answer in usable}
+        quantization = max(filter(None, recorded), default=None)
+        others = {other for other in recorded if not same_quantization(other, quantization)}
+        for name, values in (
+            ("space_id", {first.space_id, *spaces}),
+            ("readout_at", rules),
+            ("quantization", {quantization, *others}),
+        ):
             if len(values) > 1:
                 raise ValueError(
                     f"A {fit} serves one {name}, and these answers have "
                     f"{sorted(map(str, values))!r:.200}. Fit one for each."
                 )
-        return cls(places, first, left_out, forced, allows_forced)
+        return cls(places, first, left_out, forced, allows_forced, quantization)
 
 
 def why_not_judged(answer: Judged, allows_forced: bool, cut_off: bool = False) -> str | None:

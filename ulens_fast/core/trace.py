@@ -39,6 +39,7 @@ _SUMMARY = (
     "flags",
     "looping",
     "space_id",
+    "quantization",
     "baselines",
 )
 
@@ -66,6 +67,8 @@ class Trace:
             "looping", "padded", "prefilled_thinking", "steered" and "unclosed_thinking".
         extra: Label -> the reading of each further space.
         space: The space that was read. It is None once the trace has been through `to_dict`.
+        quantization: The model's, such as "none", "awq-4bit" or "gguf-Q4_K_M". It is None in a
+            trace that was saved without it.
 
     Example:
         trace = lens.last[0]
@@ -89,6 +92,7 @@ class Trace:
     flags: tuple[str, ...] = ()
     extra: Mapping[str, AnswerReading] = field(default_factory=dict)
     space: Space | None = None
+    quantization: str | None = None
     _sketch: Sketch | None = None
     _texts: Callable[[], list[str]] | None = None
     # The first token after all thinking, and the answer's characters in the token before it.

@@ -204,6 +204,7 @@ def _labelled(row: Row, question: str) -> LabelledAnswer:
         finish_reason=reason or ("unknown" if "finish_reason" in row.fields else "stop"),
         flags=tuple(sorted(FLAGS.keys() & flags)),
         space_id=_optional(row, "space_id"),
+        quantization=_optional(row, "quantization"),
         readout_at=readout_at,
         dominant=_optional(row, "dominant") if referenced else None,
         seconds=row.number("seconds") if row.has("seconds") else None,

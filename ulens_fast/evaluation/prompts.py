@@ -54,7 +54,7 @@ class Prompter:
     def ids(self, chat: Sequence[Message]) -> list[int]:
         """The prompt for the answer that follows `chat`."""
         if self.prompt_format is not None:
-            return text_ids(self.tokenizer, _formatted(self.prompt_format, chat))
+            return text_ids(self.tokenizer, formatted(self.prompt_format, chat))
         if not can_chat(self.tokenizer):
             raise ValueError(
                 "The tokenizer has no chat template; give a --prompt-format, "
@@ -69,7 +69,8 @@ class Prompter:
         return chat_ids(self.tokenizer, chat, **options)
 
 
-def _formatted(prompt_format: str, chat: Sequence[Message]) -> str:
+def formatted(prompt_format: str, chat: Sequence[Message]) -> str:
+    """The text that `prompt_format` makes of a chat."""
     *before, question = chat
     if [message["role"] for message in before] not in ([], ["system"]):
         raise ValueError("--prompt-format has no place for the earlier turns of a question's chat.")

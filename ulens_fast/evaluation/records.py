@@ -11,14 +11,16 @@ from ..core.steps import project
 from ..files.formats import plain_values
 from ..files.tensors import pack_floats
 from ..fitting.basis import lowdin
-from .engine import Outcome
 from .questions import Question
+from .runners.engine import Outcome
 
 
 def record_of(question: Question, outcome: Outcome, whole_trace: bool) -> dict[str, Any]:
     """The answer, graded if it has a key, as plain JSON values."""
-    trace, state = outcome.trace, outcome.state
-    control = project(torch.tensor(state)[None], random_basis(len(state), len(trace.names)))
+    trace, of_state = outcome.trace, {}
+    if (state := outcome.state) is not None:
+        control = project(torch.tensor(state)[None], random_basis(len(state), len(trace.names)))
+        of_state = {"random_cone": plain_values(control.cone.item()), "state": pack_floats(state)}
     wrong = question.is_wrong(outcome.response) if trace.finish_reason == "stop" else None
     return {
         "id": question.id,
@@ -28,9 +30,8 @@ def record_of(question: Question, outcome: Outcome, whole_trace: bool) -> dict[s
         "response": outcome.response,
         **({} if question.answer is None else {"wrong": wrong}),
         **trace.summary(),
-        "random_cone": plain_values(control.cone.item()),
         "token_ids": trace.token_ids.tolist(),
-        "state": pack_floats(state),
+        **of_state,
         "prompt_tokens": outcome.prompt_tokens,
         "seconds": round(outcome.seconds, 4),
         **({"trace": trace.to_dict()} if whole_trace else {}),

@@ -17,7 +17,8 @@ from ..files.text import Place, parse_json
 
 # Version 1 did not carry its space, and its records have no flags.
 # Version 2's records all have a "wrong", and none has a percentile or a peak alignment.
-FORMAT = Format("run", 3, {1: lambda header: {**header, "space": None}, 2: lambda header: header})
+# Version 3's records all have a "state", and none has a quantization.
+FORMAT = Format("run", 4, {1: lambda header: {**header, "space": None}, 2: dict, 3: dict})
 FILES = ("run.json", "answers.jsonl", "report.json", ".lock")
 
 Key = tuple[str, int]  # a question's id, and a seed

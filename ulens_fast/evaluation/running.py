@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import re
@@ -17,14 +18,16 @@ from ..extras import require_extra
 from ..files.atomic import write_atomically
 from ..files.text import read_text
 from ..launcher import this_process
-from ..models.anatomy import Anatomy
-from .engine import Chats, Engine, TransformersEngine
+from ..models.loading import is_gguf
 from .grading import graders
 from .prompts import INSTRUCTIONS, chat_for
 from .questions import digest_of, read_questions
 from .records import record_of
 from .report import report_for
 from .run_folder import Key, RunFolder
+from .runners import engine_for, name_of
+from .runners.engine import Chats, Engine
+from .runners.server import is_url
 from .settings import Settings
 
 DEFAULT_FOLDER = Path("ulens-eval")
@@ -61,7 +64,8 @@ def run(
     This is `ulens-fast eval`. Each answer is stored as it ends, and the same call resumes.
 
     Args:
-        model: A Hub name, a folder, or a loaded transformers model.
+        model: A Hub name, a folder, a .gguf file, a loaded model of transformers or llama.cpp, or
+            the URL of a server that has the plugin.
         data: A file of questions, or a benchmark's name such as "triviaqa".
         output: The run's folder. By default, ulens-eval/MODEL-DATA.
         tokenizer: By default the model's own.
@@ -94,13 +98,12 @@ class Evaluation:
         require_extra("eval", "scipy", "sklearn")
         self._model = os.fspath(model) if isinstance(model, os.PathLike) else model
         self._tokenizer, self._settings, self._unused = tokenizer, settings, list[str]()
-        if isinstance(self._model, str):
-            self._name = self._model
-        elif (settings.revision, settings.dtype, settings.device) != (None, "auto", None):
+        loading = settings.revision, settings.dtype, settings.device
+        if not isinstance(self._model, str) and loading != (None, "auto", None):
             raise ValueError("revision, dtype and device are for a model that is given by name.")
-        else:
-            self._name = str(Anatomy.of(model).model.name_or_path)
-        default = re.sub(r"[^\w.-]", "_", f"{Path(self._name).name or 'model'}-{Path(data).stem}")
+        self._name = name_of(self._model)
+        short = self._name.partition("//")[2] if is_url(self._model) else Path(self._name).name
+        default = re.sub(r"[^\w.-]", "_", f"{short or 'model'}-{Path(data).stem}")
         self.folder = parent / default if output is None else Path(output)
         found = read_questions(data, settings.grader, settings.limit, self._unused.extend)
         self._questions = {question.id: question for question in found}
@@ -125,18 +128,17 @@ class Evaluation:
         instruction, today = self._settings.instruction, stored.started
         chats = {name: chat_for(q, instruction, system) for name, q in self._questions.items()}
         try:
-            engine = TransformersEngine(
-                self._model, self._tokenizer, self._settings, chats, space, today
-            )
+            engine = engine_for(self._model, self._tokenizer, self._settings, chats, space, today)
         except OSError:
             if not finished:
                 raise
             _say(f"{self._name!r} cannot be loaded, so this reports on the model as it was.")
             return True
-        # For a finished run too, since the weights under its model's name may be new.
-        identity = {**given, **engine.identity, "space_id": engine.space.id}
-        stored.begin(identity, len(work), today, engine.space)
-        return finished or self._fill(stored, engine, mine, chats, len(work))
+        with contextlib.closing(engine):
+            # For a finished run too, since the weights under its model's name may be new.
+            identity = {**given, **engine.identity, "space_id": engine.space.id}
+            stored.begin(identity, len(work), today, engine.space)
+            return finished or self._fill(stored, engine, mine, chats, len(work))
 
     def report(self) -> dict[str, Any]:
         """The finished run's report, which is also saved. Labels of one class raise ValueError."""
@@ -169,7 +171,8 @@ class Evaluation:
         """Those that are known before the model loads."""
         questions, instruction = list(self._questions.values()), self._settings.instruction
         return {
-            "model": self._name,
+            # A server names its own model, and may have moved when a run resumes.
+            **({} if is_url(self._model) else {"model": self._name}),
             **{name: getattr(self._settings, name) for name in _DECISIVE},
             "system": system,
             "instructions": {
@@ -184,7 +187,7 @@ class Evaluation:
     def _system_prompt(self) -> str | None:
         if (name := self._settings.system_file) is None:
             return self._settings.system
-        if not os.path.exists(name):
+        if not (os.path.exists(name) or is_url(self._model) or is_gguf(self._name)):
             from transformers.utils import cached_file
 
             name = cached_file(self._name, name, revision=self._settings.revision)

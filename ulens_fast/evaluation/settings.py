@@ -14,10 +14,9 @@ from typing import Any
 import torch
 
 from ..core.marker import MarkerLike, think_end_of
-from ..core.reference import ReferenceLike
+from ..core.reference import AUTO, ReferenceLike, references_named
 from ..core.space import Space, SpaceLike
 from ..files.text import parse_json
-from ..fitting.references import AUTO, references_named
 from ..models.loading import DTYPES
 from .grading.graders import GRADERS
 
@@ -72,6 +71,11 @@ class Settings:
             if first in filled and second in filled:
                 raise ValueError(f"Give {first} or {second}, not both.")
         return cls(**{name: _checked(name, value) for name, value in filled.items()})
+
+    def require_varied_seeds(self, temperature: float | None) -> None:
+        """Raises if several seeds are asked for at a `temperature` of 0."""
+        if temperature == 0 and len(self.seeds) > 1:
+            raise ValueError("Greedy decoding gives every seed the same answer; set --temperature.")
 
 
 NAMES = tuple(entry.name for entry in dataclasses.fields(Settings))

@@ -2,36 +2,39 @@
 
 from __future__ import annotations
 
+import contextlib
 import datetime
 import random
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from tqdm.auto import tqdm
 
 from ..core.marker import MarkerLike, find_marker
+from ..core.quantization import same_quantization
 from ..core.reading import BATCH_TOKENS
 from ..core.reference import FEWEST_ANSWERS, Reference
 from ..core.space import Space
 from ..core.summary import Judged, why_not_judged
 from ..engines.hf.scored_model import ScoredModel
 from ..engines.hf.teacher_forcing import traces_of
+from ..engines.llama_cpp.loading import stamp_of_gguf
 from ..files.tables import Row, read_rows
 from ..files.text import read_lines
 from ..fitting.corpus import DATA
-from ..fitting.references import stamped
+from ..fitting.references import stamp_of, stamped
 from ..models.anatomy import Anatomy
 from ..models.chat import can_chat
-from ..models.fingerprint import fingerprint
+from ..models.loading import is_gguf
 from ..models.transcripts import read_transcripts
-from .engine import TransformersEngine
 from .labelled import is_ours, read_labelled
 from .prompts import chat_for
 from .questions import UNGRADED, Question, read_questions
 from .rescoring import checked_answers
 from .run_folder import RunFolder
+from .runners import engine_for
 from .settings import Settings
 
 EVERYDAY = DATA / "everyday_questions.txt"
@@ -87,9 +90,13 @@ class UsualAnswers:
             )
 
     def references(self, model: Any, space: Space) -> list[Reference]:
-        """One for each readout rule that has enough answers, the commoner rule first."""
-        answers, anatomy = self._scored or self._traces(model, space), Anatomy.of(model)
-        self._require_read_alike(anatomy, space)
+        """One for each readout rule that has enough answers, the commoner rule first.
+
+        `model` is a transformers model, or the name of a GGUF file for llama.cpp to run.
+        """
+        stamp = stamp_of_gguf(model) if is_gguf(model) else stamp_of(Anatomy.of(model))
+        answers = self._scored or self._traces(model, space)
+        self._require_read_alike(stamp, space)
         rules = Counter(a.readout_at for a in answers if not why_not_judged(a, True, cut_off=True))
         groups = [
             [answer for answer in answers if answer.readout_at == rule]
@@ -102,19 +109,25 @@ class UsualAnswers:
                 f"A reference takes {FEWEST_ANSWERS} unflagged answers under one readout rule. "
                 f"Of these {len(answers)}, {dict(rules)} can be used, and the flags are {flags}."
             )
-        return [stamped(Reference.fit(group), anatomy, space) for group in groups]
+        return [stamped(Reference.fit(group), stamp, space) for group in groups]
 
-    def _require_read_alike(self, anatomy: Anatomy, space: Space) -> None:
+    def _require_read_alike(self, stamp: Mapping[str, str], space: Space) -> None:
         """Answers that were scored elsewhere become this model's default, so they must be its."""
         known = {None, space.id}
         if self._run is not None:
-            if self._run.header["settings"].get("weights") != fingerprint(anatomy):
+            if self._run.header["settings"].get("weights") != stamp["weights"]:
                 raise ValueError(
                     f"The run in {self._run.folder} is of other weights than this model's. Give "
                     "the --model and --dtype that it had."
                 )
             if (own := self._run.space) and own.sketch.matches(space.sketch):
                 known.add(own.id)
+        for answer in self._scored:
+            if not same_quantization(answer.quantization, stamp["quantization"]):
+                raise ValueError(
+                    f"The answers are from a model with the quantization {answer.quantization}, "
+                    f"and this one's is {stamp['quantization']}."
+                )
         if others := {answer.space_id for answer in self._scored} - known:
             raise ValueError(
                 f"The answers are from space {others.pop()}, and not {space.id}. Give the --model, "
@@ -123,13 +136,16 @@ class UsualAnswers:
 
     def _traces(self, model: Any, space: Space) -> Sequence[Judged]:
         tokenizer, settings = self._tokenizer, self._settings
+        if self._transcripts and is_gguf(model):
+            raise ValueError("llama.cpp scores only its own answers; give the questions alone.")
         if self._transcripts:
             scored = ScoredModel(model, tokenizer, space, settings.think_end, reference=None)
             return traces_of(scored, checked_answers(scored, self._transcripts), BATCH_TOKENS)
         chats = {question.id: chat_for(question, "", None) for question in self._questions}
-        engine = TransformersEngine(model, tokenizer, settings, chats, space, datetime.date.today())
-        outcomes = engine.answer([(name, 0) for name in chats], lambda tokens: None)
-        return [outcome.trace for outcome in tqdm(outcomes, "Answering", len(chats), unit="answer")]
+        engine = engine_for(model, tokenizer, settings, chats, space, datetime.date.today())
+        with contextlib.closing(engine):
+            outcomes = engine.answer([(name, 0) for name in chats], lambda tokens: None)
+            return [one.trace for one in tqdm(outcomes, "Answering", len(chats), unit="answer")]
 
 
 def _is_scored(row: Row) -> bool:

@@ -7,24 +7,17 @@ import dataclasses
 import functools
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
 
-from ..core.reference import Reference, opened_references
+from ..core.quantization import UNQUANTIZED, quantization_of
+from ..core.reference import Reference
 from ..core.space import Space
 from ..models.anatomy import Anatomy
 from ..models.fingerprint import fingerprint
 from .cache import BUNDLED, cache_directory
 
-AUTO = "auto"
-
 _log = logging.getLogger("ulens_fast")
-
-
-def references_named(given: Any) -> list[Reference] | str:
-    """The references that an option names, opened, or `AUTO` itself. "none" names none."""
-    return AUTO if given == AUTO else opened_references(None if given == "none" else given)
 
 
 def stored_references(space: Space, suits: Callable[[Reference], bool]) -> list[Reference]:
@@ -47,11 +40,29 @@ def references_for(anatomy: Anatomy, space: Space) -> list[Reference]:
     return stored_references(space, lambda known: known.provenance.get("weights") == weights())
 
 
-def stamped(reference: Reference, anatomy: Anatomy, space: Space) -> Reference:
+def references_by_name(model: str, quantization: str, space: Space) -> list[Reference]:
+    """For a server, which has no transformers model to take a fingerprint of."""
+
+    def suits(known: Reference) -> bool:
+        made = known.provenance
+        return (made.get("model"), made.get("quantization", UNQUANTIZED)) == (model, quantization)
+
+    return stored_references(space, suits)
+
+
+def stamp_of(anatomy: Anatomy) -> dict[str, str]:
+    """What a stored reference records of its model."""
+    return {
+        "model": anatomy.provenance()["model"],
+        "weights": fingerprint(anatomy),
+        "quantization": quantization_of(anatomy.model.config),
+    }
+
+
+def stamped(reference: Reference, stamp: Mapping[str, str], space: Space) -> Reference:
     """`reference`, with the record of its model and space by which it is found again."""
-    known = {"model": anatomy.provenance()["model"], "weights": fingerprint(anatomy)}
     return dataclasses.replace(
-        reference, space_id=space.id, space_sketch=space.sketch, provenance=known
+        reference, space_id=space.id, space_sketch=space.sketch, provenance=dict(stamp)
     )
 
 

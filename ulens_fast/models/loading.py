@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from ..extras import require_extra
 from ..launcher import this_process
 from .tokenizer import is_whole
 
@@ -22,6 +23,8 @@ def load_tokenizer(name: str, revision: str | None = None) -> Any:
     from transformers.utils import find_adapter_config_file
 
     _require_loadable(name)
+    if is_gguf(name):
+        return _from_gguf(AutoTokenizer, name, revision)
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
         if not is_whole(tokenizer):
@@ -47,15 +50,37 @@ def load_model(
     if place.type not in ("cpu", default_device().type):
         raise ValueError(f"This machine's PyTorch has no {place.type} device.")
     chosen = fast_dtype(place) if dtype == "auto" else getattr(torch, dtype)
+    if is_gguf(name):
+        return _from_gguf(AutoModelForCausalLM, name, revision, dtype=chosen).to(place)
     return AutoModelForCausalLM.from_pretrained(
         name, revision=revision, dtype=chosen, trust_remote_code=False
     ).to(place)
 
 
+def is_gguf(model: Any) -> bool:
+    """Whether this names a GGUF file, as llama.cpp runs."""
+    return isinstance(model, str) and model.lower().endswith(".gguf") and os.path.isfile(model)
+
+
+def _from_gguf(kind: Any, name: str, revision: str | None, **options: Any) -> Any:
+    if revision is not None:
+        raise ValueError("A GGUF file has no revisions.")
+    require_extra("llama-cpp", "accelerate", "gguf")
+    path = Path(name).absolute()  # a bare name would be looked for in the working folder first
+    try:
+        return kind.from_pretrained(path.parent, gguf_file=str(path), **options)
+    except Exception as error:  # each architecture and type fails in its own way
+        raise ValueError(
+            f"transformers cannot unpack {name} ({error!r:.200}), so no space can be fitted from "
+            "it. Fit one on the original model, with `ulens-fast fit --model NAME -o FILE`, and "
+            "give that as the space."
+        ) from error
+
+
 def _require_loadable(name: str) -> None:
     from huggingface_hub.utils import validate_repo_id
 
-    if os.path.isdir(name):
+    if os.path.isdir(name) or is_gguf(name):
         return
     try:
         validate_repo_id(name)
@@ -64,14 +89,18 @@ def _require_loadable(name: str) -> None:
     except ValueError:
         raise FileNotFoundError(
             f"There is no model {name!r:.120}. A model is a Hugging Face name such as "
-            "HuggingFaceTB/SmolLM2-360M-Instruct, or a folder that save_pretrained wrote. Ollama "
-            "tags, GGUF files and servers' URLs cannot be read."
+            "HuggingFaceTB/SmolLM2-360M-Instruct, a folder that save_pretrained wrote, or a .gguf "
+            "file on this machine. Only eval takes a server's URL, and Ollama tags cannot be read."
         ) from None
 
 
-def room_after(prompt_tokens: int, model: Any, name: str) -> float:
-    """How many tokens the model's context leaves for an answer. Errors call the prompt `name`."""
-    context = getattr(model.config.get_text_config(), "max_position_embeddings", None) or math.inf
+def context_of(model: Any) -> float:
+    """How many tokens a transformers model takes."""
+    return getattr(model.config.get_text_config(), "max_position_embeddings", None) or math.inf
+
+
+def room_after(prompt_tokens: int, context: float, name: str) -> float:
+    """How many tokens a model's context leaves for an answer. Errors call the prompt `name`."""
     if prompt_tokens >= context:
         raise ValueError(f"{name} has {prompt_tokens} tokens; the model takes {context}.")
     return context - prompt_tokens

@@ -11,8 +11,8 @@ from rich.segment import Segment, Segments
 from rich.style import Style
 
 from ..core.rule import Rule
+from ..core.streamed import StreamedToken
 from ..core.trace import Trace
-from ..engines.hf.streaming import StreamedToken
 from .captions import (
     COLOURS,
     answer_shares,

@@ -37,13 +37,20 @@ def stand_ins(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def smol(tmp_path_factory):
-    from tests.support.vllm.subjects import smol_lm
+    from tests.support.subjects import smol_lm
 
     return smol_lm(tmp_path_factory.mktemp("smol"))
 
 
 @pytest.fixture(scope="session")
 def qwen(tmp_path_factory):
-    from tests.support.vllm.subjects import tiny_qwen3
+    from tests.support.subjects import tiny_qwen3
 
     return tiny_qwen3(tmp_path_factory.mktemp("qwen"))
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    from tests.support.subjects import scripted_llama
+
+    return scripted_llama(tmp_path_factory.mktemp("llama"))

@@ -12,9 +12,11 @@ from safetensors.torch import load_file, save_file
 from tests.support import FIXTURES, tiny
 from ulens_fast import Policy, Reference, Space
 from ulens_fast.core import steps
+from ulens_fast.core.serving.batches import BatchReader
 from ulens_fast.core.summary import Summary
-from ulens_fast.engines.vllm import refusals, worker
-from ulens_fast.engines.vllm.settings import Settings
+from ulens_fast.engines.vllm import refusals
+from ulens_fast.engines.vllm.front_end import FrontEnd
+from ulens_fast.engines.vllm.settings import settings_of
 
 OPTIONS = {
     "dtype": "float32",
@@ -148,8 +150,15 @@ def test_a_space_for_another_model_is_refused(qwen, tmp_path, space, message):
     ("options", "message"),
     [
         (
-            {"speculative_config": {"method": "draft_model", "num_speculative_tokens": 2}},
-            "draft_model",
+            {
+                "speculative_config": {
+                    "method": "draft_model",
+                    "num_speculative_tokens": 2,
+                    "rejection_sample_method": "synthetic",
+                    "synthetic_acceptance_length": 2,
+                }
+            },
+            "synthetic rejection sampling",
         ),
         ({"kv_sharing_fast_prefill": True}, "--kv-sharing-fast-prefill"),
         ({"runner": "pooling"}, "does not generate text"),
@@ -167,11 +176,11 @@ def test_a_mistake_in_the_entry_is_refused(qwen, tmp_path):
     Policy.fit([Summary(score=1.0, has_nan=False, space_id="x")], [0], max_error=0.1).save(
         tmp_path / "p"
     )
-    for signal in (None, "mean_nll"):
+    for signal in (None, "deepconf"):
         Policy.fit([1.0], defer=0.2, signal=signal).save(tmp_path / str(signal))
     for entry, message in [
         ({"space": qwen.space, "policy": str(tmp_path / "None")}, "unnamed numbers"),
-        ({"space": qwen.space, "policy": str(tmp_path / "mean_nll")}, "mean_nll, which vLLM"),
+        ({"space": qwen.space, "policy": str(tmp_path / "deepconf")}, 'set "deepconf" to true'),
         ({"space": qwen.space, "reference": str(FIXTURES / "reference-v1.json")}, "space_id"),
         (qwen.space, "must be like"),
         ({"space": "missing"}, "no space file"),
@@ -185,7 +194,8 @@ def test_a_mistake_in_the_entry_is_refused(qwen, tmp_path):
 
 def test_a_reference_is_given_or_else_is_the_models_own(qwen, smol, tmp_path):
     def references(subject, **entry):
-        return Settings.of(configure(subject, {"space": subject.space, **entry})).references
+        config = configure(subject, {"space": subject.space, **entry})
+        return FrontEnd(settings_of(config), config, subject.tokenizer)._scorer.rule.references
 
     tiny.space().save(tmp_path / "space")
     given = {"space": str(tmp_path / "space"), "reference": str(FIXTURES / "reference-v1.json")}
@@ -223,10 +233,10 @@ def test_a_model_that_cannot_return_the_state_is_refused(llm):
     parallel = SimpleNamespace(pipeline_parallel_size=1, tensor_parallel_size=1)
     with pytest.raises(ValueError, match="Linear cannot give ulens_fast a block's state"):
         refusals.require_readable(torch.nn.Linear(1, 1), parallel)
-    settings = Settings.of(llm.llm_engine.vllm_config)
-    reader = worker.WorkerSteps(settings, torch.device("cpu"), torch.float32, 8)
+    settings = settings_of(llm.llm_engine.vllm_config)
+    reader = BatchReader(settings, torch.device("cpu"), torch.float32, 8)
     for shapes in ([(4, 32)], [(8, 16)], [(8, 2, 32)], []):
-        with pytest.raises(RuntimeError, match="one state of width 32 for each of 8 tokens"):
+        with pytest.raises(RuntimeError, match="1 states of width 32 for each of 8 tokens"):
             reader.require_states(list(map(torch.zeros, shapes)), 8)
 
 
@@ -278,7 +288,7 @@ def test_the_prompt_counts_towards_the_flags(llm):
 def test_a_policy_alone_is_enough_and_takes_a_refit_of_its_space(qwen, tmp_path):
     Policy.fit([qwen.trace([1], tiny.ids("a<eos>"))], [0], max_error=0.1).save(tmp_path / "p")
     space = qwen.lens.space
-    assert Settings.of(configure(qwen, {"policy": str(tmp_path / "p")})).space.id == space.id
+    assert settings_of(configure(qwen, {"policy": str(tmp_path / "p")})).space.id == space.id
     Space(space.basis + 1e-6, space.names, space.block).save(tmp_path / "refit")
     both = {"policy": str(tmp_path / "p"), "space": str(tmp_path / "refit")}
-    assert Settings.of(configure(qwen, both)).space.id != space.id
+    assert settings_of(configure(qwen, both)).space.id != space.id

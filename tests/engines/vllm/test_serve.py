@@ -12,9 +12,7 @@ import openai
 import pytest
 
 from tests.support.vllm.server import serve
-from ulens_fast import Policy
 from ulens_fast.cli import main
-from ulens_fast.core.summary import Summary
 
 LONG = "The quick brown fox jumps over the lazy dog, and then it runs far away. " * 4
 SAMPLED = {"temperature": 1.2, "seed": 7, "frequency_penalty": 0.5, "extra": {"top_k": 20}}
@@ -22,12 +20,7 @@ SAMPLED = {"temperature": 1.2, "seed": 7, "frequency_penalty": 0.5, "extra": {"t
 
 @pytest.fixture(scope="module")
 def policy(smol):
-    scores = np.linspace(0, 4, 400)
-    known = {"has_nan": False, "space_id": smol.lens.space.id, "readout_at": "prompt_end"}
-    answers = [Summary(score=score, **known) for score in scores]
-    fitted = Policy.fit(answers, scores > 2, max_error=0.1)
-    fitted.save(smol.folder / "policy.json")
-    return fitted
+    return smol.policy(2)[0]
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +41,7 @@ def test_each_of_several_sampled_choices_has_its_own_score(server, chat, stream)
 
 def test_the_manuals_example(server, smol):
     page = (Path(__file__).parents[3] / "docs" / "serving.md").read_text("utf-8")
-    [code] = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    [code] = [c for c in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "openai" in c]
     names = {"MODEL": smol.name}
     exec(code.replace("http://localhost:8000", server.url), names)
     assert names["choice"].ulens["score"] > 0
@@ -154,10 +147,10 @@ def test_the_histogram_counts_each_score(server):
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("chat", [False, True])
-@pytest.mark.parametrize("options", [{"ulens_steps": "all"}, {"ulens_steps": [1]}, {"ulens": 1}])
+@pytest.mark.parametrize("options", [{"ulens_steps": [1]}, {"ulens": 1}])
 def test_a_malformed_option_gets_a_400(server, options, chat, stream):
     with pytest.raises(openai.BadRequestError, match="ulens_steps"):
-        server.request("Hi", chat=chat, stream=stream, extra={"vllm_xargs": options})
+        server.request("Hi", chat=chat, stream=stream, ours=options)
 
 
 def test_requests_that_have_no_single_answer_are_still_served(server):

@@ -3,16 +3,13 @@
 import contextlib
 import json
 import shlex
-import urllib.request
 import uuid
 from dataclasses import dataclass
-from pathlib import Path
 
 import openai
-from prometheus_client.parser import text_string_to_metric_families
 
-from benchmarks.serving.launch import vllm_serve
-from tests.support.vllm.subjects import Subject
+from benchmarks.serving.launch import VLLM, running
+from tests.support.serving import Served
 
 # Prompts of over 32 tokens are read in chunks.
 OPTIONS = shlex.split(
@@ -32,27 +29,15 @@ class Answer:
     reasoning: str = ""
 
 
-@dataclass
-class Server:
-    subject: Subject
-    url: str
-    log: Path
+class Server(Served):
+    """It can also check an answer by the token ids that vLLM itself reports."""
 
-    @property
-    def client(self):
-        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
-
-    def request(self, prompt, chat=False, extra=None, **options):
-        options = {"model": self.subject.name, "max_tokens": 6, "temperature": 0, **options}
-        options["extra_body"] = {"return_token_ids": True, **(extra or {})}
-        if chat:
-            messages = [{"role": "user", "content": prompt}]
-            return self.client.chat.completions.create(messages=messages, **options)
-        return self.client.completions.create(prompt=prompt, **options)
+    def request(self, prompt, extra=None, **options):
+        return super().request(prompt, extra={"return_token_ids": True, **(extra or {})}, **options)
 
     def answers(self, prompt, **options):
         """Each choice, put together if it was streamed."""
-        response = self.request(prompt, **options)
+        response = self.request(prompt, **{"max_tokens": 6, **options})
         answers, shared_prompt = {}, None
         for chunk in map(
             openai.BaseModel.model_dump, response if options.get("stream") else [response]
@@ -77,17 +62,18 @@ class Server:
             self.subject.check(answer.ulens, answer.prompt, answer.ids, answer.finish_reason)
         return answers
 
-    def metric(self, name, **labels):
-        with urllib.request.urlopen(f"{self.url}/metrics") as page:
-            families = list(text_string_to_metric_families(page.read().decode()))
-        samples = [s for family in families for s in family.samples if s.name == name]
-        return sum(s.value for s in samples if labels.items() <= s.labels.items())
-
 
 @contextlib.contextmanager
 def serve(subject, ulens, *options, compiled=False):
     """`ulens` is what to configure beside the space, or None to leave the plugin out."""
-    arguments = [subject.name, *OPTIONS, *options, *([] if compiled else ["--enforce-eager"])]
+    arguments = [
+        VLLM,
+        "serve",
+        subject.name,
+        *OPTIONS,
+        *options,
+        *([] if compiled else ["--enforce-eager"]),
+    ]
     if ulens is not None:
         arguments += [
             "--additional-config",
@@ -96,5 +82,5 @@ def serve(subject, ulens, *options, compiled=False):
     log = subject.folder / f"server-{uuid.uuid4().hex}.log"
     # VLLM_CPU_CI_ENV has Dynamo trace the model, and leaves Inductor out.
     variables = {"VLLM_CPU_CI_ENV": "1", "TORCH_LOGS": "graph_code"} if compiled else {}
-    with vllm_serve(arguments, log, variables) as url:
-        yield Server(subject, url, log)
+    with running(arguments, log, variables) as url:
+        yield Server(subject, url, log, "vllm_xargs", subject.name)

@@ -6,11 +6,11 @@ from collections.abc import Generator
 
 import torch
 
-from ...models.loading import default_budget, room_after
+from ...core.streamed import StreamedToken
+from ...models.loading import context_of, default_budget, room_after
 from .lens import Lens
 from .modes import require_standard_generate
 from .scored_model import ScoredModel
-from .streaming import StreamedToken
 
 
 def streamed_answer(
@@ -19,7 +19,7 @@ def streamed_answer(
     """Greedy, or with a `seed` under the model's own sampling. The last token has the trace."""
     model = scored.anatomy.model
     require_standard_generate(model)
-    room = room_after(len(prompt), model, "The question")
+    room = room_after(len(prompt), context_of(model), "The question")
     budget = max_new_tokens or default_budget(scored.rule.thinking.marker is not None)
     ids = torch.tensor([prompt], device=model.device)
     if seed is not None:

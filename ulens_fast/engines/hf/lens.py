@@ -1,82 +1,28 @@
-"""`attach` and `Lens`."""
+"""`Lens`, which follows a transformers model."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
-from ...core.marker import MarkerLike
+from ...core.lens import BaseLens
 from ...core.reading import BATCH_TOKENS, Text, TextReading
-from ...core.reference import ReferenceLike
-from ...core.space import Space, SpaceLike, space_for
+from ...core.space import SpaceLike, space_for
 from ...core.trace import Trace
-from ...models.anatomy import Anatomy
 from ...models.texts import read_texts
 from ...ops import resolve_backend
 from .given_answers import check_answers
-from .modes import require_standard_generate
 from .recorder import Recorder
 from .scored_model import ScoredModel
 from .streaming import OnToken, StreamedToken, stream
 from .teacher_forcing import traces_of
 
 
-def attach(
-    model: Any,
-    tokenizer: Any = None,
-    *,
-    space: SpaceLike | None = None,
-    reference: ReferenceLike = "auto",
-    think_end: MarkerLike = "auto",
-    backend: str = "auto",
-    on_trace: Callable[[Trace], object] | None = None,
-    deepconf: bool = False,
-    extra: Mapping[str, SpaceLike] | None = None,
-) -> Lens:
-    """Makes every `model.generate` call leave a `Trace` for each sequence in `Lens.last`.
-
-    The tokens that the model generates never change. Attaching twice is an error.
-
-    Args:
-        model: A transformers causal language model, bare or inside PEFT or `torch.compile`.
-        tokenizer: By default the model's own, at the revision whose weights are in the Hub's cache.
-            With a `space`, and `think_end` as ids or None, none is needed.
-        space: A `Space` or its file, with two directions or more. It must match the model's
-            architecture, width and depth; other weights, such as a quantized copy, are your choice.
-            By default the four kinds of doubt, fitted once and cached.
-        reference: What gives a trace its percentile and kinds: a `Reference`, its file, a list with
-            one for each readout rule, or None. By default, any that is bundled or cached.
-        think_end: The marker that ends the model's thinking: "auto", text, a token id, a list of
-            ids, or None for no thinking.
-        backend: As in `fused_readout`.
-        on_trace: Called with each finished trace, on the thread that generated it, and before a
-            `streamer=` of yours ends. Use it with pipelines, and with `generate` on another thread.
-        deepconf: Also record the top 20 log-probabilities, at the cost of a `topk` in each step.
-        extra: Label -> a further space, whose readings go to `Trace.extra`.
-
-    Raises:
-        UnsupportedModelError: A TypeError, if the model cannot be read.
-
-    Example:
-        lens = ulens_fast.attach(model)
-        model.generate(**inputs, max_new_tokens=64)
-        print(lens.last[0].percentile, lens.last[0].flags)
-    """
-    from .attachment import require_unattached  # it imports transformers, which is slow
-
-    inner = Anatomy.of(model).model
-    require_standard_generate(inner)
-    require_unattached(inner)
-    if on_trace is not None and not callable(on_trace):
-        raise TypeError(f"on_trace must be a function, not {type(on_trace).__name__}.")
-    scored = ScoredModel(model, tokenizer, space, think_end, backend, deepconf, extra, reference)
-    return Lens(model, scored, on_trace)
-
-
-class Lens:
+class Lens(BaseLens):
     """Reads a model's answers as it generates them.
 
-    `attach` makes one. As a context manager, it detaches on exit.
+    `attach` makes one. As a context manager, it detaches on exit. That of a llama.cpp model has
+    all but `score`, `read` and `stream`.
     """
 
     def __init__(
@@ -90,23 +36,12 @@ class Lens:
         self._attachment = Attachment(scored, self._thread, on_trace or (lambda trace: None))
 
     @property
-    def space(self) -> Space:
-        """The space that is scored."""
-        return self._rule.space
-
-    @property
     def backend(self) -> str:
         """The kernel in use: "cpu", "cuda", "triton" or "torch"."""
         if self._attachment is not None:  # the model may have moved since attach
             scored = self._attachment.scored
             self._backend = resolve_backend(scored.reader.backend, scored.anatomy.device)
         return self._backend
-
-    @property
-    def think_end(self) -> list[int] | None:
-        """The marker's usual token ids, or None if neither the caller nor the tokenizer has one."""
-        marker = self._rule.thinking.marker
-        return None if marker is None else list(marker.ids)
 
     @property
     def last(self) -> list[Trace]:
@@ -197,12 +132,6 @@ class Lens:
         if self._attachment is not None:
             self._attachment.remove()
         self._attachment = self._wrapped_model = None
-
-    def __enter__(self) -> Lens:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.detach()
 
     def _attached(self) -> ScoredModel:
         if self._attachment is None:

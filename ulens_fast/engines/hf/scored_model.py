@@ -6,12 +6,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...core.marker import MarkerLike
-from ...core.reference import ReferenceLike
+from ...core.quantization import quantization_of
+from ...core.reference import AUTO, ReferenceLike, references_named
 from ...core.rule import Rule
-from ...core.space import Space, SpaceLike, space_for
+from ...core.space import Space, SpaceLike, further_spaces, space_for
 from ...core.steps import StepReader
 from ...core.thinking import ThinkingFinder
-from ...fitting.references import AUTO, references_for, references_named
+from ...fitting.references import references_for
 from ...models.anatomy import Anatomy
 from ...models.batches import padding_of
 from ...models.fingerprint import fingerprint, revision
@@ -47,9 +48,7 @@ class ScoredModel:
         if space is not None:
             space = space_for(space, anatomy.shape)
             space.require_scorable()
-        if not isinstance(extra or {}, Mapping) or not all(isinstance(n, str) for n in extra or ()):
-            raise TypeError(f'extra must be like {{"feelings": space}}, not {extra!r:.60}.')
-        further = {label: space_for(one, anatomy.shape) for label, one in (extra or {}).items()}
+        further = further_spaces(extra, anatomy.shape)
         given = references_named(reference)
         tokenizer = own_tokenizer(anatomy) if tokenizer is None else text_tokenizer(tokenizer)
         if tokenizer is None and space is None:
@@ -61,7 +60,8 @@ class ScoredModel:
         scored = space or Space.fit(model, tokenizer)
         usual = references_for(anatomy, scored) if isinstance(given, str) else given
         padding = padding_of(anatomy, tokenizer)
-        self.rule = Rule(scored, thinking, padding, further, bool(deepconf), usual)
+        quantization = quantization_of(anatomy.model.config)
+        self.rule = Rule(scored, thinking, padding, further, bool(deepconf), usual, quantization)
         self.reader = StepReader(self.rule.columns, backend)
         self.blocks = {block: anatomy.blocks[block] for block in self.reader.blocks}
         # A space that the caller chose is theirs to keep in step with the weights.

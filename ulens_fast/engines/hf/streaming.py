@@ -8,44 +8,15 @@ import queue
 import sys
 import threading
 from collections.abc import Callable, Generator
-from dataclasses import dataclass
 
 import torch
 
-from ...core.reading import by_name, shares_of
 from ...core.rule import Rule
-from ...core.spans import token_doubts
-from ...core.token_texts import TokenTexts, decode
+from ...core.streamed import StreamedToken, StreamedTokens
 from ...core.trace import Trace
 from .recorder import Recorder
 
 OnToken = Callable[[Recorder, torch.Tensor, torch.Tensor], torch.Tensor]
-
-
-@dataclass(frozen=True)
-class StreamedToken:
-    """A token with the readings of the step that produced it.
-
-    Attributes:
-        token_id: Its id.
-        text: What it adds to the answer, fit to show: "" for a special token, other than the tags
-            around a thinking. It is None without a tokenizer.
-        entropy: Of the step's raw logits, in nats.
-        doubt: As a `Span` of this token alone has it.
-        cone: Of the step's state.
-        shares: Name -> share, of that state.
-        extra: Label -> name -> alignment, for each further space.
-        trace: The whole answer's, on the last token only.
-    """
-
-    token_id: int
-    text: str | None
-    entropy: float
-    doubt: float
-    cone: float
-    shares: dict[str, float]
-    extra: dict[str, dict[str, float]]
-    trace: Trace | None = None
 
 
 def stream(
@@ -57,7 +28,7 @@ def stream(
     """Runs `generate` on a thread that takes each step only when the next token is asked for."""
     events: queue.SimpleQueue[StreamedToken | BaseException] = queue.SimpleQueue()
     go_on: queue.SimpleQueue[bool] = queue.SimpleQueue()
-    texts = None if rule.tokenizer is None else TokenTexts(rule.tokenizer)
+    shown = StreamedTokens(rule)
     final: list[StreamedToken] = []
     traces: list[Trace] = []
 
@@ -66,17 +37,8 @@ def stream(
             raise ValueError(f"Lens.stream follows one sequence, not {len(tokens)}.")
         if final:  # a deferred stop check runs one step more, which is then dropped
             return torch.ones_like(done)
-        token_id, last, row = int(tokens), bool(done), recorder.latest(1)[0, 0].cpu().numpy()
-        at, further = rule.columns, zip(rule.extra.items(), rule.columns.further, strict=True)
-        token = StreamedToken(
-            token_id=token_id,
-            text=None if texts is None else _shown(rule, token_id, texts.next(token_id, last)),
-            entropy=float(row[at.entropy]),
-            doubt=float(token_doubts(row[at.entropy], row[at.token_logit] - row[at.logsumexp])),
-            cone=float(row[at.cone]),
-            shares=by_name(rule.space.names, shares_of(row[at.alignment])),
-            extra={label: by_name(space.names, row[part]) for (label, space), part in further},
-        )
+        last = bool(done)
+        token = shown.next(int(tokens), recorder.latest(1)[0, 0].cpu().numpy(), last)
         if not last:
             events.put(token)
             if go_on.get():
@@ -113,10 +75,3 @@ def stream(
     if isinstance(event, BaseException):
         raise event
     yield event
-
-
-def _shown(rule: Rule, token_id: int, text: str) -> str:
-    if decode(rule.tokenizer, [token_id], special=False):
-        return text
-    special = decode(rule.tokenizer, [token_id])
-    return text if rule.thinking.is_tag(special) else text.removesuffix(special)

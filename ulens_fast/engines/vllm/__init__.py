@@ -1,7 +1,7 @@
-"""The vLLM plugin. A step's rows travel from `worker` through `wire` to `front_end`.
+"""The vLLM plugin. A step's rows travel from the worker through `wire` to `front_end`.
 
-The model returns the readout block's state through the output that feeds EAGLE-3, which compiled
-graphs and pipeline stages already carry. That is why no speculation but n-gram can run beside it.
+The model returns the blocks' states through the output that feeds EAGLE-3, which compiled graphs
+and pipeline stages already carry. A drafter is given those that it asked for, and no others.
 
 Where the raw logits are computed, one launch reads the whole batch. If a request has a grammar, a
 bias, a penalty, a ban, a thinking budget or a temperature above 1, one more pass finds the model's

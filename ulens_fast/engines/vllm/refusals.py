@@ -7,10 +7,11 @@ from typing import Any
 
 from packaging.specifiers import SpecifierSet
 
-from ...core.space import ModelShape
-from .settings import KEY, Settings
+from ...core.serving.settings import Settings
+from .settings import KEY
 
 SUPPORTED_VLLM = SpecifierSet("==0.36.*", prereleases=False)
+_SPECULATION = ("ngram", "ngram_gpu", "eagle", "eagle3", "mtp", "draft_model")
 # What these return for a drafter is derived from a block's output, and is not that output.
 _DERIVED_STATE = ("vllm.models.deepseek_v4.", "vllm.models.deepseek_v41.", "vllm.models.kimi_k3.")
 # Under tensor parallelism, no rank of these is sure to hold the whole state.
@@ -30,11 +31,7 @@ def require_servable(config: Any, settings: Settings) -> None:
     """Raises for settings of vLLM, or a space, under which scores would be wrong."""
     if obstacles := list(_obstacles(config)):
         raise ValueError(f"ulens_fast cannot serve with {'; or with '.join(obstacles)}.")
-    text = config.model_config.hf_text_config
-    settings.space.require_match(
-        ModelShape(text.model_type, text.hidden_size, text.num_hidden_layers)
-    )
-    settings.space.require_scorable()
+    settings.require_match(config.model_config.hf_text_config)
 
 
 def require_readable(model: Any, parallel: Any) -> None:
@@ -64,11 +61,18 @@ def _obstacles(config: Any) -> Iterator[str]:
     model, parallel = config.model_config, config.parallel_config
     speculation = config.speculative_config
     method = "ngram" if speculation is None else speculation.method
+    verifies = "standard" if speculation is None else speculation.rejection_sample_method
     refused = {
         "a model that does not generate text": model.runner_type != "generate",
         "an encoder-decoder model": model.is_encoder_decoder,
         "a diffusion model": model.is_diffusion,
-        f"{method} speculation, only with n-gram speculation": method not in ("ngram", "ngram_gpu"),
+        f"{method} speculation, only with {', '.join(_SPECULATION)}": method not in _SPECULATION,
+        f"{verifies} rejection sampling, which accepts drafts that the model would not draw": (
+            verifies not in ("standard", "block")
+        ),
+        "adaptive verification, under which the host does not know whose rows are whose": (
+            speculation is not None and speculation.enable_adaptive_verification
+        ),
         "--enable-batch-sharded-sampling, where no rank has all the logits": (
             parallel.enable_batch_sharded_sampling
         ),

@@ -1,18 +1,18 @@
-"""Copying `ulens` from the engine's outputs to the choices of an OpenAI response."""
+"""Copying `ulens` from the engine's outputs to the response of each endpoint."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import json
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable
 from typing import Any
 
-from ...models.patch import Method, wrap_class
+from ...core.serving.choices import Results, fill_stream
+from ...models.patch import Method, Patch, wrap_class
 from .settings import validate_options
 
-Results = dict[int, Any]  # by the index of the choice
-_FRAME = "data: "
+_LAST_DELTA = "event: message_delta\ndata: "
 
 
 async def watch(
@@ -51,39 +51,27 @@ def fill_from(response: Any, outputs: Iterable[Any]) -> Any:
     return fill(response, {i: answer.ulens for i, answer in answers if hasattr(answer, "ulens")})
 
 
-async def fill_stream(
-    frames: AsyncGenerator[str, None], results: Results
-) -> AsyncGenerator[str, None]:
-    """Only a frame that follows the end of an answer is parsed."""
-    async with contextlib.aclosing(frames):
-        async for frame in frames:
-            yield _with_results(frame, results.pop) if results else frame
-
-
-def _with_results(frame: str, take: Callable[[int, Any], Any]) -> str:
-    if not frame.startswith(_FRAME + "{"):
-        return frame
-    chunk = json.loads(frame.removeprefix(_FRAME))
-    ended = [choice for choice in chunk.get("choices", ()) if choice.get("finish_reason")]
-    for choice in ended:
-        choice["ulens"] = take(choice["index"], None)
-    return f"{_FRAME}{json.dumps(chunk, separators=(',', ':'))}\n\n" if ended else frame
-
-
 @functools.cache
 def wrap_endpoints() -> None:
-    """Makes the chat and completion endpoints pass `ulens` on. It acts once."""
+    """Makes the endpoints pass `ulens` on. It acts once."""
+    _wrap_choices()
+    _wrap_responses()
+    _wrap_messages()
+
+
+async def _create(original: Method, self: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
+    """The engine's own check would come after a stream's status line."""
+    validate_options(request.vllm_xargs)
+    return await original(self, request, *args, **kwargs)
+
+
+def _wrap_choices() -> None:
     from vllm.entrypoints.openai.chat_completion.batch_serving import OpenAIServingChatBatch
     from vllm.entrypoints.openai.chat_completion.serving import OpenAIServingChat
     from vllm.entrypoints.openai.completion.serving import OpenAIServingCompletion
 
-    # The engine's own check would come after a stream's status line.
-    async def create(original: Method, self: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
-        validate_options(request.vllm_xargs)
-        return await original(self, request, *args, **kwargs)
-
-    wrap_class(OpenAIServingChat, "create_chat_completion")(create)
-    wrap_class(OpenAIServingCompletion, "create_completion")(create)
+    wrap_class(OpenAIServingChat, "create_chat_completion")(_create)
+    wrap_class(OpenAIServingCompletion, "create_completion")(_create)
 
     @wrap_class(OpenAIServingChat, "chat_completion_full_generator")
     async def chat(
@@ -123,3 +111,53 @@ def wrap_endpoints() -> None:
         inputs, outputs, *rest = a
         watched = watch_prompts(outputs, results, request.n or 1)
         return fill_stream(original(self, request, inputs, watched, *rest, **k), results)
+
+
+def _wrap_responses() -> None:
+    """A stream's last event holds the whole response, which is made as an unstreamed one is."""
+    from vllm.entrypoints.openai.responses.serving import OpenAIServingResponses
+
+    wrap_class(OpenAIServingResponses, "create_responses")(_create)
+
+    @wrap_class(OpenAIServingResponses, "_generate_with_builtin_tools")
+    def generate(original: Method, self: Any, *, context: Any, **options: Any) -> Any:
+        def append_output(append: Method, output: Any) -> None:
+            # Between calls of built-in tools the model generates anew. The last time counts.
+            context.ulens = getattr(output.outputs[0], "ulens", None)
+            append(output)
+
+        Patch(context, "append_output", append_output)
+        return original(self, context=context, **options)
+
+    @wrap_class(OpenAIServingResponses, "responses_full_generator")
+    async def whole(original: Method, self: Any, *args: Any, **kwargs: Any) -> Any:
+        response = await original(self, *args, **kwargs)
+        if hasattr(response, "output"):  # an error has none
+            response.ulens = getattr(args[3], "ulens", None)
+        return response
+
+
+def _wrap_messages() -> None:
+    """Anthropic's interface, which vLLM makes from a chat completion."""
+    from pydantic import create_model
+    from vllm.entrypoints.anthropic.protocol import AnthropicMessagesResponse as Message
+    from vllm.entrypoints.anthropic.serving import AnthropicServingMessages
+
+    scored = create_model("ScoredMessage", __base__=Message, ulens=(Any, None))
+
+    @wrap_class(AnthropicServingMessages, "messages_full_converter")
+    def message(original: Method, self: Any, chat: Any) -> Any:
+        return scored(**dict(original(self, chat)), ulens=getattr(chat.choices[0], "ulens", None))
+
+    @wrap_class(AnthropicServingMessages, "chat_completion_stream_generator")
+    async def events(
+        original: Method, self: Any, request: Any, outputs: Any, *a: Any, **k: Any
+    ) -> Any:
+        results: Results = {}
+        frames = original(self, request, watch(outputs, results), *a, **k)
+        async with contextlib.aclosing(frames):
+            async for frame in frames:
+                if frame.startswith(_LAST_DELTA):
+                    event = json.loads(frame.removeprefix(_LAST_DELTA)) | {"ulens": results.get(0)}
+                    frame = f"{_LAST_DELTA}{json.dumps(event)}\n\n"
+                yield frame

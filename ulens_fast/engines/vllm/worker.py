@@ -1,107 +1,182 @@
-"""In the worker: one launch for each step's whole batch. It keeps no request's readings."""
+"""In the worker: where a step's logits, states and tokens are taken from vLLM's model runner."""
 
 from __future__ import annotations
 
-import logging
-import math
-from collections.abc import Sequence
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 
-from ...core.flags import overrode
-from ...core.reading import Floats
-from ...core.steps import Columns, Step, StepReader
-from .settings import Settings
+from ...core.serving.batches import BatchReader
+from ...models.patch import Method, Patch
+from . import refusals
+from .settings import settings_of
 
-_log = logging.getLogger("ulens_fast")
+Chooser = Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]
 
 
-class WorkerSteps:
-    """Each step is a `read`, a `judge` for each part that may have been overridden, and `rows`.
+def start_worker(worker: Any, config: Any, build: Callable[[], None]) -> None:
+    """`build` is the worker's own constructor."""
+    build()
 
-    A failure costs the step's answers their scores and nothing else.
-    """
+    def init_device(original: Method) -> None:
+        original()
+        runner = worker.model_runner
+        if not hasattr(runner, "_init_runtime_state"):
+            raise ValueError(f"ulens_fast cannot read vLLM's {type(runner).__name__}.")
+        Patch(runner, "_init_runtime_state", functools.partial(_tap, runner))
 
-    def __init__(
-        self, settings: Settings, device: torch.device, dtype: torch.dtype, vocabulary: int
-    ) -> None:
-        self._reader = StepReader(Columns([settings.space]), settings.backend)
-        self._block, self._width = settings.space.block, len(settings.space.basis)
-        self._logged: set[type] = set()
-        self._count = 0
-        self._step: Step | None = None
-        self._first: torch.Tensor | None = None  # [B, 1], the model's own choices
-        self._forced: list[torch.Tensor] = []
-        # A missing back end is refused, and the kernel is compiled and checked, before any request.
-        logits, states = (
-            torch.zeros(1, n, dtype=dtype, device=device) for n in (vocabulary, self._width)
-        )
-        self._reader.read(logits, {self._block: states})
+    Patch(worker, "init_device", init_device)
 
-    def require_states(self, states: Sequence[torch.Tensor], tokens: int) -> None:
-        """Raises unless the model has returned one block's state for each token."""
-        if len(states) != 1 or states[0].shape[1:] != (self._width,) or len(states[0]) < tokens:
-            raise RuntimeError(
-                f"ulens_fast needs one state of width {self._width} for each of {tokens} "
-                f"tokens, and the model returned {[tuple(tensor.shape) for tensor in states]}."
+
+def _tap(runner: Any, init_runtime_state: Method, **options: Any) -> None:
+    """Runs once the weights are loaded, before anything is compiled or captured."""
+    settings = settings_of(runner.vllm_config, judges=False)
+    refusals.require_readable(runner.model, runner.parallel_config)
+    ours = _ask_for_states(runner, [block + 1 for block in settings.blocks])
+    init_runtime_state(**options)
+    if not runner.is_last_pp_rank:
+        return
+    steps = BatchReader(settings, runner.device, runner.dtype, runner.vocab_size)
+
+    def first_pass(execute_model: Method, *args: Any, **kwargs: Any) -> Any:
+        once.remove()
+        output = execute_model(*args, **kwargs)
+        if kwargs.get("dummy_run") and (state := runner.execute_model_state):  # still starting up
+            steps.require_states(ours(state.aux_hidden_states), state.input_batch.num_tokens)
+        return output
+
+    once = Patch(runner, "execute_model", first_pass)
+    read_steps(runner, steps, ours)
+
+
+def _ask_for_states(runner: Any, layers: list[int]) -> Chooser:
+    """Has the model return these layers' inputs too. The result picks them from all it returns."""
+    from vllm.v1.worker.gpu.spec_decode.eagle import eagle3_utils
+
+    model, drafters = runner.model, []
+    if runner.use_aux_hidden_state_outputs:
+        named = eagle3_utils.get_eagle3_aux_layers_from_config(runner.speculative_config)
+        drafters = sorted(set(named or model.get_eagle3_default_aux_hidden_state_layers()))
+    every = sorted({*layers, *drafters})
+    model.set_aux_hidden_state_layers(tuple(every))
+    runner.use_aux_hidden_state_outputs = True
+    if runner.pp_handler is not None:
+        runner.pp_handler.configure_aux_hidden_state_relay(model)
+
+    def chooser(wanted: list[int]) -> Chooser:
+        places = list(map(every.index, wanted))
+        # With any missing, nothing shows which is which.
+        return lambda states: [states[p] for p in places] if len(states) == len(every) else []
+
+    if runner.speculator is not None:
+        theirs, name = chooser(drafters), "aux_hidden_states"
+        place = list(inspect.signature(runner.speculator.propose).parameters).index(name)
+
+        def propose(original: Method, *args: Any, **kwargs: Any) -> Any:
+            if name in kwargs:
+                return original(*args, **{**kwargs, name: theirs(kwargs[name]) or None})
+            return original(
+                *args[:place], theirs(args[place]) or None, *args[place + 1 :], **kwargs
             )
 
-    def read(
-        self,
-        logits: torch.Tensor,
-        states: Sequence[torch.Tensor],
-        tokens: int,
-        places: torch.Tensor,
-        may_override: bool,
-    ) -> None:
-        """Takes raw logits [B, V], which are of `places` [B] among the states of `tokens`."""
-        self._count, self._step, self._forced = logits.shape[0], None, []
+        Patch(runner.speculator, "propose", propose)
+    return chooser(layers)
+
+
+def read_steps(runner: Any, steps: BatchReader, ours: Chooser) -> None:
+    """Has each step's rows ride on the runner's output."""
+    from .wire import with_rows
+
+    step: dict[str, Any] = {}  # lives for one call of sample_tokens
+    overridden = _watch_sampler(runner, steps)
+
+    def compute_sample_logits(original: Method, hidden_states: Any) -> Any:
+        # Raw. A grammar masks them in place, but not the token that gets chosen.
+        logits = original(hidden_states)
+        if step:
+            batch = step["batch"]
+            may_override = step["masked"] or bool(
+                np.count_nonzero(overridden[batch.idx_mapping_np])
+            )
+            among = batch.num_tokens, batch.logits_indices
+            steps.read(logits, ours(step["states"]), may_override, among)
+        return logits
+
+    def sample(original: Method, *args: Any) -> Any:
+        sampled = original(*args)
+        if step:
+            chosen, batch = sampled[0].sampled_token_ids, step["batch"]
+            if batch.num_draft_tokens:
+                chosen = _by_row(chosen, batch.expanded_local_pos)
+            # The copy is only queued, ahead of the place in the stream that vLLM will wait for.
+            step["rows"] = steps.rows(chosen).to("cpu", non_blocking=True).numpy()
+        return sampled
+
+    def sample_tokens(original: Method, grammar_output: Any) -> Any:
+        if (state := runner.execute_model_state) is None:
+            return original(grammar_output)
+        masked = grammar_output is not None or runner.masked_token_ids is not None
+        step.update(states=state.aux_hidden_states, batch=state.input_batch, masked=masked)
         try:
-            self.require_states(states, tokens)
-            # Now, since a grammar will mask the logits in place.
-            self._first = logits.argmax(1, keepdim=True) if may_override else None
-            self._step = self._reader.read(logits, {self._block: states[0].index_select(0, places)})
-        except Exception as error:
-            self._give_up(error)
+            output = pending = original(grammar_output)
+            if not hasattr(pending, "model_runner_output"):  # wrapped to wait for KV checksums
+                pending = pending.output
+            pending.model_runner_output = with_rows(
+                pending.model_runner_output, step["rows"], state.input_batch.cu_num_logits_np
+            )
+            return output
+        finally:
+            step.clear()
 
-    @property
-    def wants_judging(self) -> bool:
-        """Whether `read` was told that something may override the model in this step."""
-        return self._step is not None and self._first is not None
+    Patch(runner.model_state, "compute_sample_logits", compute_sample_logits)
+    Patch(runner, "sample", sample)
+    Patch(runner, "sample_tokens", sample_tokens)
 
-    def judge(self, processed: torch.Tensor, chosen: torch.Tensor) -> None:
-        """Takes the step's next n rows: their scores [n, V], and the chosen tokens [n]."""
-        assert self._step is not None and self._first is not None
-        try:
-            start = sum(map(len, self._forced))
-            part = slice(start, start + len(chosen))
-            # A draft that was never reached has no token, and its row is dropped.
-            tokens = chosen.long().clamp(0, processed.shape[1] - 1)[:, None]
-            shortfall = self._step.shortfall(tokens, part)
-            self._forced.append(overrode(shortfall, self._first[part], processed, tokens))
-        except Exception as error:
-            self._give_up(error)
 
-    def rows(self) -> Floats:
-        """The step's rows [B, width].
+def _watch_sampler(runner: Any, steps: BatchReader) -> Any:
+    """Shows `steps` what was sampled. Returns, by request slot, whether more than plain sampling
+    applies: a bias, penalty, ban, thinking budget, temperature above 1 or operator's processor.
+    """
+    sampler = runner.sampler
+    overridden = np.zeros_like(sampler.may_mask_logits)
 
-        The copy to the host is only queued. vLLM waits for this stream before it hands the step
-        on, and the array may not be read until then.
-        """
-        step, self._step = self._step, None
-        if step is not None:
-            try:
-                forced = None if self._first is None else torch.cat(self._forced)
-                return self._reader.rows(step, None, forced).to("cpu", non_blocking=True).numpy()
-            except Exception as error:
-                self._give_up(error)
-        unread = np.full((self._count, self._reader.columns.width), math.nan, np.float32)
-        unread[:, Columns.forced] = 0
-        return unread
+    def add_request(original: Method, slot: int, params: Any) -> None:
+        overridden[slot] = params.temperature > 1
+        original(slot, params)
 
-    def _give_up(self, error: Exception) -> None:
-        self._step = None
-        if type(error) not in self._logged:
-            _log.exception("A step could not be read, so its answers get no score.")
-        self._logged.add(type(error))
+    def add_to_stage(original: Method, slot: int, params: Any) -> Any:
+        applies = original(slot, params)
+        overridden[slot] |= bool(applies)
+        return applies
+
+    def sample(original: Method, *args: Any, **kwargs: Any) -> Any:
+        chosen, processed = result = original(*args, **kwargs)
+        if steps.wants_judging:
+            steps.judge(processed, chosen[:, None])
+        return result
+
+    def verify(original: Method, *args: Any) -> Any:
+        processed, chosen, _ = result = original(*args)
+        if steps.wants_judging:
+            steps.judge(processed, _by_row(chosen, args[-2]))
+        return result
+
+    Patch(sampler, "add_request", add_request)
+    for stage in (*sampler.logits_processors, sampler.thinking_budget_state):
+        Patch(stage, "add_request", add_to_stage)
+    Patch(sampler, "sample", sample)
+    if runner.rejection_sampler is not None:
+        Patch(runner.rejection_sampler, "_verify", verify)
+    return overridden
+
+
+def _by_row(chosen: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
+    """Under speculation a request has a row for each draft, and `places` [B] counts them from 0.
+
+    This turns each request's tokens [requests, drafts + 1] into those of the rows, [B, 1].
+    """
+    return chosen[(places == 0).cumsum(0) - 1, places.long()][:, None]

@@ -1,57 +1,25 @@
-"""What an evaluation needs from an engine, and the engine that runs a transformers model."""
+"""Evaluating a transformers model."""
 
 from __future__ import annotations
 
 import dataclasses
 import datetime
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
-from ..core.flags import id_list
-from ..core.reading import Floats
-from ..core.space import Space
-from ..core.trace import Trace
-from ..engines.hf.sampling import Sampling
-from ..engines.hf.scored_model import ScoredModel
-from ..files.tensors import digest
-from ..models.anatomy import Anatomy
-from ..models.chat import Message
-from ..models.fingerprint import fingerprint
-from ..models.loading import default_budget, load_model, load_tokenizer, room_after
-from ..models.tokenizer import own_tokenizer, text_tokenizer
-from .prompts import Prompter
-from .run_folder import Key
-from .settings import Settings
-
-Chats = Mapping[str, Sequence[Message]]  # by the question's id
-
-
-@dataclass(frozen=True)
-class Outcome:
-    """What came of asking one question with one seed."""
-
-    key: Key
-    trace: Trace
-    response: str  # the text after any thinking
-    state: Floats  # [D], the one that the score read
-    prompt_tokens: int
-    seconds: float
-
-
-class Engine(Protocol):
-    """It is made for a set of chats, and refuses there and then any that it cannot ask."""
-
-    @property
-    def space(self) -> Space:
-        """The space that it scores through."""
-
-    @property
-    def identity(self) -> dict[str, Any]:
-        """Whatever else decides its answers, as JSON values. A run resumes only under the same."""
-
-    def answer(self, keys: Sequence[Key], on_tokens: Callable[[int], object]) -> Iterator[Outcome]:
-        """Yields the outcomes in any order, and tells `on_tokens` how many it has generated."""
+from ...core.flags import id_list
+from ...core.space import Space
+from ...engines.hf.sampling import Sampling
+from ...engines.hf.scored_model import ScoredModel
+from ...files.tensors import digest
+from ...models.anatomy import Anatomy
+from ...models.fingerprint import fingerprint
+from ...models.loading import context_of, default_budget, load_model, load_tokenizer, room_after
+from ...models.tokenizer import own_tokenizer, text_tokenizer
+from ..prompts import Prompter
+from ..run_folder import Key
+from ..settings import Settings
+from .engine import Chats, Outcome
 
 
 class TransformersEngine:
@@ -79,10 +47,9 @@ class TransformersEngine:
         inner = Anatomy.of(model).model
         config = inner.generation_config
         self._sampling = Sampling.of(config, settings.temperature, settings.top_k, settings.top_p)
-        if not self._sampling.temperature and len(settings.seeds) > 1:
-            raise ValueError("Greedy decoding gives every seed the same answer; set --temperature.")
+        settings.require_varied_seeds(self._sampling.temperature)
         self._room = {
-            name: room_after(len(ids), inner, f"Question {name}")
+            name: room_after(len(ids), context_of(inner), f"Question {name}")
             for name, ids in self._prompts.items()
         }
         self.space = space or Space.fit(model, tokenizer, block=settings.block)
@@ -107,6 +74,9 @@ class TransformersEngine:
             "end_tokens": self._ends,
             "prompts": digest(self._prompts, {}),
         }
+
+    def close(self) -> None:
+        """The model was never patched."""
 
     def answer(self, keys: Sequence[Key], on_tokens: Callable[[int], object]) -> Iterator[Outcome]:
         """See `Engine`."""

@@ -1,0 +1,83 @@
+"""The scripted model behind `vllm serve`, with EAGLE-3 speculation throughout."""
+
+import json
+import urllib.request
+
+import numpy as np
+import pytest
+
+from tests.support import scripted
+from tests.support.conformance import ServerConformance, checked, text_of
+from tests.support.subjects import everything
+from tests.support.vllm import drafters
+from tests.support.vllm.server import serve
+
+
+@pytest.fixture(scope="module")
+def engine(llama):
+    speculation = json.dumps(drafters.eagle3(llama))
+    with serve(llama, everything(llama), "--speculative-config", speculation) as served:
+        yield served
+
+
+class TestVllm(ServerConformance):
+    pass
+
+
+def drafts(server):
+    names = (f"vllm:spec_decode_num_{kind}_tokens_total" for kind in ("accepted", "draft"))
+    return np.array([server.metric(name) for name in names])
+
+
+def test_the_drafter_gets_its_own_states(engine):
+    before = drafts(engine)
+    checked(engine, "Say 1")
+    accepted, drafted = drafts(engine) - before
+    assert 3 <= accepted < drafted
+
+
+def post(server, path, **body):
+    """The response, or a stream's events."""
+    body |= {
+        "model": server.model,
+        "temperature": 0,
+        "vllm_xargs": {"ulens_steps": body.pop("steps", 1)},
+    }
+    headers = {"Content-Type": "application/json"}
+    request = urllib.request.Request(server.url + path, json.dumps(body).encode(), headers)
+    with urllib.request.urlopen(request) as response:
+        if not body["stream"]:
+            return json.load(response)
+        return [json.loads(line[5:]) for line in response if line.startswith(b"data: {")]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_responses_and_messages(engine, stream):
+    [want], chat = checked(engine, "Say 1"), [{"role": "user", "content": "Say 1"}]
+    asked = {
+        "/v1/responses": {"input": chat, "max_output_tokens": 12, "stream": stream},
+        "/v1/messages": {"messages": chat, "max_tokens": 12, "stream": stream},
+    }
+    response, message = (post(engine, path, **body) for path, body in asked.items())
+    if stream:
+        assert response[-1]["type"] == "response.completed"
+        response = response[-1]["response"]
+        [message] = [event for event in message if event["type"] == "message_delta"]
+    for ulens in (response["ulens"], message["ulens"]):
+        assert ulens["score"] == pytest.approx(want["score"], rel=1e-3)
+        assert (ulens["percentile"], len(ulens["steps"]["entropy"])) == (None, 8)
+    for path, body in asked.items():
+        with pytest.raises(urllib.error.HTTPError, match="400"):
+            post(engine, path, steps="all", **body)
+
+
+def test_multi_token_prediction(tmp_path):
+    subject = drafters.qwen35_with_mtp(tmp_path)
+    speculation = json.dumps({"method": "mtp", "num_speculative_tokens": 2})
+    with serve(subject, everything(subject), "--speculative-config", speculation) as server:
+        assert [text_of(checked(server, f"Say {n}")[0]) for n in "12"] == [
+            scripted.SCRIPTS[n] for n in "12"
+        ]
+        checked(server, "Say 4", n=2, temperature=1, seed=1, max_tokens=8)
+        accepted, drafted = drafts(server)
+    assert 0 < accepted < drafted

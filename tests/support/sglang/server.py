@@ -1,0 +1,44 @@
+"""SGLang's server on one CPU thread, on loopback."""
+
+import contextlib
+import json
+import shlex
+import sys
+import uuid
+from pathlib import Path
+
+from benchmarks.serving.launch import running
+from tests.support.serving import Served
+
+# Without the first three and the store below, SGLang reaches for addresses outside this machine.
+VARIABLES = {
+    "SGLANG_HOST_IP": "127.0.0.1",
+    "HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "HF_HUB_OFFLINE": "1",
+    "SGLANG_USE_CPU_ENGINE": "1",
+    "OMP_NUM_THREADS": "1",
+    "TORCHDYNAMO_DISABLE": "1",
+    "PYTHONPATH": str(Path(__file__).with_name("site")),
+}
+# Prompts of over 32 tokens are read in chunks.
+OPTIONS = shlex.split(
+    "--device cpu --dtype float32 --attention-backend torch_native --disable-decode-cuda-graph "
+    "--disable-prefill-cuda-graph --context-length 128 --max-running-requests 8 "
+    "--chunked-prefill-size 32 --max-total-tokens 512 --skip-server-warmup --enable-metrics "
+    "--sampling-defaults openai"
+)
+
+
+@contextlib.contextmanager
+def serve(subject, settings, *options, **variables):
+    """`settings` is None to leave the plugin out."""
+    name = uuid.uuid4().hex
+    variables |= VARIABLES | {
+        "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{subject.folder}/store-{name}",
+        "ULENS_FAST_SERVE": "" if settings is None else json.dumps(settings),
+    }
+    command = [sys.executable, "-m", "sglang.launch_server", "--model-path", subject.name]
+    log = subject.folder / f"server-{name}.log"
+    with running([*command, *OPTIONS, *options], log, variables) as url:
+        yield Served(subject, url, log, "custom_params", subject.name)

@@ -1,0 +1,21 @@
+"""Serve a GGUF file with llama-cpp-python's OpenAI server, whose options it takes."""
+
+from __future__ import annotations
+
+import argparse
+
+from ..core.serving.settings import VARIABLE, Settings
+from ..engines.llama_cpp.server import serve
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declares the command's options."""
+    parser.prefix_chars = "\0"  # so that all of them pass through, --help too
+    parser.add_argument("options", nargs=argparse.REMAINDER)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    """Carries the command out, until it is interrupted."""
+    if (settings := Settings.from_environment()) is None and "--help" not in arguments.options:
+        raise ValueError(f"""Set {VARIABLE} to settings like '{{"space": "space.safetensors"}}'.""")
+    serve(settings, arguments.options)

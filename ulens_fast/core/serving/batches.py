@@ -1,0 +1,120 @@
+"""In a server's worker: one launch for each step's whole batch. It keeps no request's readings."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Sequence
+
+import torch
+
+from ..flags import overrode
+from ..steps import Columns, Step, StepReader
+from .settings import Settings
+
+_log = logging.getLogger("ulens_fast")
+
+
+class BatchReader:
+    """Each step is a `read`, a `judge` for each part that may have been overridden, and `rows`.
+
+    A failure costs the step's answers their scores and nothing else.
+    """
+
+    def __init__(
+        self, settings: Settings, device: torch.device, dtype: torch.dtype, vocabulary: int
+    ) -> None:
+        self._reader, self._device = StepReader(settings.columns, settings.backend), device
+        self._blocks, self._width = settings.blocks, len(settings.space.basis)
+        self._logged: set[type] = set()
+        self._count = 0
+        self._step: Step | None = None
+        self._first: torch.Tensor | None = None  # [B, 1], the model's own choices
+        self._forced: list[torch.Tensor] = []
+        # A missing back end is refused, and the kernel is compiled and checked, before any request.
+        logits, states = (
+            torch.zeros(1, n, dtype=dtype, device=device) for n in (vocabulary, self._width)
+        )
+        self._reader.read(logits, dict.fromkeys(self._blocks, states))
+
+    def require_states(self, states: Sequence[torch.Tensor], tokens: int) -> None:
+        """Raises unless the model has returned each block's state for each token."""
+        if len(states) != len(self._blocks) or any(
+            state.shape[1:] != (self._width,) or state.shape[0] < tokens for state in states
+        ):
+            raise RuntimeError(
+                f"ulens_fast needs {len(self._blocks)} states of width {self._width} for each of "
+                f"{tokens} tokens, and the model returned {[tuple(s.shape) for s in states]}."
+            )
+
+    def read(
+        self,
+        logits: torch.Tensor,
+        states: Sequence[torch.Tensor],
+        may_override: bool,
+        among: tuple[int, torch.Tensor] | None = None,
+    ) -> None:
+        """Launches the kernel. The logits of the tokens that get chosen must stay as they are.
+
+        Args:
+            logits: [B, V], raw.
+            states: [B, D] for each of the settings' `blocks`.
+            may_override: Whether more than plain sampling applies to any row.
+            among: If the states are those of N tokens: N, and the places [B] of the logits.
+        """
+        self._count, self._step, self._forced = logits.shape[0], None, []
+        try:
+            self.require_states(states, self._count if among is None else among[0])
+            if among is not None:
+                states = [state.index_select(0, among[1]) for state in states]
+            # Now, since a grammar will mask the logits in place.
+            self._first = logits.argmax(1, keepdim=True) if may_override else None
+            self._step = self._reader.read(logits, dict(zip(self._blocks, states, strict=True)))
+        except Exception as error:
+            self._give_up(error)
+
+    @property
+    def wants_judging(self) -> bool:
+        """Whether `read` was told that something may override the model in this step."""
+        return self._step is not None and self._first is not None
+
+    def judge(
+        self, processed: torch.Tensor, chosen: torch.Tensor, temperature: torch.Tensor | None = None
+    ) -> None:
+        """Takes the step's next n rows, as `overrode` does: scores [n, V] and tokens [n, 1]."""
+        assert self._step is not None and self._first is not None
+        try:
+            start = sum(map(len, self._forced))
+            part = slice(start, start + len(chosen))
+            tokens = _in_range(chosen, processed)
+            shortfall = self._step.shortfall(tokens, part)
+            self._forced.append(
+                overrode(shortfall, self._first[part], processed, tokens, temperature)
+            )
+        except Exception as error:
+            self._give_up(error)
+
+    def rows(self, chosen: torch.Tensor) -> torch.Tensor:
+        """The step's rows [B, width] on the device, given its tokens [B, 1]."""
+        step, self._step = self._step, None
+        if step is not None:
+            try:
+                forced = None if self._first is None else torch.cat(self._forced)
+                return self._reader.rows(step, _in_range(chosen, step.logits), forced)
+            except Exception as error:
+                self._give_up(error)
+        shape = self._count, self._reader.columns.width
+        unread = torch.full(shape, math.nan, dtype=torch.float32, device=self._device)
+        unread[:, Columns.forced] = 0
+        return unread
+
+    def _give_up(self, error: Exception) -> None:
+        self._step = None
+        if type(error) not in self._logged:
+            _log.exception("A step could not be read, so its answers get no score.")
+        self._logged.add(type(error))
+
+
+def _in_range(tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+    """A row whose token is never used, such as a draft's that was not reached, may hold any id."""
+    return tokens.long().clamp(0, scores.shape[1] - 1)

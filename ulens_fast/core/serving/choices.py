@@ -1,0 +1,44 @@
+"""Putting each `ulens` object on its choice, in an OpenAI response that is already text."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from collections.abc import AsyncGenerator
+from typing import Any
+
+Results = dict[int, Any]  # the `ulens` objects, by the index of the choice
+_FRAME = "data: "
+
+
+def fill_body(response: Any, results: Results) -> None:
+    """Changes the JSON body of a Starlette response. An error has no choices to change."""
+    body = json.loads(response.body)
+    for choice in body.get("choices", ()):
+        choice["ulens"] = results.get(choice["index"])
+    response.body = _compact(body).encode()
+    response.headers["content-length"] = str(len(response.body))
+
+
+async def fill_stream(
+    frames: AsyncGenerator[str, None], results: Results
+) -> AsyncGenerator[str, None]:
+    """Takes each result as its choice ends. Only a frame that follows such an end is parsed."""
+    async with contextlib.aclosing(frames):
+        async for frame in frames:
+            yield filled_frame(frame, results) if results else frame
+
+
+def filled_frame(frame: str, results: Results) -> str:
+    """A server-sent event, with the result of each choice that ends in it."""
+    if not frame.startswith(_FRAME + "{"):
+        return frame
+    chunk = json.loads(frame.removeprefix(_FRAME))
+    ended = [choice for choice in chunk.get("choices", ()) if choice.get("finish_reason")]
+    for choice in ended:
+        choice["ulens"] = results.pop(choice["index"], None)
+    return f"{_FRAME}{_compact(chunk)}\n\n" if ended else frame
+
+
+def _compact(value: Any) -> str:
+    return json.dumps(value, separators=(",", ":"))

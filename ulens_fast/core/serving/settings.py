@@ -1,0 +1,143 @@
+"""What an operator sets for a server, and what a client sets for one request."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ...files.text import parse_json
+from ..marker import MarkerLike
+from ..policy import Policy
+from ..reference import AUTO, Reference, references_named, require_serving
+from ..space import ModelShape, Space, further_spaces
+from ..spans import FORMS
+from ..steps import Columns
+
+VARIABLE = "ULENS_FAST_SERVE"  # holds the settings, for a server with no option for a plugin
+FILES = ("space", "policy")
+_KEYS = (*FILES, "reference", "think_end", "backend", "deepconf", "extra")
+_SWITCH = {"true": True, "false": False, "1": True, "0": False}
+_REQUEST_OPTIONS: dict[str, dict[str, Any]] = {
+    "ulens_steps": _SWITCH,
+    "ulens_spans": {form: form for form in FORMS},
+    "ulens_trace": _SWITCH,
+    "ulens_space": _SWITCH,
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A server's settings, with their files opened. But for `policy`, they are as in `attach`."""
+
+    space: Space
+    policy: Policy | None = None
+    think_end: MarkerLike = "auto"
+    backend: str = "auto"
+    references: Sequence[Reference] | str = AUTO
+    deepconf: bool = False
+    extra: Mapping[str, Space] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.space.require_scorable()
+
+    @classmethod
+    def of(cls, entry: Mapping[str, Any], judges: bool = True) -> Settings:
+        """From a `checked_entry`. A worker `judges` nothing, and may lack the files for that."""
+        wanted = "policy" in entry and (judges or "space" not in entry)
+        policy = Policy.load(entry["policy"]) if wanted else None
+        space = Space.load(entry["space"]) if "space" in entry else getattr(policy, "space", None)
+        if space is None:
+            raise ValueError(
+                f'The policy in {entry["policy"]} does not carry its space; give "space" too.'
+            )
+        if policy is not None:
+            _require_usable(policy, space, entry)
+        references = references_named(entry.get("reference", AUTO)) if judges else []
+        if not isinstance(references, str):
+            require_serving(references, space)
+        return cls(
+            space,
+            policy,
+            entry.get("think_end", "auto"),
+            entry.get("backend", "auto"),
+            references,
+            entry.get("deepconf", False),
+            further_spaces(entry.get("extra"), None),
+        )
+
+    @classmethod
+    def from_environment(cls) -> Settings | None:
+        """Those that `VARIABLE` holds as JSON, or None if it is not set."""
+        if not (text := os.environ.get(VARIABLE, "").strip()):
+            return None
+        entry = parse_json(text, VARIABLE) if text.startswith("{") else text
+        return cls.of(checked_entry(entry, VARIABLE))
+
+    @property
+    def spaces(self) -> list[Space]:
+        """The one that is scored, and then the further ones."""
+        return [self.space, *self.extra.values()]
+
+    @property
+    def columns(self) -> Columns:
+        """The layout of a step's row."""
+        return Columns(self.spaces, self.deepconf)
+
+    @property
+    def blocks(self) -> list[int]:
+        """Those whose output is read, each once and in rising order."""
+        return sorted({space.block for space in self.spaces})
+
+    def require_match(self, config: Any) -> None:
+        """Raises unless each space suits the model with this transformers text config."""
+        for space in self.spaces:
+            space.require_match(
+                ModelShape(config.model_type, config.hidden_size, config.num_hidden_layers)
+            )
+
+
+def checked_entry(entry: Any, name: str, *further_keys: str) -> Mapping[str, Any]:
+    """Raises ValueError unless `entry`, which errors call `name`, has the form of settings."""
+    if not isinstance(entry, Mapping) or entry.keys().isdisjoint(FILES):
+        raise ValueError(
+            f'{name} must be like {{"space": "space.safetensors"}}, not {entry!r:.80}. '
+            "`ulens-fast fit -o space.safetensors` makes the file."
+        )
+    if unknown := [key for key in entry if key not in (*_KEYS, *further_keys)]:
+        raise ValueError(f"{name} takes {', '.join(_KEYS)}, not {unknown[0]!r:.60}.")
+    for key in FILES:
+        if not isinstance(entry.get(key, ""), (str, os.PathLike)):
+            raise ValueError(f'"{key}" must name a file, not {entry[key]!r:.60}.')
+    if not isinstance(entry.get("deepconf", False), bool):
+        raise ValueError(f'"deepconf" must be true or false, not {entry["deepconf"]!r:.60}.')
+    return entry
+
+
+def requested(options: Any) -> dict[str, Any]:
+    """Ours among a request's options, without their prefix. Raises ValueError for a bad one."""
+    wanted = {}
+    for name, value in options.items() if isinstance(options, Mapping) else ():
+        if name in _REQUEST_OPTIONS:
+            if (word := str(value).lower()) not in (meanings := _REQUEST_OPTIONS[name]):
+                raise ValueError(f"{name} must be {' or '.join(meanings)}, not {value!r:.60}.")
+            wanted[name.removeprefix("ulens_")] = meanings[word]
+        elif str(name).lower().startswith("ulens"):
+            known = ", ".join(_REQUEST_OPTIONS)
+            raise ValueError(f"{name!r:.60} is not an option of ulens_fast; it has {known}.")
+    return wanted
+
+
+def _require_usable(policy: Policy, space: Space, entry: Mapping[str, Any]) -> None:
+    if not policy.serves(space):
+        fault = f"was fitted through space {policy.space_id}, and the space given is {space.id}"
+    elif policy.signal is None:
+        fault = "is for unnamed numbers, which no server gives. Calibrate with a --signal"
+    elif policy.signal == "deepconf" and not entry.get("deepconf"):
+        fault = 'is for deepconf; set "deepconf" to true'
+    elif policy.readout_at == "think_end" and entry.get("think_end", "auto") is None:
+        fault = 'is for answers that think, and "think_end" is null'
+    else:
+        return
+    raise ValueError(f"The policy in {entry['policy']} {fault}.")

@@ -1,0 +1,75 @@
+"""llama-cpp-python's OpenAI server, with the lens on its model."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from ...core.serving.choices import fill_body
+from ...core.serving.settings import Settings, requested
+from ...extras import require_extra
+from ...models.patch import Method, wrap_class
+from .lens import SERVING, LlamaLens, Request
+from .loading import library
+from .scored_llama import ScoredLlama
+
+
+def serve(settings: Settings | None, arguments: Sequence[str]) -> None:
+    """Runs `python -m llama_cpp.server` with these arguments, in this process.
+
+    `settings` may be None if they ask for --help.
+    """
+    library()
+    require_extra("llama-cpp", "fastapi", "sse_starlette", "uvicorn")
+    from llama_cpp.server import __main__, app, errors, model
+
+    @wrap_class(model.LlamaProxy, "__init__")
+    def load(original: Method, self: Any, models: Sequence[Any]) -> None:
+        if len(models) != 1:
+            raise ValueError(f"A space is for one model, and the server is given {len(models)}.")
+        assert settings is not None
+        original(self, models)
+        LlamaLens(ScoredLlama(self(), settings), None)
+
+    # A stream's method is taken from the class, which would pass the lens by.
+    @wrap_class(app, "get_event_publisher")
+    def publish(original: Method, *, llama_call: Method, **options: Any) -> Any:
+        def call(llm: Any, **kwargs: Any) -> Any:
+            return getattr(llm, llama_call.__name__)(**kwargs)
+
+        return original(llama_call=call, **options)
+
+    @wrap_class(errors.RouteErrorHandler, "get_route_handler")
+    def route(original: Method, self: Any) -> Method:
+        handle = original(self)
+        return _with_lens(handle) if self.path.endswith("/completions") else handle
+
+    sys.argv[1:] = arguments
+    __main__.main()
+
+
+def _with_lens(handle: Method) -> Method:
+    """The server's own types drop what they do not know, from a request and from its response."""
+    from starlette.responses import JSONResponse
+
+    async def handler(incoming: Any) -> Any:
+        try:
+            options = _options_of(await incoming.json())
+        except ValueError as error:
+            fault = {"message": str(error), "type": "invalid_request_error"}
+            return JSONResponse({"error": fault}, 400)
+        SERVING.set(request := Request(options))  # for this task, which goes on to send any stream
+        response = await handle(incoming)
+        if response.media_type == "application/json":
+            fill_body(response, {0: request.result})
+        return response
+
+    return handler
+
+
+def _options_of(body: Any) -> dict[str, Any]:
+    options = requested(body.get("custom_params") if isinstance(body, dict) else None)
+    if options.get("trace") and body.get("chat_template_kwargs"):  # or eval would lose them unseen
+        raise ValueError("This server takes --chat_template_kwargs only where it starts.")
+    return options

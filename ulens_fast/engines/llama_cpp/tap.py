@@ -1,0 +1,150 @@
+"""The logits and block outputs of a `Llama`'s latest batch, seen where llama.cpp keeps them."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...models.anatomy import UnsupportedModelError
+from ...models.patch import Method, Patch
+from ...ops.native import native
+from .loading import library
+
+# Asking any other architecture for a layer's input aborts the process, and nothing says beforehand
+# which have it. So these are those whose source has been read, in the one release that was read.
+LAYER_INPUT_RELEASE = "0.3.38"
+LAYER_INPUT = frozenset(
+    [
+        "gemma4",
+        "gpt-oss",
+        "granite",
+        "granitehybrid",
+        "lfm2",
+        "llama",
+        "minimax-m2",
+        "nemotron_h",
+        "qwen3",
+        "qwen35",
+        "qwen35moe",
+        "qwen3moe",
+        "qwen3next",
+        "qwen3vl",
+    ]
+)
+
+
+class Tap:
+    """It reads a block's output as the next layer's input where it can, and else by a callback.
+
+    A context takes a callback only as it is made, so the model then gets a new one, with the state
+    and adapter of the old.
+    """
+
+    def __init__(self, llm: Any, blocks: Iterable[int]) -> None:
+        self._llama_cpp = llama_cpp = library()
+        self._llm, self._blocks = llm, sorted(set(blocks))
+        self._width, self._vocabulary = llm.n_embd(), llm.n_vocab()
+        self._first = self._count = 0  # the latest batch's position and size
+        self._names = [f"l_out-{block}" for block in self._blocks]
+        self._view = functools.lru_cache(maxsize=64)(_view)
+        self._callback = None
+        architecture = llm.metadata.get("general.architecture")
+        if architecture in LAYER_INPUT and llama_cpp.__version__ == LAYER_INPUT_RELEASE:
+            self._set_layer_inputs(True)
+        else:
+            self._add_callback(architecture)
+        llm._requires_eval = True  # or a prompt that is cached whole would run no step to read
+        self._patch = Patch(llm._ctx, "decode", self._decode)
+
+    def logits(self, position: int) -> torch.Tensor:
+        """[1, V], after the token at `position`. Like `states`, it holds until the next batch."""
+        place = position - self._llm.n_tokens
+        pointer = self._llama_cpp.llama_get_logits_ith(self._llm._ctx.ctx, place)
+        return self._view(ctypes.addressof(pointer.contents), self._vocabulary)
+
+    def states(self, position: int) -> dict[int, torch.Tensor]:
+        """Block -> its output [1, D] there. It is NaN if that was computed before the tap was."""
+        row, states = position - self._first, {}
+        for place, block in enumerate(self._blocks):
+            if 0 <= row < self._count and (start := self._start(place, self._count)):
+                states[block] = self._view(start + 4 * row * self._width, self._width)
+            else:
+                states[block] = torch.full((1, self._width), torch.nan, device="cpu")
+        return states
+
+    def close(self) -> None:
+        """Leaves llama.cpp with nothing more to copy."""
+        self._patch.remove()
+        if self._callback is not None:
+            self._callback.watch([])
+        elif self._llm.ctx is not None:
+            self._set_layer_inputs(False)
+
+    def _decode(self, decode: Method, batch: Any) -> None:
+        self._count = 0
+        if self._callback is not None:
+            self._callback.watch(self._names)
+        decode(batch)
+        self._first, self._count = self._llm.n_tokens, batch.batch.n_tokens
+
+    def _start(self, place: int, count: int) -> int | None:
+        """The address of a block's `count` rows, or None if there are not that many floats."""
+        if self._callback is not None:
+            start, size = self._callback.copy(place)
+            return start if size == 4 * count * self._width else None
+        layer = self._blocks[place] + 1
+        pointer = self._llama_cpp.llama_get_embeddings_layer_inp(self._llm._ctx.ctx, layer)
+        return ctypes.addressof(pointer.contents)
+
+    def _set_layer_inputs(self, wanted: bool) -> None:
+        for block in self._blocks:
+            self._llama_cpp.llama_set_embeddings_layer_inp(self._llm.ctx, block + 1, wanted)
+
+    def _add_callback(self, architecture: str) -> None:
+        llm, ggml = self._llm, self._llama_cpp.llama_cpp._lib
+        functions = ggml.ggml_get_name, ggml.ggml_nbytes, ggml.ggml_backend_tensor_get
+        addresses = (ctypes.cast(function, ctypes.c_void_p).value or 0 for function in functions)
+        self._callback = callback = native.LlamaTap(*addresses)
+        state = llm.save_state() if llm.n_tokens else None
+        _renew_context(self._llama_cpp, llm, callback)
+        callback.watch(self._names)
+        llm.eval([0, 0])
+        readable = all(self._start(place, 2) for place in range(len(self._blocks)))
+        callback.watch([])
+        llm._ctx.kv_cache_clear()
+        llm.reset()
+        if state is not None:
+            llm.load_state(state)
+        if not readable:
+            raise UnsupportedModelError(
+                f"llama.cpp's graph of {architecture} does not have the nodes {self._names} with "
+                f"one state of width {self._width} for each token, so it cannot be read."
+            )
+
+
+def _renew_context(llama_cpp: Any, llm: Any, callback: native.LlamaTap) -> None:
+    options = type(llm.context_params).from_buffer_copy(llm.context_params)
+    function, options.cb_eval_user_data = callback.callback()
+    options.cb_eval = type(options.cb_eval)(function)
+    llm._ctx.close()  # first, since memory may not hold two
+    llm._ctx = llama_cpp._internals.LlamaContext(
+        model=llm._model, params=options, verbose=llm.verbose
+    )
+    llm._ctx.ulens_callback = callback  # which must live as long as the context
+    llm.reset()
+    if llm._lora_adapter is not None:
+        adapters = (llama_cpp.llama_adapter_lora_p_ctypes * 1)(llm._lora_adapter)
+        if llama_cpp.llama_set_adapters_lora(
+            llm.ctx, adapters, 1, (ctypes.c_float * 1)(llm.lora_scale)
+        ):
+            raise RuntimeError(f"The adapter {llm.lora_path} could not be applied again.")
+
+
+def _view(address: int, count: int) -> torch.Tensor:
+    floats = np.frombuffer((ctypes.c_float * count).from_address(address), np.float32)
+    return torch.from_numpy(floats[None])

@@ -1,0 +1,79 @@
+"""The flags of SGLang's that the plugin sets, and those that it cannot serve correctly with."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from ...core.serving.settings import Settings
+
+# These count a layer by its input, unless the first is layer 1. The others count by its output.
+_BY_INPUT = ("sglang.srt.models.deepseek_v2", "sglang.srt.models.glm4_moe_lite")
+
+
+def arrange(arguments: Any, settings: Settings) -> None:
+    """Sets the flags on a `ServerArgs` that is still to be resolved, or says what is in the way."""
+    flags = {
+        "speculative_algorithm": "EAGLE3",  # with the next, it only names how layers are counted
+        "enable_return_aux_hidden_states": True,
+        "return_aux_hidden_state_layer_ids": settings.blocks,
+        "return_hidden_states_mode": "last",
+    }
+    if all(getattr(arguments, name) == value for name, value in flags.items()):
+        return  # a copy of arguments that have been here
+    if obstacles := list(_obstacles(arguments)):
+        raise ValueError(f"ulens_fast cannot serve with {'; or with '.join(obstacles)}.")
+    for name, value in flags.items():
+        setattr(arguments, name, value)
+
+
+def require_servable(model_config: Any, settings: Settings) -> None:
+    """Raises for a model, or a space, under which scores would be wrong."""
+    if not model_config.is_generation or model_config.is_encoder_decoder:
+        raise ValueError("ulens_fast serves only decoders that generate text.")
+    settings.require_match(text := model_config.hf_text_config)
+    if settings.blocks[-1] == text.num_hidden_layers - 1:
+        raise ValueError(
+            f"SGLang does not give the output of its last block, {settings.blocks[-1]}. Fit a "
+            "space at an earlier one."
+        )
+
+
+def require_captured(model: Any, blocks: list[int]) -> None:
+    """Raises unless the loaded model will return these blocks' outputs, and not others'."""
+    inputs = [block + 1 for block in blocks]
+
+    def captured() -> bool:
+        lists = [getattr(module, "layers_to_capture", None) for module in model.modules()]
+        return {tuple(layers) for layers in lists if layers} == {tuple(inputs)}
+
+    if not captured() and any(type(module).__module__ in _BY_INPUT for module in model.modules()):
+        model.set_eagle3_layers_to_capture(inputs)
+    if not captured():
+        raise ValueError(
+            f"SGLang's {type(model).__name__} counts its layers in a way that ulens_fast does not "
+            f"know, so nothing shows that it would return the output of block {blocks[0]}."
+        )
+
+
+def _obstacles(arguments: Any) -> Iterator[str]:
+    from sglang.srt.environ import envs
+
+    refused = {
+        "speculation, which takes the output that carries the states": (
+            arguments.speculative_algorithm
+        ),
+        "the flags that return hidden states, which take that output": (
+            arguments.enable_return_hidden_states
+            or arguments.return_hidden_states_mode
+            or arguments.enable_return_aux_hidden_states
+        ),
+        "pipeline parallelism, under which SGLang returns no block's state": arguments.pp_size > 1,
+        "disaggregation, under which another server reads the first token": (
+            arguments.disaggregation_mode != "null"
+        ),
+        "a diffusion model": arguments.dllm_algorithm,
+        "--grpc-mode, which has another front end": arguments.grpc_mode,
+        "the Rust front end; unset SGLANG_RUST_SERVER": envs.SGLANG_RUST_SERVER.get(),
+    }
+    return (what for what, applies in refused.items() if applies)

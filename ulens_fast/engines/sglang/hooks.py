@@ -1,0 +1,145 @@
+"""The entry point, and the methods of SGLang that it wraps. Check each if `SUPPORTED` changes."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from packaging.specifiers import SpecifierSet
+
+from ...core.serving.choices import Results, fill_body, fill_stream
+from ...core.serving.settings import VARIABLE, Settings
+from ...models.patch import Method, require_parts, wrap_class
+from . import arguments
+from .front_end import FrontEnd, require_options, watch
+from .worker import Steps
+
+SUPPORTED = SpecifierSet("==1.0.*", prereleases=False)
+_KEY = "ulens"
+
+
+def register() -> None:
+    """SGLang calls it in each of its processes. It would only log an Exception, and serve on."""
+    import sglang
+
+    try:
+        if (settings := Settings.from_environment()) is None:
+            return
+        if sglang.__version__ not in SUPPORTED:
+            raise RuntimeError(f"It serves with sglang{SUPPORTED}, not {sglang.__version__}.")
+        _wrap_arguments(settings)
+        _wrap_scheduler(settings)
+        _wrap_front_end(settings)
+        _wrap_endpoints()
+    except Exception as error:
+        raise SystemExit(f"ulens_fast cannot start with this {VARIABLE}: {error}") from error
+
+
+def _wrap_arguments(settings: Settings) -> None:
+    from sglang.srt.arg_groups.model_override_base import model_config_of
+    from sglang.srt.server_args import ServerArgs
+
+    @wrap_class(ServerArgs, "resolve_once")
+    def resolve(original: Method, self: Any) -> None:
+        if not getattr(self, "_resolution_finished", False):
+            arguments.arrange(self, settings)
+            original(self)
+            arguments.require_servable(model_config_of(self), settings)
+
+
+def _wrap_scheduler(settings: Settings) -> None:
+    from sglang.srt.managers.tp_worker import TpModelWorker
+    from sglang.srt.model_executor.model_runner import ModelRunner
+
+    @wrap_class(ModelRunner, "init_attention_backends")
+    def start(original: Method, self: Any) -> None:
+        original(self)  # which has told the model its layers; no graph has been captured yet
+        arguments.require_captured(self.model, settings.blocks)
+        if not hasattr(self, "ulens_steps"):
+            self.ulens_steps = Steps(self, settings)
+            send_rows(self.ulens_steps)
+
+    @wrap_class(TpModelWorker, "forward_batch_generation")
+    def forward(original: Method, self: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        steps = self.model_runner.ulens_steps
+        steps.requests = () if batch is None else list(batch.reqs)
+        try:
+            return original(self, batch, *args, **kwargs)
+        finally:
+            steps.requests = ()
+
+
+def send_rows(steps: Steps) -> None:
+    """What is kept of a request hangs on SGLang's own object for it, and goes with that."""
+    from sglang.srt.managers.req import Req
+    from sglang.srt.managers.scheduler_components.output_streamer import SchedulerOutputStreamer
+
+    Req.ulens_rows = functools.cached_property(lambda request: bytearray())
+    Req.ulens_rows.__set_name__(Req, "ulens_rows")
+    SchedulerOutputStreamer.has_additional_customized_info = True
+
+    @wrap_class(SchedulerOutputStreamer, "build_additional_customized_info")
+    def build(original: Method, self: Any, requests: list[Any]) -> dict[str, list[Any]]:
+        ended = steps.ended(requests)
+        return {} if ended is None else {_KEY: ended}
+
+
+def _wrap_front_end(settings: Settings) -> None:
+    from sglang.srt.managers.io_struct import GenerateReqInput
+    from sglang.srt.managers.tokenizer_manager import TokenizerManager
+
+    @wrap_class(TokenizerManager, "__init__")
+    def start(original: Method, self: Any, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        self.ulens = FrontEnd(settings, self)
+
+    @wrap_class(TokenizerManager, "generate_request")
+    def generate(original: Method, self: Any, obj: Any, request: Any = None) -> Any:
+        results = request and request.scope.get(_KEY)
+        outputs = original(self, obj, request)
+        return outputs if results is None else watch(outputs, results)
+
+    @wrap_class(GenerateReqInput, "normalize_batch_and_arguments")
+    def check(original: Method, self: Any) -> None:
+        require_options(self)
+        original(self)
+
+    score_outputs(TokenizerManager)
+
+
+def score_outputs(manager: Any) -> None:
+    """Puts each ended answer's `ulens` object in its `meta_info`. It takes the manager's class."""
+    require_parts(manager, "update_request_meta_info")
+    update = manager.update_request_meta_info
+
+    # Without `wrap_class`, whose extra call would be paid for each request of a message.
+    def update_meta_info(
+        self: Any, about: Any, state: Any, sent: Any, place: int, reason: Any
+    ) -> None:
+        if reason and (ended := sent[_KEY][place] if _KEY in sent else None):
+            about[_KEY] = self.ulens.result(state.obj, ended)
+        if len(sent) > (_KEY in sent):
+            update(self, about, state, {k: v for k, v in sent.items() if k != _KEY}, place, reason)
+
+    manager.update_request_meta_info = update_meta_info
+
+
+def _wrap_endpoints() -> None:
+    from sglang.srt.entrypoints.openai.serving_chat import OpenAIServingChat
+    from sglang.srt.entrypoints.openai.serving_completions import OpenAIServingCompletion
+    from sglang.srt.utils.json_response import model_json_response
+
+    async def handle(original: Method, self: Any, request: Any, incoming: Any) -> Any:
+        if incoming is None or getattr(self, "_doc_splitter", None):  # which joins several answers
+            return await original(self, request, incoming)
+        results: Results = {}
+        incoming.scope[_KEY] = results
+        response = model_json_response(await original(self, request, incoming))
+        if hasattr(response, "body_iterator"):
+            response.body_iterator = fill_stream(response.body_iterator, results)
+        else:
+            fill_body(response, results)
+        return response
+
+    for endpoint in (OpenAIServingChat, OpenAIServingCompletion):
+        wrap_class(endpoint, "handle_request")(handle)
