@@ -86,7 +86,7 @@ def run_shell(code, model, capsys):
 @pytest.mark.hub
 @pytest.mark.parametrize("page", [p for p in sorted(PAGES) if p != "serving" and examples(p)])
 def test_the_examples_run(page, folder, monkeypatch, capsys):
-    """The vLLM tests have the serving page's."""
+    """The engines' tests have the serving page's."""
     needs_right_answers = page in ("README", "evaluation", "reference", *GUIDES)
     model = SMOL if needs_right_answers else random_model(folder, monkeypatch)
     blocks, names = examples(page), {}

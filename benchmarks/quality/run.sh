@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Everything in docs/comparisons.md: run.sh DATA OUT, from the repository's root. It resumes.
+# docs/comparisons.md, but for its last section: run.sh DATA OUT, from the repository's root. It resumes.
 # DATA holds triviaqa.jsonl and arc_easy.jsonl. FIXED_POINT=1 is faster on a CPU with AVX2.
 set -euo pipefail
 data=$1 out=$2

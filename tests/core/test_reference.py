@@ -13,8 +13,8 @@ from scipy.stats import percentileofscore, zmap
 from tests.support import FIXTURES, oracle, tiny
 from tests.support.fits import uncached
 from tests.support.made_up import KINDS, reading
+from tests.support.policies import served
 from ulens_fast import Reference, Trace, attach
-from ulens_fast.core.served import served
 
 RANDOM = np.random.default_rng(0)
 SCORES = RANDOM.lognormal(size=50)
@@ -109,8 +109,8 @@ def test_attach_gives_each_trace_its_standing_under_its_own_rule(model, referenc
         for copy in (Trace.from_dict(trace.to_dict()), pickle.loads(pickle.dumps(trace))):
             for name in ("percentile", "kinds", "dominant"):
                 assert getattr(copy, name) == getattr(trace, name)
-        assert next(iter(served(trace, None).items())) == ("percentile", trace.percentile)
-        assert served(trace, None, adapted=True)["percentile"] is None
+        assert next(iter(served(trace).items())) == ("percentile", trace.percentile)
+        assert served(trace, adapted=True)["percentile"] is None
 
 
 def test_without_a_reference_for_its_rule_a_trace_has_no_standing(model, references):

@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 
 import ulens_fast
 from tests.support import FIXTURES, made_up, oracle, tiny
+from tests.support.policies import served
 from ulens_fast import Trace
 from ulens_fast.core import segments
-from ulens_fast.core.served import served
 from ulens_fast.core.token_texts import token_texts
 
 SEEDED = settings(max_examples=150)
@@ -214,7 +214,7 @@ def test_what_cannot_be_judged_is_not():
     assert answered(['<think>{"a": 1}']).spans("json") == []
     trace = made_up.trace(["a", " b", "c"], entropy=[1, None, 2])
     assert [span.doubt == math.inf for span in trace.spans("word")] == [False, True]
-    assert served(trace, None, spans="word")["spans"][1]["doubt"] is None
+    assert served(trace, spans="word")["spans"][1]["doubt"] is None
     assert dataclasses.replace(trace, flags=("padded",)).spans("word")[0].doubt == math.inf
 
 

@@ -8,6 +8,8 @@ import openai
 
 from tests.support.subjects import Subject
 
+MADE_UP_PACKAGES = Path(__file__).with_name("made_up_packages")  # for a server's PYTHONPATH
+
 
 @dataclass
 class Served:

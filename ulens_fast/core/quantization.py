@@ -17,7 +17,7 @@ def quantization_of(config: Any, at_load: str | None = None) -> str:
         at_load: The engine's name for its method, which counts if the checkpoint names none.
     """
     sources = config, getattr(config, "text_config", None)
-    saved = next(filter(None, (getattr(s, "quantization_config", None) for s in sources)), {})
+    saved: Any = next(filter(None, (getattr(s, "quantization_config", None) for s in sources)), {})
     saved = saved if isinstance(saved, Mapping) else saved.to_dict()
     method = saved.get("quant_method") or at_load or (UNQUANTIZED if not saved else "unnamed")
     groups = (group for group in (saved.get("config_groups") or {}).values() if "weights" in group)

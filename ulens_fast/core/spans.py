@@ -58,7 +58,7 @@ Located = list[tuple[Span, int]]  # each with its most doubtful step
 
 
 def token_doubts(entropy: Floats, logprob: Floats) -> Floats:
-    """[T]. Under greedy decoding it is the entropy, as it is where an engine gives no logprob.
+    """[T]. Under greedy decoding it is the entropy, as it is where a trace has no logprob.
 
     Half of -log p shows a token that the model would not have chosen. All of it would show every
     sampled turn of phrase too.

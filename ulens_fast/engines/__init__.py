@@ -11,7 +11,10 @@ A new engine must:
 5. Call `reader.rows` with the chosen tokens and that verdict, and keep each row with its request.
 6. If `rule.needs_last_token_read`, run one more step where that is possible.
 7. Describe the ended answer as an `Answer`, with its reason from `finish_reason_of`.
-8. Call `rule.trace`, and in a server `served`.
+8. Call `rule.trace`.
 9. Put the result where the engine's users look, and refuse at start-up what cannot be read.
-10. To be evaluated, implement `Engine` of `evaluation/engine.py`.
+10. To be evaluated, implement `Engine` of `evaluation/runners/engine.py`.
+11. Pass `tests/support/conformance.py`.
+
+For a server, `core/serving` does most of this: `BatchReader` steps 3 to 5, and `Scorer` 1 and 8.
 """

@@ -1,6 +1,7 @@
 """The scripted model behind `vllm serve`, with EAGLE-3 speculation throughout."""
 
 import json
+import os
 import urllib.request
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 
 from tests.support import scripted
 from tests.support.conformance import ServerConformance, checked, text_of
+from tests.support.serving import MADE_UP_PACKAGES
 from tests.support.subjects import everything
 from tests.support.vllm import drafters
 from tests.support.vllm.server import serve
@@ -71,13 +73,14 @@ def test_responses_and_messages(engine, stream):
             post(engine, path, steps="all", **body)
 
 
-def test_multi_token_prediction(tmp_path):
+def test_multi_token_prediction(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(MADE_UP_PACKAGES), prepend=os.pathsep)  # for torchvision
     subject = drafters.qwen35_with_mtp(tmp_path)
     speculation = json.dumps({"method": "mtp", "num_speculative_tokens": 2})
     with serve(subject, everything(subject), "--speculative-config", speculation) as server:
         assert [text_of(checked(server, f"Say {n}")[0]) for n in "12"] == [
             scripted.SCRIPTS[n] for n in "12"
         ]
-        checked(server, "Say 4", n=2, temperature=1, seed=1, max_tokens=8)
+        checked(server, "Say 4", n=2, temperature=2, seed=1, max_tokens=8)
         accepted, drafted = drafts(server)
     assert 0 < accepted < drafted

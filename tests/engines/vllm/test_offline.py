@@ -14,7 +14,7 @@ from ulens_fast import Policy, Reference, Space
 from ulens_fast.core import steps
 from ulens_fast.core.serving.batches import BatchReader
 from ulens_fast.core.summary import Summary
-from ulens_fast.engines.vllm import refusals
+from ulens_fast.engines.vllm import refusals, worker
 from ulens_fast.engines.vllm.front_end import FrontEnd
 from ulens_fast.engines.vllm.settings import settings_of
 
@@ -292,3 +292,21 @@ def test_a_policy_alone_is_enough_and_takes_a_refit_of_its_space(qwen, tmp_path)
     Space(space.basis + 1e-6, space.names, space.block).save(tmp_path / "refit")
     both = {"policy": str(tmp_path / "p"), "space": str(tmp_path / "refit")}
     assert settings_of(configure(qwen, both)).space.id != space.id
+
+
+def test_a_drafter_is_given_its_own_states_and_no_others():
+    told = []
+    runner = SimpleNamespace(
+        model=SimpleNamespace(set_aux_hidden_state_layers=told.append),
+        speculator=SimpleNamespace(
+            propose=lambda batch, aux_hidden_states, more=0: aux_hidden_states
+        ),
+        pp_handler=None,
+    )
+    ours = worker.ask_for_states(runner, [2, 3], [1, 3, 4])
+    assert told == [(1, 2, 3, 4)]
+    states = ["1", "2", "3", "4"]
+    assert ours(states) == ["2", "3"]
+    propose = runner.speculator.propose
+    assert propose(None, states, 1) == propose(None, aux_hidden_states=states) == ["1", "3", "4"]
+    assert ours(states[1:]) == []

@@ -5,10 +5,9 @@ import json
 import shlex
 import sys
 import uuid
-from pathlib import Path
 
 from benchmarks.serving.launch import running
-from tests.support.serving import Served
+from tests.support.serving import MADE_UP_PACKAGES, Served
 
 # Without the first three and the store below, SGLang reaches for addresses outside this machine.
 VARIABLES = {
@@ -19,7 +18,7 @@ VARIABLES = {
     "SGLANG_USE_CPU_ENGINE": "1",
     "OMP_NUM_THREADS": "1",
     "TORCHDYNAMO_DISABLE": "1",
-    "PYTHONPATH": str(Path(__file__).with_name("site")),
+    "PYTHONPATH": str(MADE_UP_PACKAGES),
 }
 # Prompts of over 32 tokens are read in chunks.
 OPTIONS = shlex.split(

@@ -31,13 +31,13 @@ def eagle3(subject):
     after_next = {a: following[b] for a, b in following.items() if b in following}
     norms = ("input_layernorm", "hidden_norm", "post_attention_layernorm")
     weights = {
-        "fc.weight": torch.eye(WIDTH, 3 * WIDTH),
+        "fc.weight": -torch.eye(WIDTH, 3 * WIDTH),  # so that the last state would not do as well
         **_idle_block("midlayer", 2 * WIDTH),
         **{
             f"{name}.weight": torch.ones(WIDTH)
             for name in ("norm", *(f"midlayer.{n}" for n in norms))
         },
-        "lm_head.weight": scripted.head_for(after_next, model.model.embed_tokens.weight.detach()),
+        "lm_head.weight": scripted.head_for(after_next, -model.model.embed_tokens.weight.detach()),
     }
     config = model.config.to_dict() | {
         "architectures": ["Eagle3LlamaForCausalLM"],

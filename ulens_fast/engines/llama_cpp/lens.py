@@ -83,7 +83,7 @@ class LlamaLens(BaseLens):
     def _call(self, original: Method, *args: Any, **kwargs: Any) -> Any:
         if self._running is not None or not self._patches.open:
             return original(*args, **kwargs)
-        call = self._thread.call = _Call(SERVING.get(None) or Request())
+        call = self._thread.call = _Call(SERVING.get(Request()))
         with self._patches.held(), self._run(call):
             response = original(*args, **kwargs)
         if not isinstance(response, dict):

@@ -25,7 +25,7 @@ from ...models.anatomy import UnsupportedModelError
 from ...models.patch import Method, Patch
 from ...ops import Readout, resolve_backend
 from .loading import library, stamp_of_llama
-from .tap import Tap
+from .tap import Tap, array_at
 from .tokenizer import GgufTokenizer
 
 # The values at which each of these options of the sampler does nothing. Cutting a tail overrides
@@ -177,9 +177,7 @@ class Recording:
         logits = step.logits.numpy()[0]
         if (first := int(logits.argmax())) == token:
             return False
-        address, count = self._scored.candidates
-        memory = (ctypes.c_char * (count * _CANDIDATE.itemsize)).from_address(address)
-        candidates = np.frombuffer(memory, _CANDIDATE)
+        candidates = array_at(*self._scored.candidates, _CANDIDATE)
         ours, theirs = (
             float(candidates["logit"][candidates["id"] == one].max(initial=-math.inf))
             for one in (token, first)

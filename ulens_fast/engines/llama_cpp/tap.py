@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from ...models.anatomy import UnsupportedModelError
 from ...models.patch import Method, Patch
@@ -52,7 +53,7 @@ class Tap:
         self._first = self._count = 0  # the latest batch's position and size
         self._names = [f"l_out-{block}" for block in self._blocks]
         self._view = functools.lru_cache(maxsize=64)(_view)
-        self._callback = None
+        self._callback: native.LlamaTap | None = None
         architecture = llm.metadata.get("general.architecture")
         if architecture in LAYER_INPUT and llama_cpp.__version__ == LAYER_INPUT_RELEASE:
             self._set_layer_inputs(True)
@@ -146,5 +147,10 @@ def _renew_context(llama_cpp: Any, llm: Any, callback: native.LlamaTap) -> None:
 
 
 def _view(address: int, count: int) -> torch.Tensor:
-    floats = np.frombuffer((ctypes.c_float * count).from_address(address), np.float32)
-    return torch.from_numpy(floats[None])
+    return torch.from_numpy(array_at(address, count, np.dtype(np.float32))[None])
+
+
+def array_at(address: int, count: int, kind: np.dtype[Any]) -> NDArray[Any]:
+    """A view of memory that llama.cpp owns."""
+    memory: Any = (ctypes.c_char * (count * kind.itemsize)).from_address(address)
+    return np.frombuffer(memory, kind)

@@ -88,7 +88,9 @@ class GgufTokenizer:
         **options: Any,
     ) -> list[int]:
         """The ids of a chat, as `create_chat_completion` would make them."""
-        ends = (self.decode([t] * (t is not None)) for t in (self.eos_token_id, self.bos_token_id))
+        ends = (
+            "" if t is None else self.decode([t]) for t in (self.eos_token_id, self.bos_token_id)
+        )
         formatter = library().llama_chat_format.Jinja2ChatFormatter(
             chat_template or self.chat_template, *ends, add_generation_prompt
         )

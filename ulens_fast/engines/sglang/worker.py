@@ -40,7 +40,9 @@ class Steps:
     """
 
     def __init__(self, runner: Any, settings: Settings) -> None:
-        device = torch.device(runner.device, runner.gpu_id if runner.device != "cpu" else None)
+        device = torch.device(
+            "cpu" if runner.device == "cpu" else f"{runner.device}:{runner.gpu_id}"
+        )
         config = runner.model_config
         self._reader = BatchReader(settings, device, config.dtype, config.vocab_size)
         self._width, self._columns = len(settings.space.basis), settings.columns.width + 2

@@ -27,16 +27,22 @@ def start_worker(worker: Any, config: Any, build: Callable[[], None]) -> None:
         runner = worker.model_runner
         if not hasattr(runner, "_init_runtime_state"):
             raise ValueError(f"ulens_fast cannot read vLLM's {type(runner).__name__}.")
-        Patch(runner, "_init_runtime_state", functools.partial(_tap, runner))
+        # Some models can be told their layers only once, so vLLM is kept from doing it first.
+        drafts_from_states, runner.use_aux_hidden_state_outputs = (
+            runner.use_aux_hidden_state_outputs,
+            False,
+        )
+        Patch(runner, "_init_runtime_state", functools.partial(_tap, runner, drafts_from_states))
 
     Patch(worker, "init_device", init_device)
 
 
-def _tap(runner: Any, init_runtime_state: Method, **options: Any) -> None:
+def _tap(runner: Any, drafts_from_states: bool, init_runtime_state: Method, **options: Any) -> None:
     """Runs once the weights are loaded, before anything is compiled or captured."""
     settings = settings_of(runner.vllm_config, judges=False)
     refusals.require_readable(runner.model, runner.parallel_config)
-    ours = _ask_for_states(runner, [block + 1 for block in settings.blocks])
+    drafters = _layers_of_drafter(runner) if drafts_from_states else []
+    ours = ask_for_states(runner, [block + 1 for block in settings.blocks], drafters)
     init_runtime_state(**options)
     if not runner.is_last_pp_rank:
         return
@@ -53,15 +59,16 @@ def _tap(runner: Any, init_runtime_state: Method, **options: Any) -> None:
     read_steps(runner, steps, ours)
 
 
-def _ask_for_states(runner: Any, layers: list[int]) -> Chooser:
-    """Has the model return these layers' inputs too. The result picks them from all it returns."""
+def _layers_of_drafter(runner: Any) -> list[int]:
     from vllm.v1.worker.gpu.spec_decode.eagle import eagle3_utils
 
-    model, drafters = runner.model, []
-    if runner.use_aux_hidden_state_outputs:
-        named = eagle3_utils.get_eagle3_aux_layers_from_config(runner.speculative_config)
-        drafters = sorted(set(named or model.get_eagle3_default_aux_hidden_state_layers()))
-    every = sorted({*layers, *drafters})
+    named = eagle3_utils.get_eagle3_aux_layers_from_config(runner.speculative_config)
+    return sorted(set(named or runner.model.get_eagle3_default_aux_hidden_state_layers()))
+
+
+def ask_for_states(runner: Any, layers: list[int], drafters: list[int]) -> Chooser:
+    """Has the model return our layers' inputs and the drafter's. The result picks ours from all."""
+    model, every = runner.model, sorted({*layers, *drafters})
     model.set_aux_hidden_state_layers(tuple(every))
     runner.use_aux_hidden_state_outputs = True
     if runner.pp_handler is not None:

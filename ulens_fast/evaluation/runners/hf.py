@@ -80,7 +80,7 @@ class TransformersEngine:
 
     def answer(self, keys: Sequence[Key], on_tokens: Callable[[int], object]) -> Iterator[Outcome]:
         """See `Engine`."""
-        from ..engines.hf.decoder import Decoder, Request  # imports transformers, which is slow
+        from ...engines.hf.decoder import Decoder, Request  # imports transformers, which is slow
 
         requests = [
             Request(

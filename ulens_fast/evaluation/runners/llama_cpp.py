@@ -77,7 +77,7 @@ class LlamaEngine:
                 if reason is not None:
                     trace = recording.trace(reason, budget)
             response = scored.scorer.rule.thinking.response(prompt, recording.token_ids)
-            [state] = recording.states[trace.thinking_steps :][:1] or [None]
+            state = next(iter(recording.states[trace.thinking_steps :]), None)
             yield Outcome(key, trace, response, state, len(prompt), time.monotonic() - start)
 
     def close(self) -> None:

@@ -1,7 +1,6 @@
-"""Lets SGLang start on a plain CPU: two packages that it imports, and does not call, are made up.
+"""Lets a server start on a plain CPU: two packages that it imports, and never calls, are made up.
 
-One operator gets a stand-in: the hash behind seeded sampling. The model runner, scheduler and front
-end stay SGLang's own.
+One operator of SGLang's gets a stand-in: the hash behind seeded sampling.
 """
 
 import importlib.abc

@@ -1,0 +1,103 @@
+"""What the two measurements of host time share: the batch, the clock and the report."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import statistics
+import time
+from collections.abc import AsyncIterator, Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from ulens_fast import Space, fused_readout
+from ulens_fast.core.serving.choices import Results, fill_stream, filled_frame
+from ulens_fast.core.serving.settings import Settings
+from ulens_fast.ops import dispatch
+from ulens_fast.ops.backends import KERNELS
+
+REQUESTS, ANSWER_TOKENS, WIDTH, TARGET = 256, 512, 16, 300
+IDS = [f"chatcmpl-{number:032x}-{number:08x}" for number in range(REQUESTS)]
+LAST_FRAME = (
+    f'data: {{"id":"{IDS[0]}","object":"chat.completion.chunk","created":0,"model":"model",'
+    '"choices":[{"index":0,"delta":{"content":""},"finish_reason":"stop"}]}\n\n'
+)
+SETTINGS = Settings(Space(torch.eye(WIDTH, 4), list("abcd"), 0), think_end=None, references=())
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+LOGITS, STATES = torch.randn(2, REQUESTS, WIDTH, device=DEVICE)
+
+
+ANSWER = np.random.default_rng(0).integers(0, 2000, ANSWER_TOKENS).tolist()
+ENDS = REQUESTS / ANSWER_TOKENS  # in a step
+
+
+def prepare() -> None:
+    torch.set_num_threads(1)
+    dispatch.resolved_to_cpu = set()  # no short cut for CPU tensors
+
+
+def added(on: Callable[[], object], off: Callable[[], object] = lambda: None) -> float:
+    """The median difference, in microseconds."""
+    differences = []
+    for _ in range(1000):
+        start = time.perf_counter()
+        on()
+        middle = time.perf_counter()
+        off()
+        differences.append(2 * middle - start - time.perf_counter())
+    return 1e6 * statistics.median(differences)
+
+
+def arithmetic() -> float:
+    """What the CPU kernel spends on all rows but the first."""
+    if DEVICE.type != "cpu":
+        return 0
+    basis, calls = SETTINGS.space.basis, []
+    for rows in (REQUESTS, 1):
+        inputs = LOGITS[:rows], STATES[:rows], basis
+        calls.append(functools.partial(KERNELS["cpu"], *inputs, fused_readout(*inputs)))
+    return added(*calls)
+
+
+def streaming(output: Any, watch: Callable[..., Any], ulens: Any) -> dict[str, float]:
+    """A frame for each request, through the layers of a stream."""
+
+    def stream(plugin: bool) -> Callable[[], None]:
+        async def outputs() -> AsyncIterator[Any]:
+            while True:
+                yield output
+
+        async def frames(source: AsyncIterator[Any]) -> Any:
+            async for _ in source:
+                yield "data: {}\n\n"
+
+        results: Results = {}
+        watched = frames(watch(outputs(), results) if plugin else outputs())
+        source = fill_stream(watched, results) if plugin else watched
+
+        async def take() -> None:
+            for _ in IDS:
+                await anext(source)
+
+        def run() -> None:
+            with contextlib.suppress(StopIteration):
+                take().send(None)
+
+        return run
+
+    return {
+        "front end: passing frames": added(stream(True), stream(False)),
+        "front end: rewriting last frames": added(lambda: filled_frame(LAST_FRAME, {0: ulens}))
+        * ENDS,
+    }
+
+
+def report(every: Mapping[str, float], streamed: Mapping[str, float]) -> int:
+    """Prints the stages, and returns the exit status."""
+    totals = {"total": sum(every.values())}
+    totals["total if every request streams"] = totals["total"] + sum(streamed.values())
+    for name, microseconds in {**every, **streamed, **totals}.items():
+        print(f"{name:45}{microseconds:6.0f} us")
+    return int(max(totals.values()) > TARGET)
