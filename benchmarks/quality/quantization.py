@@ -67,9 +67,8 @@ def main() -> None:
         print(f"{name}: {np.nansum(run['wrong']):.0f} wrong of {np.isfinite(run['wrong']).sum()}")
         print(*(f"  {title}: {shown(values)}" for title, values in each.items()), sep="\n")
         print(f"  the U-lens's change: {shown(each['U-lens'] - base, '+.1f')}")
-        print(
-            f"  {same.sum()} same answers, whose scores moved by {moved[0]:.1%}, or {moved[1]:.1%} at the 95th percentile"
-        )
+        print(f"  {same.sum()} same answers, whose scores moved by {moved[0]:.1%} at the median,")
+        print(f"  and by {moved[1]:.1%} at the 95th percentile")
 
 
 if __name__ == "__main__":

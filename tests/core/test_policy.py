@@ -189,7 +189,7 @@ def test_a_saved_policy_opens_whole(policy, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"version": 4}, "upgrade"),
+        ({"version": 5}, "upgrade"),
         ({"threshold": 10**400}, "threshold must be a number"),
         ({"max_error": 10**400}, "max_error must lie"),
         ({"curve": {"score": [10**400], "probability": [0.1]}}, "not hold a valid policy"),
@@ -291,7 +291,13 @@ def test_version_2_policies_open_whole(tmp_path):
     assert (policy.allows_forced, policy.space.id) == (True, saved["space_id"])
     torch.testing.assert_close(policy.space.basis, tiny.space().basis)
     policy.save(tmp_path / "again.json")
-    added = {"version": 3, "signal": "score", "combination": None, "defer": None}
+    added = {
+        "version": 4,
+        "quantization": None,
+        "signal": "score",
+        "combination": None,
+        "defer": None,
+    }
     assert json.loads((tmp_path / "again.json").read_text()) == saved | added
     saved["space"]["block"] += 1
     (tmp_path / "again.json").write_text(json.dumps(saved))

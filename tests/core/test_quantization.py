@@ -1,4 +1,4 @@
-"""A policy holds for the quantization that it was fitted on."""
+"""A policy or a reference holds for the quantization that it was fitted on."""
 
 import contextlib
 import dataclasses
@@ -8,7 +8,7 @@ import pytest
 import transformers as tf
 
 from tests.support import FIXTURES, tiny
-from ulens_fast import Policy, Trace, attach
+from ulens_fast import Policy, Reference, Trace, attach
 from ulens_fast.cli import main
 from ulens_fast.core.quantization import quantization_of
 from ulens_fast.core.serving.scorer import Scorer, ServedModel
@@ -72,7 +72,7 @@ def test_a_trace_records_its_models(model):
         (None, "gguf-Q8_0", False),
     ],
 )
-def test_a_policy_a_fit_and_a_server_agree_on_what_passes(
+def test_policies_references_and_servers_agree_on_what_passes(
     model, tmp_path, caplog, fitted, met, passes
 ):
     ours, theirs = trace_of(model, fitted), trace_of(model, met)
@@ -81,11 +81,15 @@ def test_a_policy_a_fit_and_a_server_agree_on_what_passes(
         Policy.load(tmp_path / "p"),
         ServedModel(tokenizer=None, vocabulary=9, quantization=met),
     )
+    varied = (dataclasses.replace(ours, alignment=ours.alignment * n) for n in range(10))
+    usual = Reference.fit(varied)
     for attempt in (
         lambda: policy.decide(theirs),
         lambda: Policy.fit([theirs], defer=0.1).decide(ours),
         lambda: Policy.fit([ours, theirs], defer=0.1),
         lambda: Scorer(Settings(tiny.space(), policy, None), served),
+        lambda: usual.kinds(theirs),
+        lambda: Scorer(Settings(tiny.space(), None, None, references=[usual]), served),
     ):
         with (
             contextlib.nullcontext() if passes else pytest.raises(ValueError, match="quantization")

@@ -241,7 +241,10 @@ def test_version_3_policies_open_whole(tmp_path):
     saved = json.loads((FIXTURES / "policy-v3.json").read_text())
     policy = Policy.load(FIXTURES / "policy-v3.json")
     policy.save(tmp_path / "again.json")
-    assert json.loads((tmp_path / "again.json").read_text()) == saved
+    assert json.loads((tmp_path / "again.json").read_text()) == saved | {
+        "version": 4,
+        "quantization": None,
+    }
     trace = json.loads((FIXTURES / "trace-v3.json").read_text())
     found = {"cone": trace["readout_cone"], "entropy": trace["mean_entropy"], **trace["baselines"]}
     found["score"] = trace["score"]

@@ -26,7 +26,7 @@ def test_version_1_traces_open_whole():
     assert math.isnan(trace.entropy[2])
     assert trace.logprob[2] == -math.inf
     again = trace.to_dict()
-    assert (again.pop("version"), trace.flags) == (4, ())
+    assert (again.pop("version"), trace.flags) == (5, ())
     for name, value in SAVED.items():
         if name in ("alignment", "readout_alignment", "cone", "readout_cone"):
             np.testing.assert_allclose(again[name], value, rtol=1e-7)
@@ -52,7 +52,7 @@ def test_worked_shares(alignment, shares):
     ("change", "message"),
     [
         ({"format": "other"}, "not a ulens_fast trace"),
-        ({"version": 5}, "version 5.*upgrade"),
+        ({"version": 6}, "version 6.*upgrade"),
         ({"entropy": [1.0]}, "entropy has shape"),
         ({"token_ids": ["a", "b", "c"]}, "token_ids"),
         ({"thinking_steps": 4}, "thinking_steps"),
@@ -144,7 +144,7 @@ def test_version_2_traces_open_whole():
     want = oracle.steps(tiny.model(), tiny.space(block=0), tiny.ids("?"), tiny.ids("hm</think>"))
     assert trace.extra["low"].readout_alignment == pytest.approx(want["alignment"][3], abs=1e-4)
     assert saved["dominant"] == max(trace.readout_shares, key=trace.readout_shares.get)
-    assert {n: trace.to_dict()[n] for n in saved} == saved | {"version": 4, "dominant": None}
+    assert {n: trace.to_dict()[n] for n in saved} == saved | {"version": 5, "dominant": None}
 
 
 def test_version_3_traces_open_whole():
@@ -154,7 +154,7 @@ def test_version_3_traces_open_whole():
     assert trace.dominant == max(saved["kinds"], key=saved["kinds"].get)
     again = trace.to_dict()
     assert again.pop("peak_alignment") == pytest.approx(saved.pop("peak_alignment"))
-    assert {name: again[name] for name in saved} == saved | {"version": 4}
+    assert {name: again[name] for name in saved} == saved | {"version": 5}
     for damage in ({"percentile": 7}, {"percentile": "1"}, {"kinds": None}, {"dominant": "up"}):
         with pytest.raises(ValueError, match="damaged"):
             Trace.from_dict(saved | damage)

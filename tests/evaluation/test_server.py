@@ -121,10 +121,14 @@ def test_a_run_has_the_servers_answers_and_space_and_leaves_sampling_to_it(serve
 
 def test_what_is_set_is_sent(server):
     options = {"temperature": 0.5, "top_k": 3, "top_p": 0.9, "chat_template_kwargs": {"a": 1}}
-    run(server.url, **options, prompt_format="Q: {question}", max_new_tokens=9, seeds=[1, 2])
+    more = {"prompt_format": "Q: {question}", "max_new_tokens": 9, "seeds": [1, 2]}
+    run(server.url, **options, **more, extra_body='{"min_p": 0.1, "vllm_xargs": {"a": 1}}')
+    options |= {"min_p": 0.1, "vllm_xargs": {"a": 1, "ulens_trace": True}}
     assert server.asked[-1] | options | {"max_tokens": 9} == server.asked[-1]
     assert server.asked[-1]["prompt"].startswith("Q: ")
     assert len(server.asked) == 1 + 2 * QUESTIONS
+    with pytest.raises(ValueError, match="is no server"):
+        evaluation.run("org/model", "q.jsonl", extra_body={"min_p": 0.1})
 
 
 def test_questions_are_asked_at_once(server):

@@ -59,6 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--system-file", metavar="FILE", help="the same, from a file here or in the model's repo")
     add("--chat-template-kwargs", metavar="JSON", help='such as {"enable_thinking": false}')
     add("--prompt-format", metavar="TEXT", help="with {question} and {system}, as the template")
+    add("--extra-body", metavar="JSON", help='more for a server, such as {"repeat_penalty": 1}')
     add("--trace", action="store_true", help="keep each answer's whole trace")
     # Only what was typed may override a config file.
     parser.set_defaults(**dict.fromkeys(NAMES, _NOT_TYPED))

@@ -1,4 +1,4 @@
-"""The name of a model's quantization. It moves the scores, so a policy holds for one only."""
+"""The name of a model's quantization. It moves the scores, so they compare within one only."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 UNQUANTIZED = "none"
-GGUF = "gguf-"  # and then the file's type, such as Q4_K_M
+GGUF = "gguf-"  # and then the file's type and bits per weight, such as Q4_K_M-4.91bpw
 
 
 def quantization_of(config: Any, at_load: str | None = None) -> str:

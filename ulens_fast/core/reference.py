@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from ..files.formats import Format
+from .quantization import same_quantization
 from .reading import UNKNOWN, Standing
 from .sketch import Sketch
 from .space import Space
@@ -40,8 +41,8 @@ class Reference:
         deviations: Name -> its standard deviation.
         allows_forced: Whether a tenth or more were forced, so that it judges forced answers too.
         space_sketch: What it knows a refit of its space by.
-        provenance: For one that is bundled or cached, the "model", its "weights" and its
-            "quantization".
+        provenance: Its answers' "quantization", and for one that is bundled or cached, the "model"
+            and its "weights".
 
     Example:
         Reference.fit(traces).save("reference.json")
@@ -95,13 +96,14 @@ class Reference:
             deviations=dict(zip(names, deviations.tolist(), strict=True)),
             allows_forced=sample.allows_forced,
             space_sketch=first.space_sketch,
+            provenance={"quantization": sample.quantization} if sample.quantization else {},
         )
 
     def percentile(self, trace: Judged) -> float | None:
         """The share of the usual answers that score lower, from 0 to 1. Ties count half.
 
-        It is None for an answer that is flagged or has a NaN. One of another space or readout rule
-        raises ValueError.
+        It is None for an answer that is flagged or has a NaN. One of another space, readout rule
+        or quantization raises ValueError.
         """
         return self.standing(trace).percentile
 
@@ -138,6 +140,8 @@ class Reference:
             raise ValueError("each of means needs a deviation above 0.")
         if not (isinstance(self.provenance, Mapping) and type(self.allows_forced) is bool):
             raise ValueError("provenance must be an object, and allows_forced true or false.")
+        if not isinstance(self.provenance.get("quantization", ""), str):
+            raise ValueError("the quantization in provenance must be a name.")
 
     def standing(self, answer: Judged) -> Standing:
         """The answer's percentile, kinds and dominant kind at once, as a `Trace` has them."""
@@ -145,6 +149,7 @@ class Reference:
             raise TypeError(f"A reference takes a Trace, not {answer!r:.60}.")
         if not self.serves(answer):
             raise self._mismatch("space_id", answer.space_id)
+        self._require_quantization(answer.quantization)
         if why_not_judged(answer, self.allows_forced, cut_off=True):
             return UNKNOWN
         if answer.readout_at != self.readout_at:
@@ -157,9 +162,14 @@ class Reference:
         named = self.readout_at == "think_end" and kinds[leader] > _STANDS_OUT
         return Standing(below / (2 * len(self.scores)), kinds, leader if named else None)
 
+    def _require_quantization(self, other: str | None) -> None:
+        if not same_quantization(self.provenance.get("quantization"), other):
+            raise self._mismatch("quantization", other)
+
     def _mismatch(self, name: str, other: object) -> ValueError:
+        own = getattr(self, name, self.provenance.get(name))
         return ValueError(
-            f"This reference is for answers with {name} {getattr(self, name)!r}, not {other!r}. "
+            f"This reference is for answers with {name} {own!r}, not {other!r}. "
             "Their readings are on different scales; fit a reference on answers like these."
         )
 
@@ -184,8 +194,11 @@ def references_named(given: Any) -> list[Reference] | str:
     return AUTO if given == AUTO else _opened_references(None if given == "none" else given)
 
 
-def require_serving(references: Iterable[Reference], space: Space) -> None:
-    """Raises ValueError unless each was fitted through `space`, or a refit of it."""
+def require_serving(
+    references: Iterable[Reference], space: Space, quantization: str | None
+) -> None:
+    """Raises ValueError unless each is for this quantization, and `space` or a refit of it."""
     for reference in references:
         if not (reference.serves(space) and reference.means.keys() == set(space.names)):
             raise reference._mismatch("space_id", space.id)
+        reference._require_quantization(quantization)

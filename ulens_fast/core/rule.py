@@ -70,7 +70,7 @@ class Rule:
     quantization: str | None = None
 
     def __post_init__(self) -> None:
-        require_serving(self.references, self.space)
+        require_serving(self.references, self.space, self.quantization)
 
     @property
     def tokenizer(self) -> Any:

@@ -67,8 +67,8 @@ class Trace:
             "looping", "padded", "prefilled_thinking", "steered" and "unclosed_thinking".
         extra: Label -> the reading of each further space.
         space: The space that was read. It is None once the trace has been through `to_dict`.
-        quantization: The model's, such as "none", "awq-4bit" or "gguf-Q4_K_M". It is None in a
-            trace that was saved without it.
+        quantization: The model's, such as "none", "awq-4bit" or "gguf-Q8_0-8.50bpw". It is None
+            in a trace that was saved without it.
 
     Example:
         trace = lens.last[0]

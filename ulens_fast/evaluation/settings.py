@@ -59,6 +59,7 @@ class Settings:
     system_file: str | None = None
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     prompt_format: str | None = None
+    extra_body: Mapping[str, Any] = field(default_factory=dict)
     trace: bool = False
 
     @classmethod
@@ -92,7 +93,7 @@ def _checked(name: str, value: Any) -> Any:
         return seeds
     if name == "trace":
         return _of_kind(name, value, bool, "true or false")
-    if name == "chat_template_kwargs":
+    if name in ("chat_template_kwargs", "extra_body"):
         parsed = parse_json(value, name) if isinstance(value, str) else value
         return dict(_of_kind(name, parsed, Mapping, "an object with named fields"))
     if name == "reference":

@@ -87,6 +87,12 @@ def test_speculation(subject):
     assert complete(subject, llm, "m</think>X<eos>1", max_tokens=4).thinking_steps == 4
 
 
+def test_an_end_token_among_the_drafts_does_not_finish_an_answer(llama):
+    llm = attached(llama, draft_model=lambda _: np.array([llama.tokenizer.eos_token_id]))
+    llm.create_chat_completion([{"role": "user", "content": "2"}], max_tokens=3, temperature=0)
+    assert llama.attached.last[0].finish_reason == "length"
+
+
 def test_what_was_evaluated_before_attach_stays(subject):
     prompt, llm = subject.prompt("A prompt 2", False), load(subject.gguf, logits_all=True)
     llm.eval(prompt)
@@ -212,7 +218,7 @@ def test_each_listed_architecture_has_layer_inputs_in_the_source():
         if f"{kind}::build_arch_graph" in text and "res->t_layer_inp[il] = " in text
     }
     assert "smollm3" in names.values()
-    assert "smollm3" not in having >= tap.LAYER_INPUT
+    assert "smollm3" not in having >= set(tap.LAYER_INPUT)
 
 
 def test_the_files_tokenizer_is_the_models(smol):
@@ -222,6 +228,7 @@ def test_the_files_tokenizer_is_the_models(smol):
     assert ids == smol.prompt(chat[0]["content"], True)
     for skip in (False, True):
         assert ours.decode(ids, skip) == theirs.decode(ids, skip_special_tokens=skip)
+    assert ours.decode([-7, *ids, 2**30]) == ours.decode(ids)
 
 
 def test_a_policy_does_not_pass_between_quantizations(smol, smol_q8):
@@ -229,7 +236,7 @@ def test_a_policy_does_not_pass_between_quantizations(smol, smol_q8):
     for path in (smol.gguf, smol_q8):
         attach(llm := load(path), space=smol.space, on_trace=traces.append)
         llm("1, 2, 3,", stop=["5"], temperature=0)
-    assert [trace.quantization for trace in traces] == ["none", "gguf-Q8_0"]
+    assert [trace.quantization for trace in traces] == ["none", "gguf-Q8_0-8.51bpw"]
     for fitted, other in (traces, traces[::-1]):
         policy = Policy.fit([fitted], defer=0.1)
         assert policy.accepts(fitted)

@@ -76,3 +76,31 @@ def test_a_model_that_counts_layers_by_their_input_is_put_right_or_refused():
     for unread in (model, model.model):
         with pytest.raises(ValueError, match="counts its layers in a way"):
             arguments.require_captured(unread, [0] if unread is model else [8])
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        ({"enable_two_batch_overlap": True}, "two-batch"),
+        ({"enable_layernorm_sp": True}, "layernorm-sp"),
+        ({"tp_size": 2, "attn_cp_size": 2}, "context parallelism"),
+        ({"tp_size": 4, "attn_dp_size": 2, "moe_a2a_backend": "deepep"}, "moe-a2a"),
+    ],
+)
+def test_states_that_are_split_among_ranks_are_refused(llama, option, message):
+    from sglang.srt.server_args import ServerArgs
+
+    whole = {"tp_size": 4, "attn_dp_size": 4, "moe_a2a_backend": "deepep"}
+    arguments.require_whole_states(ServerArgs(model_path=llama.name, **whole))
+    with pytest.raises(ValueError, match=message):
+        arguments.require_whole_states(ServerArgs(model_path=llama.name, **option))
+
+
+def test_gemma_3_is_refused_since_its_state_lacks_the_residual():
+    from sglang.srt.models.gemma3_causal import Gemma3TextModel
+
+    model = Gemma3TextModel.__new__(Gemma3TextModel)
+    torch.nn.Module.__init__(model)
+    model.layers_to_capture = [3]
+    with pytest.raises(ValueError, match="Gemma3TextModel cannot give"):
+        arguments.require_captured(model, [2])

@@ -181,7 +181,6 @@ def test_a_mistake_in_the_entry_is_refused(qwen, tmp_path):
     for entry, message in [
         ({"space": qwen.space, "policy": str(tmp_path / "None")}, "unnamed numbers"),
         ({"space": qwen.space, "policy": str(tmp_path / "deepconf")}, 'set "deepconf" to true'),
-        ({"space": qwen.space, "reference": str(FIXTURES / "reference-v1.json")}, "space_id"),
         (qwen.space, "must be like"),
         ({"space": "missing"}, "no space file"),
         ({"space": qwen.space, "polcy": "p"}, "not 'polcy'"),
@@ -200,6 +199,8 @@ def test_a_reference_is_given_or_else_is_the_models_own(qwen, smol, tmp_path):
     tiny.space().save(tmp_path / "space")
     given = {"space": str(tmp_path / "space"), "reference": str(FIXTURES / "reference-v1.json")}
     assert references(qwen, **given) == [Reference.load(given["reference"])]
+    with pytest.raises(ValueError, match="space_id"):
+        references(qwen, reference=given["reference"])
     assert [known.provenance["model"] for known in references(smol)] == [smol.name]
     assert references(smol, reference=None) == references(qwen) == []
 

@@ -10,7 +10,7 @@ from typing import Any
 from ...files.text import parse_json
 from ..marker import MarkerLike
 from ..policy import Policy
-from ..reference import AUTO, Reference, references_named, require_serving
+from ..reference import AUTO, Reference, references_named
 from ..space import ModelShape, Space, further_spaces
 from ..spans import FORMS
 from ..steps import Columns
@@ -54,15 +54,12 @@ class Settings:
             )
         if policy is not None:
             _require_usable(policy, space, entry)
-        references = references_named(entry.get("reference", AUTO)) if judges else []
-        if not isinstance(references, str):
-            require_serving(references, space)
         return cls(
             space,
             policy,
             entry.get("think_end", "auto"),
             entry.get("backend", "auto"),
-            references,
+            references_named(entry.get("reference", AUTO)) if judges else [],
             entry.get("deepconf", False),
             further_spaces(entry.get("extra"), None),
         )

@@ -15,7 +15,6 @@ from ...extras import require_extra
 from ...files.weights import files_fingerprint
 
 SUPPORTED = SpecifierSet(">=0.3.38,<0.4")
-_FLOATS = ("F32", "F16", "BF16")
 
 
 def is_llama(model: Any) -> bool:
@@ -63,11 +62,13 @@ def stamp_of_llama(llm: Any) -> dict[str, str]:
     number = llama_cpp.llama_model_ftype(llm.model) & ~llama_cpp.LLAMA_FTYPE_GUESSED
     known = {n: name for name, n in vars(llama_cpp).items() if name.startswith("LLAMA_FTYPE_")}
     kind = known[number].split("_", 3)[-1] if number in known else str(number)
+    # The type is only a label, under which files mix their tensors' types in many ways.
+    bits = 8 * llm._model.size() / llm._model.n_params()
     return {
         "model": Path(llm.model_path).name,
         "weights": files_fingerprint(*map(Path, files))
         + f"*{llm.lora_scale}" * bool(llm.lora_path),
-        "quantization": UNQUANTIZED if kind in _FLOATS else GGUF + kind,
+        "quantization": UNQUANTIZED if bits >= 16 else f"{GGUF}{kind}-{bits:.2f}bpw",
     }
 
 

@@ -18,6 +18,7 @@ from ...core.serving.scorer import Scorer, ServedModel
 from ...core.serving.settings import Settings
 from ...core.space import ModelShape, Space
 from ...core.steps import Step, StepReader
+from ...core.token_texts import decode
 from ...core.trace import Trace
 from ...fitting.gguf import space_of_gguf
 from ...fitting.references import stored_references
@@ -151,11 +152,16 @@ class Recording:
             llm.n_tokens = position  # drops any drafts
             llm.eval(ids[-1:])
             self.rows.append(scored.reader.host_row(self._read(), ids[-1], False))
+        end_token = reason == "stop" and scored.is_end(ids[-1])
+        if reason == "stop" and not end_token:
+            # llama-cpp-python also says "stop" if a draft that it never verified is an end token.
+            text = decode(rule.tokenizer, ids, special=False)
+            reason = "stop" if any(stop in text for stop in stops) else "length"
         answer = Answer(
             prompt=self.prompt,
             token_ids=ids,
             finish_reason="aborted" if self._broken_off else reason,
-            end_token=reason == "stop" and scored.is_end(ids[-1]),
+            end_token=end_token,
             at_limit=len(ids) == limit,
             stop_strings=stops,
         )

@@ -19,23 +19,9 @@ from .loading import library
 # Asking any other architecture for a layer's input aborts the process, and nothing says beforehand
 # which have it. So these are those whose source has been read, in the one release that was read.
 LAYER_INPUT_RELEASE = "0.3.38"
-LAYER_INPUT = frozenset(
-    [
-        "gemma4",
-        "gpt-oss",
-        "granite",
-        "granitehybrid",
-        "lfm2",
-        "llama",
-        "minimax-m2",
-        "nemotron_h",
-        "qwen3",
-        "qwen35",
-        "qwen35moe",
-        "qwen3moe",
-        "qwen3next",
-        "qwen3vl",
-    ]
+LAYER_INPUT = (
+    *("gemma4", "gpt-oss", "granite", "granitehybrid", "llama", "minimax-m2", "nemotron_h"),
+    *("qwen3", "qwen35", "qwen35moe", "qwen3moe", "qwen3next", "qwen3vl"),
 )
 
 

@@ -68,7 +68,8 @@ class GgufTokenizer:
     def decode(self, token_ids: Iterable[int], skip_special_tokens: bool = False, **_: Any) -> str:
         """The tokens' text, with U+FFFD for a broken character."""
         skipped = self._special if skip_special_tokens else ()
-        pieces = (self._pieces[token] for token in token_ids if token not in skipped)
+        known = range(self.vocab_size)  # an image's place in a prompt may hold any number
+        pieces = (self._pieces[t] for t in map(int, token_ids) if t in known and t not in skipped)
         return b"".join(pieces).decode(errors="replace")
 
     def get_added_vocab(self) -> dict[str, int]:

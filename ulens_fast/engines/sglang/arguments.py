@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Mapping
 from typing import Any
 
 from ...core.serving.settings import Settings
 
 # These count a layer by its input, unless the first is layer 1. The others count by its output.
 _BY_INPUT = ("sglang.srt.models.deepseek_v2", "sglang.srt.models.glm4_moe_lite")
+# This returns what the block's last part adds to the state, and not the state.
+_WITHOUT_RESIDUAL = "sglang.srt.models.gemma3_causal"
 
 
 def arrange(arguments: Any, settings: Settings) -> None:
@@ -21,10 +23,26 @@ def arrange(arguments: Any, settings: Settings) -> None:
     }
     if all(getattr(arguments, name) == value for name, value in flags.items()):
         return  # a copy of arguments that have been here
-    if obstacles := list(_obstacles(arguments)):
-        raise ValueError(f"ulens_fast cannot serve with {'; or with '.join(obstacles)}.")
+    _refuse(_obstacles(arguments))
     for name, value in flags.items():
         setattr(arguments, name, value)
+
+
+def require_whole_states(resolved: Any) -> None:
+    """Takes the resolved arguments, since SGLang may choose some of these by itself."""
+    shared = resolved.tp_size // (resolved.attn_dp_size or 1) > 1
+    sliced = resolved.moe_a2a_backend != "none" or resolved.moe_dense_tp_size == 1
+    splits = "which splits the states among ranks"
+    _refuse(
+        {
+            "--enable-two-batch-overlap, which skips the states": resolved.enable_two_batch_overlap,
+            f"--enable-layernorm-sp, {splits}": resolved.enable_layernorm_sp,
+            f"--enable-attn-tp-input-scattered, {splits}": resolved.enable_attn_tp_input_scattered,
+            f"context parallelism, {splits}": (resolved.attn_cp_size or 1) > 1,
+            f"--moe-a2a-backend or --moe-dense-tp-size 1 without DP attention, {splits}": shared
+            and sliced,
+        }
+    )
 
 
 def require_servable(model_config: Any, settings: Settings) -> None:
@@ -41,13 +59,15 @@ def require_servable(model_config: Any, settings: Settings) -> None:
 
 def require_captured(model: Any, blocks: list[int]) -> None:
     """Raises unless the loaded model will return these blocks' outputs, and not others'."""
-    inputs = [block + 1 for block in blocks]
+    inputs, sources = [b + 1 for b in blocks], {type(part).__module__ for part in model.modules()}
+    if _WITHOUT_RESIDUAL in sources:
+        raise ValueError(f"SGLang's {type(model).__name__} cannot give ulens_fast a block's state.")
 
     def captured() -> bool:
         lists = [getattr(module, "layers_to_capture", None) for module in model.modules()]
         return {tuple(layers) for layers in lists if layers} == {tuple(inputs)}
 
-    if not captured() and any(type(module).__module__ in _BY_INPUT for module in model.modules()):
+    if not captured() and not sources.isdisjoint(_BY_INPUT):
         model.set_eagle3_layers_to_capture(inputs)
     if not captured():
         raise ValueError(
@@ -56,10 +76,15 @@ def require_captured(model: Any, blocks: list[int]) -> None:
         )
 
 
-def _obstacles(arguments: Any) -> Iterator[str]:
+def _refuse(obstacles: Mapping[str, object]) -> None:
+    if met := [what for what, applies in obstacles.items() if applies]:
+        raise ValueError(f"ulens_fast cannot serve with {'; or with '.join(met)}.")
+
+
+def _obstacles(arguments: Any) -> dict[str, object]:
     from sglang.srt.environ import envs
 
-    refused = {
+    return {
         "speculation, which takes the output that carries the states": (
             arguments.speculative_algorithm
         ),
@@ -76,4 +101,3 @@ def _obstacles(arguments: Any) -> Iterator[str]:
         "--grpc-mode, which has another front end": arguments.grpc_mode,
         "the Rust front end; unset SGLANG_RUST_SERVER": envs.SGLANG_RUST_SERVER.get(),
     }
-    return (what for what, applies in refused.items() if applies)

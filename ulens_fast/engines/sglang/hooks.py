@@ -36,7 +36,7 @@ def register() -> None:
 
 
 def _wrap_arguments(settings: Settings) -> None:
-    from sglang.srt.arg_groups.model_override_base import model_config_of
+    from sglang.srt.arg_groups.model_override_base import model_config_of, resolving_view
     from sglang.srt.server_args import ServerArgs
 
     @wrap_class(ServerArgs, "resolve_once")
@@ -44,6 +44,7 @@ def _wrap_arguments(settings: Settings) -> None:
         if not getattr(self, "_resolution_finished", False):
             arguments.arrange(self, settings)
             original(self)
+            arguments.require_whole_states(resolving_view(self))
             arguments.require_servable(model_config_of(self), settings)
 
 

@@ -34,5 +34,7 @@ def engine_for(
     """Without a `space`, it takes the model's own. `today` is the date that prompts may show."""
     if is_url(model):
         return ServerEngine(Address.of(model), settings, chats)
+    if settings.extra_body:
+        raise ValueError("extra_body goes in a server's requests, and this model is no server.")
     kind = LlamaEngine if is_gguf(model) or is_llama(model) else TransformersEngine
     return kind(model, tokenizer, settings, chats, space, today)

@@ -73,6 +73,7 @@ class ServerEngine:
         self.space, self._served = Space.from_dict(ulens["space"]), ulens["model"]
         self._budget = settings.max_new_tokens or default_budget(bool(self._served["marker"]))
         self.identity = {**self._served, "model": self._model, "budget": self._budget}
+        self.identity["extra_body"] = settings.extra_body
 
     def answer(self, keys: Sequence[Key], on_tokens: Callable[[int], object]) -> Iterator[Outcome]:
         """See `Engine`. After a failure no more is asked, but what is under way is yielded."""
@@ -140,7 +141,9 @@ class ServerEngine:
         """The answer's `ulens` object, and the length of its prompt."""
         settings, prompt = self._settings, self._prompts[name]
         ours["ulens_trace"] = True
-        body: dict[str, Any] = {"vllm_xargs": ours, "custom_params": ours}  # each ignores the other
+        body = dict(settings.extra_body)
+        for field in ("vllm_xargs", "custom_params"):  # each server ignores the other's
+            body[field] = {**body.get(field, {}), **ours}
         if settings.top_k is not None:
             body["top_k"] = settings.top_k or _NO_TOP_K
         if settings.chat_template_kwargs:
