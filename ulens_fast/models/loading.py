@@ -51,7 +51,9 @@ def load_model(
         raise ValueError(f"This machine's PyTorch has no {place.type} device.")
     chosen = fast_dtype(place) if dtype == "auto" else getattr(torch, dtype)
     if is_gguf(name):
-        return _from_gguf(AutoModelForCausalLM, name, revision, dtype=chosen).to(place)
+        model = _from_gguf(AutoModelForCausalLM, name, revision, dtype=chosen)
+        model.name_or_path = name  # and not its folder's
+        return model.to(place)
     return AutoModelForCausalLM.from_pretrained(
         name, revision=revision, dtype=chosen, trust_remote_code=False
     ).to(place)

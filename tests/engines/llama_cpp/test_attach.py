@@ -62,6 +62,54 @@ def test_the_manuals_example(smol):
     assert names["reply"]["choices"][0]["ulens"]["score"] == names["lens"].last[0].score > 0
 
 
+# With the settings that llama.cpp takes for granted.
+ARCHITECTURES = {
+    **{name: {} for name in ("qwen3", "granite", "mixtral", "bloom")},
+    "gemma3": {"query_pre_attn_scalar": 16, "layer_types": ["sliding_attention"] * tiny.DEPTH},
+    "qwen3.5": {
+        "rope_parameters": {
+            "rope_type": "default",
+            "rope_theta": 1e4,
+            "partial_rotary_factor": 0.5,
+            "mrope_section": [2, 1, 1],
+        }
+    },
+    "gpt2": {"n_ctx": 128, "n_positions": 128},
+}
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_other_architectures(name, tmp_path):
+    tokenizer, space = scripted.tokenizer(), tiny.space()
+    words = {"vocab_size": len(tokenizer), "eos_token_id": tokenizer.eos_token_id}
+    model = tiny.model(name, **words, **ARCHITECTURES[name])
+    model.save_pretrained(tmp_path / "model"), tokenizer.save_pretrained(tmp_path / "model")
+    lens = attach(
+        llm := load(
+            converted(
+                tmp_path / "model", tmp_path / "m.gguf", "f32", *["--no-mtp"] * (name == "qwen3.5")
+            )
+        ),
+        space=space,
+    )
+    forced = attach(model, tokenizer, space=space)
+    for prompt in ("A prompt", "A prompt, and more", "A prompt"):
+        llm(prompt, max_tokens=4, temperature=0)
+        [want] = forced.score([tokenizer.encode(prompt)], [lens.last[0].token_ids.tolist()])
+        np.testing.assert_allclose(lens.last[0].alignment, want.alignment, 0, 1e-3)
+        assert lens.last[0].score == pytest.approx(want.score, rel=1e-3)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_tool_call(llama, stream):
+    tool = {"type": "function", "function": {"name": "f", "parameters": {"const": 7}}}
+    asked = {"tools": [tool], "tool_choice": tool, "temperature": 0, "stream": stream}
+    reply = attached(llama).create_chat_completion([{"role": "user", "content": "2"}], **asked)
+    [choice] = (list(reply)[-1] if stream else reply)["choices"]
+    assert (choice["finish_reason"], choice["ulens"]["flags"]) == ("tool_calls", ["forced"])
+    assert choice["ulens"]["score"] == llama.attached.last[0].score
+
+
 def test_a_prompt_in_many_batches_and_parts(subject):
     complete(subject, attached(subject, n_batch=16, n_ubatch=4), "abcdefg " * 5 + "abcde 1")
 

@@ -9,7 +9,7 @@ import pytest
 SOURCE = Path(sys.prefix, "source", "vendor", "llama.cpp")  # where `make` unpacks it
 
 
-def converted(folder, path, kind):
+def converted(folder, path, kind, *options):
     """`kind` is "f16" or "f32"."""
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(SOURCE)
@@ -19,7 +19,9 @@ def converted(folder, path, kind):
         if Path(folder).name == "model":  # one of ours, whose tokenizer it does not know
             patch.setattr(TextModel, "get_vocab_base_pre", lambda *_: "gpt-2")
         patch.setattr(
-            sys, "argv", ["convert", str(folder), "--outtype", kind, "--outfile", str(path)]
+            sys,
+            "argv",
+            ["convert", str(folder), "--outtype", kind, "--outfile", str(path), *options],
         )
         convert_hf_to_gguf.main()
     return str(path)

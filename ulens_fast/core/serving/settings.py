@@ -94,6 +94,20 @@ class Settings:
                 ModelShape(config.model_type, config.hidden_size, config.num_hidden_layers)
             )
 
+    def require_before_last(self, depth: int, engine: str) -> None:
+        """For an engine that shows a block's output only as the input of the next."""
+        if self.blocks[-1] == depth - 1:
+            raise ValueError(
+                f"{engine} does not give the output of its last block, {depth - 1}. Fit a space at "
+                "an earlier one."
+            )
+
+
+def refuse_any(obstacles: Mapping[str, object]) -> None:
+    """Takes what cannot be served with -> whether it applies. The error names all that do."""
+    if met := [what for what, applies in obstacles.items() if applies]:
+        raise ValueError(f"ulens_fast cannot serve with {'; or with '.join(met)}.")
+
 
 def checked_entry(entry: Any, name: str, *further_keys: str) -> Mapping[str, Any]:
     """Raises ValueError unless `entry`, which errors call `name`, has the form of settings."""

@@ -74,7 +74,7 @@ class ScoredLlama:
 
     def __init__(self, llm: Any, settings: Settings, tokenizer: Any = None) -> None:
         require_readable(llm)
-        _require_match(llm, settings.spaces)
+        _require_match(llm, settings)
         self.llm, self.stamp = llm, stamp_of_llama(llm)
         weights = self.stamp["weights"]
         model = ServedModel(
@@ -192,15 +192,9 @@ class Recording:
         return bool(lifted(*torch.tensor([shortfall, ours - theirs], device="cpu")))
 
 
-def _require_match(llm: Any, spaces: Iterable[Space]) -> None:
+def _require_match(llm: Any, settings: Settings) -> None:
     """GGUF names architectures its own way, so only the width and depth can be held to."""
-    depth = library().llama_model_n_layer(llm.model)
-    for space in spaces:
-        space.require_match(
-            ModelShape(space.provenance.get("architecture", ""), llm.n_embd(), depth)
-        )
-        if space.block == depth - 1:
-            raise ValueError(
-                f"llama.cpp does not give the output of its last block, {space.block}. Fit a space "
-                "at an earlier one."
-            )
+    width, depth = llm.n_embd(), library().llama_model_n_layer(llm.model)
+    for space in settings.spaces:
+        space.require_match(ModelShape(space.provenance.get("architecture", ""), width, depth))
+    settings.require_before_last(depth, "llama.cpp")

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
-from ...core.serving.settings import Settings
+from ...core.serving.settings import Settings, refuse_any
 
 # These count a layer by its input, unless the first is layer 1. The others count by its output.
 _BY_INPUT = ("sglang.srt.models.deepseek_v2", "sglang.srt.models.glm4_moe_lite")
@@ -23,7 +22,7 @@ def arrange(arguments: Any, settings: Settings) -> None:
     }
     if all(getattr(arguments, name) == value for name, value in flags.items()):
         return  # a copy of arguments that have been here
-    _refuse(_obstacles(arguments))
+    refuse_any(_obstacles(arguments))
     for name, value in flags.items():
         setattr(arguments, name, value)
 
@@ -31,16 +30,15 @@ def arrange(arguments: Any, settings: Settings) -> None:
 def require_whole_states(resolved: Any) -> None:
     """Takes the resolved arguments, since SGLang may choose some of these by itself."""
     shared = resolved.tp_size // (resolved.attn_dp_size or 1) > 1
-    sliced = resolved.moe_a2a_backend != "none" or resolved.moe_dense_tp_size == 1
+    sliced = shared and (resolved.moe_a2a_backend != "none" or resolved.moe_dense_tp_size == 1)
     splits = "which splits the states among ranks"
-    _refuse(
+    refuse_any(
         {
             "--enable-two-batch-overlap, which skips the states": resolved.enable_two_batch_overlap,
             f"--enable-layernorm-sp, {splits}": resolved.enable_layernorm_sp,
             f"--enable-attn-tp-input-scattered, {splits}": resolved.enable_attn_tp_input_scattered,
             f"context parallelism, {splits}": (resolved.attn_cp_size or 1) > 1,
-            f"--moe-a2a-backend or --moe-dense-tp-size 1 without DP attention, {splits}": shared
-            and sliced,
+            f"--moe-a2a-backend or --moe-dense-tp-size 1 without DP attention, {splits}": sliced,
         }
     )
 
@@ -50,11 +48,7 @@ def require_servable(model_config: Any, settings: Settings) -> None:
     if not model_config.is_generation or model_config.is_encoder_decoder:
         raise ValueError("ulens_fast serves only decoders that generate text.")
     settings.require_match(text := model_config.hf_text_config)
-    if settings.blocks[-1] == text.num_hidden_layers - 1:
-        raise ValueError(
-            f"SGLang does not give the output of its last block, {settings.blocks[-1]}. Fit a "
-            "space at an earlier one."
-        )
+    settings.require_before_last(text.num_hidden_layers, "SGLang")
 
 
 def require_captured(model: Any, blocks: list[int]) -> None:
@@ -74,11 +68,6 @@ def require_captured(model: Any, blocks: list[int]) -> None:
             f"SGLang's {type(model).__name__} counts its layers in a way that ulens_fast does not "
             f"know, so nothing shows that it would return the output of block {blocks[0]}."
         )
-
-
-def _refuse(obstacles: Mapping[str, object]) -> None:
-    if met := [what for what, applies in obstacles.items() if applies]:
-        raise ValueError(f"ulens_fast cannot serve with {'; or with '.join(met)}.")
 
 
 def _obstacles(arguments: Any) -> dict[str, object]:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
 from packaging.specifiers import SpecifierSet
 
-from ...core.serving.settings import Settings
+from ...core.serving.settings import Settings, refuse_any
 from .settings import KEY
 
 SUPPORTED_VLLM = SpecifierSet("==0.36.*", prereleases=False)
@@ -29,8 +28,7 @@ def require_version(version: str) -> None:
 
 def require_servable(config: Any, settings: Settings) -> None:
     """Raises for settings of vLLM, or a space, under which scores would be wrong."""
-    if obstacles := list(_obstacles(config)):
-        raise ValueError(f"ulens_fast cannot serve with {'; or with '.join(obstacles)}.")
+    refuse_any(_obstacles(config))
     settings.require_match(config.model_config.hf_text_config)
 
 
@@ -54,7 +52,7 @@ def require_readable(model: Any, parallel: Any) -> None:
     )
 
 
-def _obstacles(config: Any) -> Iterator[str]:
+def _obstacles(config: Any) -> dict[str, object]:
     from vllm import envs
     from vllm.v1.core.sched.scheduler import Scheduler
 
@@ -62,7 +60,7 @@ def _obstacles(config: Any) -> Iterator[str]:
     speculation = config.speculative_config
     method = "ngram" if speculation is None else speculation.method
     verifies = "standard" if speculation is None else speculation.rejection_sample_method
-    refused = {
+    return {
         "a model that does not generate text": model.runner_type != "generate",
         "an encoder-decoder model": model.is_encoder_decoder,
         "a diffusion model": model.is_diffusion,
@@ -89,4 +87,3 @@ def _obstacles(config: Any) -> Iterator[str]:
             config.scheduler_config.get_scheduler_cls(), Scheduler
         ),
     }
-    return (what for what, applies in refused.items() if applies)
