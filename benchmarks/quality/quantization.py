@@ -33,7 +33,7 @@ def store(folders: Sequence[str]) -> None:
                 row = [
                     record.get("quantization", "none"),
                     record["id"],
-                    digest(record["token_ids"], {})[:8],
+                    "t" + digest(record["token_ids"], {})[:8],
                 ]
                 table.writerow([*row, wrong, *(f"{record[name]:.5g}" for name in SIGNALS.values())])
 

@@ -1,16 +1,12 @@
-"""Host time that SGLang's plugin adds to a step of 256 sampled requests.
+"""The stages of SGLang's plugin, on plain objects with the fields that it reads.
 
-    python -m benchmarks.serving.host_time_sglang
-
-It is measured as in `host_time_vllm`, but on plain objects with the fields that the plugin reads,
-so it needs no SGLang. Each answer is taken to end in a step of its own, which is the worst case.
+The requests sample, and each answer ends in a step of its own, which is the worst case.
 """
 
 from __future__ import annotations
 
 import array
 import pickle
-import sys
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -20,7 +16,6 @@ import torch
 from torch import nn
 
 from ulens_fast.core.serving.choices import fill_body
-from ulens_fast.engines.sglang import hooks
 from ulens_fast.engines.sglang.front_end import FrontEnd, require_options, watch
 from ulens_fast.engines.sglang.worker import Steps
 
@@ -36,13 +31,13 @@ from .timing import (
     SETTINGS,
     STATES,
     WIDTH,
+    Stages,
     added,
     arithmetic,
-    prepare,
-    report,
     streaming,
 )
 
+BODY = LAST_FRAME.removeprefix("data: ").replace('""', f'"{"word " * ANSWER_TOKENS}"').encode()
 CONFIG = SimpleNamespace(
     dtype=torch.float32,
     vocab_size=WIDTH,
@@ -54,9 +49,8 @@ CONFIG = SimpleNamespace(
 def request() -> Any:
     params = {"temperature": 0.7, "max_new_tokens": 1024, "no_stop_trim": False, "stop_strs": []}
     return SimpleNamespace(
-        ulens_rows=bytearray(),
+        ulens_rows=[],
         sampling_params=SimpleNamespace(**params),
-        finished_reason=None,
         beam_group=None,
         origin_input_ids=array.array("q", [1]),
         origin_input_ids_unpadded=array.array("q", [1]),
@@ -80,7 +74,11 @@ def worker(requests: list[Any], plugin: bool) -> tuple[Callable[[], Any], Any]:
     )
     facts = SimpleNamespace(edits_logits=False, all_greedy=False)
     info = SimpleNamespace(facts=facts, tokens=tokens)
-    batch = SimpleNamespace(sampling_info=info, seq_lens=torch.ones_like(tokens))
+    batch = SimpleNamespace(
+        sampling_info=info,
+        forward_mode=SimpleNamespace(is_decode=lambda: True),
+        seq_lens=torch.ones_like(tokens),
+    )
     output = SimpleNamespace(materialize_logits=lambda: LOGITS, hidden_states=STATES)
     steps = Steps(runner, SETTINGS) if plugin else None
 
@@ -98,61 +96,49 @@ class Manager:
     def config_value(self, name: str) -> str | None:
         return {"model_path": "/"}.get(name)
 
-    def update_request_meta_info(self, *_: Any) -> None:
-        raise AssertionError("Nothing but the plugin's own was sent.")
+
+def ended_request(rows: list[bytes]) -> Any:
+    record = np.frombuffer(b"".join(rows), np.float32).reshape(len(rows), -1)
+    record = np.resize(record, (ANSWER_TOKENS, record.shape[1]))
+    record[:, -2], record[:, -1] = 1 + np.arange(ANSWER_TOKENS), ANSWER
+    (ended := request()).ulens_rows = [row.tobytes() for row in record]
+    return ended
 
 
-def main() -> int:
-    prepare()
-    requests = [request() for _ in IDS]
-    step, steps = worker(requests, True)
+def stages() -> Stages:
+    requests, running = [request() for _ in IDS], [None] * REQUESTS
+    (step, steps), (plain_step, _) = worker(requests, True), worker(requests, False)
     every = {
-        "scheduler: launch, copy, keeping rows": added(step, worker(requests, False)[0])
-        - arithmetic()
+        "scheduler: launch, copy, keeping rows": added(step, plain_step) - arithmetic(),
+        "scheduler: looking for ends": added(lambda: any(running)),
     }
-    every["scheduler: looking for ends"] = added(lambda: steps.ended(requests))
 
-    steps.ended([last := request(), SimpleNamespace(finished_reason=True, beam_group=True)])
-    rows = np.frombuffer(requests[0].ulens_rows, np.float32).reshape(-1, SETTINGS.columns.width + 2)
-    rows = rows[:ANSWER_TOKENS].copy()
-    rows[:, -2], rows[:, -1] = 1 + np.arange(ANSWER_TOKENS), ANSWER
-    last.ulens_rows = bytearray(rows.tobytes())
-    last.finished_reason = SimpleNamespace(to_json=lambda: {"type": "stop", "matched": 2})
-    ending = [*requests[1:], last]
-    sent = {"ulens": steps.ended(ending)}
-    hooks.score_outputs(Manager)
-    manager: Any = Manager()
-    manager.ulens = FrontEnd(SETTINGS, manager)
+    reason: dict[str, Any] = {"type": "stop"}
+    ending = [*requests[1:], ended_request(requests[0].ulens_rows)], [*running[1:], reason]
+    sent, message = steps.ended(*ending), SimpleNamespace(rids=IDS, finished_reasons=ending[1])
     asked = SimpleNamespace(
         sampling_params={}, log_metrics=True, lora_path=None, return_hidden_states=False
     )
-    state, about = SimpleNamespace(obj=asked), {"finish_reason": None}
-    reasons = [one.finished_reason for one in ending]
+    manager: Any = Manager()
+    manager.rid_to_state = {IDS[-1]: SimpleNamespace(obj=asked)}
+    front_end = FrontEnd(SETTINGS, manager)
 
     def receive() -> None:
         require_options(asked)
-        for place, reason in enumerate(reasons):
-            manager.update_request_meta_info(about, state, sent, place, reason)
+        front_end.score(message, sent)
 
-    receive()
-    assert about["ulens"]["score"] > 0
-    body, results = LAST_FRAME.removeprefix("data: ").encode(), {0: about["ulens"]}
+    def rewrite() -> None:
+        fill_body(SimpleNamespace(body=BODY, headers={}), {0: reason["ulens"]})
+
     at_an_end = {
-        "scheduler: an answer's rows": added(
-            lambda: steps.ended(ending), lambda: steps.ended(requests)
-        ),
+        "scheduler: an answer's rows": added(lambda: steps.ended(*ending)),
         "to the front end: pickle, twice": 2 * added(lambda: pickle.loads(pickle.dumps(sent))),
         f"front end: scoring answers of {ANSWER_TOKENS} tokens": added(receive),
-        "front end: rewriting responses": added(
-            lambda: fill_body(SimpleNamespace(body=body, headers={}), results)
-        ),
+        "front end: rewriting responses": added(rewrite),
     }
+    assert reason["ulens"]["score"] > 0
     every |= {name: time * ENDS for name, time in at_an_end.items()}
-    streamed = streaming({"meta_info": about}, watch, about["ulens"])
+    streamed = streaming({"meta_info": {"finish_reason": None}}, watch, reason["ulens"])
     # A response is rewritten whole or in its last frame, and not both.
     streamed["front end: rewriting last frames"] -= every["front end: rewriting responses"]
-    return report(every, streamed)
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+    return every, streamed

@@ -1,18 +1,9 @@
-"""Host time that vLLM's plugin adds to a step of 256 requests.
-
-    python -m benchmarks.serving.host_time_vllm
-
-Each stage runs on vLLM's own messages and request states, with the plugin and without, in turns.
-The model is left out, and so is the kernel's arithmetic, which on a GPU is not the host's. With no
-GPU, the launch is the CPU kernel's, after the checks that a GPU's gets. It exits with 1 if a total
-is over 300 microseconds.
-"""
+"""The stages of vLLM's plugin, on vLLM's own messages and request states."""
 
 from __future__ import annotations
 
 import functools
 import pickle
-import sys
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -42,12 +33,13 @@ from .timing import (
     SETTINGS,
     STATES,
     WIDTH,
+    Stages,
     added,
     arithmetic,
-    prepare,
-    report,
     streaming,
 )
+
+PLAIN_OUTPUT = RequestState._new_completion_output  # before the plugin wraps it
 
 
 def worker(plugin: bool) -> Callable[[], Any]:
@@ -131,9 +123,7 @@ def front_end() -> tuple[dict[str, Any], FrontEnd]:
     return processor.request_states, scoring
 
 
-def main() -> int:
-    prepare()
-    plain_output = RequestState._new_completion_output
+def stages() -> Stages:
     (states, scoring), receiver = front_end(), wire.Receiver()
     step, plain_step = worker(True)(), worker(False)()
     want = fused_readout(LOGITS, STATES, SETTINGS.space.basis.to(DEVICE)).values.cpu().numpy()
@@ -174,7 +164,7 @@ def main() -> int:
         adapted=False,
     )
     assert finish()["score"] > 0
-    output = SimpleNamespace(outputs=make_outputs(plain_output)[:1])
+    output = SimpleNamespace(outputs=make_outputs(PLAIN_OUTPUT)[:1])
 
     every = {
         "worker: launch and copy": added(worker(True), worker(False)) - arithmetic(),
@@ -192,12 +182,8 @@ def main() -> int:
     streamed = {
         "front end: making outputs": added(
             lambda: make_outputs(RequestState._new_completion_output),
-            lambda: make_outputs(plain_output),
+            lambda: make_outputs(PLAIN_OUTPUT),
         ),
         **streaming(output, responses.watch, finish()),
     }
-    return report(every, streamed)
-
-
-if __name__ == "__main__":
-    sys.exit(main())
+    return every, streamed

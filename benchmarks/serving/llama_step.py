@@ -27,7 +27,7 @@ def main() -> int:
     parser.add_argument("gguf")
     parser.add_argument("space")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--answers", type=int, default=12)
+    parser.add_argument("--answers", type=int, default=48)
     given = parser.parse_args()
     models: dict[str, Any] = {
         name: llama_cpp.Llama(given.gguf, n_threads=given.threads, verbose=False)

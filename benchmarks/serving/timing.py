@@ -1,4 +1,4 @@
-"""What the two measurements of host time share: the batch, the clock and the report."""
+"""What the two measurements of host time share: the batch and the clock."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import contextlib
 import functools
 import statistics
 import time
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 import numpy as np
@@ -15,10 +15,9 @@ import torch
 from ulens_fast import Space, fused_readout
 from ulens_fast.core.serving.choices import Results, fill_stream, filled_frame
 from ulens_fast.core.serving.settings import Settings
-from ulens_fast.ops import dispatch
 from ulens_fast.ops.backends import KERNELS
 
-REQUESTS, ANSWER_TOKENS, WIDTH, TARGET = 256, 512, 16, 300
+REQUESTS, ANSWER_TOKENS, WIDTH = 256, 512, 16
 IDS = [f"chatcmpl-{number:032x}-{number:08x}" for number in range(REQUESTS)]
 LAST_FRAME = (
     f'data: {{"id":"{IDS[0]}","object":"chat.completion.chunk","created":0,"model":"model",'
@@ -33,15 +32,10 @@ ANSWER = np.random.default_rng(0).integers(0, 2000, ANSWER_TOKENS).tolist()
 ENDS = REQUESTS / ANSWER_TOKENS  # in a step
 
 
-def prepare() -> None:
-    torch.set_num_threads(1)
-    dispatch.resolved_to_cpu = set()  # no short cut for CPU tensors
-
-
 def added(on: Callable[[], object], off: Callable[[], object] = lambda: None) -> float:
     """The median difference, in microseconds."""
     differences = []
-    for _ in range(1000):
+    for _ in range(40):
         start = time.perf_counter()
         on()
         middle = time.perf_counter()
@@ -94,10 +88,4 @@ def streaming(output: Any, watch: Callable[..., Any], ulens: Any) -> dict[str, f
     }
 
 
-def report(every: Mapping[str, float], streamed: Mapping[str, float]) -> int:
-    """Prints the stages, and returns the exit status."""
-    totals = {"total": sum(every.values())}
-    totals["total if every request streams"] = totals["total"] + sum(streamed.values())
-    for name, microseconds in {**every, **streamed, **totals}.items():
-        print(f"{name:45}{microseconds:6.0f} us")
-    return int(max(totals.values()) > TARGET)
+Stages = tuple[dict[str, float], dict[str, float]]  # of every request, and of those that stream

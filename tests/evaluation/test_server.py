@@ -6,6 +6,7 @@ import json
 import threading
 
 import pytest
+from transformers import AutoModelForCausalLM
 
 from tests.support import scripted
 from ulens_fast import Policy, attach, evaluation
@@ -13,6 +14,8 @@ from ulens_fast.cli import main
 from ulens_fast.core.serving.scorer import Scorer, ServedModel
 from ulens_fast.core.serving.settings import Settings, requested
 from ulens_fast.evaluation.runners import server as runner
+from ulens_fast.evaluation.usual_answers import UsualAnswers
+from ulens_fast.models.checkpoints import checkpoint_fingerprint
 
 QUESTIONS = 8
 
@@ -117,6 +120,17 @@ def test_a_run_has_the_servers_answers_and_space_and_leaves_sampling_to_it(serve
     assert main(["calibrate", "run", "--defer=0.5", "--readout-at=think_end", "-o", "p.json"]) == 0
     assert Policy.load("p.json").space.id == server.lens.space.id
     assert main(["view", "run", "-o", "page.html"]) == 0
+
+
+def test_a_run_gives_a_reference_for_the_files_that_were_served(server, tmp_path):
+    scripted.model().save_pretrained("model")
+    model, space = AutoModelForCausalLM.from_pretrained("model"), server.lens.space
+    for weights, folder in [(checkpoint_fingerprint("model", None, None), "own"), ("x", "other")]:
+        server.weights = weights
+        evaluation.run(server.url, "q.jsonl", folder, instruction="", seeds=[1, 2, 3])
+    assert len(UsualAnswers(tmp_path / "own", server.tokenizer).references(model, space)) == 2
+    with pytest.raises(ValueError, match="is of other weights"):
+        UsualAnswers(tmp_path / "other", server.tokenizer).references(model, space)
 
 
 def test_what_is_set_is_sent(server):

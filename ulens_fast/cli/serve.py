@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 from ..core.serving.settings import VARIABLE, Settings
-from ..engines.llama_cpp.server import serve
+from ..extras import require_extra
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,4 +18,7 @@ def run(arguments: argparse.Namespace) -> None:
     """Carries the command out, until it is interrupted."""
     if (settings := Settings.from_environment()) is None and "--help" not in arguments.options:
         raise ValueError(f"""Set {VARIABLE} to settings like '{{"space": "space.safetensors"}}'.""")
+    require_extra("llama-cpp", "llama_cpp", "fastapi", "sse_starlette", "uvicorn")
+    from ..engines.llama_cpp.server import serve
+
     serve(settings, arguments.options)

@@ -115,12 +115,6 @@ class StepReader:
         token_logits = None if tokens is None else step.logits.gather(1, tokens)
         return self.join([step.readout.values, *step.further], token_logits, forced)
 
-    def host_row(self, step: Step, token: int, forced: bool) -> Floats:
-        """As `rows` for one sequence on the CPU, where NumPy does it in a fraction of the time."""
-        read = [part.numpy()[0] for part in (step.readout.values, *step.further)]
-        last = step.logits.numpy()[0, token], forced
-        return np.concatenate([*read, last], dtype=np.float32)
-
     def join(
         self,
         read: Sequence[torch.Tensor],

@@ -27,6 +27,7 @@ from ..fitting.corpus import DATA
 from ..fitting.references import stamp_of, stamped
 from ..models.anatomy import Anatomy
 from ..models.chat import can_chat
+from ..models.checkpoints import checkpoint_fingerprint
 from ..models.loading import is_gguf
 from ..models.transcripts import read_transcripts
 from .labelled import is_ours, read_labelled
@@ -115,7 +116,10 @@ class UsualAnswers:
         """Answers that were scored elsewhere become this model's default, so they must be its."""
         known = {None, space.id}
         if self._run is not None:
-            if self._run.header["settings"].get("weights") != stamp["weights"]:
+            files = checkpoint_fingerprint(stamp["model"], None, None)  # as a server knows them
+            if self._run.header["settings"].get("weights") not in {stamp["weights"], files} - {
+                None
+            }:
                 raise ValueError(
                     f"The run in {self._run.folder} is of other weights than this model's. Give "
                     "the --model and --dtype that it had."

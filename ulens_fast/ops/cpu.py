@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 
 from .checks import check_addressable, check_out
@@ -39,6 +41,21 @@ def readout(
         _instruction_set(logits.shape[1]) if instruction_set is None else instruction_set,
         torch.get_num_threads(),
     )
+
+
+def row_readout(vocabulary: int, basis: torch.Tensor) -> Callable[[int, int, int], None]:
+    """A function of three addresses, which it trusts: float32 logits [V], state [D] and results.
+
+    After a model's step the caches are cold, and there tensors cost five times the kernel itself.
+    """
+    (width, directions), address = basis.shape, basis.data_ptr()
+    code, chosen = DTYPE_CODES[torch.float32], _instruction_set(vocabulary)
+
+    def read(logits: int, state: int, out: int, _kept: torch.Tensor = basis) -> None:
+        given = (logits, code, vocabulary, vocabulary), (state, code, width, width)
+        native.cpu_readout(1, *given, address, directions, out, chosen, 1)
+
+    return read
 
 
 def readout_if_plain(

@@ -18,6 +18,7 @@ def test_chunks_overlap_and_retraction_leave_each_token_its_own_row(seed):
             earlier = draw.randrange(step + 1)
             rows.append([-1, prompt + earlier, (ids[earlier] + 1) % 3])
         rows.append([step, prompt + step, token])
+    ids = np.array(ids)
     rows = np.array([*rows, [-1, prompt + len(ids), 0]], np.float32)  # and one past the end
     assert rows_of_answer(rows, prompt, ids)[:, 0].tolist() == list(range(len(ids)))
     assert len(rows_of_answer(rows[rows[:, 1] != prompt + 4], prompt, ids)) == len(ids) - 1

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import json
 from collections.abc import AsyncGenerator
 from typing import Any
+
+# Every server has it. It is several times faster than `json` at writing floats.
+from pydantic_core import from_json, to_json
 
 Results = dict[int, Any]  # the `ulens` objects, by the index of the choice
 _FRAME = "data: "
@@ -13,10 +15,10 @@ _FRAME = "data: "
 
 def fill_body(response: Any, results: Results) -> None:
     """Changes the JSON body of a Starlette response. An error has no choices to change."""
-    body = json.loads(response.body)
+    body = from_json(response.body)
     for choice in body.get("choices", ()):
         choice["ulens"] = results.get(choice["index"])
-    response.body = _compact(body).encode()
+    response.body = to_json(body)
     response.headers["content-length"] = str(len(response.body))
 
 
@@ -33,12 +35,8 @@ def filled_frame(frame: str, results: Results) -> str:
     """A server-sent event, with the result of each choice that ends in it."""
     if not frame.startswith(_FRAME + "{"):
         return frame
-    chunk = json.loads(frame.removeprefix(_FRAME))
+    chunk = from_json(frame.removeprefix(_FRAME))
     ended = [choice for choice in chunk.get("choices", ()) if choice.get("finish_reason")]
     for choice in ended:
         choice["ulens"] = results.pop(choice["index"], None)
-    return f"{_FRAME}{_compact(chunk)}\n\n" if ended else frame
-
-
-def _compact(value: Any) -> str:
-    return json.dumps(value, separators=(",", ":"))
+    return f"{_FRAME}{to_json(chunk).decode()}\n\n" if ended else frame

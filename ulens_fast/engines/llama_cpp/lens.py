@@ -84,8 +84,8 @@ class LlamaLens(BaseLens):
         if self._running is not None or not self._patches.open:
             return original(*args, **kwargs)
         call = self._thread.call = _Call(SERVING.get(Request()))
-        with self._patches.held(), self._run(call):
-            response = original(*args, **kwargs)
+        with self._patches.held():
+            response = self._run(call, original, *args, **kwargs)
         if not isinstance(response, dict):
             return self._stream(call, response)
         return _ended(call, response)
@@ -93,22 +93,17 @@ class LlamaLens(BaseLens):
     def _stream(self, call: _Call, chunks: Any) -> Iterator[Chunk]:
         with self._patches.held(), contextlib.closing(chunks):
             try:
-                while True:
-                    with self._run(call):
-                        chunk = next(chunks, None)
-                    if chunk is None:
-                        return
+                while (chunk := self._run(call, next, chunks, None)) is not None:
                     yield _ended(call, chunk) if _reason(chunk) else chunk
             except GeneratorExit:
                 self._finish(call, "aborted", {})
                 call.ended = True
                 raise
 
-    @contextlib.contextmanager
-    def _run(self, call: _Call) -> Iterator[None]:
+    def _run(self, call: _Call, function: Method, /, *args: Any, **kwargs: Any) -> Any:
         self._running = call
         try:
-            yield
+            return function(*args, **kwargs)
         finally:
             self._running = None
 
@@ -121,7 +116,7 @@ class LlamaLens(BaseLens):
 
         def seen(chunk: Chunk) -> Chunk:
             if reason := _reason(chunk):
-                self._finish(call, reason, given.arguments)
+                self._finish(call, finish_reason_of(reason) or "unknown", given.arguments)
             return chunk
 
         return seen(response) if isinstance(response, dict) else (seen(c) for c in response)
@@ -150,8 +145,8 @@ class LlamaLens(BaseLens):
             self._on_trace(trace)
 
 
-def _reason(chunk: Chunk) -> str | None:
-    return finish_reason_of(chunk["choices"][0].get("finish_reason")) if chunk["choices"] else None
+def _reason(chunk: Chunk) -> Any:
+    return chunk["choices"] and chunk["choices"][0].get("finish_reason")
 
 
 def _ended(call: _Call, chunk: Chunk) -> Chunk:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ def is_llama(model: Any) -> bool:
     return isinstance(model, getattr(sys.modules.get("llama_cpp"), "Llama", ()))
 
 
+@functools.cache
 def library() -> Any:
     """The module `llama_cpp`, if it is of a release whose private parts are known."""
     require_extra("llama-cpp", "llama_cpp")
@@ -64,10 +66,10 @@ def stamp_of_llama(llm: Any) -> dict[str, str]:
     kind = known[number].split("_", 3)[-1] if number in known else str(number)
     # The type is only a label, under which files mix their tensors' types in many ways.
     bits = 8 * llm._model.size() / llm._model.n_params()
+    weights = files_fingerprint(*map(Path, files))
     return {
         "model": Path(llm.model_path).name,
-        "weights": files_fingerprint(*map(Path, files))
-        + f"*{llm.lora_scale}" * bool(llm.lora_path),
+        "weights": f"{weights}*{llm.lora_scale}" if llm.lora_path else weights,
         "quantization": UNQUANTIZED if bits >= 16 else f"{GGUF}{kind}-{bits:.2f}bpw",
     }
 

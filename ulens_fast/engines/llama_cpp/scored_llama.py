@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from ...core.flags import lifted
 from ...core.reading import Floats
@@ -17,14 +18,15 @@ from ...core.rule import Answer
 from ...core.serving.scorer import Scorer, ServedModel
 from ...core.serving.settings import Settings
 from ...core.space import ModelShape, Space
-from ...core.steps import Step, StepReader
+from ...core.steps import Columns, StepReader
 from ...core.token_texts import decode
 from ...core.trace import Trace
 from ...fitting.gguf import space_of_gguf
 from ...fitting.references import stored_references
 from ...models.anatomy import UnsupportedModelError
 from ...models.patch import Method, Patch
-from ...ops import Readout, resolve_backend
+from ...ops import resolve_backend
+from ...ops.cpu import row_readout
 from .loading import library, stamp_of_llama
 from .tap import Tap, array_at
 from .tokenizer import GgufTokenizer
@@ -39,6 +41,7 @@ _IDLE = {
     "presence_penalty": 0,
     "typical_p": 1,
 }
+_MORE_ROWS = 256
 _CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
 
 
@@ -68,6 +71,7 @@ class ScoredLlama:
         stamp: What tells its weights from others.
         scorer: How its answers are judged.
         reader: What reads its steps.
+        read_plainly: The kernel alone, if that fills a row.
         tap: Where their tensors are.
         candidates: What the latest token was drawn from, if more than plain sampling applies.
     """
@@ -90,9 +94,24 @@ class ScoredLlama:
         self.reader = StepReader(
             settings.columns, resolve_backend(settings.backend, torch.device("cpu"))
         )
+        self.vocabulary, self.width = llm.n_vocab(), llm.n_embd()
+        plain = self.reader.backend == "cpu" and not (settings.extra or settings.deepconf)
+        self.read_plainly = row_readout(self.vocabulary, settings.space.basis) if plain else None
         self.candidates: tuple[int, int] | None = None  # their address and count
         self.tap = Tap(llm, settings.blocks)
         self._patch = Patch(llm, "_init_sampler", self._init_sampler)
+
+    def read_fully(self, logits: int, position: int) -> Floats:
+        """A step's row, with any further readings, from the address of its logits."""
+
+        def view(address: int, count: int) -> torch.Tensor:
+            return torch.from_numpy(array_at(address, count)[None])
+
+        states = {b: view(self.tap.state(b, position), self.width) for b in self.reader.blocks}
+        row: Floats = self.reader.rows(
+            self.reader.read(view(logits, self.vocabulary), states)
+        ).numpy()[0]
+        return row
 
     def is_end(self, token: int) -> bool:
         """Whether this token ends an answer."""
@@ -119,7 +138,7 @@ class Recording:
 
     Attributes:
         token_ids: Those so far.
-        rows: Their step record.
+        rows: Their step record, and room for more.
         states: The scored block's output [D] at each step, if it `keeps_states`.
     """
 
@@ -128,16 +147,15 @@ class Recording:
     ) -> None:
         self._scored, self.prompt, self._keeps_states = scored, list(prompt), keeps_states
         self.token_ids: list[int] = []
-        self.rows: list[Floats] = []
+        self.rows: Floats = np.empty((0, scored.reader.columns.width), np.float32)
         self.states: list[Floats] = []
-        self._out: Readout | None = None
+        self._address = 0  # of the rows
         self._broken_off = False
 
     def follow(self, tokens: Iterable[int]) -> Iterator[int]:
         """Passes the tokens through, and reads the step behind each while it is still there."""
         for token in tokens:
-            step = self._read()
-            self.rows.append(self._scored.reader.host_row(step, token, self._forced(step, token)))
+            self._read(token, self._scored.candidates)
             self.token_ids.append(token)
             yield token
         self._broken_off = True  # only a stopping criterion makes `generate` return
@@ -148,10 +166,10 @@ class Recording:
         rule, position = scored.scorer.rule, len(self.prompt) + len(ids) - 1
         # After an abort the model may have gone on to another answer.
         idle = reason != "aborted" and position < llm.n_ctx()
-        if idle and rule.needs_last_token_read(self.prompt, ids):
+        if reads_on := idle and rule.needs_last_token_read(self.prompt, ids):
             llm.n_tokens = position  # drops any drafts
             llm.eval(ids[-1:])
-            self.rows.append(scored.reader.host_row(self._read(), ids[-1], False))
+            self._read(ids[-1], None)
         end_token = reason == "stop" and scored.is_end(ids[-1])
         if reason == "stop" and not end_token:
             # llama-cpp-python also says "stop" if a draft that it never verified is an end token.
@@ -165,31 +183,44 @@ class Recording:
             at_limit=len(ids) == limit,
             stop_strings=stops,
         )
-        return rule.trace(answer, np.stack(self.rows))
+        return rule.trace(answer, self.rows[: len(ids) + reads_on])
 
-    def _read(self) -> Step:
-        tap, reader = self._scored.tap, self._scored.reader
-        position = len(self.prompt) + len(self.token_ids) - 1
-        states = tap.states(position)
-        if self._keeps_states:
-            self.states.append(states[reader.blocks[0]].numpy()[0].copy())
-        step = reader.read(tap.logits(position), states, self._out)
-        self._out = step.readout
-        return step
-
-    def _forced(self, step: Step, token: int) -> bool:
-        if self._scored.candidates is None:
-            return False
-        logits = step.logits.numpy()[0]
-        if (first := int(logits.argmax())) == token:
-            return False
-        candidates = array_at(*self._scored.candidates, _CANDIDATE)
-        ours, theirs = (
-            float(candidates["logit"][candidates["id"] == one].max(initial=-math.inf))
-            for one in (token, first)
+    def _read(self, token: int, candidates: tuple[int, int] | None) -> None:
+        scored, step = self._scored, len(self.token_ids)
+        if step == len(self.rows):
+            self.rows = np.pad(self.rows, ((0, step + _MORE_ROWS), (0, 0)))
+            self._address = self.rows.ctypes.data
+        position = len(self.prompt) + step - 1
+        logits, state = (
+            scored.tap.logits(position),
+            scored.tap.state(scored.reader.blocks[0], position),
         )
-        shortfall = float(logits[token]) - float(logits[first])
-        return bool(lifted(*torch.tensor([shortfall, ours - theirs], device="cpu")))
+        address = ctypes.addressof(logits.contents)
+        if self._keeps_states:
+            self.states.append(array_at(state, scored.width).copy())
+        if scored.read_plainly is not None:
+            scored.read_plainly(address, state, self._address + step * self.rows.strides[0])
+        else:
+            self.rows[step] = scored.read_fully(address, position)
+        self.rows[step, Columns.token_logit] = logits[token]
+        if candidates is not None:
+            raw, drawn_from = (
+                array_at(address, scored.vocabulary),
+                array_at(*candidates, _CANDIDATE),
+            )
+            self.rows[step, Columns.forced] = _overrode(raw, drawn_from, token)
+
+
+def _overrode(logits: Floats, candidates: NDArray[Any], token: int) -> bool:
+    """As `flags.overrode`. The sampler has dropped the candidates that it cut, and may reorder."""
+    if (first := int(logits.argmax())) == token:
+        return False
+    ours, theirs = (
+        float(candidates["logit"][candidates["id"] == one].max(initial=-math.inf))
+        for one in (token, first)
+    )
+    shortfall = float(logits[token]) - float(logits[first])
+    return bool(lifted(*torch.tensor([shortfall, ours - theirs], device="cpu")))
 
 
 def _require_match(llm: Any, settings: Settings) -> None:

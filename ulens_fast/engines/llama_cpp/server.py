@@ -8,7 +8,6 @@ from typing import Any
 
 from ...core.serving.choices import fill_body
 from ...core.serving.settings import Settings, requested
-from ...extras import require_extra
 from ...models.patch import Method, wrap_class
 from .lens import SERVING, LlamaLens, Request
 from .loading import library
@@ -21,7 +20,6 @@ def serve(settings: Settings | None, arguments: Sequence[str]) -> None:
     `settings` may be None if they ask for --help.
     """
     library()
-    require_extra("llama-cpp", "fastapi", "sse_starlette", "uvicorn")
     from llama_cpp.server import __main__, app, errors, model
 
     @wrap_class(model.LlamaProxy, "__init__")

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from ...models.anatomy import UnsupportedModelError
@@ -23,6 +21,7 @@ LAYER_INPUT = (
     *("gemma4", "gpt-oss", "granite", "granitehybrid", "llama", "minimax-m2", "nemotron_h"),
     *("qwen3", "qwen35", "qwen35moe", "qwen3moe", "qwen3next", "qwen3vl"),
 )
+_FLOAT = np.dtype(np.float32)
 
 
 class Tap:
@@ -35,10 +34,10 @@ class Tap:
     def __init__(self, llm: Any, blocks: Iterable[int]) -> None:
         self._llama_cpp = llama_cpp = library()
         self._llm, self._blocks = llm, sorted(set(blocks))
-        self._width, self._vocabulary = llm.n_embd(), llm.n_vocab()
+        self._width = llm.n_embd()
+        self._unseen = np.full(self._width, np.nan, np.float32)
         self._first = self._count = 0  # the latest batch's position and size
         self._names = [f"l_out-{block}" for block in self._blocks]
-        self._view = functools.lru_cache(maxsize=64)(_view)
         self._callback: native.LlamaTap | None = None
         architecture = llm.metadata.get("general.architecture")
         if architecture in LAYER_INPUT and llama_cpp.__version__ == LAYER_INPUT_RELEASE:
@@ -48,21 +47,18 @@ class Tap:
         llm._requires_eval = True  # or a prompt that is cached whole would run no step to read
         self._patch = Patch(llm._ctx, "decode", self._decode)
 
-    def logits(self, position: int) -> torch.Tensor:
-        """[1, V], after the token at `position`. Like `states`, it holds until the next batch."""
-        place = position - self._llm.n_tokens
-        pointer = self._llama_cpp.llama_get_logits_ith(self._llm._ctx.ctx, place)
-        return self._view(ctypes.addressof(pointer.contents), self._vocabulary)
+    def logits(self, position: int) -> Any:
+        """A pointer to those [V] after the token at `position`. It holds until the next batch."""
+        return self._llama_cpp.llama_get_logits_ith(
+            self._llm._ctx.ctx, position - self._llm.n_tokens
+        )
 
-    def states(self, position: int) -> dict[int, torch.Tensor]:
-        """Block -> its output [1, D] there. It is NaN if that was computed before the tap was."""
-        row, states = position - self._first, {}
-        for place, block in enumerate(self._blocks):
-            if 0 <= row < self._count and (start := self._start(place, self._count)):
-                states[block] = self._view(start + 4 * row * self._width, self._width)
-            else:
-                states[block] = torch.full((1, self._width), torch.nan, device="cpu")
-        return states
+    def state(self, block: int, position: int) -> int:
+        """The address of the block's output [D] there, or of NaN if the tap did not see it."""
+        row = position - self._first
+        if 0 <= row < self._count and (start := self._start(block, self._count)):
+            return start + 4 * row * self._width
+        return self._unseen.ctypes.data
 
     def close(self) -> None:
         """Leaves llama.cpp with nothing more to copy."""
@@ -79,13 +75,12 @@ class Tap:
         decode(batch)
         self._first, self._count = self._llm.n_tokens, batch.batch.n_tokens
 
-    def _start(self, place: int, count: int) -> int | None:
+    def _start(self, block: int, count: int) -> int | None:
         """The address of a block's `count` rows, or None if there are not that many floats."""
         if self._callback is not None:
-            start, size = self._callback.copy(place)
+            start, size = self._callback.copy(self._blocks.index(block))
             return start if size == 4 * count * self._width else None
-        layer = self._blocks[place] + 1
-        pointer = self._llama_cpp.llama_get_embeddings_layer_inp(self._llm._ctx.ctx, layer)
+        pointer = self._llama_cpp.llama_get_embeddings_layer_inp(self._llm._ctx.ctx, block + 1)
         return ctypes.addressof(pointer.contents)
 
     def _set_layer_inputs(self, wanted: bool) -> None:
@@ -101,7 +96,7 @@ class Tap:
         _renew_context(self._llama_cpp, llm, callback)
         callback.watch(self._names)
         llm.eval([0, 0])
-        readable = all(self._start(place, 2) for place in range(len(self._blocks)))
+        readable = all(self._start(block, 2) for block in self._blocks)
         callback.watch([])
         llm._ctx.kv_cache_clear()
         llm.reset()
@@ -132,11 +127,7 @@ def _renew_context(llama_cpp: Any, llm: Any, callback: native.LlamaTap) -> None:
             raise RuntimeError(f"The adapter {llm.lora_path} could not be applied again.")
 
 
-def _view(address: int, count: int) -> torch.Tensor:
-    return torch.from_numpy(array_at(address, count, np.dtype(np.float32))[None])
-
-
-def array_at(address: int, count: int, kind: np.dtype[Any]) -> NDArray[Any]:
+def array_at(address: int, count: int, kind: np.dtype[Any] = _FLOAT) -> NDArray[Any]:
     """A view of memory that llama.cpp owns."""
     memory: Any = (ctypes.c_char * (count * kind.itemsize)).from_address(address)
     return np.frombuffer(memory, kind)

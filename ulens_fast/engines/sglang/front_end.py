@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import array
 import contextlib
-import dataclasses
 import functools
-from collections.abc import AsyncGenerator
+import itertools
+from collections.abc import AsyncGenerator, Sequence
 from typing import Any
 
+from ...core.finish_reasons import finish_reason_of
 from ...core.quantization import quantization_of
+from ...core.rule import Answer
 from ...core.serving.choices import Results
 from ...core.serving.metrics import observe
 from ...core.serving.scorer import Scorer, ServedModel
@@ -16,6 +19,8 @@ from ...core.serving.settings import Settings, requested
 from ...fitting.references import references_by_name
 from ...models.checkpoints import checkpoint_fingerprint
 from .worker import Ended
+
+KEY = "ulens"
 
 
 class FrontEnd:
@@ -37,15 +42,32 @@ class FrontEnd:
         self._observe = functools.partial(observe, manager.served_model_name)
         self._fingerprint = functools.lru_cache(maxsize=1)(self._read_fingerprint)
 
-    def result(self, request: Any, ended: Ended) -> dict[str, Any] | None:
-        """The `ulens` object for a `GenerateReqInput` of one prompt."""
-        self._identity()  # at the first answer: the files are there, and have not been replaced yet
-        answer = dataclasses.replace(
-            ended.answer, prompt=list(ended.answer.prompt), token_ids=list(ended.answer.token_ids)
+    def score(self, message: Any, ended: Sequence[Ended | None]) -> None:
+        """Leaves each ended answer's `ulens` object in its finish reason, for `watch` to take.
+
+        SGLang's own way into `meta_info` would cost a call for each request of the message.
+        """
+        if not self._fingerprint.cache_info().currsize:
+            self._identity()  # now that the files are there, and before they can be replaced
+        for place in itertools.compress(itertools.count(), ended):
+            reason, one = message.finished_reasons[place], ended[place]
+            if one and reason and (state := self._manager.rid_to_state.get(message.rids[place])):
+                reason[KEY] = self._result(state.obj, reason, one)
+
+    def _result(self, request: Any, reason: Any, ended: Ended) -> dict[str, Any] | None:
+        prompt, tokens, rows, limit, stop_strings = ended
+        ids = array.array("q", tokens)
+        answer = Answer(
+            prompt=array.array("q", prompt),
+            token_ids=ids,
+            finish_reason=finish_reason_of(reason["type"]) or "unknown",
+            end_token=isinstance(reason.get("matched"), int),
+            at_limit=len(ids) == limit,
+            stop_strings=stop_strings,
         )
         counted = self._observe if self._manager.enable_metrics and request.log_metrics else None
         options = requested(request.sampling_params.get("custom_params"))
-        record = self._scorer.rule.columns.unpack(ended.rows)
+        record = self._scorer.rule.columns.unpack(rows)
         return self._scorer.result(answer, record, options, bool(request.lora_path), counted)
 
     def _identity(self) -> dict[str, Any]:
@@ -75,11 +97,16 @@ def require_options(request: Any) -> None:
 
 
 async def watch(outputs: AsyncGenerator[Any, None], results: Results) -> AsyncGenerator[Any, None]:
-    """Passes a request's outputs through, and notes the result of each that has ended."""
+    """Passes a request's outputs through. Each result goes to `meta_info`, and `results`."""
     async with contextlib.aclosing(outputs):
         async for output in outputs:
             if type(output) is list:
-                results |= {i: one["meta_info"].get("ulens") for i, one in enumerate(output)}
-            elif (about := output["meta_info"])["finish_reason"]:
-                results[output.get("index", 0)] = about.get("ulens")
+                results.update(enumerate(_moved(one["meta_info"]) for one in output))
+            elif output["meta_info"].get("finish_reason"):
+                results[output.get("index", 0)] = _moved(output["meta_info"])
             yield output
+
+
+def _moved(about: dict[str, Any]) -> Any:
+    about[KEY] = (about.get("finish_reason") or {}).pop(KEY, None)
+    return about[KEY]

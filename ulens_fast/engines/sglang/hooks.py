@@ -9,13 +9,12 @@ from packaging.specifiers import SpecifierSet
 
 from ...core.serving.choices import Results, fill_body, fill_stream
 from ...core.serving.settings import VARIABLE, Settings
-from ...models.patch import Method, require_parts, wrap_class
+from ...models.patch import Method, wrap_class
 from . import arguments
-from .front_end import FrontEnd, require_options, watch
+from .front_end import KEY, FrontEnd, require_options, watch
 from .worker import Steps
 
 SUPPORTED = SpecifierSet("==1.0.*", prereleases=False)
-_KEY = "ulens"
 
 
 def register() -> None:
@@ -73,20 +72,22 @@ def _wrap_scheduler(settings: Settings) -> None:
 def send_rows(steps: Steps) -> None:
     """What is kept of a request hangs on SGLang's own object for it, and goes with that."""
     from sglang.srt.managers.req import Req
-    from sglang.srt.managers.scheduler_components.output_streamer import SchedulerOutputStreamer
+    from sglang.srt.managers.scheduler_components.output_streamer import (
+        _GenerationStreamAccumulator,
+    )
 
-    Req.ulens_rows = functools.cached_property(lambda request: bytearray())
+    Req.ulens_rows = functools.cached_property(lambda request: [])
     Req.ulens_rows.__set_name__(Req, "ulens_rows")
-    SchedulerOutputStreamer.has_additional_customized_info = True
 
-    @wrap_class(SchedulerOutputStreamer, "build_additional_customized_info")
-    def build(original: Method, self: Any, requests: list[Any]) -> dict[str, list[Any]]:
-        ended = steps.ended(requests)
-        return {} if ended is None else {_KEY: ended}
+    @wrap_class(_GenerationStreamAccumulator, "to_payload")
+    def message(original: Method, self: Any, **options: Any) -> Any:
+        if any(self.finished_reasons):
+            self.customized_info[KEY] = steps.ended(self.output_reqs, self.finished_reasons)
+        return original(self, **options)
 
 
 def _wrap_front_end(settings: Settings) -> None:
-    from sglang.srt.managers.io_struct import GenerateReqInput
+    from sglang.srt.managers.io_struct import GenerateReqInput, unwrap_from_pickle
     from sglang.srt.managers.tokenizer_manager import TokenizerManager
 
     @wrap_class(TokenizerManager, "__init__")
@@ -96,33 +97,21 @@ def _wrap_front_end(settings: Settings) -> None:
 
     @wrap_class(TokenizerManager, "generate_request")
     def generate(original: Method, self: Any, obj: Any, request: Any = None) -> Any:
-        results = request and request.scope.get(_KEY)
-        outputs = original(self, obj, request)
-        return outputs if results is None else watch(outputs, results)
+        outputs, results = original(self, obj, request), getattr(request, "scope", {}).get(KEY, {})
+        return watch(outputs, results) if isinstance(obj, GenerateReqInput) else outputs
+
+    @wrap_class(TokenizerManager, "_handle_batch_output")
+    def receive(original: Method, self: Any, message: Any) -> Any:
+        sent = unwrap_from_pickle(getattr(message, "customized_info", None))
+        if sent and KEY in sent:
+            self.ulens.score(message, sent.pop(KEY))
+            message.customized_info = sent or None
+        return original(self, message)
 
     @wrap_class(GenerateReqInput, "normalize_batch_and_arguments")
     def check(original: Method, self: Any) -> None:
         require_options(self)
         original(self)
-
-    score_outputs(TokenizerManager)
-
-
-def score_outputs(manager: Any) -> None:
-    """Puts each ended answer's `ulens` object in its `meta_info`. It takes the manager's class."""
-    require_parts(manager, "update_request_meta_info")
-    update = manager.update_request_meta_info
-
-    # Without `wrap_class`, whose extra call would be paid for each request of a message.
-    def update_meta_info(
-        self: Any, about: Any, state: Any, sent: Any, place: int, reason: Any
-    ) -> None:
-        if reason and (ended := sent[_KEY][place] if _KEY in sent else None):
-            about[_KEY] = self.ulens.result(state.obj, ended)
-        if len(sent) > (_KEY in sent):
-            update(self, about, state, {k: v for k, v in sent.items() if k != _KEY}, place, reason)
-
-    manager.update_request_meta_info = update_meta_info
 
 
 def _wrap_endpoints() -> None:
@@ -134,7 +123,7 @@ def _wrap_endpoints() -> None:
         if incoming is None or getattr(self, "_doc_splitter", None):  # which joins several answers
             return await original(self, request, incoming)
         results: Results = {}
-        incoming.scope[_KEY] = results
+        incoming.scope[KEY] = results
         response = model_json_response(await original(self, request, incoming))
         if hasattr(response, "body_iterator"):
             response.body_iterator = fill_stream(response.body_iterator, results)

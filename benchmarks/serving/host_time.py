@@ -1,0 +1,47 @@
+"""Host time that each plugin adds to a step of 256 requests: python -m benchmarks.serving.host_time
+
+It needs vLLM, and not SGLang. Each stage runs with the plugin and without, and the engines take
+turns. The model is left out, and so is the kernel's arithmetic, which on a GPU is not the host's.
+With no GPU, the launch is the CPU kernel's, after the checks that a GPU's gets. It exits with 1 if
+a total of vLLM's is over 300 microseconds, or one of SGLang's is over vLLM's.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from ulens_fast.ops import dispatch
+
+from . import host_time_sglang, host_time_vllm
+from .timing import Stages
+
+ROUNDS, TARGET = 60, 300
+
+
+def totals_of(engine: str, rounds: Sequence[Stages]) -> np.ndarray:
+    """Prints each stage's median. Returns each round's total without streaming and with, [R, 2]."""
+    totals = np.cumsum([[sum(part.values()) for part in one] for one in rounds], 1)
+    stages = [every | streamed for every, streamed in rounds]
+    medians = {name: np.median([one[name] for one in stages]) for name in stages[0]}
+    medians["total"], medians["total if every request streams"] = np.median(totals, 0)
+    for name, microseconds in medians.items():
+        print(f"{engine:8}{name:45}{microseconds:6.0f} us")
+    return totals
+
+
+def main() -> int:
+    torch.set_num_threads(1)
+    dispatch.resolved_to_cpu = set()  # no short cut for CPU tensors
+    rounds = [(host_time_vllm.stages(), host_time_sglang.stages()) for _ in range(ROUNDS)]
+    vllm, sglang = map(totals_of, ("vLLM", "SGLang"), zip(*rounds, strict=True))
+    ratios = np.median(sglang / vllm, 0)  # within a round, since the machine's speed drifts
+    print(f"SGLang takes {ratios[0]:.2f} of vLLM's time, or {ratios[1]:.2f} if all stream.")
+    return int(np.median(vllm, 0).max() > TARGET or ratios.max() > 1)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
