@@ -68,23 +68,22 @@ class ScoredLlama:
 
     Attributes:
         llm: The model.
-        stamp: What tells its weights from others.
         scorer: How its answers are judged.
         reader: What reads its steps.
         read_plainly: The kernel alone, if that fills a row.
-        tap: Where their tensors are.
+        tap: Where a step's logits and states are.
         candidates: What the latest token was drawn from, if more than plain sampling applies.
     """
 
     def __init__(self, llm: Any, settings: Settings, tokenizer: Any = None) -> None:
         require_readable(llm)
         _require_match(llm, settings)
-        self.llm, self.stamp = llm, stamp_of_llama(llm)
-        weights = self.stamp["weights"]
+        self.llm, stamp = llm, stamp_of_llama(llm)
+        weights = stamp["weights"]
         model = ServedModel(
             tokenizer=tokenizer or GgufTokenizer(llm._model),
             vocabulary=llm.n_vocab(),
-            quantization=self.stamp["quantization"],
+            quantization=stamp["quantization"],
             references=lambda space: stored_references(
                 space, lambda known: known.provenance.get("weights") == weights
             ),
@@ -108,9 +107,8 @@ class ScoredLlama:
             return torch.from_numpy(array_at(address, count)[None])
 
         states = {b: view(self.tap.state(b, position), self.width) for b in self.reader.blocks}
-        row: Floats = self.reader.rows(
-            self.reader.read(view(logits, self.vocabulary), states)
-        ).numpy()[0]
+        step = self.reader.read(view(logits, self.vocabulary), states)
+        row: Floats = self.reader.rows(step).numpy()[0]
         return row
 
     def is_end(self, token: int) -> bool:
