@@ -47,5 +47,6 @@ def runs():
 
 @pytest.mark.parametrize("name", ["runs", "flaws", "kinds", "tried"])
 def test_the_results_page_has_the_tables_that_the_stored_answers_give(runs, name):
-    page = (Path(__file__).parents[2] / "docs" / "results.md").read_text("utf-8")
+    file = "benchmarks/readings/tried.md" if name == "tried" else "docs/results.md"
+    page = (Path(__file__).parents[2] / file).read_text("utf-8")
     assert "\n".join(figures.table(name, runs)) in page
