@@ -2,8 +2,10 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <algorithm>
 #include <cstdint>
-#include <tuple>
+#include <cstring>
+#include <string_view>
 #include <utility>
 
 #include "cpu/readout.h"
@@ -14,25 +16,16 @@ namespace py = pybind11;
 
 namespace {
 
-// (address, dtype, width, stride)
-using RowsTuple = std::tuple<uintptr_t, int, int64_t, int64_t>;
-
-ulens::Rows to_rows(const RowsTuple& rows) {
-  const auto [address, dtype, width, stride] = rows;
-  return {reinterpret_cast<const void*>(address), static_cast<ulens::DType>(dtype), width, stride};
+// The words end with the last space that is in use.
+ulens::ReadoutArgs to_args(std::string_view words) {
+  ulens::ReadoutArgs args{};
+  std::memcpy(&args, words.data(), std::min(words.size(), sizeof args));
+  return args;
 }
 
-ulens::ReadoutArgs to_args(int64_t batch, const RowsTuple& logits, const RowsTuple& hidden,
-                           uintptr_t basis, int directions, uintptr_t out) {
-  return {batch,           to_rows(logits),
-          to_rows(hidden), reinterpret_cast<const float*>(basis),
-          directions,      reinterpret_cast<float*>(out)};
-}
-
-void cpu_readout(int64_t batch, const RowsTuple& logits, const RowsTuple& hidden, uintptr_t basis,
-                 int directions, uintptr_t out, size_t instruction_set, int threads) {
-  ulens::cpu::readout(to_args(batch, logits, hidden, basis, directions, out),
-                      *ulens::cpu::instruction_sets().at(instruction_set).kernel, threads);
+void cpu_readout(std::string_view words, size_t instruction_set, int threads) {
+  ulens::cpu::readout(to_args(words), *ulens::cpu::instruction_sets().at(instruction_set).kernel,
+                      threads);
 }
 
 py::list cpu_instruction_sets() {
@@ -42,17 +35,15 @@ py::list cpu_instruction_sets() {
 }
 
 #ifdef ULENS_HAS_CUDA
-void cuda_readout(int64_t batch, const RowsTuple& logits, const RowsTuple& hidden, uintptr_t basis,
-                  int directions, uintptr_t out, uintptr_t tickets, uintptr_t partials, int device,
+void cuda_readout(std::string_view words, uintptr_t tickets, uintptr_t partials, int device,
                   int multiprocessors, uintptr_t stream) {
-  ulens::cuda::readout(to_args(batch, logits, hidden, basis, directions, out),
+  ulens::cuda::readout(to_args(words),
                        {reinterpret_cast<unsigned*>(tickets), reinterpret_cast<double*>(partials)},
                        device, multiprocessors, reinterpret_cast<void*>(stream));
 }
 
-int64_t cuda_partials_per_row(int dtype, int64_t vocabulary, int64_t width, int directions) {
-  return ulens::cuda::partials_per_row(static_cast<ulens::DType>(dtype), vocabulary, width,
-                                       directions);
+int64_t cuda_partials_per_row(std::string_view words) {
+  return ulens::cuda::partials_per_row(to_args(words));
 }
 #endif
 

@@ -1,5 +1,3 @@
-_Rows = tuple[int, int, int, int]
-
 cpu_threaded: bool
 has_cuda: bool
 
@@ -10,29 +8,8 @@ class LlamaTap:
     def copy(self, place: int, /) -> tuple[int, int]: ...
 
 def cpu_instruction_sets() -> list[str]: ...
-def cpu_readout(
-    batch: int,
-    logits: _Rows,
-    hidden: _Rows,
-    basis: int,
-    directions: int,
-    out: int,
-    instruction_set: int,
-    threads: int,
-    /,
-) -> None: ...
-def cuda_partials_per_row(dtype: int, vocabulary: int, width: int, directions: int, /) -> int: ...
+def cpu_readout(words: bytes, instruction_set: int, threads: int, /) -> None: ...
+def cuda_partials_per_row(words: bytes, /) -> int: ...
 def cuda_readout(
-    batch: int,
-    logits: _Rows,
-    hidden: _Rows,
-    basis: int,
-    directions: int,
-    out: int,
-    tickets: int,
-    partials: int,
-    device: int,
-    multiprocessors: int,
-    stream: int,
-    /,
+    words: bytes, tickets: int, partials: int, device: int, multiprocessors: int, stream: int, /
 ) -> None: ...

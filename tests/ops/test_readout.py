@@ -1,7 +1,6 @@
 """Every back end and instruction set against float64, on one grid."""
 
 import functools
-import importlib.util
 import math
 import mmap
 
@@ -11,26 +10,27 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support import cuda_host
-from tests.support.readout_cases import DTYPES, assert_right, logit_rows, state_and_basis
+from tests.support.readout_cases import (
+    DTYPES,
+    assert_right,
+    fill,
+    logit_rows,
+    not_interpreted,
+    on_gpu,
+    state_and_basis,
+)
 from ulens_fast import fused_readout
 from ulens_fast.ops import Readout, cpu
+from ulens_fast.ops.result import Inputs
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter, on NaN and inf
 
 
 def through(kernel):
     def read(logits, hidden, basis):
-        out = Readout(torch.full((len(logits), 6 + basis.shape[1]), 12345.0))
-        kernel(logits, hidden, basis, out)
-        return out
+        return Readout(fill(kernel, Inputs(logits, [hidden], [basis])))
 
     return read
-
-
-def on_gpu(tensor):
-    """A copy with the same strides and the same offset, and so the same alignment."""
-    whole = tensor.new_empty(0).set_(tensor.untyped_storage()).cuda()
-    return whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
 def through_gpu(backend):
@@ -39,10 +39,6 @@ def through_gpu(backend):
     )
 
 
-not_interpreted = pytest.mark.skipif(
-    torch.cuda.is_available() or not importlib.util.find_spec("triton"),
-    reason="needs Triton's interpreter",
-)
 KERNELS = [
     *(
         pytest.param(through(functools.partial(cpu.readout, instruction_set=i)), id=f"cpu-{name}")

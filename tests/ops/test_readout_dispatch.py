@@ -144,9 +144,9 @@ def test_other_devices_use_the_reference():
     assert resolve_backend("auto", torch.device("mps")) == "torch"
 
 
-def slightly_wrong(logits, hidden, basis, out):
-    reference.readout(logits, hidden, basis, out)
-    out.entropy[1] += 0.01 * (logits.dtype == torch.float16)
+def slightly_wrong(inputs, out):
+    reference.readout(inputs, out)
+    out.entropy[1] += 0.01 * (inputs.logits.dtype == torch.float16)
 
 
 def crashing(*_):

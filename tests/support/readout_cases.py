@@ -1,11 +1,35 @@
 """Inputs for every back end, and what float64 says their readings are."""
 
+import importlib.util
 import math
 
 import numpy as np
+import pytest
 import torch
 
+from ulens_fast.ops import Readout
+
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+
+not_interpreted = pytest.mark.skipif(
+    torch.cuda.is_available() or not importlib.util.find_spec("triton"),
+    reason="needs Triton's interpreter",
+)
+
+
+def fill(kernel, inputs):
+    """The rows that a back end's own function writes, between two that it must leave alone."""
+    width = 6 + sum(basis.shape[1] for basis in inputs.bases) + inputs.tail
+    values = torch.full((len(inputs.logits) + 2, width), 12345.0, device=inputs.logits.device)
+    kernel(inputs, Readout(values[1:-1]))
+    assert (values[[0, -1]] == 12345).all()
+    return values[1:-1].cpu()
+
+
+def on_gpu(tensor):
+    """A copy with the same strides and the same offset, and so the same alignment."""
+    whole = tensor.new_empty(0).set_(tensor.untyped_storage()).cuda()
+    return whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 
 def logit_rows(vocabulary, seed=0):

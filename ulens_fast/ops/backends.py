@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import itertools
 import logging
 import math
 from collections.abc import Callable
@@ -11,10 +12,9 @@ import torch
 
 from . import cpu, gpu, reference
 from .native import DTYPE_CODES, native
-from .result import ALIGNMENT, Readout
+from .result import ALIGNMENT, Inputs, Readout
 
-# Takes checked, non-empty logits and hidden with contiguous rows, and a contiguous float32 basis.
-Kernel = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, Readout], None]
+Kernel = Callable[[Inputs, Readout], None]
 
 KERNELS: dict[str, Kernel] = {
     "cpu": cpu.readout,
@@ -79,20 +79,25 @@ def _missing(name: str, device: torch.device) -> str | None:
 
 
 def _self_check(kernel: Kernel, device: torch.device) -> str | None:
-    """Several tiles, an unaligned row, a masked span and a peak, in each dtype."""
+    """Several tiles, an unaligned row, a masked span and a peak, alone and as a whole step."""
     # Arithmetic instead of random numbers, to leave the caller's random state alone.
     wave = torch.arange(2 * 6151, dtype=torch.float32, device="cpu").square().sin()
     logits = (4 * wave).view(2, -1)
     logits[0, 2000:4200], logits[1, 5000] = -math.inf, 12
-    hidden, basis = wave[:600].view(2, 300), wave[600:1800].view(300, 4) / 12
+    states, basis = wave[:1200].view(2, 2, 300), wave[1200:2400].view(300, 4) / 12
+    indices = torch.tensor([[7, 5000], [1, 0]], device="cpu")
+
+    def read(function: Kernel, where: torch.device, dtype: torch.dtype, tail: int) -> torch.Tensor:
+        spaces = list(states[: 1 + bool(tail)].to(where, dtype))
+        given = logits.to(where, dtype), spaces, [basis.to(where)] * len(spaces)
+        values = wave.new_empty(2, ALIGNMENT + 4 * len(spaces) + tail, device=where)
+        function(Inputs(*given, tail, *indices[:tail].to(where)), Readout(values, False))
+        return values.cpu()
+
     try:
-        for dtype in DTYPE_CODES:
-            expected = Readout(wave.new_empty(2, ALIGNMENT + 4))
-            reference.readout(logits.to(dtype), hidden.to(dtype), basis, expected)
-            inputs = logits.to(device, dtype), hidden.to(device, dtype), basis.to(device)
-            actual = Readout(torch.empty_like(expected.values, device=device), owns_scratch=False)
-            kernel(*inputs, actual)
-            if not torch.allclose(actual.values.cpu(), expected.values, rtol=1e-4, atol=1e-3):
+        for dtype, tail in itertools.product(DTYPE_CODES, (0, 3)):
+            expected = read(reference.readout, wave.device, dtype, tail)
+            if not torch.allclose(read(kernel, device, dtype, tail), expected, 1e-4, 1e-3):
                 return f"it disagrees with the reference in {dtype}"
     except Exception as error:  # compilers and drivers raise many kinds
         return f"its check raised {type(error).__name__}: {error}"

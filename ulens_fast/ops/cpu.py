@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import torch
 
 from .checks import check_addressable, check_out
-from .native import DTYPE_CODES, native, rows
-from .result import ALIGNMENT, MAX_DIRECTIONS, Readout
+from .native import DTYPE_CODES, PACK, native, words_of
+from .result import ALIGNMENT, MAX_DIRECTIONS, Inputs, Readout
 
 INSTRUCTION_SETS = tuple(native.cpu_instruction_sets())  # fastest first
 
@@ -17,45 +15,19 @@ INSTRUCTION_SETS = tuple(native.cpu_instruction_sets())  # fastest first
 # row gives the same bits in any batch.
 _SHORT_ROW = 65536
 _FOR_SHORT_ROWS = int(INSTRUCTION_SETS[0] == "avx512")
+_NO_INDICES = (0,) * 6
 
 
 def _instruction_set(vocabulary: int) -> int:
     return _FOR_SHORT_ROWS if vocabulary < _SHORT_ROW else 0
 
 
-def readout(
-    logits: torch.Tensor,
-    hidden: torch.Tensor,
-    basis: torch.Tensor,
-    out: Readout,
-    instruction_set: int | None = None,
-) -> None:
-    """Fills `out` from checked tensors. `instruction_set` indexes `INSTRUCTION_SETS`."""
-    native.cpu_readout(
-        logits.shape[0],
-        rows(logits),
-        rows(hidden),
-        basis.data_ptr(),
-        basis.shape[1],
-        out.values.data_ptr(),
-        _instruction_set(logits.shape[1]) if instruction_set is None else instruction_set,
-        torch.get_num_threads(),
+def readout(inputs: Inputs, out: Readout, instruction_set: int | None = None) -> None:
+    """Fills `out`. `instruction_set` indexes `INSTRUCTION_SETS`."""
+    chosen = (
+        _instruction_set(inputs.logits.shape[1]) if instruction_set is None else instruction_set
     )
-
-
-def row_readout(vocabulary: int, basis: torch.Tensor) -> Callable[[int, int, int], None]:
-    """A function of three addresses, which it trusts: float32 logits [V], state [D] and results.
-
-    After a model's step the caches are cold, and there tensors cost five times the kernel itself.
-    """
-    (width, directions), address = basis.shape, basis.data_ptr()
-    code, chosen = DTYPE_CODES[torch.float32], _instruction_set(vocabulary)
-
-    def read(logits: int, state: int, out: int, _kept: torch.Tensor = basis) -> None:
-        given = (logits, code, vocabulary, vocabulary), (state, code, width, width)
-        native.cpu_readout(1, *given, address, directions, out, chosen, 1)
-
-    return read
+    native.cpu_readout(words_of(inputs, out.values), chosen, torch.get_num_threads())
 
 
 def readout_if_plain(
@@ -95,7 +67,9 @@ def readout_if_plain(
     else:
         check_out(out, logits, basis)
         check_addressable(out.values)
-    address, threads = out.values.data_ptr(), torch.get_num_threads()
-    chosen = _instruction_set(vocabulary)
-    native.cpu_readout(batch, of_logits, of_hidden, of_basis, directions, address, chosen, threads)
+    of_out = out.values.data_ptr(), ALIGNMENT + directions, 0, 1
+    words = PACK[1](
+        batch, *of_logits, *_NO_INDICES, batch, *of_out, *of_hidden, of_basis, directions
+    )
+    native.cpu_readout(words, _instruction_set(vocabulary), torch.get_num_threads())
     return out

@@ -7,7 +7,7 @@ import torch
 from .backends import KERNELS, resolve_backend, resolved_to_cpu
 from .checks import check_addressable, check_inputs, check_out
 from .cpu import readout_if_plain
-from .result import ALIGNMENT, Readout
+from .result import ALIGNMENT, Inputs, Readout
 
 
 def fused_readout(
@@ -95,7 +95,7 @@ def _run(
         out = Readout(basis.new_empty(batch, ALIGNMENT + basis.shape[1]))
     if batch:
         check_addressable(logits, hidden, basis, out.values)
-        kernel(_with_plain_rows(logits), _with_plain_rows(hidden), basis, out)
+        kernel(Inputs(_with_plain_rows(logits), [_with_plain_rows(hidden)], [basis]), out)
     return out
 
 

@@ -7,45 +7,29 @@ import threading
 
 import torch
 
-from .native import DTYPE_CODES, native, rows
-from .result import Readout
+from .native import native, words_of
+from .result import Inputs, Readout
 
 _TICKETS_PER_SLAB = 2**16
 
 
-def cuda_readout(
-    logits: torch.Tensor, hidden: torch.Tensor, basis: torch.Tensor, out: Readout
-) -> None:
-    """Queues the CUDA kernel on the current stream, to fill `out` from checked tensors."""
-    (batch, vocabulary), (width, directions) = logits.shape, basis.shape
-    per_row = native.cuda_partials_per_row(DTYPE_CODES[logits.dtype], vocabulary, width, directions)
-    device = logits.device.index
+def cuda_readout(inputs: Inputs, out: Readout) -> None:
+    """Queues the CUDA kernel on the current stream, to fill `out`."""
+    words, device = words_of(inputs, out.values), inputs.logits.device.index
     with torch.cuda.device(device):
-        tickets, partials = _scratch(out, per_row)
+        tickets, partials = _scratch(out, native.cuda_partials_per_row(words))
+        stream = torch.cuda.current_stream(device).cuda_stream
         native.cuda_readout(
-            batch,
-            rows(logits),
-            rows(hidden),
-            basis.data_ptr(),
-            directions,
-            out.values.data_ptr(),
-            tickets.data_ptr(),
-            partials.data_ptr(),
-            device,
-            _multiprocessors(device),
-            torch.cuda.current_stream(device).cuda_stream,
+            words, tickets.data_ptr(), partials.data_ptr(), device, _multiprocessors(device), stream
         )
 
 
-def triton_readout(
-    logits: torch.Tensor, hidden: torch.Tensor, basis: torch.Tensor, out: Readout
-) -> None:
+def triton_readout(inputs: Inputs, out: Readout) -> None:
     """As `cuda_readout`, with the Triton kernel."""
     from ..triton_kernels import readout as kernel
 
-    with torch.cuda.device(logits.get_device()):  # -1, under the interpreter, does nothing
-        scratch = _scratch(out, kernel.partials_per_row(logits.shape[1], *basis.shape))
-        kernel.launch(logits, hidden, basis, out.values, *scratch)
+    with torch.cuda.device(inputs.logits.get_device()):  # -1, under the interpreter, does nothing
+        kernel.launch(inputs, out.values, *_scratch(out, kernel.partials_per_row(inputs)))
 
 
 def is_capturing(device: torch.device) -> bool:

@@ -6,13 +6,28 @@ import math
 
 import torch
 
-from .result import Readout
+from .result import TOP_LOGITS, Inputs, Readout
 
 
-def readout(logits: torch.Tensor, hidden: torch.Tensor, basis: torch.Tensor, out: Readout) -> None:
-    """Fills `out` from logits [B, V], states [B, D] and a basis [D, K]."""
+def readout(inputs: Inputs, out: Readout) -> None:
+    """Fills each row of `out`."""
+    logits, states, bases, tail, tokens, places = inputs
     with torch.inference_mode():  # which may write to a result made in either mode
-        out.values.copy_(torch.cat([_of_logits(logits), _of_state(hidden, basis)], dim=1))
+        x = logits.float()
+        if places is not None:
+            states = [_at(state, 0, places[:, None].expand(-1, state.shape[1])) for state in states]
+        # Not a matrix product, which autocast or TF32 would round.
+        alignments = [
+            (_unit(state.float())[:, :, None] * basis).sum(1)
+            for state, basis in zip(states, bases, strict=True)
+        ]
+        columns = [_of_logits(x), strengths(alignments[0]).norm(dim=1, keepdim=True), *alignments]
+        zero = torch.zeros_like(x[:, :1])
+        if tail == 3:
+            columns.append(_top_mean(x) + 0 * columns[0][:, :1])
+        if tail:
+            columns += [zero + math.nan if tokens is None else _at(x, 1, tokens[:, None]), zero]
+        out.values.copy_(torch.cat(columns, dim=1))
 
 
 def strengths(alignment: torch.Tensor) -> torch.Tensor:
@@ -20,8 +35,7 @@ def strengths(alignment: torch.Tensor) -> torch.Tensor:
     return torch.nn.functional.softplus(math.sqrt(alignment.shape[-1]) * _unit(alignment))
 
 
-def _of_logits(logits: torch.Tensor) -> torch.Tensor:
-    x = logits.float()
+def _of_logits(x: torch.Tensor) -> torch.Tensor:
     counts = x != -math.inf
     top = x.amax(1)
     shifted = torch.where(counts, x - top[:, None], -math.inf)
@@ -33,20 +47,18 @@ def _of_logits(logits: torch.Tensor) -> torch.Tensor:
     return torch.where((x < math.inf).all(1, keepdim=True), columns, math.nan)
 
 
-def _of_state(hidden: torch.Tensor, basis: torch.Tensor) -> torch.Tensor:
-    # Not a matrix product, which autocast or TF32 would round.
-    alignment = (_unit(hidden.float())[:, :, None] * basis).sum(1)
-    return torch.cat([strengths(alignment).norm(dim=1, keepdim=True), alignment], dim=1)
+def _top_mean(x: torch.Tensor) -> torch.Tensor:
+    top = x.topk(min(TOP_LOGITS, x.shape[1]), sorted=False).values
+    counts = top != -math.inf
+    return (torch.where(counts, top, 0) / counts.sum(1, keepdim=True)).sum(1, keepdim=True)
+
+
+def _at(values: torch.Tensor, dim: int, index: torch.Tensor) -> torch.Tensor:
+    inside = index.long().clamp(0, values.shape[dim] - 1)
+    return torch.where(inside == index, values.gather(dim, inside), math.nan)
 
 
 def _unit(x: torch.Tensor) -> torch.Tensor:
     largest = x.abs().amax(-1, keepdim=True)
     x = x / torch.where(largest == 0, 1, largest)  # so that the squares cannot overflow
     return x / x.square().sum(-1, keepdim=True).sqrt().clamp(min=1)
-
-
-def top_logit_mean(logits: torch.Tensor) -> torch.Tensor:
-    """The mean of each row's 20 largest logits [B], for the DeepConf baseline."""
-    top = logits.topk(min(20, logits.shape[1]), sorted=False).values.float()
-    counts = top != -math.inf
-    return torch.where(counts, top, 0).sum(1) / counts.sum(1)

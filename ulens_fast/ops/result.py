@@ -1,13 +1,40 @@
-"""What `fused_readout` returns."""
+"""What the kernels take, and what `fused_readout` returns."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
 MAX_DIRECTIONS = 32
+MAX_SPACES = 8  # in one call
+TOP_LOGITS = 20
 
 # Columns of `Readout.values`, in the order of `Column` in csrc/readout.h.
 ENTROPY, LOGSUMEXP, LOGIT_MAX, LOGIT_SUM, LOGIT_COUNT, CONE, ALIGNMENT = range(7)
+# A step's row has further spaces' alignments next, and ends with the last two of these, or all.
+TOP_MEAN, TOKEN_LOGIT, FORCED = -3, -2, -1
+
+
+class Inputs(NamedTuple):
+    """Those of one call, checked, and on one device. Each matrix has contiguous rows.
+
+    Attributes:
+        logits: [B, V], with B and V above 0.
+        states: For each space, [B, D], or with `places` [N, D]. N is the same for all.
+        bases: For each space, contiguous float32 [D, K].
+        tail: How many columns follow the alignments: 0, 2 or 3.
+        tokens: The chosen ids [B], as int32 or int64. Without one in range, its logit is NaN.
+        places: Likewise, the row of the states that is behind each row of logits.
+    """
+
+    logits: torch.Tensor
+    states: Sequence[torch.Tensor]
+    bases: Sequence[torch.Tensor]
+    tail: int = 0
+    tokens: torch.Tensor | None = None
+    places: torch.Tensor | None = None
 
 
 class Readout:

@@ -1,0 +1,175 @@
+"""What every back end adds for a whole step: further spaces, the top 20 and the chosen token."""
+
+import functools
+import math
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils._pytree import tree_map_only
+
+from tests.support import cuda_host
+from tests.support.readout_cases import (
+    DTYPES,
+    assert_right,
+    fill,
+    logit_rows,
+    not_interpreted,
+    on_gpu,
+    state_and_basis,
+    unit,
+)
+from ulens_fast.ops import Readout, cpu, gpu, reference
+from ulens_fast.ops.result import Inputs
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter, on NaN and inf
+
+
+def here(kernel, name, *marks):
+    return pytest.param(functools.partial(fill, kernel), id=name, marks=marks)
+
+
+def there(kernel, name):
+    def read(inputs):
+        return fill(kernel, tree_map_only(torch.Tensor, on_gpu, inputs))
+
+    return pytest.param(read, id=name, marks=pytest.mark.gpu)
+
+
+KERNELS = [
+    *(
+        here(functools.partial(cpu.readout, instruction_set=i), f"cpu-{name}")
+        for i, name in enumerate(cpu.INSTRUCTION_SETS)
+    ),
+    here(cuda_host.readout, "cuda-on-host"),
+    here(gpu.triton_readout, "interpreted", not_interpreted),
+    there(gpu.cuda_readout, "cuda"),
+    there(gpu.triton_readout, "triton"),
+]
+every_kernel = pytest.mark.parametrize("read", KERNELS)
+every_backend = pytest.mark.parametrize("read", [*KERNELS, here(reference.readout, "torch")])
+every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
+
+
+def step_of(logits, tail=3, tokens=None):
+    hidden, basis = state_and_basis(len(logits), 8, 4)
+    return Inputs(logits, [hidden], [basis], tail, tokens)
+
+
+def assert_top_means(got, logits):
+    tops = [np.sort(row[row != -np.inf])[-20:] for row in logits.double().numpy()]
+    error = np.abs(got.double().numpy() - [top.mean() for top in tops])
+    assert (error <= [5e-7 * np.abs(top).max() for top in tops]).all()
+
+
+@every_backend
+@every_dtype
+@pytest.mark.parametrize("vocabulary", [1, 19, 21, 6151])
+def test_the_top_twenty_of_each_kind_of_row(read, dtype, vocabulary):
+    inputs = step_of(logit_rows(vocabulary).to(dtype))
+    rows = read(inputs)
+    assert_top_means(rows[:, -3], inputs.logits)
+    assert_right(Readout(rows[:, :-3]), inputs.logits, *inputs.states, *inputs.bases)
+
+
+@every_backend
+@pytest.mark.parametrize(("vocabulary", "dtype"), [(50_257, DTYPES[0]), (270_001, DTYPES[1])])
+def test_the_top_twenty_at_real_sizes(read, vocabulary, dtype):
+    logits = logit_rows(vocabulary).to(dtype)[2:9:6]
+    assert_top_means(read(step_of(logits))[:, -3], logits)
+
+
+@every_backend
+@every_dtype
+def test_the_top_twenty_wherever_they_stand(read, dtype):
+    """Side by side, in one lane of every vector, at both ends, tied, and fewer than twenty."""
+    logits, peaks = logit_rows(6151)[[1] * 8], torch.arange(25.0) + 5
+    for row, step in zip(logits, (1, 4, 8, 32, 128, 256), strict=False):
+        row[-1 - step * torch.arange(25)] = peaks
+    logits[6, 100:4000:100], logits[6, 5000:5007] = 3, 9
+    logits[7, 3:-2] = -math.inf
+    assert_top_means(read(step_of(logits.to(dtype)))[:, -3], logits.to(dtype))
+
+
+@every_backend
+def test_the_top_twenty_are_nan_where_the_entropy_is(read):
+    logits = logit_rows(4999)[[2] * 5]
+    logits[0, 17], logits[1, 4998], logits[2], logits[3] = math.nan, math.inf, -math.inf, 3e38
+    rows = read(step_of(logits))
+    assert rows[:3, -3].isnan().all()
+    assert_top_means(rows[3:, -3], logits[3:])
+
+
+@every_backend
+@every_dtype
+@pytest.mark.parametrize("kind", [torch.int32, torch.int64], ids=str)
+@pytest.mark.parametrize("tail", [2, 3])
+def test_the_chosen_tokens_logit_or_nan_for_an_id_outside_the_row(read, dtype, kind, tail):
+    logits, far = logit_rows(2100)[2:8].to(dtype), torch.iinfo(kind).max // 2 + 8
+    tokens = torch.tensor([[9, id_] for id_ in (0, 2099, 1234, -1, 2100, far)], dtype=kind)[:, 1]
+    rows = read(step_of(logits, tail, tokens))
+    assert rows[:3, -2].tolist() == [logits[0, 0], logits[1, 2099], logits[2, 1234]]
+    assert rows[3:, -2].isnan().all()
+    assert not rows[:, -1].any()
+    assert read(step_of(logits[:1], tail))[0, -2].isnan()
+
+
+@every_backend
+@pytest.mark.parametrize("kind", [torch.int32, torch.int64], ids=str)
+def test_a_place_outside_the_states_gives_nan(read, kind):
+    hidden, basis = state_and_basis(3, 300, 4)
+    places = torch.tensor([2, -1, 3, torch.iinfo(kind).max // 2 + 2], dtype=kind)
+    rows = read(Inputs(torch.zeros(4, 5), [hidden, hidden], [basis, basis], 2, None, places))
+    assert rows[1:, 5:14].isnan().all()
+    assert rows[0, :14].isfinite().all()
+    assert rows[:, 0].tolist() == pytest.approx([math.log(5)] * 4)
+
+
+@every_backend
+def test_a_bad_further_state_spoils_its_own_space_only(read):
+    hidden, basis = state_and_basis(1, 300, 4)
+    rows = read(Inputs(torch.zeros(1, 5), [hidden, hidden * math.inf, hidden], [basis] * 3, 2))
+    assert rows[0, :18].isnan().tolist() == [False] * 10 + [True] * 4 + [False] * 4
+
+
+@every_backend
+@given(
+    vocabulary=st.integers(1, 5000),
+    spaces=st.lists(
+        st.tuples(st.integers(1, 300), st.integers(1, 32), st.sampled_from(DTYPES)),
+        min_size=1,
+        max_size=8,
+    ),
+    places=st.none() | st.lists(st.integers(0, 4), min_size=2, max_size=2),
+    tail=st.sampled_from([0, 2, 3]),
+    seed=st.integers(0, 2**30),
+)
+def test_any_spaces_at_any_places(read, vocabulary, spaces, places, tail, seed):
+    logits, states, bases = logit_rows(vocabulary, seed)[[2, 11]], [], []
+    for number, (width, directions, dtype) in enumerate(spaces):
+        hidden, basis = state_and_basis(5 if places else 2, width, directions, seed + number)
+        states.append(hidden.to(dtype).repeat(1, 2)[:, width:])
+        bases.append(basis)
+    rows = read(Inputs(logits, states, bases, tail, None, places and torch.tensor(places)))
+    seen = [state[places or [0, 1]] for state in states]
+    first, *further, _ = rows.split([6 + spaces[0][1], *(k for _, k, _ in spaces[1:]), tail], 1)
+    assert_right(Readout(first), logits, seen[0], bases[0])
+    for got, state, basis in zip(further, seen[1:], bases[1:], strict=True):
+        want = np.array([unit(h) for h in state.double().numpy()]) @ basis.double().numpy()
+        np.testing.assert_allclose(got, want, rtol=0, atol=1e-6)
+    if tail == 3:
+        assert_top_means(rows[:, -3], logits)
+
+
+@every_kernel
+@every_dtype
+def test_a_score_has_the_same_bits_whatever_else_is_read_and_in_any_batch(read, dtype):
+    row = logit_rows(8193)[2:3].to(dtype)
+    hidden, basis = state_and_basis(1, 301, 4)
+    alone = read(Inputs(row, [hidden], [basis]))
+    batch = Inputs(row.repeat(3, 1), [hidden] * 2, [basis] * 2, 3, *torch.zeros(2, 3, dtype=int))
+    rows = read(batch)
+    assert torch.equal(rows[:, :10], alone.expand(3, -1))
+    assert torch.equal(rows, rows[:1].expand(3, -1))
