@@ -1,16 +1,20 @@
-// ulens_fast._native. It trusts its arguments: ulens_fast/ops checks them and owns the memory.
+// ulens_fast._native. The kernels trust their arguments: ulens_fast/ops checks them and owns the
+// memory.
+#include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
+#include <optional>
 #include <string_view>
 #include <utility>
 
 #include "cpu/readout.h"
 #include "cuda/readout.h"
 #include "llama_tap.h"
+#include "row_log.h"
 
 namespace py = pybind11;
 
@@ -69,12 +73,42 @@ void define_llama_tap(py::module_& module) {
       });
 }
 
+void define_row_log(py::module_& module) {
+  using Log = ulens::RowLog;
+  using Integers = py::array_t<int64_t, py::array::c_style>;
+  const auto add = [](Log& log, const py::array_t<float, py::array::c_style>& rows,
+                      const Integers& keys, const Integers& positions,
+                      const std::optional<Integers>& tokens) {
+    const py::ssize_t count = keys.size();
+    if (rows.size() != count * static_cast<py::ssize_t>(log.width) || positions.size() != count ||
+        (tokens && tokens->size() != count)) {
+      throw py::value_error("A step needs one row, position and token for each key.");
+    }
+    log.add(count, rows.data(), keys.data(), positions.data(), tokens ? tokens->data() : nullptr);
+  };
+  // As id() of each, for keys.
+  module.def("identities", [](const py::list& objects) {
+    Integers ids(objects.size());
+    std::transform(objects.begin(), objects.end(), ids.mutable_data(),
+                   [](py::handle object) { return reinterpret_cast<intptr_t>(object.ptr()); });
+    return ids;
+  });
+  py::class_<Log>(module, "RowLog").def(py::init<size_t>()).def("add", add);
+  py::class_<Log::Request>(module, "RequestRows")
+      .def(py::init<Log&, int64_t>(), py::keep_alive<1, 2>())
+      .def("record", [](const Log::Request& request, int64_t first, const Integers& tokens) {
+        const auto rows = request.record(first, tokens.data(), tokens.size());
+        return py::bytes(reinterpret_cast<const char*>(rows.data()), rows.size() * sizeof(float));
+      });
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_native, module) {
   module.def("cpu_readout", &cpu_readout, py::call_guard<py::gil_scoped_release>());
   module.def("cpu_instruction_sets", &cpu_instruction_sets);
   define_llama_tap(module);
+  define_row_log(module);
 #ifdef ULENS_HAS_CUDA
   module.def("cuda_readout", &cuda_readout, py::call_guard<py::gil_scoped_release>());
   module.def("cuda_partials_per_row", &cuda_partials_per_row);

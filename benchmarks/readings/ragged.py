@@ -148,7 +148,7 @@ class RaggedDecoder:
         # A draw of 0 takes the likeliest token.
         draws = [0 if row.name.endswith(GREEDY) else row.draws.random() for row in rows]
         tokens = self._sampling.choose(logits.float(), draws)
-        recorded = reader.rows(reader.read(logits, self._states), tokens[:, None]).numpy()
+        recorded = reader.read(logits, self._states, tokens).numpy()
         states, done = torch.stack(list(self._states.values()), 1), []
         for row, token, record, state in zip(rows, tokens.tolist(), recorded, states, strict=True):
             row.record += record.tobytes()

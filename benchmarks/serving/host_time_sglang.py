@@ -34,6 +34,7 @@ from .timing import (
     Stages,
     added,
     arithmetic,
+    mean_time,
     streaming,
 )
 
@@ -49,7 +50,6 @@ CONFIG = SimpleNamespace(
 def request() -> Any:
     params = {"temperature": 0.7, "max_new_tokens": 1024, "no_stop_trim": False, "stop_strs": []}
     return SimpleNamespace(
-        ulens_rows=[],
         sampling_params=SimpleNamespace(**params),
         beam_group=None,
         origin_input_ids=array.array("q", [1]),
@@ -74,15 +74,20 @@ def worker(requests: list[Any], plugin: bool) -> tuple[Callable[[], Any], Any]:
     )
     facts = SimpleNamespace(edits_logits=False, all_greedy=False)
     info = SimpleNamespace(facts=facts, tokens=tokens)
+    lengths = torch.zeros_like(tokens)
+    positions = np.zeros(1, int)
     batch = SimpleNamespace(
         sampling_info=info,
-        forward_mode=SimpleNamespace(is_decode=lambda: True),
-        seq_lens=torch.ones_like(tokens),
+        forward_mode=SimpleNamespace(is_decode=lambda: positions[0] > 1),
+        seq_lens=lengths,
     )
     output = SimpleNamespace(materialize_logits=lambda: LOGITS, hidden_states=STATES)
     steps = Steps(runner, SETTINGS) if plugin else None
 
     def step() -> Any:
+        positions[0] += 1
+        lengths.add_(1)
+        tokens.fill_(ANSWER[(positions[0] - 1) % ANSWER_TOKENS])
         if steps is not None:
             steps.requests = list(requests)
         return runner.sample(output, batch)
@@ -97,24 +102,18 @@ class Manager:
         return {"model_path": "/"}.get(name)
 
 
-def ended_request(rows: list[bytes]) -> Any:
-    record = np.frombuffer(b"".join(rows), np.float32).reshape(len(rows), -1)
-    record = np.resize(record, (ANSWER_TOKENS, record.shape[1]))
-    record[:, -2], record[:, -1] = 1 + np.arange(ANSWER_TOKENS), ANSWER
-    (ended := request()).ulens_rows = [row.tobytes() for row in record]
-    return ended
-
-
 def stages() -> Stages:
     requests, running = [request() for _ in IDS], [None] * REQUESTS
     (step, steps), (plain_step, _) = worker(requests, True), worker(requests, False)
+    # The mean over a whole answer, so that the growth of its record counts.
+    stepping = mean_time(step, ANSWER_TOKENS) - mean_time(plain_step, ANSWER_TOKENS)
     every = {
-        "scheduler: launch, copy, keeping rows": added(step, plain_step) - arithmetic(),
+        "scheduler: launch, copy, keeping rows": stepping - arithmetic(),
         "scheduler: looking for ends": added(lambda: any(running)),
     }
 
     reason: dict[str, Any] = {"type": "stop"}
-    ending = [*requests[1:], ended_request(requests[0].ulens_rows)], [*running[1:], reason]
+    ending = requests, [*running[1:], reason]
     sent, message = steps.ended(*ending), SimpleNamespace(rids=IDS, finished_reasons=ending[1])
     asked = SimpleNamespace(
         sampling_params={}, log_metrics=True, lora_path=None, return_hidden_states=False

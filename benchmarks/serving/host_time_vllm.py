@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import array
 import pickle
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -21,6 +21,7 @@ from ulens_fast.core.serving.batches import BatchReader
 from ulens_fast.engines.vllm import hooks, responses, wire
 from ulens_fast.engines.vllm.front_end import FrontEnd
 from ulens_fast.engines.vllm.worker import ask_for_states, read_steps
+from ulens_fast.ops.native import native
 
 from .timing import (
     ANSWER,
@@ -36,6 +37,7 @@ from .timing import (
     Stages,
     added,
     arithmetic,
+    mean_time,
     streaming,
 )
 
@@ -45,9 +47,10 @@ PLAIN_OUTPUT = RequestState._new_completion_output  # before the plugin wraps it
 def worker(plugin: bool) -> Callable[[], Any]:
     batch = SimpleNamespace(
         logits_indices=torch.arange(REQUESTS, device=DEVICE),
-        cu_num_logits_np=np.arange(REQUESTS + 1, dtype=np.int32),
         num_tokens=REQUESTS,
         num_draft_tokens=0,
+        has_prefill=False,
+        positions=torch.zeros(REQUESTS, dtype=torch.int64, device=DEVICE),
         idx_mapping_np=np.arange(REQUESTS),
     )
     sampler = SimpleNamespace(
@@ -66,6 +69,10 @@ def worker(plugin: bool) -> Callable[[], Any]:
         model=SimpleNamespace(set_aux_hidden_state_layers=lambda layers: None),
         pp_handler=None,
         speculator=None,
+        req_states=SimpleNamespace(
+            add_request=lambda name: None,
+            req_id_to_index={name: slot for slot, name in enumerate(IDS)},
+        ),
     )
     tokens = [[7] for _ in IDS]
 
@@ -83,10 +90,12 @@ def worker(plugin: bool) -> Callable[[], Any]:
     if plugin:
         reader = BatchReader(SETTINGS, DEVICE, torch.float32, WIDTH)
         read_steps(runner, reader, ask_for_states(runner, [1], []))
+    for name in IDS:
+        runner.req_states.add_request(name)
     return lambda: runner.sample_tokens(None).model_runner_output
 
 
-def front_end() -> tuple[dict[str, Any], FrontEnd]:
+def front_end() -> tuple[Any, FrontEnd]:
     config = SimpleNamespace(
         model_config=SimpleNamespace(
             get_vocab_size=lambda: WIDTH,
@@ -102,6 +111,7 @@ def front_end() -> tuple[dict[str, Any], FrontEnd]:
         OutputProcessor(None, collect_stats=False),
         FrontEnd(SETTINGS, config, None),
     )
+    processor.process_outputs = lambda outputs: None  # which is vLLM's own time
     hooks.score_outputs(processor, scoring)
     for name in IDS:
         blank = (
@@ -115,16 +125,17 @@ def front_end() -> tuple[dict[str, Any], FrontEnd]:
             request_id=name,
             external_req_id=name,
             prompt_token_ids=[1],
-            sampling_params=SamplingParams(),
+            sampling_params=SamplingParams(max_tokens=1024),
             arrival_time=0.0,
             **dict.fromkeys(blank),
         )
         processor.add_request(request, None)
-    return processor.request_states, scoring
+    return processor, scoring
 
 
 def stages() -> Stages:
-    (states, scoring), receiver = front_end(), wire.Receiver()
+    processor, scoring = front_end()
+    states = processor.request_states
     step, plain_step = worker(True)(), worker(False)()
     want = fused_readout(LOGITS, STATES, SETTINGS.space.basis.to(DEVICE)).values.cpu().numpy()
     message, plain_message = (
@@ -137,8 +148,13 @@ def stages() -> Stages:
         wire.send(step, {0: message})
 
     def deliver() -> None:
-        received.outputs[0].ec_transfer_params = cargo
-        receiver.deliver(received.outputs, states)
+        received.outputs[0].ec_transfer_params = next(cargoes)
+        processor.process_outputs(received.outputs)
+
+    def cargo_at(position: int) -> Any:
+        step.cargo[2][:] = position
+        send()
+        return round_trip(message).outputs[0].ec_transfer_params
 
     def round_trip(sent: Any) -> Any:
         return decoder.decode(encoder.encode(sent))
@@ -146,22 +162,21 @@ def stages() -> Stages:
     def make_outputs(method: Callable[..., Any]) -> list[Any]:
         return [method(state, [7], None, None) for state in states.values()]
 
-    send()
-    received = round_trip(message)
-    cargo = received.outputs[0].ec_transfer_params
-    deliver()
-    kept = np.stack([np.frombuffer(state.ulens_rows, np.float32) for state in states.values()])
-    assert np.array_equal(kept[:, : want.shape[1]], want)
-    rows = bytearray(np.resize(kept, (ANSWER_TOKENS, kept.shape[1])).tobytes())
-    finish = functools.partial(
-        scoring.result,
-        [1],
-        SamplingParams(max_tokens=1024),
-        ANSWER,
-        rows,
-        "stop",
-        None,
-        adapted=False,
+    def finish() -> Any:
+        ids, state = array.array("q", ANSWER), states[IDS[0]]
+        return state.ulens_result(ids, state.ulens_rows.record(0, ids), "stop", None)
+
+    def start() -> None:
+        wire.key_of(IDS[0])  # in the worker
+        native.RequestRows(log, wire.key_of(IDS[0]))
+
+    received, log = round_trip(message), native.RowLog(scoring.width)
+    cargoes = iter(list(map(cargo_at, range(ANSWER_TOKENS))))
+    # The mean over a whole answer, so that the growth of its record counts.
+    keeping = mean_time(deliver, ANSWER_TOKENS)
+    kept = [state.ulens_rows.record(0, ANSWER[:1]) for state in states.values()]
+    assert np.array_equal(
+        np.frombuffer(b"".join(kept), np.float32).reshape(REQUESTS, -1)[:, :-2], want
     )
     assert finish()["score"] > 0
     output = SimpleNamespace(outputs=make_outputs(PLAIN_OUTPUT)[:1])
@@ -176,7 +191,8 @@ def stages() -> Stages:
         "scheduler to front end: msgpack": added(
             lambda: round_trip(message), lambda: round_trip(plain_message)
         ),
-        "front end: keeping rows": added(deliver),
+        "front end: keeping rows": keeping,
+        "starting requests": added(start) * ENDS,
         f"front end: scoring answers of {ANSWER_TOKENS} tokens": added(finish) * ENDS,
     }
     streamed = {

@@ -6,15 +6,17 @@ import contextlib
 import functools
 import statistics
 import time
+import timeit
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 import numpy as np
 import torch
 
-from ulens_fast import Space, fused_readout
+from ulens_fast import Space
 from ulens_fast.core.serving.choices import Results, fill_stream, filled_frame
 from ulens_fast.core.serving.settings import Settings
+from ulens_fast.ops import Inputs, Readout
 from ulens_fast.ops.backends import KERNELS
 
 REQUESTS, ANSWER_TOKENS, WIDTH = 256, 512, 16
@@ -44,14 +46,23 @@ def added(on: Callable[[], object], off: Callable[[], object] = lambda: None) ->
     return 1e6 * statistics.median(differences)
 
 
+def mean_time(function: Callable[[], object], calls: int) -> float:
+    """In microseconds."""
+    return 1e6 * timeit.timeit(function, number=calls) / calls
+
+
 def arithmetic() -> float:
     """What the CPU kernel spends on all rows but the first."""
     if DEVICE.type != "cpu":
         return 0
     basis, calls = SETTINGS.space.basis, []
     for rows in (REQUESTS, 1):
-        inputs = LOGITS[:rows], STATES[:rows], basis
-        calls.append(functools.partial(KERNELS["cpu"], *inputs, fused_readout(*inputs)))
+        tokens, out = (
+            torch.zeros(rows, dtype=torch.int64),
+            torch.empty(rows, SETTINGS.columns.width),
+        )
+        inputs = Inputs(LOGITS[:rows], [STATES[:rows]], [basis], 2, tokens, tokens)
+        calls.append(functools.partial(KERNELS["cpu"], inputs, Readout(out)))
     return added(*calls)
 
 

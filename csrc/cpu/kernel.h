@@ -5,6 +5,9 @@
 
 namespace ulens::cpu {
 
+// Rows are cut into spans so that a single row can use several threads.
+constexpr int64_t kSpan = 32768;
+
 // Sums over a span of logits x, leaving out those that are -inf. Spans merge by rescaling.
 struct SpanStats {
   double max;       // -inf if every logit is; NaN if any is NaN or +inf
@@ -16,10 +19,13 @@ struct SpanStats {
 };
 
 struct Kernel {
-  SpanStats (*reduce_logits)(const void* logits, DType dtype, int64_t size);
+  // Of up to kSpan logits. Unless `top` is null or a logit is invalid, it gets the kTopLogits
+  // largest in no order, with -inf for any that are lacking.
+  SpanStats (*reduce_logits)(const void* logits, DType dtype, int64_t size, float* top);
   // Writes basis^T unit(hidden) to alignment[0 .. directions).
   void (*project)(const void* hidden, DType dtype, int64_t width, const float* basis,
                   int directions, double* alignment);
+  float (*value)(const void* element, DType dtype);
 };
 
 extern const Kernel kernel_baseline, kernel_avx2, kernel_avx512;

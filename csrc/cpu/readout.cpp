@@ -3,26 +3,34 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <limits>
 
 namespace ulens::cpu {
 namespace {
 
-// Rows are cut into spans so that a single row can use several threads.
-constexpr int64_t kSpan = 32768;
 // Less work than this does not repay waking a thread.
 constexpr int64_t kLogitsPerThread = 65536;
+constexpr float kNan = std::numeric_limits<float>::quiet_NaN();
 
 const void* element(const Rows& rows, int64_t row, int64_t column) {
   const int64_t bytes = rows.dtype == DType::kFloat32 ? 4 : 2;
   return static_cast<const char*>(rows.data) + (row * rows.stride + column) * bytes;
 }
 
+// A row's index, or -1 unless it is one of `count`.
+int64_t index_at(const Indices& indices, int64_t row, int64_t count) {
+  const int64_t at = row * indices.stride;
+  const int64_t index = indices.bytes == 4 ? static_cast<const int32_t*>(indices.data)[at]
+                                           : static_cast<const int64_t*>(indices.data)[at];
+  return index >= 0 && index < count ? index : -1;
+}
+
 void write_logit_readings(const SpanStats* spans, int64_t size, float* out) {
   double max = -std::numeric_limits<double>::infinity();
   for (int64_t i = 0; i < size; ++i) {
     if (std::isnan(spans[i].max)) {
-      std::fill(out + kEntropy, out + kCone, std::numeric_limits<float>::quiet_NaN());
+      std::fill(out + kEntropy, out + kCone, kNan);
       return;
     }
     max = std::max(max, spans[i].max);
@@ -45,17 +53,44 @@ void write_logit_readings(const SpanStats* spans, int64_t size, float* out) {
   out[kLogitCount] = static_cast<float>(count);
 }
 
-void write_state_readings(const double* alignment, int directions, float* out) {
+// Takes the largest logits of each of a row's spans, and reorders them.
+float top_mean(float* tops, int64_t size) {
+  std::nth_element(tops, tops + kTopLogits - 1, tops + size, std::greater<>());
+  double sum = 0, count = 0;
+  for (int i = 0; i < kTopLogits; ++i) {
+    if (std::isfinite(tops[i])) sum += tops[i], ++count;
+  }
+  return static_cast<float>(sum / count);
+}
+
+float cone_of(const double* alignment, int directions) {
   double squares = 0;
   for (int k = 0; k < directions; ++k) squares += alignment[k] * alignment[k];
   const double scale = squares == 0 ? 0 : std::sqrt(directions / squares);
   double cone_squared = 0;
   for (int k = 0; k < directions; ++k) {
-    const double softplus = std::log1p(std::exp(scale * alignment[k]));
+    // The argument is at most sqrt(K) in size, so 1 + exp loses nothing that a float would show.
+    const double softplus = std::log(1 + std::exp(scale * alignment[k]));
     cone_squared += softplus * softplus;
-    out[kAlignment + k] = static_cast<float>(alignment[k]);
   }
-  out[kCone] = static_cast<float>(std::sqrt(cone_squared));
+  return static_cast<float>(std::sqrt(cone_squared));
+}
+
+void write_state_readings(const ReadoutArgs& args, const Kernel& kernel, int64_t row, float* out) {
+  const int64_t place = args.places.data ? index_at(args.places, row, args.state_rows) : row;
+  float* next = out + kAlignment;
+  for (const Space* space = args.spaces; space < args.spaces + args.space_count; ++space) {
+    const int directions = static_cast<int>(space->directions);
+    double alignment[kMaxDirections];
+    if (place < 0) {
+      std::fill_n(alignment, directions, kNan);
+    } else {
+      kernel.project(element(space->states, place, 0), space->states.dtype, space->states.width,
+                     space->basis, directions, alignment);
+    }
+    if (space == args.spaces) out[kCone] = cone_of(alignment, directions);
+    next = std::copy_n(alignment, directions, next);
+  }
 }
 
 }  // namespace
@@ -81,21 +116,19 @@ const std::vector<InstructionSet>& instruction_sets() {
 void readout(const ReadoutArgs& args, const Kernel& kernel, int threads) {
   const int64_t vocabulary = args.logits.width;
   const int64_t spans = (vocabulary + kSpan - 1) / kSpan;
-  const int64_t out_stride = kAlignment + args.directions;
+  const int64_t tops_per_span = args.tail == -kTopMean ? kTopLogits : 0;
   std::vector<SpanStats> stats(args.batch * spans);
+  std::vector<float> tops(stats.size() * tops_per_span);
 
-  // A row has one task for each span, and one more for the projection.
+  // A row has one task for each span, and one more for its states.
   const auto run_task = [&](int64_t task) {
-    const int64_t row = task / (spans + 1), span = task % (spans + 1);
+    const int64_t row = task / (spans + 1), span = task % (spans + 1), at = row * spans + span;
     if (span < spans) {
-      stats[row * spans + span] =
-          kernel.reduce_logits(element(args.logits, row, span * kSpan), args.logits.dtype,
-                               std::min(kSpan, vocabulary - span * kSpan));
+      stats[at] = kernel.reduce_logits(element(args.logits, row, span * kSpan), args.logits.dtype,
+                                       std::min(kSpan, vocabulary - span * kSpan),
+                                       tops_per_span ? &tops[at * kTopLogits] : nullptr);
     } else {
-      double alignment[kMaxDirections];
-      kernel.project(element(args.hidden, row, 0), args.hidden.dtype, args.hidden.width, args.basis,
-                     args.directions, alignment);
-      write_state_readings(alignment, args.directions, args.out + row * out_stride);
+      write_state_readings(args, kernel, row, args.out + row * args.out_width);
     }
   };
   const int64_t tasks = args.batch * (spans + 1);
@@ -110,7 +143,19 @@ void readout(const ReadoutArgs& args, const Kernel& kernel, int threads) {
   }
 
   for (int64_t row = 0; row < args.batch; ++row) {
-    write_logit_readings(&stats[row * spans], spans, args.out + row * out_stride);
+    float *out = args.out + row * args.out_width, *end = out + args.out_width;
+    write_logit_readings(&stats[row * spans], spans, out);
+    if (tops_per_span) {
+      end[kTopMean] = std::isnan(out[kEntropy])
+                          ? kNan
+                          : top_mean(&tops[row * spans * kTopLogits], spans * kTopLogits);
+    }
+    if (args.tail) {
+      const int64_t token = args.tokens.data ? index_at(args.tokens, row, vocabulary) : -1;
+      end[kTokenLogit] =
+          token < 0 ? kNan : kernel.value(element(args.logits, row, token), args.logits.dtype);
+      end[kForced] = 0;
+    }
   }
 }
 

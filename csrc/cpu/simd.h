@@ -25,7 +25,9 @@ using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 
+constexpr int64_t kStep = 8 * kLanes;  // logits in one turn of the inner loop
 constexpr float kInfinity = __builtin_inff();
+constexpr float kLog2E = 1.44269504088896341f;
 
 template <class V>
 inline V read(const void* from) {
@@ -61,13 +63,35 @@ inline Vec max(Vec a, Vec b) {
 #endif
 }
 
+// A bit for each lane in which a > b.
+inline uint64_t greater(Vec a, Vec b) {
+#if defined(__AVX512F__)
+  return _mm512_cmp_ps_mask(a, b, _CMP_GT_OQ);
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps((Vec)(a > b));
+#else
+  uint64_t bits = 0;
+  for (int lane = 0; lane < kLanes; ++lane) bits |= uint64_t{a[lane] > b[lane]} << lane;
+  return bits;
+#endif
+}
+
+// Joins the lanes in pairs, so that few steps wait for each other.
+template <class Join>
+inline float join_lanes(Vec v, Join join) {
+  float lanes[kLanes];
+  __builtin_memcpy(lanes, &v, sizeof v);
+  for (int half = kLanes / 2; half > 0; half /= 2) {
+    for (int lane = 0; lane < half; ++lane) lanes[lane] = join(lanes[lane], lanes[lane + half]);
+  }
+  return lanes[0];
+}
+
 inline float max_of_lanes(Vec v) {
 #if defined(__AVX512F__)
   return _mm512_reduce_max_ps(v);
 #else
-  float best = v[0];
-  for (int lane = 1; lane < kLanes; ++lane) best = v[lane] > best ? v[lane] : best;
-  return best;
+  return join_lanes(v, [](float a, float b) { return a > b ? a : b; });
 #endif
 }
 
@@ -75,9 +99,7 @@ inline float sum_of_lanes(Vec v) {
 #if defined(__AVX512F__)
   return _mm512_reduce_add_ps(v);
 #else
-  float total = 0;
-  for (int lane = 0; lane < kLanes; ++lane) total += v[lane];
-  return total;
+  return join_lanes(v, [](float a, float b) { return a + b; });
 #endif
 }
 
@@ -100,6 +122,44 @@ inline Vec exp2(Vec t) {
   return p * (Vec)((Bits)shifted << 23);
 #endif
 }
+
+struct Power {
+  Vec t, e;
+};
+
+// For finite logits x that are not far above a pivot: t = (x - pivot) * log2(e) + excess, and
+// e = 2^t / kScale, with a relative error of 4e-6.
+//
+// Without AVX-512's instructions for it, this is a fifth less work than exp2. It splits t into an
+// integer and a rest g in [1, 2]. There, the best quartic for 2^g has next to no cubic term, and
+// takes three multiply-adds as a square plus a line.
+class QuickPowers {
+  static constexpr float kShifter = 0x1.8p23f;  // adding it rounds to an integer, in the low bits
+  const float whole_;                           // the integer nearest to pivot * log2(e)
+  const Vec lowest_;                            // so that e stays a normal float
+
+ public:
+  static constexpr double kScale = kLanes == 16 ? 1 : 0.0263716693;
+  const double excess;
+
+  explicit QuickPowers(float pivot)
+      : whole_(pivot * kLog2E + kShifter - kShifter),
+        lowest_(splat(pivot - 80)),
+        excess(static_cast<double>(pivot) * kLog2E + (1.5 - whole_)) {}
+
+  Power operator()(Vec x) const {
+#if defined(__AVX512F__)
+    const Vec t = x * kLog2E + (1.5f - whole_);
+    return {t, exp2(t)};
+#else
+    x = max(x, lowest_);
+    const Vec t = x * kLog2E + (1.5f - whole_), shifted = x * kLog2E + (kShifter - whole_);
+    const Vec g = t - (shifted - kShifter), root = g * g + 6.13656498f;
+    const Vec p = root * root + (g * 24.0192751f + 0.888863118f);
+    return {t, (Vec)((Bits)p + ((Bits)shifted << 23))};
+#endif
+  }
+};
 
 // Two vectors of logits.
 struct Pair {
@@ -149,6 +209,16 @@ struct Float16 {
   }
   static Pair load_pair(const Element* from) { return {load(from), load(from + kLanes)}; }
 };
+
+// The elements from `start`, with `padding` past the end of the row.
+template <class Format, class Element = typename Format::Element>
+inline Vec load_within(const Element* row, int64_t start, int64_t width,
+                       typename Format::Element padding) {
+  if (start + kLanes <= width) return Format::load(row + start);
+  Element padded[kLanes];
+  for (int i = 0; i < kLanes; ++i) padded[i] = start + i < width ? row[start + i] : padding;
+  return Format::load(padded);
+}
 
 // On x86 each result that underflows costs about a hundred cycles unless it is flushed to zero.
 class FlushUnderflow {

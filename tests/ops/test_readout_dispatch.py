@@ -187,7 +187,8 @@ def test_each_result_owns_its_scratch_unless_it_was_made_in_capture(monkeypatch)
 
 
 def test_the_op_passes_opcheck():
-    report = torch.library.opcheck(dispatch.readout_op, (LOGITS, HIDDEN, BASIS, "auto"))
+    step = LOGITS, [HIDDEN, -HIDDEN], [BASIS] * 2, 3, torch.arange(12), None, "auto"
+    report = torch.library.opcheck(dispatch.readout_op, step)
     assert set(report.values()) == {"SUCCESS"}
 
 

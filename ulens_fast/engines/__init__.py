@@ -6,9 +6,9 @@ A new engine must:
    `StepReader` from `rule.columns`.
 2. At each step, get the raw logits, before any mask or penalty, and the output of each of
    `reader.blocks`.
-3. Call `reader.read` with them.
-4. If anything but plain sampling applies, call `flags.overrode` on the processed scores.
-5. Call `reader.rows` with the chosen tokens and that verdict, and keep each row with its request.
+3. Once the tokens are chosen, call `reader.read` with all three.
+4. If anything but plain sampling applies, put `flags.overrode` in the rows' last column.
+5. Keep each row with its request.
 6. If `rule.needs_last_token_read`, run one more step where that is possible.
 7. Describe the ended answer as an `Answer`, with its reason from `finish_reason_of`.
 8. Call `rule.trace`.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from .native import DTYPE_CODES
-from .result import ALIGNMENT, MAX_DIRECTIONS, Readout
+from .result import ALIGNMENT, MAX_DIRECTIONS, Inputs, Readout
 
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
 
@@ -53,6 +53,53 @@ def check_out(out: Readout, logits: torch.Tensor, basis: torch.Tensor) -> None:
         )
     if values.dtype != torch.float32 or not values.is_contiguous():
         raise ValueError("out.values must be contiguous float32.")
+
+
+def plain_inputs(inputs: Inputs, values: torch.Tensor) -> Inputs:
+    """`inputs` as the kernels take them, once they are known to fit each other and `values`."""
+    logits, states, bases, tail, tokens, places = inputs
+    device, (batch, _) = logits.device, logits.shape
+    rows = batch if places is None else states[0].shape[0]
+    for state, basis in zip(states, bases, strict=True):
+        if state.shape != (rows, basis.shape[0]):
+            raise ValueError(f"A state must be {[rows, basis.shape[0]]}, not {list(state.shape)}.")
+    if values.shape[0] != batch or values.device != device:
+        raise ValueError(f"There is no room for {batch} rows on {device}.")
+    check_addressable(values)
+    return Inputs(
+        _plain_rows(logits, device),
+        [_plain_rows(state, device) for state in states],
+        bases,
+        tail,
+        tokens if tokens is None else _plain_indices(tokens, batch, device),
+        places if places is None else _plain_indices(places, batch, device),
+    )
+
+
+def plain_basis(basis: torch.Tensor) -> torch.Tensor:
+    """As the kernels take it."""
+    check_addressable(basis)
+    if basis.dtype is torch.float32 and basis.is_contiguous() and not basis.is_neg():
+        return basis
+    return basis.detach().resolve_neg().float().contiguous()
+
+
+def _plain_rows(matrix: torch.Tensor, device: torch.device) -> torch.Tensor:
+    check_addressable(matrix)
+    if matrix.dtype not in DTYPE_CODES:
+        matrix = matrix.float()
+    if matrix.device != device:
+        matrix = matrix.to(device)
+    if matrix.stride()[1] == 1 and not matrix.is_neg():
+        return matrix
+    return matrix.resolve_neg().contiguous()
+
+
+def _plain_indices(vector: torch.Tensor, batch: int, device: torch.device) -> torch.Tensor:
+    check_addressable(vector)
+    if vector.shape != (batch,) or vector.dtype not in (torch.int64, torch.int32):
+        raise ValueError(f"Expected {batch} integers, not {list(vector.shape)} of {vector.dtype}.")
+    return vector if vector.device == device else vector.to(device, non_blocking=vector.is_cpu)
 
 
 def check_addressable(*tensors: torch.Tensor) -> None:

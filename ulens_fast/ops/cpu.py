@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import array
+from collections.abc import Sequence
+
 import torch
 
 from .checks import check_addressable, check_out
@@ -28,6 +31,28 @@ def readout(inputs: Inputs, out: Readout, instruction_set: int | None = None) ->
         _instruction_set(inputs.logits.shape[1]) if instruction_set is None else instruction_set
     )
     native.cpu_readout(words_of(inputs, out.values), chosen, torch.get_num_threads())
+
+
+class RowReader:
+    """`read_step` for one float32 row at addresses that it trusts, with up to `MAX_SPACES` spaces.
+
+    It is for an engine that has no tensors. After its step the caches are cold, and making them
+    would cost more than the kernel.
+    """
+
+    def __init__(self, vocabulary: int, bases: Sequence[torch.Tensor], tail: int) -> None:
+        self._bases, self._token = bases, array.array("q", [0])  # kept alive for their addresses
+        self._chosen, code = _instruction_set(vocabulary), DTYPE_CODES[torch.float32]
+        self._logits = code, vocabulary, vocabulary, self._token.buffer_info()[0], 8, 1, 0, 0, 0, 1
+        self._out = ALIGNMENT + sum(basis.shape[1] for basis in bases) + tail, tail, len(bases)
+        self._spaces = [(code, len(b), len(b), b.data_ptr(), b.shape[1]) for b in bases]
+
+    def __call__(self, logits: int, states: Sequence[int], token: int, out: int) -> None:
+        """Takes the addresses of the logits [V], of each space's state [D], and of the row."""
+        self._token[0], words = token, [1, logits, *self._logits, out, *self._out]
+        for state, space in zip(states, self._spaces, strict=True):
+            words += state, *space
+        native.cpu_readout(PACK[len(states)](*words), self._chosen, 1)
 
 
 def readout_if_plain(

@@ -1,13 +1,16 @@
-"""`fused_readout`."""
+"""`fused_readout`, and `read_step`, which is the same call with all that a step needs."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from .backends import KERNELS, resolve_backend, resolved_to_cpu
-from .checks import check_addressable, check_inputs, check_out
+from .checks import check_inputs, check_out, plain_basis, plain_inputs
 from .cpu import readout_if_plain
-from .result import ALIGNMENT, Inputs, Readout
+from .result import ALIGNMENT, MAX_SPACES, Inputs, Readout
 
 
 def fused_readout(
@@ -50,56 +53,70 @@ def fused_readout(
     check_inputs(logits, hidden, basis)
     if out is not None:
         check_out(out, logits, basis)
+    basis = basis.float() if compiling else plain_basis(basis)
+    return read_step(Inputs(logits, [hidden], [basis]), backend, out)
+
+
+def read_step(inputs: Inputs, backend: str, out: Readout | None = None) -> Readout:
+    """Writes a step's rows with one launch for each `MAX_SPACES` spaces.
+
+    The bases, and the width of `out`, are trusted. The other tensors may have any strides, and are
+    brought to the logits' device.
+    """
     # The registered op costs more than the kernel, so it is used only where it is needed.
-    if compiling:
-        values = readout_op(logits.detach(), hidden.detach(), basis.detach(), backend)
+    if torch.compiler.is_compiling():
+        logits, states, bases, *rest = inputs
+        detached = ([tensor.detach() for tensor in group] for group in (states, bases))
+        values = readout_op(logits.detach(), *detached, *rest, backend)
+    elif len(inputs.bases) > MAX_SPACES:
+        values = _in_turns(inputs, backend)
+    else:
+        kernel = KERNELS[resolve_backend(backend, inputs.logits.device)]
         if out is None:
-            return Readout(values)
-        out.values.copy_(values)
+            out = Readout(_new_values(*inputs))
+        if inputs.logits.shape[0]:
+            kernel(plain_inputs(inputs, out.values), out)
         return out
-    return _run(logits, hidden, basis, backend, out)
+    if out is None:
+        return Readout(values)
+    out.values.copy_(values)
+    return out
+
+
+def _in_turns(inputs: Inputs, backend: str) -> torch.Tensor:
+    logits, states, bases, tail, _, places = inputs
+    first = inputs._replace(states=states[:MAX_SPACES], bases=bases[:MAX_SPACES])
+    rest = Inputs(logits[:, :1], states[MAX_SPACES:], bases[MAX_SPACES:], places=places)
+    rows, further = (_unshared(part, backend) for part in (first, rest))
+    end = rows.shape[1] - tail
+    return torch.cat([rows[:, :end], further[:, ALIGNMENT:], rows[:, end:]], 1)
 
 
 @torch.library.custom_op("ulens_fast::fused_readout", mutates_args=())
 def readout_op(
-    logits: torch.Tensor, hidden: torch.Tensor, basis: torch.Tensor, backend: str
+    logits: torch.Tensor,
+    states: list[torch.Tensor],
+    bases: list[torch.Tensor],
+    tail: int,
+    tokens: torch.Tensor | None,
+    places: torch.Tensor | None,
+    backend: str,
 ) -> torch.Tensor:
-    """`fused_readout` as an op that `torch.compile` can hold. It returns `Readout.values`."""
-    check_inputs(logits, hidden, basis)
-    # Inductor's CUDA graphs allow no memory to outlive the op except its result.
-    out = Readout(_new_values(logits, hidden, basis, backend), owns_scratch=False)
-    return _run(logits, hidden, basis, backend, out).values
+    """`read_step` as an op that `torch.compile` can hold. It returns `Readout.values`."""
+    bases = list(map(plain_basis, bases))  # the compiler may have chosen other strides
+    return _unshared(Inputs(logits, states, bases, tail, tokens, places), backend)
+
+
+def _unshared(inputs: Inputs, backend: str) -> torch.Tensor:
+    """Inductor's CUDA graphs allow no memory to outlive an op except its result."""
+    return read_step(inputs, backend, Readout(_new_values(*inputs), owns_scratch=False)).values
 
 
 def _new_values(
-    logits: torch.Tensor, hidden: torch.Tensor, basis: torch.Tensor, backend: str
+    logits: torch.Tensor, states: Any, bases: Sequence[torch.Tensor], tail: int, *_: Any, **__: Any
 ) -> torch.Tensor:
-    return basis.new_empty(logits.shape[0], ALIGNMENT + basis.shape[1], dtype=torch.float32)
+    width = ALIGNMENT + sum(basis.shape[1] for basis in bases) + tail
+    return bases[0].new_empty(logits.shape[0], width)
 
 
 readout_op.register_fake(_new_values)
-
-
-def _run(
-    logits: torch.Tensor,
-    hidden: torch.Tensor,
-    basis: torch.Tensor,
-    backend: str,
-    out: Readout | None,
-) -> Readout:
-    kernel = KERNELS[resolve_backend(backend, logits.device)]
-    if basis.dtype is not torch.float32 or not basis.is_contiguous() or basis.is_neg():
-        basis = basis.detach().resolve_neg().float().contiguous()
-    batch = logits.shape[0]
-    if out is None:
-        out = Readout(basis.new_empty(batch, ALIGNMENT + basis.shape[1]))
-    if batch:
-        check_addressable(logits, hidden, basis, out.values)
-        kernel(Inputs(_with_plain_rows(logits), [_with_plain_rows(hidden)], [basis]), out)
-    return out
-
-
-def _with_plain_rows(tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.stride()[1] == 1 and not tensor.is_neg():
-        return tensor
-    return tensor.resolve_neg().contiguous()

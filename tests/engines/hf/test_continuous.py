@@ -88,9 +88,9 @@ def test_the_manager_with_streaming_and_cancelling(model, lens):
 
 
 def test_a_step_keeps_no_scratch_memory_in_the_engines_pool(model, monkeypatch):
-    def needs_scratch(logits, hidden, basis, out):
+    def needs_scratch(inputs, out):
         kept.append(out.scratch is not None)
-        reference.readout(logits, hidden, basis, out)
+        reference.readout(inputs, out)
 
     kept = []
     monkeypatch.setitem(backends.KERNELS, "torch", needs_scratch)

@@ -82,7 +82,7 @@ def test_nothing_is_kept_once_a_request_has_ended(llm):
             engine.add_request(name, {"prompt_token_ids": [1, 2]}, SamplingParams(max_tokens=4))
         states = list(map(weakref.ref, engine.output_processor.request_states.values()))
         engine.step(), engine.step()
-        assert all(state().ulens_rows for state in states)
+        assert all(state().ulens_rows.record(1, [0]) for state in states)
         engine.abort_request(["aborted"])
         while engine.has_unfinished_requests():
             engine.step()

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import torch
 
 from ..flags import overrode
-from ..steps import Columns, Step, StepReader
+from ..steps import Columns, States, StepReader, shortfall
 from .settings import Settings
 
 _log = logging.getLogger("ulens_fast")
@@ -18,7 +18,8 @@ _log = logging.getLogger("ulens_fast")
 class BatchReader:
     """Each step is a `read`, a `judge` for each part that may have been overridden, and `rows`.
 
-    A failure costs the step's answers their scores and nothing else.
+    The launch waits for the tokens, unless something may override the model. A failure costs
+    the step's answers their scores and nothing else.
     """
 
     def __init__(
@@ -28,9 +29,10 @@ class BatchReader:
         self._blocks, self._width = settings.blocks, len(settings.space.basis)
         self._logged: set[type] = set()
         self._count = 0
-        self._step: Step | None = None
-        self._first: torch.Tensor | None = None  # [B, 1], the model's own choices
-        self._forced: list[torch.Tensor] = []
+        self._step: tuple[torch.Tensor, States, torch.Tensor | None] | None = None
+        self._early: torch.Tensor | None = None  # its rows, if it was read before it was sampled
+        self._first = torch.empty(0)  # then [B, 1], the model's own choices
+        self._judged = 0  # rows
         # A missing back end is refused, and the kernel is compiled and checked, before any request.
         logits, states = (
             torch.zeros(1, n, dtype=dtype, device=device) for n in (vocabulary, self._width)
@@ -54,7 +56,9 @@ class BatchReader:
         may_override: bool,
         among: tuple[int, torch.Tensor] | None = None,
     ) -> None:
-        """Launches the kernel. The logits of the tokens that get chosen must stay as they are.
+        """Takes a step. Until `rows`, its logits must stay as they are.
+
+        If it `may_override`, that holds only for those of the tokens that get chosen.
 
         Args:
             logits: [B, V], raw.
@@ -62,45 +66,51 @@ class BatchReader:
             may_override: Whether more than plain sampling applies to any row.
             among: If the states are those of N tokens: N, and the places [B] of the logits.
         """
-        self._count, self._step, self._forced = logits.shape[0], None, []
+        self._count, self._early, self._judged = logits.shape[0], None, 0
         try:
-            self.require_states(states, self._count if among is None else among[0])
-            if among is not None:
-                states = [state.index_select(0, among[1]) for state in states]
-            # Now, since a grammar will mask the logits in place.
-            self._first = logits.argmax(1, keepdim=True) if may_override else None
-            self._step = self._reader.read(logits, dict(zip(self._blocks, states, strict=True)))
+            tokens, places = among or (self._count, None)
+            self.require_states(states, tokens)
+            self._step = logits, dict(zip(self._blocks, states, strict=True)), places
+            if may_override:  # now, since a grammar will mask the logits in place
+                self._first = logits.argmax(1, keepdim=True)
+                self._early = self._reader.read(logits, self._step[1], None, places)
         except Exception as error:
             self._give_up(error)
 
     @property
     def wants_judging(self) -> bool:
         """Whether `read` was told that something may override the model in this step."""
-        return self._step is not None and self._first is not None
+        return self._early is not None
 
     def judge(
         self, processed: torch.Tensor, chosen: torch.Tensor, temperature: torch.Tensor | None = None
     ) -> None:
         """Takes the step's next n rows, as `overrode` does: scores [n, V] and tokens [n, 1]."""
-        assert self._step is not None and self._first is not None
+        assert self._step is not None and self._early is not None
         try:
-            start = sum(map(len, self._forced))
-            part = slice(start, start + len(chosen))
-            tokens = _in_range(chosen, processed)
-            shortfall = self._step.shortfall(tokens, part)
-            self._forced.append(
-                overrode(shortfall, self._first[part], processed, tokens, temperature)
+            part = slice(self._judged, self._judged + len(chosen))
+            rows, tokens, self._judged = self._early[part], _in_range(chosen, processed), part.stop
+            rows[:, Columns.token_logit, None] = self._step[0][part].gather(1, tokens)
+            rows[:, Columns.forced, None] = overrode(
+                shortfall(rows), self._first[part], processed, tokens, temperature
             )
         except Exception as error:
             self._give_up(error)
 
     def rows(self, chosen: torch.Tensor) -> torch.Tensor:
-        """The step's rows [B, width] on the device, given its tokens [B, 1]."""
-        step, self._step = self._step, None
+        """The step's rows [B, width] on the device, given its tokens [B]."""
+        step, early, self._step, self._early = self._step, self._early, None, None
         if step is not None:
             try:
-                forced = None if self._first is None else torch.cat(self._forced)
-                return self._reader.rows(step, _in_range(chosen, step.logits), forced)
+                logits, states, places = step
+                if early is None:
+                    return self._reader.read(logits, states, chosen, places)
+                if self._judged != self._count:
+                    raise RuntimeError(f"{self._judged} of {self._count} rows were judged.")
+                # Again, since a replay of given tokens replaces them after the sampler.
+                tokens = _in_range(chosen[:, None], logits)
+                early[:, Columns.token_logit, None] = logits.gather(1, tokens)
+                return early
             except Exception as error:
                 self._give_up(error)
         shape = self._count, self._reader.columns.width
@@ -109,7 +119,7 @@ class BatchReader:
         return unread
 
     def _give_up(self, error: Exception) -> None:
-        self._step = None
+        self._step = self._early = None
         if type(error) not in self._logged:
             _log.exception("A step could not be read, so its answers get no score.")
         self._logged.add(type(error))

@@ -61,8 +61,7 @@ class Call:
         self._steerings: list[Steering] = []
         self._judge: Judge | None = None
         self._candidates: WatchedCandidates | None = None
-        self._live = self._wants_dict = False
-        self._padding = 0
+        self._live = self._wants_dict = self._guided = False
         self._prompt_mask: torch.Tensor | None = None
         self._beams: torch.Tensor | None = None  # [sequences, steps], the beam of each token
         self._prompt_length: int | None = None
@@ -88,7 +87,7 @@ class Call:
         self._settings, self._criteria = settings, list(criteria)
         self._steerings = [s for s in self._all_steerings() if s.slot.generating]
         self._wants_dict = bool(settings.return_dict_in_generate)
-        self._padding = [*id_list(settings.pad_token_id), *id_list(settings.eos_token_id), 0][0]
+        self._guided = settings.guidance_scale not in (None, 1)
         self._live = modes.is_read_live(settings, self._arguments)
         # In every mode, so that a model whose states cannot be read fails in its first pass.
         self._tap.slot.listening = True
@@ -109,10 +108,10 @@ class Call:
         if self._model_kwargs is None:
             self._prompt_mask = model_kwargs.get("attention_mask")
         if self._live:
-            logits = outputs.logits[:, -1]
-            if self._settings.guidance_scale not in (None, 1):
-                logits = logits.clone()  # a CUDA graph reuses their memory for the guidance pass
-            self.recorder.read(logits, self._tap.take())
+            logits = outputs.logits
+            if self._guided:
+                logits = logits[:, -1:].clone()  # a CUDA graph reuses them for the guidance pass
+            self.recorder.pending = logits, self._tap.take()
         self._model_kwargs = update(outputs, model_kwargs, **kwargs)
         return self._model_kwargs
 
@@ -125,11 +124,10 @@ class Call:
     ) -> torch.Tensor:
         if self._prompt_length is None:
             self._prompt_length = input_ids.shape[1] - 1
-        tokens = input_ids[:, -1:]
-        self.recorder.choose(tokens, self._padding, self._judge)
+        self.recorder.read(input_ids, self._judge)
         done = decide(input_ids, *args, **kwargs)
         if self._on_token is not None:
-            done = self._on_token(self.recorder, tokens, done)
+            done = self._on_token(self.recorder, input_ids[:, -1:], done)
         self.recorder.finish_step(done)
         self._tap.slot.states.clear()  # a processor's own forward pass is not a step
         return done
@@ -236,8 +234,7 @@ class Call:
                 sequences, next_sequence_length=length, **model_kwargs
             )
             logits = model(**inputs, return_dict=True).logits
-        reader = self._scored.reader
-        return reader.rows(reader.read(logits[:, -1], self._tap.take())).cpu().numpy()
+        return self._scored.reader.read(logits[:, -1], self._tap.take()).cpu().numpy()
 
     def _replayed(
         self, sequences: torch.Tensor, answers: list[Answer], prompts: Prompts

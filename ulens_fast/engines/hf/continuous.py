@@ -15,9 +15,10 @@ import torch
 from ...core.flags import overrode
 from ...core.reading import Floats
 from ...core.rule import Answer
-from ...core.steps import Step, unshared_readout
+from ...core.steps import Columns, States, shortfall
 from ...core.trace import Trace
 from ...models.patch import Patch, require_parts
+from ...ops import Readout
 from .processors import may_override
 from .scored_model import ScoredModel
 from .tap import Tap
@@ -36,10 +37,10 @@ class _ReadingModel:
             runner,
             may_override(runner.logit_processor.logits_processor),
         )
-        self._basis = self._reader.prepare(self._model.device)[0]
+        basis = self._reader.prepare(self._model.device)[0]
         with torch.inference_mode(False):
-            self.buffer = self._basis.new_zeros(rows, self._reader.columns.width)
-        self._step: Step | None = None
+            self.buffer = basis.new_zeros(rows, self._reader.columns.width)
+        self._step: tuple[torch.Tensor, States] | None = None
 
     def _supports_logits_to_keep(self) -> bool:
         return bool(self._model._supports_logits_to_keep())
@@ -52,20 +53,20 @@ class _ReadingModel:
         # Processors may write to float32 logits in place; other dtypes are copied for them.
         if logits.dtype is torch.float32 and self._runner.logit_processor.do_processing:
             logits = logits.clone()
-        # Even uncaptured steps allocate from the graphs' pool, where nothing may be kept.
-        out = unshared_readout(len(logits), self._basis)
-        self._step = self._reader.read(logits, self._tap.take(), out)
+        self._step = logits, self._tap.take()
         return output
 
     def sample(self, sample: Callable[..., None], scores: Any, output_ids: torch.Tensor) -> None:
         sample(scores, output_ids)
         step, self._step = self._step, None
         if step is not None:
-            tokens, forced = output_ids[0, : len(step.logits), None].long(), None
+            logits, tokens = step[0], output_ids[0, : len(step[0])]
+            # Even uncaptured steps allocate from the graphs' pool, where nothing may be kept.
+            out = Readout(self.buffer[: len(tokens)], owns_scratch=False)
+            rows = self._reader.read(*step, tokens, out=out)
             if self._may_override:
-                first = step.logits.argmax(1, keepdim=True)
-                forced = overrode(step.shortfall(tokens), first, scores[0], tokens)
-            self.buffer[: len(tokens)] = self._reader.rows(step, tokens, forced)
+                first, chosen = logits.argmax(1, keepdim=True), tokens[:, None].long()
+                rows[:, Columns.forced, None] = overrode(shortfall(rows), first, scores[0], chosen)
 
 
 @dataclass

@@ -21,7 +21,7 @@ import torch
 from ...core.flags import overrode
 from ...core.reading import Floats
 from ...core.rule import Answer
-from ...core.steps import States
+from ...core.steps import Columns, States, shortfall
 from ...core.trace import Trace
 from ...models.anatomy import UnsupportedModelError, state_of
 from ...models.passes import evaluating, up_to
@@ -146,14 +146,17 @@ class Decoder:
         position, rule, reader = history.shape[1], self._scored.rule, self._scored.reader
         answering = [position >= len(row.request.prompt) for row in rows]
         draws = [row.draws.random() if on else 0 for row, on in zip(rows, answering, strict=True)]
-        step, scores = reader.read(logits, states), self._sampling.penalised(logits, history)
-        chosen, forced = self._sampling.choose(scores, draws)[:, None], None
+        scores = self._sampling.penalised(logits, history)
+        chosen = self._sampling.choose(scores, draws)
+        read = reader.read(logits, states, chosen)
         if self._sampling.may_override:
-            tempered = scores / (self._sampling.temperature or 1)
-            forced = overrode(step.shortfall(chosen), logits.argmax(1, True), tempered, chosen)
-        recorded = reader.rows(step, chosen, forced).cpu().numpy()
+            tempered, first = scores / (self._sampling.temperature or 1), logits.argmax(1, True)
+            read[:, Columns.forced, None] = overrode(
+                shortfall(read), first, tempered, chosen[:, None]
+            )
+        recorded = read.cpu().numpy()
 
-        tokens, done = chosen[:, 0].tolist(), [False] * len(rows)
+        tokens, done = chosen.tolist(), [False] * len(rows)
         for place, row in enumerate(rows):
             prompt = row.request.prompt
             if not answering[place]:

@@ -9,7 +9,7 @@ import torch
 from transformers import LogitsProcessorList, TemperatureLogitsWarper
 
 from ...core.flags import overrode
-from ...core.steps import Step
+from ...core.steps import shortfall
 
 # These only cut off the tail or shift every score, and always leave the model's first choice.
 _PLAIN = (
@@ -41,12 +41,14 @@ class WatchedProcessors(LogitsProcessorList):
         self._processed = super().__call__(input_ids, scores, **kwargs)
         return self._processed
 
-    def judge(self, step: Step, tokens: torch.Tensor) -> torch.Tensor:
-        """Where the step's `tokens` [B, 1] were forced."""
+    def judge(self, rows: torch.Tensor, logits: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+        """Where a step's `tokens` [B, 1] were forced, given its rows and raw logits."""
         if not self._samples:  # the processors put the token first, and the model did not
-            return step.shortfall(tokens) < 0
-        first, processed = step.logits.argmax(1, keepdim=True), self._processed.to(tokens.device)
-        return overrode(step.shortfall(tokens), first, processed, tokens)
+            return shortfall(rows) < 0
+        # A finished row's padding may be no token at all.
+        tokens = tokens.to(logits.device).clamp(0, logits.shape[1] - 1)
+        first, processed = logits.argmax(1, keepdim=True), self._processed.to(logits.device)
+        return overrode(shortfall(rows), first, processed, tokens)
 
 
 class WatchedCandidates(LogitsProcessorList):

@@ -8,10 +8,11 @@ import numpy as np
 import torch
 
 from ...core.reading import Floats
-from ...core.steps import States, Step, StepReader
+from ...core.steps import Columns, States, StepReader
 from ...ops import Readout
 
-Judge = Callable[[Step, torch.Tensor], torch.Tensor]  # of a step and its tokens [B, 1]
+# Of a step's rows, its raw logits and its tokens [B, 1].
+Judge = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
 
 _STEPS_PER_PAGE = 64
 
@@ -27,9 +28,6 @@ class _Series:
         self._pages: list[torch.Tensor] = []
         self._used = _STEPS_PER_PAGE  # of the last page
         self._places: tuple[torch.Tensor, ...] = ()  # its steps, which are cheaper to cut at once
-
-    def __bool__(self) -> bool:
-        return bool(self._pages)
 
     def next(self, like: torch.Tensor, *shape: int) -> torch.Tensor:
         """Where the next step goes. It has the dtype and device of `like`."""
@@ -48,47 +46,36 @@ class _Series:
 
 
 class Recorder:
-    """Each step is a `read` of its logits, a `choose` once it is sampled, and a `finish_step`."""
+    """A step is `pending`, is `read` once it has been sampled, and ends with `finish_step`.
+
+    Attributes:
+        pending: The model's logits [B, T, V] and the states behind the last of them. `generate`
+            gives its processors a copy, so they stay raw.
+        steps: How many have been read.
+    """
 
     def __init__(self, reader: StepReader) -> None:
         self._reader = reader
-        self.steps = 0  # those that have been chosen
-        self._pending: Step | None = None  # read, and not yet chosen
+        self.steps = 0
+        self.pending: tuple[torch.Tensor, States] | None = None
         self._out = Readout(torch.empty(0))  # one for all steps, so that they share its scratch
-        # The kernel and the gather write straight into these, and rows are joined only on demand.
-        self._readouts, self._further, self._token_logits = _Series(), _Series(), _Series()
-        self._forced, self._done = _Series(), _Series()
+        self._rows, self._done = _Series(), _Series()
 
-    def read(self, logits: torch.Tensor, states: States) -> None:
-        """Takes raw logits [B, V], and the states that produced them."""
-        basis = self._reader.prepare(logits.device)[0]
-        width = self._reader.columns.alignment.stop
-        self._out.values = self._readouts.next(basis, logits.shape[0], width)
-        self._pending = step = self._reader.read(logits, states, self._out)
-        if step.further:
-            further = torch.cat(step.further, 1)
-            self._further.next(further, *further.shape).copy_(further)
-
-    def choose(self, tokens: torch.Tensor, padding: int, judge: Judge | None) -> None:
-        """Completes the step that was read last.
+    def read(self, input_ids: torch.Tensor, judge: Judge | None) -> None:
+        """Writes the pending step's rows.
 
         Args:
-            tokens: The sampled ids [B, 1].
-            padding: The id that stands there for rows that have finished.
+            input_ids: [B, L], which end with the tokens that were sampled.
             judge: Says where decoding overrode the model, if anything could have.
         """
-        step, self._pending = self._pending, None
-        if step is None:
+        if self.pending is None:
             raise RuntimeError("A token was chosen with no forward pass that the lens could read.")
-        logits = step.logits
-        if not 0 <= padding < logits.shape[1]:
-            tokens = tokens.clamp(0, logits.shape[1] - 1)
-        if tokens.device != logits.device:
-            tokens = tokens.to(logits.device, non_blocking=tokens.is_cpu)
-        torch.gather(logits, 1, tokens, out=self._token_logits.next(logits, *tokens.shape))
+        (logits, states), self.pending, reader = self.pending, None, self._reader
+        basis = reader.prepare(logits.device)[0]
+        self._out.values = rows = self._rows.next(basis, logits.shape[0], reader.columns.width)
+        reader.read(logits.select(1, -1), states, input_ids.select(1, -1), out=self._out)
         if judge is not None:
-            forced = judge(step, tokens)
-            self._forced.next(forced, *forced.shape).copy_(forced)
+            rows[:, Columns.forced, None] = judge(rows, logits[:, -1], input_ids[:, -1:])
         self.steps += 1
 
     def finish_step(self, done: torch.Tensor) -> None:
@@ -97,10 +84,7 @@ class Recorder:
 
     def latest(self, count: int | None = None) -> torch.Tensor:
         """The rows [count, B, width] of the last steps, or of all, on the device."""
-        kept = (self._readouts, self._further, self._token_logits, self._forced)
-        *read, token_logits, forced = (s.latest(count).flatten(0, 1) if s else None for s in kept)
-        rows = self._reader.join([part for part in read if part is not None], token_logits, forced)
-        return rows.view(-1, len(self._out.values), rows.shape[1])
+        return self._rows.latest(count)
 
     def lengths(self) -> list[int]:
         """How many steps each row took to finish."""

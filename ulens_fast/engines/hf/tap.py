@@ -39,7 +39,9 @@ class Tap:
                 # Continuous batching packs requests into one row and says where each one ends.
                 ends, state = kwargs.get("logits_indices"), state_of(output)
                 # A copy lets a long prompt's states be freed, and no later block can change it.
-                slot.states[block] = state[:, -1].clone() if ends is None else state[0, ends]
+                slot.states[block] = (
+                    torch.select_copy(state, 1, -1) if ends is None else state[0, ends]
+                )
             return output
 
         return forward

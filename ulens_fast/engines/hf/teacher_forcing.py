@@ -100,12 +100,12 @@ class _Head:
     def read(self, finals: torch.Tensor, states: States, token_ids: Sequence[int]) -> Floats:
         """Takes the decoder's output and the read blocks', [T or T + 1, D], for T tokens."""
         reader, parts = self._scored.reader, []
-        targets = torch.tensor([*token_ids, 0])[: len(finals), None]
+        targets = torch.tensor([*token_ids, 0])[: len(finals)]
         for start in range(0, len(finals), self._rows):
             rows = slice(start, start + self._rows)
             self._chunk[:] = [finals[None, rows]]
-            unused_ids = torch.zeros_like(targets[rows].T, device=self._scored.anatomy.device)
-            step = reader.read(self._run(input_ids=unused_ids).logits[0], _part(states, rows))
-            parts.append(reader.rows(step, targets[rows].to(step.logits.device)))
-            del step  # so that two chunks of logits never exist at once
+            unused_ids = torch.zeros_like(targets[None, rows], device=self._scored.anatomy.device)
+            logits = self._run(input_ids=unused_ids).logits[0]
+            parts.append(reader.read(logits, _part(states, rows), targets[rows]))
+            del logits  # so that two chunks of logits never exist at once
         return torch.cat(parts).cpu().numpy()

@@ -7,7 +7,8 @@ from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
 from ...core.streamed import StreamedToken, StreamedTokens
-from .scored_llama import Recording, ScoredLlama
+from .recording import Recording
+from .scored_llama import ScoredLlama
 
 
 def sampling_of(

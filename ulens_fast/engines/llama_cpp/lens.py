@@ -14,7 +14,8 @@ from ...core.finish_reasons import finish_reason_of
 from ...core.lens import BaseLens
 from ...core.trace import Trace
 from ...models.patch import Method, Patch, Patches
-from .scored_llama import Recording, ScoredLlama
+from .recording import Recording
+from .scored_llama import ScoredLlama
 
 Chunk = dict[str, Any]  # a whole response, or a piece of a streamed one
 

@@ -1,32 +1,25 @@
-"""`ScoredLlama`: a `Llama` with its rule, and the record of one answer that it generates."""
+"""`ScoredLlama`: a `Llama` with its rule and its tap."""
 
 from __future__ import annotations
 
 import ctypes
-import math
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from ...core.flags import lifted
-from ...core.reading import Floats
-from ...core.rule import Answer
 from ...core.serving.scorer import Scorer, ServedModel
 from ...core.serving.settings import Settings
 from ...core.space import ModelShape, Space
-from ...core.steps import Columns, StepReader
-from ...core.token_texts import decode
-from ...core.trace import Trace
+from ...core.steps import StepReader
 from ...fitting.gguf import space_of_gguf
 from ...fitting.references import stored_references
 from ...models.anatomy import UnsupportedModelError
 from ...models.patch import Method, Patch
 from ...ops import resolve_backend
-from ...ops.cpu import row_readout
+from ...ops.cpu import RowReader
+from ...ops.result import MAX_SPACES
 from .loading import library, stamp_of_llama
 from .tap import Tap, array_at
 from .tokenizer import GgufTokenizer
@@ -41,8 +34,6 @@ _IDLE = {
     "presence_penalty": 0,
     "typical_p": 1,
 }
-_MORE_ROWS = 256
-_CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
 
 
 def default_space(llm: Any, block: int | None = None) -> Space:
@@ -70,7 +61,7 @@ class ScoredLlama:
         llm: The model.
         scorer: How its answers are judged.
         reader: What reads its steps.
-        read_plainly: The kernel alone, if that fills a row.
+        read_row: Writes one, from addresses, as a `RowReader` does.
         tap: Where a step's logits and states are.
         candidates: What the latest token was drawn from, if more than plain sampling applies.
     """
@@ -94,22 +85,13 @@ class ScoredLlama:
             settings.columns, resolve_backend(settings.backend, torch.device("cpu"))
         )
         self.vocabulary, self.width = llm.n_vocab(), llm.n_embd()
-        plain = self.reader.backend == "cpu" and not (settings.extra or settings.deepconf)
-        self.read_plainly = row_readout(self.vocabulary, settings.space.basis) if plain else None
+        self.read_row: Callable[[int, Sequence[int], int, int], None] = self._read_as_tensors
+        if self.reader.backend == "cpu" and len(settings.spaces) <= MAX_SPACES:
+            bases = [space.basis for space in settings.spaces]
+            self.read_row = RowReader(self.vocabulary, bases, settings.columns.tail)
         self.candidates: tuple[int, int] | None = None  # their address and count
         self.tap = Tap(llm, settings.blocks)
         self._patch = Patch(llm, "_init_sampler", self._init_sampler)
-
-    def read_fully(self, logits: int, position: int) -> Floats:
-        """A step's row, with any further readings, from the address of its logits."""
-
-        def view(address: int, count: int) -> torch.Tensor:
-            return torch.from_numpy(array_at(address, count)[None])
-
-        states = {b: view(self.tap.state(b, position), self.width) for b in self.reader.blocks}
-        step = self.reader.read(view(logits, self.vocabulary), states)
-        row: Floats = self.reader.rows(step).numpy()[0]
-        return row
 
     def is_end(self, token: int) -> bool:
         """Whether this token ends an answer."""
@@ -120,6 +102,16 @@ class ScoredLlama:
         self._patch.remove()
         self.tap.close()
 
+    def _read_as_tensors(self, logits: int, states: Sequence[int], token: int, out: int) -> None:
+        def view(address: int, count: int) -> torch.Tensor:
+            return torch.from_numpy(array_at(address, count)[None])
+
+        seen = {b: view(at, self.width) for b, at in zip(self.reader.blocks, states, strict=True)}
+        rows = self.reader.read(
+            view(logits, self.vocabulary), seen, torch.tensor([token], device="cpu")
+        )
+        view(out, rows.shape[1]).copy_(rows)
+
     def _init_sampler(self, init_sampler: Method, **options: Any) -> Any:
         def note(array: Any) -> None:
             self.candidates = ctypes.addressof(array.contents.data.contents), array.contents.size
@@ -129,96 +121,6 @@ class ScoredLlama:
         if temperature > 1 or any(options.get(name, idle) != idle for name, idle in _IDLE.items()):
             sampler.add_custom(note)  # last in the chain, where the choice has been made
         return sampler
-
-
-class Recording:
-    """One answer, as `Llama.generate` gives it after `prompt`.
-
-    Attributes:
-        token_ids: Those so far.
-        rows: Their step record, and room for more.
-        states: The scored block's output [D] at each step, if it `keeps_states`.
-    """
-
-    def __init__(
-        self, scored: ScoredLlama, prompt: Sequence[int], keeps_states: bool = False
-    ) -> None:
-        self._scored, self.prompt, self._keeps_states = scored, list(prompt), keeps_states
-        self.token_ids: list[int] = []
-        self.rows: Floats = np.empty((0, scored.reader.columns.width), np.float32)
-        self.states: list[Floats] = []
-        self._address = 0  # of the rows
-        self._broken_off = False
-
-    def follow(self, tokens: Iterable[int]) -> Iterator[int]:
-        """Passes the tokens through, and reads the step behind each while it is still there."""
-        for token in tokens:
-            self._read(token, self._scored.candidates)
-            self.token_ids.append(token)
-            yield token
-        self._broken_off = True  # only a stopping criterion makes `generate` return
-
-    def trace(self, reason: str, limit: int | None = None, stops: Collection[str] = ()) -> Trace:
-        """Scores the answer, which has a token, and ended for one of `FINISH_REASONS`."""
-        scored, llm, ids = self._scored, self._scored.llm, self.token_ids
-        rule, position = scored.scorer.rule, len(self.prompt) + len(ids) - 1
-        # After an abort the model may have gone on to another answer.
-        idle = reason != "aborted" and position < llm.n_ctx()
-        if reads_on := idle and rule.needs_last_token_read(self.prompt, ids):
-            llm.n_tokens = position  # drops any drafts
-            llm.eval(ids[-1:])
-            self._read(ids[-1], None)
-        end_token = reason == "stop" and scored.is_end(ids[-1])
-        if reason == "stop" and not end_token:
-            # llama-cpp-python also says "stop" if a draft that it never verified is an end token.
-            text = decode(rule.tokenizer, ids, special=False)
-            reason = "stop" if any(stop in text for stop in stops) else "length"
-        answer = Answer(
-            prompt=self.prompt,
-            token_ids=ids,
-            finish_reason="aborted" if self._broken_off else reason,
-            end_token=end_token,
-            at_limit=len(ids) == limit,
-            stop_strings=stops,
-        )
-        return rule.trace(answer, self.rows[: len(ids) + reads_on])
-
-    def _read(self, token: int, candidates: tuple[int, int] | None) -> None:
-        scored, step = self._scored, len(self.token_ids)
-        if step == len(self.rows):
-            self.rows = np.pad(self.rows, ((0, step + _MORE_ROWS), (0, 0)))
-            self._address = self.rows.ctypes.data
-        position = len(self.prompt) + step - 1
-        logits, state = (
-            scored.tap.logits(position),
-            scored.tap.state(scored.reader.blocks[0], position),
-        )
-        address = ctypes.addressof(logits.contents)
-        if self._keeps_states:
-            self.states.append(array_at(state, scored.width).copy())
-        if scored.read_plainly is not None:
-            scored.read_plainly(address, state, self._address + step * self.rows.strides[0])
-        else:
-            self.rows[step] = scored.read_fully(address, position)
-        self.rows[step, Columns.token_logit] = logits[token]
-        if candidates is not None:
-            raw, drawn_from = (
-                array_at(address, scored.vocabulary),
-                array_at(*candidates, _CANDIDATE),
-            )
-            self.rows[step, Columns.forced] = _overrode(raw, drawn_from, token)
-
-
-def _overrode(logits: Floats, candidates: NDArray[Any], token: int) -> bool:
-    """As `flags.overrode`. The sampler has dropped the candidates that it cut, and may reorder."""
-    if (first := int(logits.argmax())) == token:
-        return False
-    ours, theirs = (
-        float(candidates["logit"][candidates["id"] == one].max(initial=-math.inf))
-        for one in (token, first)
-    )
-    shortfall = float(logits[token]) - float(logits[first])
-    return bool(lifted(*torch.tensor([shortfall, ours - theirs], device="cpu")))
 
 
 def _require_match(llm: Any, settings: Settings) -> None:

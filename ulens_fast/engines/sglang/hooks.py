@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 from packaging.specifiers import SpecifierSet
@@ -70,14 +69,10 @@ def _wrap_scheduler(settings: Settings) -> None:
 
 
 def send_rows(steps: Steps) -> None:
-    """What is kept of a request hangs on SGLang's own object for it, and goes with that."""
-    from sglang.srt.managers.req import Req
+    """An ended answer's rows ride on its last message."""
     from sglang.srt.managers.scheduler_components.output_streamer import (
         _GenerationStreamAccumulator,
     )
-
-    Req.ulens_rows = functools.cached_property(lambda request: [])
-    Req.ulens_rows.__set_name__(Req, "ulens_rows")
 
     @wrap_class(_GenerationStreamAccumulator, "to_payload")
     def message(original: Method, self: Any, **options: Any) -> Any:

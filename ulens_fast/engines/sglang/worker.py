@@ -10,14 +10,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
-from ...core.reading import Floats
 from ...core.serving.batches import BatchReader
 from ...core.serving.settings import Settings
 from ...models.patch import Method, Patch
+from ...ops.native import native
 
-_rows_of = operator.attrgetter("ulens_rows")
 _temperature_of = operator.attrgetter("sampling_params.temperature")
 
 
@@ -29,8 +27,8 @@ Ended = tuple[bytes, bytes, bytes, int | None, Sequence[str]]
 class Steps:
     """Reads what one model runner samples.
 
-    A row ends with the position and the id of its token. Not every row is of a token that counts:
-    a prompt's chunks are sampled too, and so is a step that overlaps an end or a retraction.
+    A row is kept with the position and the id of its token. Not every row is of a token that
+    counts: a prompt's chunks are sampled too, as is a step that overlaps an end or a retraction.
 
     Attributes:
         requests: Those of the batch that is being run.
@@ -42,10 +40,9 @@ class Steps:
         )
         config = runner.model_config
         self._reader = BatchReader(settings, device, config.dtype, config.vocab_size)
-        self._width, self._columns = len(settings.space.basis), settings.columns.width + 2
-        self._row_type = np.dtype(f"V{4 * self._columns}")
+        self._width, self._log = len(settings.space.basis), native.RowLog(settings.columns.width)
         self._device = torch.get_device_module(device)
-        self._on_their_way: collections.deque[tuple[Any, Sequence[Any], Any]] = collections.deque()
+        self._on_their_way: collections.deque[tuple[Any, ...]] = collections.deque()
         self._edited: torch.Tensor | None = None
         self._ever_hot = False  # whether any request has had a temperature above 1
         self.requests: Sequence[Any] = ()
@@ -66,24 +63,29 @@ class Steps:
         info, logits = batch.sampling_info, output.materialize_logits()
         edits, greedy = info.facts.edits_logits, info.facts.all_greedy
         # Every request comes through a prefill, so most servers never need to look while decoding.
-        looks = not greedy and (self._ever_hot or not batch.forward_mode.is_decode())
+        if prefills := not batch.forward_mode.is_decode():
+            for request in requests:
+                if not hasattr(request, "ulens_rows"):  # which go with SGLang's own object
+                    request.ulens_rows = native.RequestRows(self._log, id(request))
+        looks = not greedy and (self._ever_hot or prefills)
         hot = looks and max(map(_temperature_of, requests)) > 1
         self._ever_hot |= hot
         raw = logits if greedy and not edits else logits.clone()
         self._reader.read(raw, self._states(output.hidden_states), edits or hot)
         tokens = sample(output, batch, **options)
 
-        chosen, edited, self._edited = tokens.unsqueeze(1), self._edited, None
+        edited, self._edited = self._edited, None
         if self._reader.wants_judging:
             temperatures = None if greedy else info.temperatures
-            self._reader.judge(raw if edited is None else edited, chosen, temperatures)
-        read = self._reader.rows(chosen)
-        positions = batch.seq_lens.narrow(0, 0, read.shape[0]).unsqueeze(1)
-        rows = torch.cat([read, positions, chosen], 1).to("cpu", non_blocking=True)
+            self._reader.judge(raw if edited is None else edited, tokens[:, None], temperatures)
+        rows = self._reader.rows(tokens).to("cpu", non_blocking=True)
+        tags = torch.cat([batch.seq_lens.narrow(0, 0, rows.shape[0]), tokens]).to(
+            "cpu", non_blocking=True
+        )
         arrived = self._device.Event()
         arrived.record()
         self._hand_out()
-        self._on_their_way.append((arrived, requests, rows))
+        self._on_their_way.append((arrived, requests, rows, tags))
         return tokens
 
     def _states(self, joined: torch.Tensor | None) -> Sequence[torch.Tensor]:
@@ -101,30 +103,21 @@ class Steps:
     def _hand_out(self) -> None:
         """A step's rows were copied before its tokens, so those of an ended answer have arrived."""
         while self._on_their_way and self._on_their_way[0][0].query():
-            _, requests, rows = self._on_their_way.popleft()
-            each = rows.numpy().view(self._row_type).ravel().tolist()  # as bytes
-            collections.deque(map(list.append, map(_rows_of, requests), each), maxlen=0)
+            _, requests, rows, tags = self._on_their_way.popleft()
+            keys, tags = native.identities(requests), tags.numpy()
+            count, end = len(keys), len(tags) // 2  # a batch may be padded
+            self._log.add(rows.numpy()[:count], keys, tags[:count], tags[end : end + count])
 
     def _answer(self, request: Any) -> Ended | None:
         if request.beam_group is not None:
             return None
         prompt, params = request.origin_input_ids_unpadded, request.sampling_params
         ids = np.asarray(request.output_ids_through_stop, np.int64)
-        rows = np.frombuffer(b"".join(request.ulens_rows), np.float32).reshape(-1, self._columns)
+        kept = getattr(request, "ulens_rows", None)  # one that was aborted in the queue has none
         return (
             np.asarray(prompt, np.int64).tobytes(),
             ids.tobytes(),
-            rows_of_answer(rows, len(request.origin_input_ids), ids).tobytes(),
+            b"" if kept is None else kept.record(len(request.origin_input_ids), ids),
             params.max_new_tokens,
             () if params.no_stop_trim else params.stop_strs or (),
         )
-
-
-def rows_of_answer(rows: Floats, prompt_tokens: int, ids: NDArray[np.int64]) -> Floats:
-    """The step record of these tokens, from all of a request's rows. It is short if one is lost."""
-    steps = rows[:, -2].astype(np.int64) - prompt_tokens
-    [places] = ((steps >= 0) & (steps < len(ids))).nonzero()
-    places = places[rows[places, -1] == ids[steps[places]]]
-    latest = np.full(len(ids), -1)
-    latest[steps[places]] = places  # a step that was run twice was thrown away the first time
-    return rows.take(latest[latest >= 0], 0)[:, :-2].copy()  # which makes `tobytes` far faster

@@ -17,7 +17,7 @@ from ...models.checkpoints import checkpoint_fingerprint
 
 
 class FrontEnd:
-    """Scores one engine's answers."""
+    """Scores one engine's answers, whose rows have this `width`."""
 
     def __init__(self, settings: Settings, config: Any, tokenizer: Any) -> None:
         self._config, model = config, config.model_config
@@ -35,6 +35,7 @@ class FrontEnd:
             reasoning_parser=config.structured_outputs_config.reasoning_parser,
         )
         self._scorer = Scorer(settings, served)
+        self.width = settings.columns.width
         self._observe = functools.partial(observe, model.served_model_name)
 
     def note_weights(self) -> None:
@@ -48,7 +49,7 @@ class FrontEnd:
         prompt: Sequence[int],
         params: Any,
         token_ids: Sequence[int],
-        rows: bytearray,
+        rows: bytes,
         reason: str,
         stop: int | str | None,
         *,

@@ -5,11 +5,13 @@
 
 from __future__ import annotations
 
+import array
 import functools
 from collections.abc import Callable
 from typing import Any
 
 from ...models.patch import Method, Patch, wrap_class
+from ...ops.native import native
 from . import refusals, responses
 from .settings import is_enabled, is_pinned, pin, settings_of, validate_options
 from .worker import start_worker
@@ -83,9 +85,9 @@ def _start_front_end(engine: Any, config: Any, build: Callable[[], None]) -> Non
 
 def score_outputs(processor: Any, front_end: Any) -> None:
     """What is kept of a request hangs on vLLM's own state for it, and ends with that."""
-    from .wire import Receiver
+    from .wire import key_of, receive
 
-    receiver, states = Receiver(), processor.request_states
+    log, states = native.RowLog(front_end.width), processor.request_states
 
     def add_request(original: Method, request: Any, *args: Any, **kwargs: Any) -> None:
         original(request, *args, **kwargs)
@@ -98,10 +100,10 @@ def score_outputs(processor: Any, front_end: Any) -> None:
             )
             # Streamed input has several prompts, and so no single answer.
             state.ulens_result = None if request.resumable else result
-            state.ulens_rows = bytearray()
+            state.ulens_rows = native.RequestRows(log, key_of(request.request_id))
 
     def process_outputs(original: Method, outputs: Any, *args: Any, **kwargs: Any) -> Any:
-        receiver.deliver(outputs, states)
+        receive(outputs, log)
         return original(outputs, *args, **kwargs)
 
     Patch(processor, "add_request", add_request)
@@ -120,8 +122,9 @@ def _wrap_outputs() -> None:
     def new_completion_output(self: Any, token_ids: Any, finish_reason: Any, stop: Any) -> Any:
         output = make_output(self, token_ids, finish_reason, stop)
         if finish_reason is not None and (result := getattr(self, "ulens_result", None)):
-            ids = self.detokenizer.output_token_ids
-            output.ulens = result(ids, self.ulens_rows, output.finish_reason, stop)
+            ids = array.array("q", self.detokenizer.output_token_ids)
+            rows = self.ulens_rows.record(self.prompt_len - 1, ids)
+            output.ulens = result(ids, rows, output.finish_reason, stop)
         return output
 
     RequestState._new_completion_output = new_completion_output

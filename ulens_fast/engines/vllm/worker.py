@@ -96,10 +96,15 @@ def ask_for_states(runner: Any, layers: list[int], drafters: list[int]) -> Choos
 
 def read_steps(runner: Any, steps: BatchReader, ours: Chooser) -> None:
     """Has each step's rows ride on the runner's output."""
-    from .wire import with_rows
+    from .wire import key_of, with_rows
 
     step: dict[str, Any] = {}  # lives for one call of sample_tokens
     overridden = _watch_sampler(runner, steps)
+    keys = np.zeros(len(overridden), np.int64)  # by request slot
+
+    def add_request(original: Method, req_id: str, *args: Any, **kwargs: Any) -> None:
+        original(req_id, *args, **kwargs)
+        keys[runner.req_states.req_id_to_index[req_id]] = key_of(req_id)
 
     def compute_sample_logits(original: Method, hidden_states: Any) -> Any:
         # Raw. A grammar masks them in place, but not the token that gets chosen.
@@ -117,10 +122,16 @@ def read_steps(runner: Any, steps: BatchReader, ours: Chooser) -> None:
         sampled = original(*args)
         if step:
             chosen, batch = sampled[0].sampled_token_ids, step["batch"]
-            if batch.num_draft_tokens:
-                chosen = _by_row(chosen, batch.expanded_local_pos)
-            # The copy is only queued, ahead of the place in the stream that vLLM will wait for.
-            step["rows"] = steps.rows(chosen).to("cpu", non_blocking=True).numpy()
+            chosen = _by_row(chosen, batch.expanded_local_pos) if batch.num_draft_tokens else chosen
+            rows = steps.rows(chosen.select(1, 0))
+            # Only the device knows them, since the host runs ahead of the drafts' verdicts.
+            positions = batch.positions.index_select(0, batch.logits_indices)
+            # The copies are only queued, ahead of the place in the stream that vLLM will wait for.
+            step["cargo"] = (
+                rows.to("cpu", non_blocking=True).numpy(),
+                _keys_of_rows(keys, batch),
+                positions.to("cpu", torch.int64, non_blocking=True).numpy(),
+            )
         return sampled
 
     def sample_tokens(original: Method, grammar_output: Any) -> Any:
@@ -132,9 +143,7 @@ def read_steps(runner: Any, steps: BatchReader, ours: Chooser) -> None:
             output = pending = original(grammar_output)
             if not hasattr(pending, "model_runner_output"):  # wrapped to wait for KV checksums
                 pending = pending.output
-            pending.model_runner_output = with_rows(
-                pending.model_runner_output, step["rows"], state.input_batch.cu_num_logits_np
-            )
+            pending.model_runner_output = with_rows(pending.model_runner_output, *step["cargo"])
             return output
         finally:
             step.clear()
@@ -142,6 +151,16 @@ def read_steps(runner: Any, steps: BatchReader, ours: Chooser) -> None:
     Patch(runner.model_state, "compute_sample_logits", compute_sample_logits)
     Patch(runner, "sample", sample)
     Patch(runner, "sample_tokens", sample_tokens)
+    Patch(runner.req_states, "add_request", add_request)
+
+
+def _keys_of_rows(by_slot: Any, batch: Any) -> Any:
+    """A prefill that has chunks to come is sampled too, and that row is nobody's."""
+    keys = by_slot[batch.idx_mapping_np]
+    if batch.has_prefill:
+        read = batch.num_computed_prefill_tokens_np + batch.num_scheduled_tokens
+        keys[read < batch.prefill_len_np] = 0
+    return keys.repeat(np.diff(batch.cu_num_logits_np)) if batch.num_draft_tokens else keys
 
 
 def _watch_sampler(runner: Any, steps: BatchReader) -> Any:
@@ -152,7 +171,9 @@ def _watch_sampler(runner: Any, steps: BatchReader) -> Any:
     overridden = np.zeros_like(sampler.may_mask_logits)
 
     def add_request(original: Method, slot: int, params: Any) -> None:
-        overridden[slot] = params.temperature > 1
+        # For a greedy request vLLM makes no copy, and would cut the tail of the raw logits.
+        cuts = params.temperature == 0 and (params.top_k > 0 or params.top_p < 1)
+        overridden[slot] = params.temperature > 1 or cuts
         original(slot, params)
 
     def add_to_stage(original: Method, slot: int, params: Any) -> Any:

@@ -13,7 +13,8 @@ from ...core.serving.settings import Settings as LensSettings
 from ...core.space import Space
 from ...engines.llama_cpp.asking import answer, sampling_of
 from ...engines.llama_cpp.loading import load_llama, require_gguf_options
-from ...engines.llama_cpp.scored_llama import Recording, ScoredLlama, default_space
+from ...engines.llama_cpp.recording import Recording
+from ...engines.llama_cpp.scored_llama import ScoredLlama, default_space
 from ...engines.llama_cpp.tokenizer import GgufTokenizer
 from ...files.tensors import digest
 from ...models.loading import default_budget, room_after
