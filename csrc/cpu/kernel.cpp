@@ -35,7 +35,7 @@ class Reducer {
     for (int64_t start = 0, most = kChunk / 8; start < whole; start += most, most = kChunk) {
       const int64_t length = whole - start < most ? whole - start : most;
       maxima_ = maxima + start / kStep;
-      if (!add_in_one_pass(logits + start, length)) add_carefully(logits + start, length);
+      add(logits + start, length);
     }
     if (whole < size) {
       // Padding with -inf is padding that does not count.
@@ -44,7 +44,8 @@ class Reducer {
         tail[i] = whole + i < size ? logits[whole + i] : Format::kMinusInfinity;
       }
       maxima_ = maxima + whole / kStep;
-      add_carefully(tail, kStep);
+      masked_ = true;
+      add(tail, kStep);
     }
     return {invalid_ ? __builtin_nan("") : max_, pivot_, mass_, weighted_ * kLn2, sum_, count_};
   }
@@ -52,9 +53,9 @@ class Reducer {
  private:
   // Past this, rounding x * log2(e) to a float would show in the result.
   static constexpr float kLargestQuickPivot = 200;
-  // A logit further above the pivot becomes the pivot. Its own term is then exactly 1, which keeps
-  // the entropy of a near-certain row precise.
+  // Up to this far above the pivot, a logit cannot outweigh all the others.
   static constexpr float kHeadroom = 4;
+  static constexpr float kMostHeadroom = 16;
 
   // A step is summed by itself before it joins the rest, which keeps rounding small. The compiler
   // drops whatever a caller does not use.
@@ -67,15 +68,14 @@ class Reducer {
       for (uintptr_t byte = 0; byte < kStep * sizeof(Element); byte += kCacheLine) {
         __builtin_prefetch(reinterpret_cast<const void*>(ahead + byte));
       }
-      Vec its_largest, its_mass, its_weighted;
-#pragma GCC unroll 4
+      Vec its_largest = splat(-kInfinity), its_mass = {}, its_weighted = {};
+#pragma GCC unroll 1  // unrolled, it takes more than AVX2's 16 registers
       for (int i = 0; i < kStep; i += 2 * kLanes) {
-        const Pair x = Format::load_pair(step + i);
-        const Power a = power(x.a), b = power(x.b);
-        its_largest = i ? max(its_largest, max(x.a, x.b)) : max(x.a, x.b);
-        its_mass = i ? its_mass + (a.e + b.e) : a.e + b.e;
-        its_weighted = (i ? its_weighted + a.e * a.t : a.e * a.t) + b.e * b.t;
-        sum += x.a + x.b;
+        const auto [a, b] = Format::load_pair(step + i);
+        its_largest = max(its_largest, max(a, b)), sum += a + b;
+        const Power of_a = power(a), of_b = power(b);
+        its_mass += of_a.e + of_b.e;
+        its_weighted += of_a.e * of_a.t, its_weighted += of_b.e * of_b.t;
       }
       largest = max(largest, *maxima++ = its_largest);
       mass += its_mass, weighted += its_weighted;
@@ -83,22 +83,30 @@ class Reducer {
     return {max_of_lanes(largest), sum_of_lanes(sum), sum_of_lanes(mass), sum_of_lanes(weighted)};
   }
 
-  // Bets that the pivot will do and that every logit is finite. If not, it changes nothing.
-  bool add_in_one_pass(const Element* chunk, int64_t size) {
-    if (masked_ || !(__builtin_fabsf(pivot_) < kLargestQuickPivot)) return false;
+  void add(const Element* chunk, int64_t size) {
+    if (masked_ || !(__builtin_fabsf(pivot_) < kLargestQuickPivot)) {
+      return add_carefully(chunk, size, scan(chunk, size, [](Vec) { return Power{}; }));
+    }
+    // A bet that the pivot will do, and that every logit is finite.
     const QuickPowers power(pivot_);
-    const auto [largest, sum, mass, weighted] = scan(chunk, size, power);
-    if (!__builtin_isfinite(sum + weighted) || largest > pivot_ + kHeadroom) return false;
-
+    const Scan seen = scan(chunk, size, power);
     if (quick_scale_ == 0) quick_scale_ = QuickPowers::kScale * __builtin_exp2(-power.excess);
-    mass_ += mass * quick_scale_, weighted_ += (weighted - power.excess * mass) * quick_scale_;
-    sum_ += sum, count_ += size;
-    max_ = largest > max_ ? largest : max_;
-    return true;
+    const double mass = seen.mass * quick_scale_, rise = seen.largest - pivot_;
+    // A logit that outweighs the rest must be the pivot. Its own term is then exactly 1, which
+    // keeps the entropy of a near-certain row precise.
+    const bool will_do =
+        rise <= kHeadroom || (rise <= kMostHeadroom && mass_ + mass > 1.02 * __builtin_exp(rise));
+    if (!will_do || !__builtin_isfinite(seen.sum + seen.weighted)) {
+      return add_carefully(chunk, size, seen);
+    }
+    mass_ += mass, weighted_ += seen.weighted * quick_scale_ - power.excess * mass;
+    sum_ += seen.sum, count_ += size;
+    max_ = seen.largest > max_ ? seen.largest : max_;
+    if (rise > kHeadroom) move_pivot_to_max();
   }
 
-  void add_carefully(const Element* chunk, int64_t size) {
-    const Scan first = scan(chunk, size, [](Vec) { return Power{}; });
+  // Of `first`, it takes only the maximum and the sum.
+  void add_carefully(const Element* chunk, int64_t size, const Scan& first) {
     const float largest = first.largest, sum = first.sum;
     masked_ = !__builtin_isfinite(sum);
     if (masked_) {

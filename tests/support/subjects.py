@@ -58,7 +58,7 @@ class Subject:
         assert ulens["quantization"] == "none"
         assert ulens["baselines"].keys() == want.baselines.keys()
         for name, value in ulens["baselines"].items():
-            assert value == pytest.approx(want.baselines[name], rel=1e-3, abs=1e-4), name
+            assert value == pytest.approx(want.baselines[name], rel=1e-3), name
         return want
 
 

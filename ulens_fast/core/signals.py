@@ -37,7 +37,7 @@ def single_signal(answer: Judged, name: str) -> float:
 
 
 def features_of(answer: Judged) -> dict[str, float]:
-    """What the combined signal may learn from. Every engine gives all of it."""
+    """What the combined signal may learn from."""
     signals = {**answer.signals, "score": answer.score}
     return {
         **{n: signals[n] for n in SIGNALS if n in signals and n not in _NOT_COMBINED},

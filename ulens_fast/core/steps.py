@@ -8,7 +8,8 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import torch
 
-from ..ops import Inputs, Readout, read_step, result
+from ..ops import Inputs, Readout, read_step, resolve_backend, result
+from ..ops.cpu import DirectReader
 from .reading import Floats
 from .space import Space
 
@@ -56,6 +57,12 @@ class StepReader:
         if device not in self._bases:
             self._bases[device] = [space.basis.to(device) for space in self.columns.spaces]
         return self._bases[device]
+
+    def direct(self, device: torch.device) -> DirectReader | None:
+        """The shortest way to the kernel, if the "cpu" back end serves `device`."""
+        if resolve_backend(self.backend, device) != "cpu" or len(self.blocks) > result.MAX_SPACES:
+            return None
+        return DirectReader(self.prepare(device), self.columns.tail)
 
     def read(
         self,

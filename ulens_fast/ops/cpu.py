@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
@@ -33,26 +33,54 @@ def readout(inputs: Inputs, out: Readout, instruction_set: int | None = None) ->
     native.cpu_readout(words_of(inputs, out.values), chosen, torch.get_num_threads())
 
 
-class RowReader:
-    """`read_step` for one float32 row at addresses that it trusts, with up to `MAX_SPACES` spaces.
+class DirectReader:
+    """`read_step` for up to `MAX_SPACES` spaces, writing to an address that it trusts.
 
-    It is for an engine that has no tensors. After its step the caches are cold, and making them
-    would cost more than the kernel.
+    After a model's step the caches are cold, and there each view of a tensor, and each layer of
+    checks, costs a good part of what the kernel does.
     """
 
-    def __init__(self, vocabulary: int, bases: Sequence[torch.Tensor], tail: int) -> None:
-        self._bases, self._token = bases, array.array("q", [0])  # kept alive for their addresses
-        self._chosen, code = _instruction_set(vocabulary), DTYPE_CODES[torch.float32]
-        self._logits = code, vocabulary, vocabulary, self._token.buffer_info()[0], 8, 1, 0, 0, 0, 1
+    def __init__(self, bases: Sequence[torch.Tensor], tail: int) -> None:
+        self._bases, self._pack = bases, PACK[len(bases)]  # which are kept for their addresses
         self._out = ALIGNMENT + sum(basis.shape[1] for basis in bases) + tail, tail, len(bases)
-        self._spaces = [(code, len(b), len(b), b.data_ptr(), b.shape[1]) for b in bases]
+        self._spaces = [(len(basis), basis.data_ptr(), basis.shape[1]) for basis in bases]
 
-    def __call__(self, logits: int, states: Sequence[int], token: int, out: int) -> None:
-        """Takes the addresses of the logits [V], of each space's state [D], and of the row."""
-        self._token[0], words = token, [1, logits, *self._logits, out, *self._out]
-        for state, space in zip(states, self._spaces, strict=True):
-            words += state, *space
-        native.cpu_readout(PACK[len(states)](*words), self._chosen, 1)
+    def read_row(self, logits: int, size: int, states: Sequence[int], token: int, out: int) -> None:
+        """Takes the addresses of `size` logits, and of each space's state, all in float32."""
+        code, chosen = DTYPE_CODES[torch.float32], array.array("q", [token])
+        words = [1, logits, code, size, size, chosen.buffer_info()[0], 8, 1, 0, 0, 0, 1, out]
+        words += self._out
+        for state, (width, basis, directions) in zip(states, self._spaces, strict=True):
+            words += state, code, width, width, basis, directions
+        native.cpu_readout(self._pack(*words), _instruction_set(size), 1)
+
+    def read_last(
+        self, logits: torch.Tensor, states: Iterable[torch.Tensor], ids: torch.Tensor, out: int
+    ) -> bool:
+        """Reads the last of logits [B, T, V] and of ids [B, L], with states [B, D].
+
+        It returns False, and leaves them to `read_step`, unless all are plain CPU tensors.
+        """
+        (batch, steps, size), (stride, step, inner) = logits.shape, logits.stride()
+        (rows, length), code = ids.shape, DTYPE_CODES.get(logits.dtype)
+        if not (
+            type(logits) is type(ids) is torch.Tensor and logits.is_cpu and ids.is_cpu
+            and code is not None and inner == 1 and steps and size and length and rows == batch
+            and ids.dtype is torch.int64 and ids.is_contiguous()
+        ):  # fmt: skip
+            return False
+        last = logits.data_ptr() + (steps - 1) * step * logits.itemsize
+        words = [batch, last, code, size, stride, ids.data_ptr() + 8 * (length - 1), 8, length]
+        words += 0, 0, 0, batch, out, *self._out
+        for state, (width, basis, directions) in zip(states, self._spaces, strict=True):
+            if not (
+                type(state) is torch.Tensor and state.is_cpu and state.shape == (batch, width)
+                and state.is_contiguous() and (code := DTYPE_CODES.get(state.dtype)) is not None
+            ):  # fmt: skip
+                return False
+            words += state.data_ptr(), code, width, width, basis, directions
+        native.cpu_readout(self._pack(*words), _instruction_set(size), torch.get_num_threads())
+        return True
 
 
 def readout_if_plain(

@@ -1,4 +1,4 @@
-"""Drafters for the scripted model., which are right some of the time."""
+"""Drafters for the scripted model, which are right some of the time."""
 
 import json
 

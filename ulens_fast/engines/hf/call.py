@@ -61,7 +61,7 @@ class Call:
         self._steerings: list[Steering] = []
         self._judge: Judge | None = None
         self._candidates: WatchedCandidates | None = None
-        self._live = self._wants_dict = self._guided = False
+        self._live = self._wants_dict = self._reruns = False
         self._prompt_mask: torch.Tensor | None = None
         self._beams: torch.Tensor | None = None  # [sequences, steps], the beam of each token
         self._prompt_length: int | None = None
@@ -87,7 +87,8 @@ class Call:
         self._settings, self._criteria = settings, list(criteria)
         self._steerings = [s for s in self._all_steerings() if s.slot.generating]
         self._wants_dict = bool(settings.return_dict_in_generate)
-        self._guided = settings.guidance_scale not in (None, 1)
+        guided = settings.guidance_scale not in (None, 1)
+        self._reruns = guided or bool(self._arguments.get("logits_processor"))
         self._live = modes.is_read_live(settings, self._arguments)
         # In every mode, so that a model whose states cannot be read fails in its first pass.
         self._tap.slot.listening = True
@@ -108,10 +109,10 @@ class Call:
         if self._model_kwargs is None:
             self._prompt_mask = model_kwargs.get("attention_mask")
         if self._live:
-            logits = outputs.logits
-            if self._guided:
-                logits = logits[:, -1:].clone()  # a CUDA graph reuses them for the guidance pass
-            self.recorder.pending = logits, self._tap.take()
+            logits, states = outputs.logits, self._tap.take()
+            if self._reruns:  # a processor may run the model, whose CUDA graph reuses this memory
+                logits, states = logits[:, -1:].clone(), {b: s.clone() for b, s in states.items()}
+            self.recorder.pending = logits, states
         self._model_kwargs = update(outputs, model_kwargs, **kwargs)
         return self._model_kwargs
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from ...core.reading import Floats
 from ...core.steps import Columns, States, StepReader
 from ...ops import Readout
+from ...ops.cpu import DirectReader
 
 # Of a step's rows, its raw logits and its tokens [B, 1].
 Judge = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
@@ -24,15 +26,17 @@ class _Series:
     reuse, and the heap would grow.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, like: torch.Tensor, *shape: int) -> None:
+        """A step has this shape, and the dtype and device of `like`."""
+        self._new_page = functools.partial(like.new_empty, _STEPS_PER_PAGE, *shape)
         self._pages: list[torch.Tensor] = []
         self._used = _STEPS_PER_PAGE  # of the last page
         self._places: tuple[torch.Tensor, ...] = ()  # its steps, which are cheaper to cut at once
 
-    def next(self, like: torch.Tensor, *shape: int) -> torch.Tensor:
-        """Where the next step goes. It has the dtype and device of `like`."""
+    def next(self) -> torch.Tensor:
+        """Where the next step goes."""
         if self._used == _STEPS_PER_PAGE:
-            self._pages.append(like.new_empty(_STEPS_PER_PAGE, *shape))
+            self._pages.append(self._new_page())
             self._places, self._used = self._pages[-1].unbind(), 0
         self._used += 1
         return self._places[self._used - 1]
@@ -59,7 +63,9 @@ class Recorder:
         self.steps = 0
         self.pending: tuple[torch.Tensor, States] | None = None
         self._out = Readout(torch.empty(0))  # one for all steps, so that they share its scratch
-        self._rows, self._done = _Series(), _Series()
+        self._direct: DirectReader | None = None
+        self._rows: _Series  # from the first step on
+        self._done: _Series | None = None
 
     def read(self, input_ids: torch.Tensor, judge: Judge | None) -> None:
         """Writes the pending step's rows.
@@ -71,16 +77,26 @@ class Recorder:
         if self.pending is None:
             raise RuntimeError("A token was chosen with no forward pass that the lens could read.")
         (logits, states), self.pending, reader = self.pending, None, self._reader
-        basis = reader.prepare(logits.device)[0]
-        self._out.values = rows = self._rows.next(basis, logits.shape[0], reader.columns.width)
-        reader.read(logits.select(1, -1), states, input_ids.select(1, -1), out=self._out)
+        if not self.steps:
+            self._direct = reader.direct(logits.device)
+            self._rows = _Series(
+                reader.prepare(logits.device)[0], len(logits), reader.columns.width
+            )
+        rows, direct, read = self._rows.next(), self._direct, map(states.__getitem__, reader.blocks)
+        if rows.shape[0] != logits.shape[0] or not (
+            direct and direct.read_last(logits, read, input_ids, rows.data_ptr())
+        ):
+            self._out.values = rows
+            reader.read(logits.select(1, -1), states, input_ids.select(1, -1), out=self._out)
         if judge is not None:
             rows[:, Columns.forced, None] = judge(rows, logits[:, -1], input_ids[:, -1:])
         self.steps += 1
 
     def finish_step(self, done: torch.Tensor) -> None:
         """Takes the stopping criteria's verdict [B] on the tokens just chosen."""
-        self._done.next(done, *done.shape).copy_(done)
+        if done.shape[0] > 1:  # a single row ends where its sequence does
+            self._done = self._done or _Series(done, *done.shape)
+            self._done.next().copy_(done)
 
     def latest(self, count: int | None = None) -> torch.Tensor:
         """The rows [count, B, width] of the last steps, or of all, on the device."""
@@ -88,6 +104,8 @@ class Recorder:
 
     def lengths(self) -> list[int]:
         """How many steps each row took to finish."""
+        if self._done is None:
+            return [self.steps]
         done = self._done.latest().cpu().numpy()
         lengths: list[int] = np.where(done.any(0), done.argmax(0) + 1, self.steps).tolist()
         return lengths

@@ -86,7 +86,8 @@ class Recording:
         states = [scored.tap.state(block, position) for block in scored.reader.blocks]
         if self._keeps_states:
             self.states.append(array_at(states[0], scored.width).copy())
-        scored.read_row(address, states, token, self._address + step * self.rows.strides[0])
+        row = self._address + step * self.rows.strides[0]
+        scored.read_row(address, scored.vocabulary, states, token, row)
         if candidates is not None:
             raw, drawn_from = (
                 array_at(address, scored.vocabulary),

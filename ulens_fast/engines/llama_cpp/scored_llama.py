@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +18,6 @@ from ...fitting.references import stored_references
 from ...models.anatomy import UnsupportedModelError
 from ...models.patch import Method, Patch
 from ...ops import resolve_backend
-from ...ops.cpu import RowReader
-from ...ops.result import MAX_SPACES
 from .loading import library, stamp_of_llama
 from .tap import Tap, array_at
 from .tokenizer import GgufTokenizer
@@ -61,7 +59,7 @@ class ScoredLlama:
         llm: The model.
         scorer: How its answers are judged.
         reader: What reads its steps.
-        read_row: Writes one, from addresses, as a `RowReader` does.
+        read_row: Writes one, from addresses, as `DirectReader.read_row` does.
         tap: Where a step's logits and states are.
         candidates: What the latest token was drawn from, if more than plain sampling applies.
     """
@@ -85,10 +83,8 @@ class ScoredLlama:
             settings.columns, resolve_backend(settings.backend, torch.device("cpu"))
         )
         self.vocabulary, self.width = llm.n_vocab(), llm.n_embd()
-        self.read_row: Callable[[int, Sequence[int], int, int], None] = self._read_as_tensors
-        if self.reader.backend == "cpu" and len(settings.spaces) <= MAX_SPACES:
-            bases = [space.basis for space in settings.spaces]
-            self.read_row = RowReader(self.vocabulary, bases, settings.columns.tail)
+        direct = self.reader.direct(torch.device("cpu"))
+        self.read_row = self._read_as_tensors if direct is None else direct.read_row
         self.candidates: tuple[int, int] | None = None  # their address and count
         self.tap = Tap(llm, settings.blocks)
         self._patch = Patch(llm, "_init_sampler", self._init_sampler)
@@ -102,14 +98,14 @@ class ScoredLlama:
         self._patch.remove()
         self.tap.close()
 
-    def _read_as_tensors(self, logits: int, states: Sequence[int], token: int, out: int) -> None:
+    def _read_as_tensors(
+        self, logits: int, size: int, states: Sequence[int], token: int, out: int
+    ) -> None:
         def view(address: int, count: int) -> torch.Tensor:
             return torch.from_numpy(array_at(address, count)[None])
 
         seen = {b: view(at, self.width) for b, at in zip(self.reader.blocks, states, strict=True)}
-        rows = self.reader.read(
-            view(logits, self.vocabulary), seen, torch.tensor([token], device="cpu")
-        )
+        rows = self.reader.read(view(logits, size), seen, torch.tensor([token], device="cpu"))
         view(out, rows.shape[1]).copy_(rows)
 
     def _init_sampler(self, init_sampler: Method, **options: Any) -> Any:
