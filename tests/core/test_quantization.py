@@ -10,9 +10,10 @@ import transformers as tf
 from tests.support import FIXTURES, tiny
 from ulens_fast import Policy, Reference, Trace, attach
 from ulens_fast.cli import main
-from ulens_fast.core.quantization import quantization_of
+from ulens_fast.core.quantization import quantization_of, require_policys_quantization
 from ulens_fast.core.serving.scorer import Scorer, ServedModel
 from ulens_fast.core.serving.settings import Settings
+from ulens_fast.core.summary import Summary
 from ulens_fast.evaluation.run_folder import RunFolder
 
 GROUPS = {
@@ -75,6 +76,7 @@ def test_a_trace_records_its_models(model):
 def test_policies_references_and_servers_agree_on_what_passes(
     model, tmp_path, caplog, fitted, met, passes
 ):
+    require_policys_quantization.cache_clear()
     ours, theirs = trace_of(model, fitted), trace_of(model, met)
     Policy.fit([ours], defer=0.1).save(tmp_path / "p")
     policy, served = (
@@ -96,6 +98,23 @@ def test_policies_references_and_servers_agree_on_what_passes(
         ):
             assert attempt()
     assert ("names no quantization" in caplog.text) == ((fitted, met) == (None, "awq-4bit"))
+
+
+def test_a_policy_on_plain_numbers_does_not_pass_in_silence(model, caplog):
+    require_policys_quantization.cache_clear()
+    policy = Policy.fit([1.0, 1e6], defer=0.1, signal="score")
+    assert policy.decide(trace_of(model)) and policy.decide(2.0) and not caplog.text
+    with pytest.raises(ValueError, match="this model's is gguf-Q8_0"):
+        policy.decide(trace_of(model, "gguf-Q8_0"))
+    assert all(policy.decide(trace_of(model, "awq-4bit")) for _ in range(2))
+    assert caplog.text.count("The policy names no quantization") == 1
+
+
+def test_a_policy_from_a_table_with_no_space_holds_to_its_quantization(model):
+    policy = Policy.fit([Summary(score=1.0, has_nan=False, quantization="fp8")], defer=0.1)
+    with pytest.raises(ValueError, match="for the quantization fp8"):
+        policy.decide(trace_of(model))
+    assert policy.decide(0.5)
 
 
 def test_calibrate_takes_it_from_a_servers_log(model, tmp_path):

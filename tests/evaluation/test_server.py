@@ -184,6 +184,17 @@ def test_a_failure_loses_nothing_and_the_run_resumes_at_another_address(server, 
     assert stored() | kept == stored()
 
 
+def test_an_answer_that_the_server_ends_for_repeating_itself_is_cut_off(server):
+    def loop(number, choice):
+        if number == 3:
+            choice["finish_reason"] = "repetition"
+            choice["ulens"]["trace"]["finish_reason"] = "aborted"
+
+    server.fault = loop
+    assert run(server.url)["answers"] == QUESTIONS
+    assert len(server.asked) == 1 + QUESTIONS
+
+
 def test_what_was_under_way_at_a_failure_is_kept(server):
     together = threading.Barrier(4, timeout=30)
 

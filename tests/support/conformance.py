@@ -128,13 +128,15 @@ class ServerConformance(Conformance):
     """`engine` is a `Served`, started with `everything`."""
 
     def test_the_policy_accepts_defers_and_says_why(self, engine):
-        asked = [("2", {}), ("#", {"max_tokens": 1})]
+        asked = [("2", {}), ("5", {})]
         asked += [("3", {}), ("1", {}), (scripted.POISON, {"max_tokens": 1})]
         sure, unsure, *others = (engine.ask(prompt, **options)[0] for prompt, options in asked)
         policy = Policy.load(engine.subject.folder / "policy.json")
         assert (sure["decision"], sure["defer_reason"]) == ("accept", None)
         assert sure["error_probability"] == policy.probability(sure["score"])
         assert unsure["score"] > policy.threshold
+        assert unsure["defer_reason"] == "above threshold"
+        assert unsure["error_probability"] == policy.probability(unsure["score"])
         assert {ulens["decision"] for ulens in (unsure, *others)} == {"defer"}
         assert [ulens["defer_reason"] for ulens in others[:2]] == ["empty", "other rule"]
 

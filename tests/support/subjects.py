@@ -98,8 +98,11 @@ def scripted_llama(folder, model=None):
 
 
 def everything(subject):
-    """A server's settings for `scripted_llama`. The policy accepts what follows a script."""
-    sure, unsure = (subject.trace(subject.prompt(p, False), [0]).score for p in ("2", "#"))
+    """A server's settings for `scripted_llama`. The policy accepts a script that is sure."""
+    sure, unsure = (
+        subject.trace(subject.prompt(p, False), subject.prompt(scripted.SCRIPTS[p], False)).score
+        for p in "25"
+    )
     return {
         "space": subject.space,
         "policy": subject.policy((sure + unsure) / 2)[1],

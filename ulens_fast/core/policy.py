@@ -21,7 +21,7 @@ from .calibration import (
     checked_labels,
     threshold_accepting,
 )
-from .quantization import same_quantization
+from .quantization import require_policys_quantization
 from .signals import (
     COMBINED,
     SIGNALS,
@@ -306,8 +306,8 @@ class Policy:
             )
         if not self.serves(answer):
             raise self._mismatch("space_id", answer)
-        if self.space_id and not same_quantization(self.quantization, answer.quantization):
-            raise self._mismatch("quantization", answer)
+        if not isinstance(answer, _Number):
+            require_policys_quantization(self.quantization, answer.quantization)
         if reason := why_not_judged(answer, self.allows_forced):
             return math.nan, reason
         if self.readout_at not in (None, answer.readout_at):

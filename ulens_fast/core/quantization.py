@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import functools
+import logging
 from collections.abc import Mapping
 from typing import Any
 
 UNQUANTIZED = "none"
-GGUF = "gguf-"  # and then the file's type and bits per weight, such as Q4_K_M-4.91bpw
+GGUF = "gguf-"  # and then the file's type and bits per weight, such as Q8_0-8.50bpw
+
+_log = logging.getLogger("ulens_fast")
 
 
 def quantization_of(config: Any, at_load: str | None = None) -> str:
@@ -35,3 +39,18 @@ def same_quantization(ours: str | None, theirs: str | None) -> bool:
     if ours is None or theirs is None:
         return not (ours or theirs or "").startswith(GGUF)
     return ours == theirs
+
+
+@functools.lru_cache(maxsize=64)  # so that the warning comes once, and not with each answer
+def require_policys_quantization(fitted: str | None, met: str | None) -> None:
+    """Raises ValueError if they differ, and warns if nothing shows whether they do."""
+    remedy = "Quantization moves the scores; fit a policy on this model's own traces."
+    if not same_quantization(fitted, met):
+        raise ValueError(
+            f"The policy is for the quantization {fitted or 'of a model that is no GGUF file'}, "
+            f"and this model's is {met or 'not recorded'}. {remedy}"
+        )
+    if fitted != met and UNQUANTIZED not in (fitted, met):
+        silent, other = ("policy", "model") if fitted is None else ("answer", "policy")
+        message = "The %s names no quantization, and the %s's is %s. %s"
+        _log.warning(message, silent, other, fitted or met, remedy)

@@ -181,24 +181,28 @@ def test_a_grammar_a_penalty_and_typical_sampling_are_judged(llama):
 def test_an_abandoned_stream_and_a_stopping_criterion_abort(llama):
     seen, llm = [], load(llama.gguf)
     lens = attach(llm, space=llama.space, on_trace=seen.append)
-    chunks = llm.create_chat_completion([{"role": "user", "content": "4"}], stream=True)
+    chunks = llm.create_chat_completion([{"role": "user", "content": "4"}], stream=True, seed=0)
     next(chunks), next(chunks)
     with pytest.raises(RuntimeError, match="unfinished"):
         _ = lens.last
     chunks.close()
     assert [trace.finish_reason for trace in lens.last] == ["aborted"]
-    llm("4", stopping_criteria=llama_cpp.StoppingCriteriaList([lambda ids, _: len(ids) > 3]))
+    llm(
+        "4",
+        temperature=0,
+        stopping_criteria=llama_cpp.StoppingCriteriaList([lambda ids, _: len(ids) > 3]),
+    )
     assert [(len(trace), trace.finish_reason) for trace in seen[1:]] == [(3, "aborted")]
 
 
 def test_last_is_never_that_of_another_call(llama):
     llm = attached(llama)
-    llm("2")
+    llm("2", temperature=0)
     thread = threading.Thread(target=llm, args=["1"], kwargs={"temperature": 0})
     thread.start(), thread.join()
     assert llama.attached.last[0].readout_at == "prompt_end"
     for call in (lambda: llm("a" * 200 + "b" * 200), lambda: next(llm.generate([5, 6]))):
-        llm("2")
+        llm("2", temperature=0)
         with contextlib.suppress(ValueError):
             call()
         with pytest.raises(RuntimeError, match="There are no traces"):
@@ -207,8 +211,8 @@ def test_last_is_never_that_of_another_call(llama):
 
 def test_an_answer_made_of_several_completions_has_no_object(llama):
     def handler(*, llama, **_):
-        llama.create_completion("1")
-        return llama.create_completion("2")
+        llama.create_completion("1", temperature=0)
+        return llama.create_completion("2", temperature=0)
 
     llm = attached(llama, chat_handler=handler)
     assert llm.create_chat_completion([])["choices"][0]["ulens"] is None

@@ -160,6 +160,15 @@ def test_a_space_for_another_model_is_refused(qwen, tmp_path, space, message):
             },
             "synthetic rejection sampling",
         ),
+        (
+            {
+                "speculative_config": {
+                    "method": "suffix",
+                    "num_speculative_tokens": 2,
+                }
+            },
+            "suffix speculation",
+        ),
         ({"kv_sharing_fast_prefill": True}, "--kv-sharing-fast-prefill"),
         ({"runner": "pooling"}, "does not generate text"),
         ({"scheduler_cls": "collections.Counter"}, "--scheduler-cls"),

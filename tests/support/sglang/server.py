@@ -5,6 +5,7 @@ import json
 import shlex
 import sys
 import uuid
+from pathlib import Path
 
 from benchmarks.serving.launch import running
 from tests.support.serving import MADE_UP_PACKAGES, Served
@@ -30,14 +31,20 @@ OPTIONS = shlex.split(
 
 
 @contextlib.contextmanager
-def serve(subject, settings, *options, **variables):
+def serve(subject, settings, *options):
     """`settings` is None to leave the plugin out."""
     name = uuid.uuid4().hex
-    variables |= VARIABLES | {
+    variables = VARIABLES | {
         "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{subject.folder}/store-{name}",
         "ULENS_FAST_SERVE": "" if settings is None else json.dumps(settings),
     }
-    command = [sys.executable, "-m", "sglang.launch_server", "--model-path", subject.name]
+    command = [
+        sys.executable,
+        str(Path(sys.executable).with_name("sglang")),
+        "serve",
+        "--model-path",
+        subject.name,
+    ]
     log = subject.folder / f"server-{name}.log"
     with running([*command, *OPTIONS, *options], log, variables) as url:
         yield Served(subject, url, log, "custom_params", subject.name)

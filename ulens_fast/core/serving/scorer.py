@@ -11,7 +11,7 @@ from typing import Any
 from ...files.formats import plain_values
 from ..flags import Padding
 from ..policy import Decision, Policy
-from ..quantization import UNQUANTIZED, same_quantization
+from ..quantization import UNQUANTIZED, require_policys_quantization
 from ..reading import UNKNOWN, Floats, by_name, peaks_of
 from ..reference import Reference
 from ..rule import Answer, Rule
@@ -61,7 +61,7 @@ class Scorer:
                 "thinking."
             )
         if settings.policy is not None:
-            _require_quantization(settings.policy, model.quantization)
+            require_policys_quantization(settings.policy.quantization, model.quantization)
         given = settings.references
         self.rule = Rule(
             settings.space,
@@ -160,15 +160,3 @@ def _further(trace: Trace, steps: bool) -> dict[str, Any]:
             **({"alignment": reading.alignment} if steps else {}),
         }
     return dict(plain_values(further))
-
-
-def _require_quantization(policy: Policy, served: str) -> None:
-    fitted = policy.quantization
-    remedy = "Quantization moves the scores; calibrate on this model's own answers."
-    if not same_quantization(fitted, served):
-        raise ValueError(
-            f"The policy is for the quantization {fitted or 'of a model that is no GGUF file'}, "
-            f"and this model's is {served}. {remedy}"
-        )
-    if fitted is None and served != UNQUANTIZED:
-        _log.warning("The policy names no quantization, and this model's is %s. %s", served, remedy)

@@ -123,7 +123,7 @@ class ServerEngine:
         sampling = {"temperature": settings.temperature, "top_p": settings.top_p}
         options = {name: value for name, value in sampling.items() if value is not None}
         options |= {"max_tokens": self._budget, "seed": seed_of(key)}
-        ulens, prompt_tokens = self._ask(key[0], options)
+        ulens, response = self._ask(key[0], options)
         if changed := [
             name for name, was in self._served.items() if ulens["model"].get(name) != was
         ]:
@@ -132,13 +132,15 @@ class ServerEngine:
                 f"{' and '.join(changed)!r:.100}. Serve the first one again."
             )
         trace = Trace.from_dict(ulens["trace"])
-        if trace.finish_reason == "aborted":  # no fault of the model's, so it is to be asked again
+        # What the server broke off is to be asked again, unless the answer itself was the cause.
+        own_fault = response.choices[0].finish_reason in ("repetition", "content_filter")
+        if trace.finish_reason == "aborted" and not own_fault:
             raise RuntimeError(f"The server at {self._shown} broke off question {key[0]!r}.")
         seconds = (time.monotonic() - start) / settings.batch_size
-        return Outcome(key, trace, ulens["response"], None, prompt_tokens, seconds)
+        return Outcome(key, trace, ulens["response"], None, response.usage.prompt_tokens, seconds)
 
-    def _ask(self, name: str, options: Mapping[str, Any], **ours: bool) -> tuple[Any, int]:
-        """The answer's `ulens` object, and the length of its prompt."""
+    def _ask(self, name: str, options: Mapping[str, Any], **ours: bool) -> tuple[Any, Any]:
+        """The answer's `ulens` object, and the whole response."""
         settings, prompt = self._settings, self._prompts[name]
         ours["ulens_trace"] = True
         body = dict(settings.extra_body)
@@ -165,7 +167,7 @@ class ServerEngine:
             )
         if ulens["response"] is None:
             raise RuntimeError(f"The server at {self._shown} has no tokenizer, and so no text.")
-        return ulens, response.usage.prompt_tokens
+        return ulens, response
 
     def _call(self, request: Callable[[], Any], what: str) -> Any:
         import openai
