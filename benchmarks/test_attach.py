@@ -38,17 +38,28 @@ def test_time_added_to_a_step(race, report, batch):
     report("percent of that step", 100 * added / step, at_most=0.5)
 
 
-def test_time_that_a_further_space_adds(race, report):
-    steps, alone = 128, models.random_model(49_152)
-    further = {name: models.sharing_weights(alone) for name in ("same", "other")}
-    models.attach_random(alone)
-    lenses = [models.attach_random(model, [b]) for b, model in enumerate(further.values())]
-    ways = {name: models.generator(model, 1, steps) for name, model in further.items()}
-    seconds = race(models.generator(alone, 1, steps), ways, rounds=30, warm=False)
-    assert [len(lens.last[0].extra) for lens in lenses] == [1, 1]
-    for name in ways:
-        added = np.median(np.subtract(seconds[name], seconds["ours"])) / steps
-        report(f"microseconds added at the {name} block", added * 1e6)
+def test_time_that_further_readings_add(race, report):
+    torch.set_num_threads(1)
+    steps, plain = 64, models.random_model(49_152)
+    same, other = (Space(torch.eye(16, 4), list("abcd"), block) for block in (0, 1))
+    options = {
+        "alone": {},
+        "a space at the same block": {"extra": {"more": same}},
+        "a space at another block": {"extra": {"more": other}},
+        "deepconf": {"deepconf": True},
+    }
+    copies = {name: models.sharing_weights(plain) for name in options}
+    lenses = [attach(copies[name], space=same, think_end=7, **options[name]) for name in options]
+    ways = {name: models.generator(model, 1, steps) for name, model in copies.items()}
+    seconds = race(models.generator(plain, 1, steps), ways, rounds=400, warm=False)
+    assert [len(lens.last[0].extra) for lens in lenses] == [0, 1, 1, 0]
+    assert lenses[-1].last[0].top_logprob is not None
+    alone = np.median(np.subtract(seconds["alone"], seconds["ours"])) / steps
+    report("microseconds added by the lens alone", alone * 1e6)
+    for name, most in zip(list(ways)[1:], (0.1, None, 0.25), strict=True):
+        more = np.median(np.subtract(seconds[name], seconds["alone"])) / steps
+        report(f"microseconds more with {name}", more * 1e6)
+        report(f"share more with {name}", more / alone, at_most=most)
 
 
 def test_against_keeping_logits_and_hidden_states(race, report):

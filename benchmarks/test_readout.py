@@ -1,4 +1,7 @@
-"""`fused_readout` on the CPU, called from Python, at the size of a 27B model."""
+"""`fused_readout` on the CPU, called from Python, at the size of a 27B model.
+
+With ATEN_CPU_CAPABILITY=avx2, torch and the kernel both leave AVX-512 alone.
+"""
 
 import functools
 from statistics import median
@@ -8,15 +11,35 @@ import pytest
 import torch
 
 from ulens_fast import fused_readout
+from ulens_fast.fitting.corpus import read_corpus
+from ulens_fast.ops import cpu
 
-from . import formulas
+from . import formulas, models
 
 VOCABULARY, WIDTH = 248_320, 5120
 each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["f32", "bf16"])
 
 
-def checked_inputs(batch, dtype):
+@pytest.fixture(autouse=True)
+def _torchs_instruction_set(monkeypatch):
+    if torch.backends.cpu.get_cpu_capability() == "AVX2":
+        chosen = cpu.INSTRUCTION_SETS.index("avx2")
+        monkeypatch.setattr(cpu, "_instruction_set", lambda vocabulary: chosen)
+
+
+@functools.cache
+def real_logits():
+    """[64, V]: SmolLM2-135M-Instruct's over a passage, each row repeated to fill the vocabulary."""
+    model, tokenizer = models.pretrained()
+    with torch.no_grad():
+        logits = model(**tokenizer(read_corpus(None)[0], return_tensors="pt")).logits[0, 16:80]
+    return logits.repeat(1, 6)[:, :VOCABULARY].contiguous()
+
+
+def checked_inputs(batch, dtype, real=False):
     inputs = formulas.inputs(batch, VOCABULARY, WIDTH, dtype)
+    if real:
+        inputs[0].copy_(real_logits()[:batch])
     result = fused_readout(*inputs)
     formulas.require_right((result.entropy, result.cone), *inputs)
     return inputs
@@ -34,10 +57,11 @@ def plain_reads(logits):
 
 @each_dtype
 @pytest.mark.parametrize("batch", [1, 64])
-def test_one_thread(race, report, batch, dtype):
+@pytest.mark.parametrize("real", [False, True], ids=["random", "real"])
+def test_one_thread(race, report, batch, dtype, real):
     torch.set_num_threads(1)
     torch.compiler.reset()
-    inputs = checked_inputs(batch, dtype)
+    inputs = checked_inputs(batch, dtype, real)
     compiled = {
         f"compiled {formula.__name__}": torch.compile(formula, dynamic=False)
         for formula in (formulas.eager, formulas.shifted, formulas.shifted_with_matmul)
@@ -58,8 +82,8 @@ def test_one_thread(race, report, batch, dtype):
     memory_bound = batch == 64 and dtype == torch.float32
     report("microseconds", ours * 1e6)
     report("times faster than eager", eager / ours, at_least=10)
-    report("times faster than torch.compile", best / ours, at_least=None if memory_bound else 4)
-    report("times a plain read", ours / read, at_most=1.5 if memory_bound else None)
+    report("times faster than torch.compile", best / ours, at_least=4)
+    report("times a plain read", ours / read, at_most=1.2 if memory_bound else None)
 
 
 @each_dtype

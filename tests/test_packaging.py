@@ -83,7 +83,8 @@ def test_the_cpu_kernel_under_address_and_undefined_behaviour_sanitizers(source)
         for name in ("libasan.so", "libstdc++.so")
     ]
     done = python(
-        *("-m", "pytest", "-q", "-x", "-s", "tests/ops/test_readout.py", "-k", "cpu or threads"),
+        *("-m", "pytest", "-q", "-x", "-s", "-k", "cpu or threads or row_log"),
+        *("tests/ops/test_readout.py", "tests/ops/test_record.py", "tests/core/test_row_log.py"),
         cwd=source,  # which puts the sanitized build first on the path
         LD_PRELOAD=" ".join(runtimes),
         ASAN_OPTIONS="detect_leaks=0",

@@ -52,7 +52,7 @@ def attach(
         backend: As in `fused_readout`.
         on_trace: Called with each finished trace, on the thread that generated it, and before a
             `streamer=` of yours ends. Use it with pipelines, and with `generate` on another thread.
-        deepconf: Also record the top 20 log-probabilities, at the cost of a `topk` in each step.
+        deepconf: Also record the mean of the top 20 log-probabilities, for that baseline.
         extra: Label -> a further space, whose readings go to `Trace.extra`.
 
     Raises:
