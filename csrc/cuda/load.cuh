@@ -3,18 +3,21 @@
 
 #include <cmath>
 #include <cstdint>
+#include <type_traits>
 
 #include "../readout.h"
+#include "warp.cuh"
 
 namespace ulens::cuda {
 
-constexpr int kWarp = 32;
 constexpr int kPacks = 8;  // 16-byte loads that each lane has in flight
 
 template <DType kType>
 struct Format {
   static constexpr bool kWide = kType == DType::kFloat32;
-  static constexpr int kBytes = kWide ? 4 : 2;
+  using Bits = std::conditional_t<kWide, unsigned, unsigned short>;
+  static constexpr int kBytes = sizeof(Bits);
+  static constexpr int kPerWord = 4 / kBytes;
   static constexpr int kPerPack = 16 / kBytes;
   static constexpr int kPerLane = kPacks * kPerPack;
   static constexpr int kPerTile = kWarp * kPerLane;
@@ -23,13 +26,14 @@ struct Format {
                                       : kType == DType::kBFloat16 ? 0xff80ff80u
                                                                   : 0xfc00fc00u;
 
+  // Where in a tile a lane's word begins.
+  static __device__ __forceinline__ int index(int lane, int word) {
+    return (word / 4 * kWarp + lane) * kPerPack + word % 4 * kPerWord;
+  }
+
   // The bits of element `index`.
   static __device__ __forceinline__ unsigned bits(const char* row, int64_t index) {
-    if constexpr (kWide) {
-      return __ldg(reinterpret_cast<const unsigned*>(row) + index);
-    } else {
-      return __ldg(reinterpret_cast<const unsigned short*>(row) + index);
-    }
+    return __ldg(reinterpret_cast<const Bits*>(row) + index);
   }
 
   // Element `index` of those packed in `words`.
@@ -43,7 +47,16 @@ struct Format {
       return __half2float(__ushort_as_half(half));
     }
   }
+
+  static __device__ __forceinline__ float widen(unsigned bits) { return at(&bits, 0); }
 };
+
+__device__ __forceinline__ int64_t load_index(const Indices& indices, int64_t row, int64_t absent) {
+  if (!indices.data) return absent;
+  const int64_t at = row * indices.stride;
+  return indices.bytes == 4 ? __ldg(static_cast<const int32_t*>(indices.data) + at)
+                            : __ldg(static_cast<const int64_t*>(indices.data) + at);
+}
 
 using LaneWords = unsigned[4 * kPacks];
 
@@ -97,7 +110,7 @@ __device__ __forceinline__ void load_tile(const char* row, int64_t width, int64_
   } else {  // a ragged end of the row
 #pragma unroll
     for (int word = 0; word < 4 * kPacks; ++word) {
-      const int index = (word / 4 * kWarp + lane) * F::kPerPack + word % 4 * (F::kPerPack / 4);
+      const int index = F::index(lane, word);
       words[word] = index < left ? F::bits(tile, index) : F::kMasked;
       if constexpr (!F::kWide) {
         const unsigned high = index + 1 < left ? F::bits(tile, index + 1) : F::kMasked;
@@ -107,14 +120,15 @@ __device__ __forceinline__ void load_tile(const char* row, int64_t width, int64_
   }
 }
 
-// Loads the kCount elements kWarp apart from `first`, with zeros past `width`.
+// Loads the kCount elements kWarp apart from element `first`, with zeros after the `left` from
+// there.
 template <class F, int kCount>
-__device__ __forceinline__ void load_strided(const char* row, int64_t width, int64_t first,
+__device__ __forceinline__ void load_strided(const void* data, int64_t first, int left,
                                              float (&values)[kCount]) {
+  const char* from = static_cast<const char*>(data) + first * F::kBytes;
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
-    const unsigned word = first + i * kWarp < width ? F::bits(row, first + i * kWarp) : 0;
-    values[i] = F::at(&word, 0);
+    values[i] = F::widen(i * kWarp < left ? F::bits(from, i * kWarp) : 0);
   }
 }
 

@@ -19,15 +19,16 @@ void check(cudaError_t status) {
 
 }  // namespace
 
-int64_t partials_per_row(DType logits, int64_t vocabulary, int64_t width, int directions) {
-  return Tiling(logits, vocabulary, width, directions).partials_per_row;
-}
+int64_t partials_per_row(const ReadoutArgs& args) { return Tiling(args).partials_per_row; }
 
 void readout(const ReadoutArgs& args, Scratch scratch, int device, int multiprocessors,
              void* stream) {
   const Launch launch(args, multiprocessors);
   if (launch.blocks * (launch.threads / kWarp) > INT32_MAX) {
     throw std::length_error("The batch is too large for one launch; split it.");
+  }
+  if (has_top_mean(args) && args.logits.width > INT32_MAX) {
+    throw std::length_error("The top logits need a vocabulary below 2^31.");
   }
   // The caller has made this torch's device. A new thread may not have bound its context yet.
   check(cudaSetDevice(device));

@@ -11,7 +11,7 @@ struct Scratch {
   double* partials;   // [batch, partials_per_row]; any contents
 };
 
-int64_t partials_per_row(DType logits, int64_t vocabulary, int64_t width, int directions);
+int64_t partials_per_row(const ReadoutArgs& args);
 
 // Queues one kernel on `stream`; it neither allocates nor waits. Throws if the launch fails.
 void readout(const ReadoutArgs& args, Scratch scratch, int device, int multiprocessors,
