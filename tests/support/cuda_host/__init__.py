@@ -9,30 +9,11 @@ from pathlib import Path
 
 import torch
 
-from ulens_fast.ops.native import rows
+from ulens_fast.ops.native import words_of
+from ulens_fast.ops.result import MAX_SPACES
 
 FAULTS = [None, "a load out of bounds", "a misaligned load", "a deadlock"]
 _seeds = itertools.count()
-
-
-class Rows(ctypes.Structure):
-    _fields_ = (
-        ("data", ctypes.c_void_p),
-        ("dtype", ctypes.c_int),
-        ("width", ctypes.c_int64),
-        ("stride", ctypes.c_int64),
-    )
-
-
-class Arguments(ctypes.Structure):
-    _fields_ = (
-        ("batch", ctypes.c_int64),
-        ("logits", Rows),
-        ("hidden", Rows),
-        ("basis", ctypes.c_void_p),
-        ("directions", ctypes.c_int),
-        ("out", ctypes.c_void_p),
-    )
 
 
 @functools.cache
@@ -47,21 +28,16 @@ def library():
     return shim
 
 
-def readout(logits, hidden, basis, out, multiprocessors=1):
-    arguments = Arguments(
-        len(logits),
-        Rows(*rows(logits)),
-        Rows(*rows(hidden)),
-        basis.data_ptr(),
-        basis.shape[1],
-        out.values.data_ptr(),
-    )
-    size = len(logits) * library().shim_partials_per_row(ctypes.byref(arguments))
+def readout(inputs, out, multiprocessors=1):
+    # The kernel takes the whole struct, and so also the spaces that are not in use.
+    arguments = words_of(inputs, out.values).ljust(8 * (16 + 6 * MAX_SPACES), b"\0")
+    batch = len(inputs.logits)
+    size = batch * library().shim_partials_per_row(arguments)
     # NaN shows a read before the write; one more element of each shows a write past the end.
     partials = torch.full((size + 1,), torch.nan, dtype=torch.float64)
-    tickets = torch.zeros(len(logits) + 1, dtype=torch.int32)
+    tickets = torch.zeros(batch + 1, dtype=torch.int32)
     fault = library().shim_readout(
-        ctypes.byref(arguments),
+        arguments,
         ctypes.c_void_p(tickets.data_ptr()),
         ctypes.c_void_p(partials.data_ptr()),
         multiprocessors,

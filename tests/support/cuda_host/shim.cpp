@@ -4,16 +4,21 @@
 #include <ucontext.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <functional>
 #include <numeric>
 #include <random>
+#include <span>
 #include <vector>
 
 #define __device__
+#define __host__
 #define __global__
+#define __grid_constant__
+#define __shared__ static  // blocks run one at a time
 #define __forceinline__ inline
 #define __launch_bounds__(...)
 
@@ -65,20 +70,45 @@ void __syncwarp() {
   while (warp.generation == generation) swapcontext(&fibers[threadIdx.x].context, &scheduler);
 }
 
-// Alternate barriers use alternate slots, so a fast lane cannot overwrite what a slow one reads.
+// Every lane's value. Alternate barriers use alternate slots, so a fast lane cannot overwrite what
+// a slow one reads.
 template <class T>
-T __shfl_sync(unsigned, T value, int from) {
+std::array<T, 32> of_each_lane(T value) {
   Warp& warp = warps[threadIdx.x / 32];
   uint64_t* slots = warp.slots[warp.generation % 2];
   std::memcpy(&slots[threadIdx.x % 32], &value, sizeof value);
   __syncwarp();
-  std::memcpy(&value, &slots[from], sizeof value);
-  return value;
+  std::array<T, 32> values;
+  for (int lane = 0; lane < 32; ++lane) std::memcpy(&values[lane], &slots[lane], sizeof value);
+  return values;
 }
 
 template <class T>
-T __shfl_xor_sync(unsigned mask, T value, int step) {
-  return __shfl_sync(mask, value, threadIdx.x % 32 ^ step);
+T __shfl_sync(unsigned, T value, int from) {
+  return of_each_lane(value)[from];
+}
+
+template <class T>
+T __shfl_xor_sync(unsigned, T value, int step) {
+  return of_each_lane(value)[threadIdx.x % 32 ^ step];
+}
+
+int __shfl_up_sync(unsigned, int value, unsigned step) {
+  const unsigned lane = threadIdx.x % 32;
+  return of_each_lane(value)[lane >= step ? lane - step : lane];
+}
+
+int __reduce_min_sync(unsigned, int value) { return std::ranges::min(of_each_lane(value)); }
+int __reduce_max_sync(unsigned, int value) { return std::ranges::max(of_each_lane(value)); }
+
+int __reduce_add_sync(unsigned, int value) {
+  const auto values = of_each_lane(value);
+  return std::reduce(values.begin(), values.end());
+}
+
+unsigned __reduce_or_sync(unsigned, unsigned value) {
+  const auto values = of_each_lane(value);
+  return std::reduce(values.begin(), values.end(), 0u, std::bit_or{});
 }
 
 template <class T>
@@ -95,7 +125,10 @@ T __ldg(const T* from) {
   return fault ? T{} : *from;
 }
 
-double __ldcg(const double* from) { return __ldg(from); }
+template <class T>
+T __ldcg(const T* from) {
+  return __ldg(from);
+}
 
 unsigned atomicInc(unsigned* counter, unsigned limit) {
   const unsigned old = *counter;
@@ -108,6 +141,7 @@ unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
 }
 
 float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 unsigned short __ushort_as_half(unsigned short bits) { return bits; }
 
 float __half2float(unsigned short bits) {
@@ -156,7 +190,7 @@ void run_block(std::mt19937& random) {
 using namespace ulens;
 
 extern "C" int64_t shim_partials_per_row(const ReadoutArgs* args) {
-  return cuda::Launch(*args, 1).tiling.partials_per_row;
+  return cuda::Tiling(*args).partials_per_row;
 }
 
 // Bytes that the last launch read in 16-byte loads.
@@ -165,17 +199,24 @@ extern "C" int64_t shim_wide_bytes() { return wide_bytes; }
 extern "C" int shim_readout(const ReadoutArgs* args, unsigned* tickets, double* partials,
                             int multiprocessors, unsigned seed) {
   const cuda::Launch launch(*args, multiprocessors);
-  const auto spans_of = [&](const Rows& rows) -> Readable {
-    const int bytes = rows.dtype == DType::kFloat32 ? 4 : 2;
-    return {static_cast<const char*>(rows.data), rows.width * bytes, rows.stride * bytes,
-            args->batch};
+  const auto allow = [](const void* data, int64_t bytes, int64_t width, int64_t stride,
+                        int64_t rows) {
+    if (data && rows)
+      readable.push_back({static_cast<const char*>(data), width * bytes, stride * bytes, rows});
   };
-  readable = {
-      spans_of(args->logits),
-      spans_of(args->hidden),
-      {reinterpret_cast<const char*>(args->basis), args->hidden.width * args->directions * 4, 0, 1},
-      {reinterpret_cast<char*>(partials), args->batch * launch.tiling.partials_per_row * 8, 0, 1},
+  const auto allow_rows = [&](const Rows& rows, int64_t count) {
+    allow(rows.data, rows.dtype == DType::kFloat32 ? 4 : 2, rows.width, rows.stride, count);
   };
+  readable.clear();
+  allow_rows(args->logits, args->batch);
+  allow(partials, 8, args->batch * launch.tiling.partials_per_row, 0, 1);
+  for (const Indices& indices : {args->tokens, args->places}) {
+    allow(indices.data, indices.bytes, 1, indices.stride, args->batch);
+  }
+  for (const Space& space : std::span(args->spaces, args->space_count)) {
+    allow_rows(space.states, args->state_rows);
+    allow(space.basis, 4, space.states.width * space.directions, 0, 1);
+  }
   kernel = [&] { cuda::kernel_for(args->logits.dtype)(*args, launch.tiling, {tickets, partials}); };
   fault = kNone, wide_bytes = 0, blockDim.x = launch.threads;
 
