@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from .logits import nan
-from .words import load_floats, space_at
+from .words import load_floats, numbers_of
 
 # A space's partials are [1 + K, tiles]: |h|^2 and U^T h. Those of the next space follow.
 STATE_PER_TILE = tl.constexpr(128)
@@ -16,15 +16,15 @@ def project_state(spaces: tl.tuple, row: tl.tensor, tile: tl.tensor, partials: t
 
     `tile` counts through the tiles of all spaces. A negative `row` reads as NaN.
     """
-    number = 0
-    for i in tl.static_range(len(spaces) - 1):
-        its_width, its_directions = space_at(spaces, i)[:2]
-        its_tiles = (its_width + STATE_PER_TILE - 1) // STATE_PER_TILE
-        if (number == i) & (tile >= its_tiles):
-            number += 1
-            tile -= its_tiles
-            partials += (1 + its_directions) * its_tiles
-    width, directions, basis, states, dtype, stride = space_at(spaces, number)
+    words, rest, later = spaces[0], tile, partials
+    for i in tl.static_range(1, len(spaces)):
+        passed_width, passed_directions = numbers_of(spaces[i - 1][:2])
+        passed = (passed_width + STATE_PER_TILE - 1) // STATE_PER_TILE
+        rest -= passed
+        later += (1 + passed_directions) * passed
+        if rest >= 0:
+            words, tile, partials = spaces[i], rest, later
+    width, directions, basis, states, dtype, stride = numbers_of(words)
     tiles = ((width + STATE_PER_TILE - 1) // STATE_PER_TILE).to(tl.int32)
     basis, directions = basis.to(tl.pointer_type(tl.float32)), directions.to(tl.int32)
 
@@ -51,7 +51,11 @@ def merge_states(spaces: tl.tuple, partials: tl.tensor, out: tl.tensor) -> None:
     alignments = out + 1
     number = 0
     while number < len(spaces):
-        width, directions = space_at(spaces, number)[:2]
+        words = spaces[0][:2]
+        for i in tl.static_range(1, len(spaces)):  # a tuple takes constant indices only
+            if number == i:
+                words = spaces[i][:2]
+        width, directions = numbers_of(words)
         tiles = ((width + STATE_PER_TILE - 1) // STATE_PER_TILE).to(tl.int32)
         used = k < directions.to(tl.int32)
         alignment = _alignment(partials, tiles, k, used)

@@ -37,16 +37,6 @@ def numbers_of(words: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def space_at(spaces: tl.tuple, number: tl.tensor) -> tl.tuple:
-    """The numbers of one space. A tuple takes constant indices only."""
-    words = spaces[0]
-    for i in tl.static_range(1, len(spaces)):
-        if number == i:
-            words = spaces[i]
-    return numbers_of(words)
-
-
-@triton.jit
 def load_index(words: tl.tuple, row: tl.tensor, absent: tl.tensor) -> tl.tensor:
     address, size, stride = numbers_of(words)
     address += row * stride * size

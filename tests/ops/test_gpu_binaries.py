@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+from collections import Counter
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -46,7 +47,7 @@ def test_the_extension_holds_three_architectures_and_ptx():
 @needs_nvcc
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90", "sm_100"])
 def test_cuda_has_wide_loads_and_no_spills(architecture):
-    # Eight loads for an aligned tile, and sixteen for one that straddles.
+    # One kernel for each dtype. Eight loads for an aligned tile, sixteen for one that straddles.
     assert_lean(native.__file__, ["-arch", architecture], kernels=3, wide_loads=24)
 
 
@@ -60,11 +61,26 @@ def triton_binaries(tmp_path_factory):
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
-@pytest.mark.parametrize(("dtype", "loads"), [("float32", 8), ("bfloat16", 4), ("float16", 4)])
-def test_triton_has_wide_loads_and_no_spills(triton_binaries, architecture, dtype, loads):
-    cubin = triton_binaries / f"{architecture}-{dtype}.cubin"
+@pytest.mark.parametrize(
+    ("dtype", "spaces", "loads"),
+    [("float32", 1, 8), ("bfloat16", 1, 4), ("float16", 1, 4), ("bfloat16", 8, 4)],
+)
+def test_triton_has_wide_loads_and_no_spills(triton_binaries, architecture, dtype, spaces, loads):
+    cubin = triton_binaries / f"{architecture}-{dtype}-{spaces}.cubin"
     assert_lean(cubin, [], kernels=1, wide_loads=loads)
     # Any more would be on the path for unaligned rows, where they would fault.
     assert (
         len(re.findall(r"ld\.global\S*\.v[24]\.", cubin.with_suffix(".ptx").read_text())) == loads
     )
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+def test_triton_does_the_same_arithmetic_for_any_number_of_spaces(triton_binaries, architecture):
+    """Another split of a sum over threads, or another fused multiply-add, would change the bits."""
+
+    def arithmetic(spaces):
+        code = cuobjdump("-sass", triton_binaries / f"{architecture}-bfloat16-{spaces}.cubin")
+        return Counter(re.findall(r"\b(?:[FD](?:ADD|MUL|FMA)|SHFL)\b", code))
+
+    assert len(arithmetic(1)) == 7
+    assert arithmetic(8) == arithmetic(1)

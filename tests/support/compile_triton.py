@@ -10,13 +10,24 @@ from types import SimpleNamespace
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+
+from ulens_fast.ops.result import Inputs
 from ulens_fast.triton_kernels import readout
+
+VARIANTS = [("float32", 1), ("bfloat16", 1), ("float16", 1), ("bfloat16", 8)]
 
 binaries = []
 run = readout.readout_kernel.run
 readout.readout_kernel.run = lambda *args, warmup, **kwargs: binaries.append(
     run(*args, warmup=True, **kwargs)
 )
+
+
+def binary_for(inputs, offset=0):
+    out, tickets, partials = torch.zeros(3, 50), torch.zeros(3).int(), torch.zeros(9).double()
+    readout.launch(inputs, out[offset:], tickets[offset:], partials[offset:])
+    return binaries[-1]
+
 
 for architecture in (80, 90):
     driver = SimpleNamespace(
@@ -25,14 +36,17 @@ for architecture in (80, 90):
         get_current_target=lambda sm=architecture: GPUTarget("cuda", sm, 32),
     )
     triton.runtime.driver.set_active(driver)
-    for name in ("float32", "bfloat16", "float16"):
-        rows = torch.zeros(2, 4096, dtype=getattr(torch, name))
-        out, tickets, partials = torch.zeros(2, 10), torch.zeros(2).int(), torch.zeros(9).double()
-        readout.launch(rows, rows[:, :64], torch.zeros(64, 4), out, tickets, partials)
-        readout.launch(
-            rows[:1, 1:], rows[:1, 3:4], torch.zeros(1, 1), out[1:], tickets[1:], partials
-        )
-        assert binaries[-1] is binaries[-2], "sizes or alignment chose another binary"
-        stem = Path(sys.argv[1], f"sm_{architecture}-{name}")
-        stem.with_suffix(".cubin").write_bytes(binaries[-1].asm["cubin"])
-        stem.with_suffix(".ptx").write_text(binaries[-1].asm["ptx"])
+    for name, count in VARIANTS:
+        rows, ids = torch.zeros(2, 2**19, dtype=getattr(torch, name)), torch.zeros(4, dtype=int)
+        states, bases = [rows[:, :64]] * count, [torch.zeros(64, 4)] * count
+        binary = binary_for(Inputs(rows, states, bases))
+        odd = rows[:1, 1:4096], [rows.half()[:1, 3:4]] * count, [torch.zeros(2, 1)[1:]] * count
+        for inputs in (
+            Inputs(*odd),
+            Inputs(*odd, 2, ids[1:2], ids.int()[1:2]),
+            Inputs(rows, [state.float() for state in states], bases, 3, ids.int()[::2], ids[:2]),
+        ):
+            assert binary_for(inputs, 1) is binary, "more than a dtype and a count chose the binary"
+        stem = Path(sys.argv[1], f"sm_{architecture}-{name}-{count}")
+        stem.with_suffix(".cubin").write_bytes(binary.asm["cubin"])
+        stem.with_suffix(".ptx").write_text(binary.asm["ptx"])
