@@ -125,12 +125,13 @@ def launch(
     """Queues the kernel on the current device and stream. `tickets` [B] must be zero."""
     logits, states, bases, tail, tokens, places = inputs
     if is_interpreted() and not logits.is_cpu:  # it would follow the GPU's addresses on the host
-        raise ValueError(
-            f"TRITON_INTERPRET=1 reads CPU tensors, not {logits.device} ones. Unset it."
-        )
+        raise ValueError(f"With TRITON_INTERPRET set, it cannot read {logits.device}. Unset it.")
     (batch, vocabulary), (logit_tiles, *tiling) = logits.shape, _tiling(inputs)
     words = index_words(tokens), index_words(places), tuple(map(space_words, states, bases))
     sizes = vocabulary, logits.stride(0), states[0].shape[0], values.shape[1], tail, *tiling
-    most_tiles = max(256, 1 << (logit_tiles - 1).bit_length())  # the same for V up to 524,288
+    # Only the top of a vocabulary above 524,288 needs a binary of its own.
+    most_tiles = max(
+        256, 1 << (logit_tiles - 1).bit_length() if tail == _TAIL_WITH_TOP.value else 0
+    )
     arguments = logits, values, tickets, partials, *words, *sizes, most_tiles
     readout_kernel[(batch * tiling[0],)](*arguments, num_warps=_WARPS, enable_fp_fusion=True)

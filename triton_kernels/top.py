@@ -63,9 +63,11 @@ def _raise_cut(x: tl.tensor, cut: tl.tensor) -> tl.tensor:
 
     Every value is a multiple of `step`, which saves the rounds for bits that no logit has.
     """
-    keys, low = _key_of(tl.maximum(x, cut)), _key_of(cut)
-    bits = keys | low | 1 << 23
-    step, high = tl.min(bits & -bits, 0), tl.max(keys, 0)
+    keys = _key_of(tl.maximum(x, cut))
+    bits = keys | 1 << 23
+    step = tl.min(bits & -bits, 0)
+    best = tl.max(tl.reshape(keys, (x.shape[0] // _SLOTS, _SLOTS)), 0)
+    low, high = tl.min(best, 0), tl.max(best, 0)  # _SLOTS logits reach the worst column's best
     probe = low
     while low < high:
         above = tl.sum((keys > probe).to(tl.int32), 0)

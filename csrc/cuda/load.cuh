@@ -120,8 +120,7 @@ __device__ __forceinline__ void load_tile(const char* row, int64_t width, int64_
   }
 }
 
-// Loads the kCount elements kWarp apart from element `first`, with zeros after the `left` from
-// there.
+// Loads kCount elements kWarp apart from `first`, with zeros from `first` + `left` on.
 template <class F, int kCount>
 __device__ __forceinline__ void load_strided(const void* data, int64_t first, int left,
                                              float (&values)[kCount]) {

@@ -2,7 +2,7 @@
 //
 // A group is the logits that one lane held of one tile. The pass over the row leaves the maximum of
 // each tile and of each group. The largest logits lie in the tiles with the largest maxima, and
-// there in the groups with the largest maxima, so only 20 groups of 128 bytes are looked up.
+// there in the groups with the largest maxima, so only 20 groups of 128 bytes are read again.
 //
 // Each of these three levels raises a cut, such that at least kTopLogits logits reach it (if need
 // be, by counting -inf) and at most kTopLogits of the level's values exceed it. What only ties with
@@ -127,8 +127,9 @@ __device__ __forceinline__ float top_mean(const char* row, unsigned width,
   gather<F>(lane_maxima, tiles * kWarp, group_at, of_groups);
   const auto each_group = [&](auto f) {
 #pragma unroll
-    for (int i = 0; i < kTopLogits; ++i)
+    for (int i = 0; i < kTopLogits; ++i) {
       f(of_groups[i], lists.tiles[i] * F::kPerTile + F::index(lane, 0));
+    }
   };
   cut = raise_cut(cut, each_group);
   list_above(cut, each_group, width, lane, lists.groups);
