@@ -81,7 +81,7 @@ def model(kind=tf.LlamaConfig):
     # every token's, and keeps the poison from being drawn.
     embeddings[:, :2] = torch.tensor([0, 2])
     made.lm_head.weight.copy_(head_for(successors(), embeddings))
-    made.lm_head.weight[words.encode("QRS")] /= 3
+    made.lm_head.weight[words.encode("QRS")] /= 1.8
     embeddings[words.encode(POISON), 0], made.lm_head.weight[words.encode(POISON), 1] = 1, -10
     for block in made.model.layers:
         block.self_attn.o_proj.weight[0] = block.mlp.down_proj.weight[0] = 0

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from ..ops import Inputs, Readout, read_step, resolve_backend, result
+from ..ops.checks import plain_basis
 from ..ops.cpu import DirectReader
 from .reading import Floats
 from .space import Space
@@ -96,4 +97,4 @@ def shortfall(rows: torch.Tensor) -> torch.Tensor:
 
 def project(states: torch.Tensor, basis: torch.Tensor, backend: str = "auto") -> Readout:
     """The `alignment` and `cone` of states [B, D] along a space's basis, with no logits to read."""
-    return read_step(Inputs(states[:, :1], [states], [basis]), backend)
+    return read_step(Inputs(states[:, :1], [states], [plain_basis(basis)]), backend)

@@ -58,13 +58,13 @@ def check(qwen, request):
 
 
 def test_each_output_has_its_score_and_a_step_is_one_launch(llm, qwen, monkeypatch):
-    launches, launch = [], steps.fused_readout
+    launches, launch = [], steps.read_step
 
     def counted(logits, *args, **kwargs):
         launches.append(len(logits))
         return launch(logits, *args, **kwargs)
 
-    monkeypatch.setattr(steps, "fused_readout", counted)
+    monkeypatch.setattr(steps, "read_step", counted)
     requests = generate(llm, ["One", "Two"], n=2, ignore_eos=True, extra_args={"ulens_steps": True})
     assert launches == [4] * 5
     for request in requests:
@@ -104,7 +104,7 @@ def test_a_failing_kernel_costs_only_the_score(llm, qwen, monkeypatch):
 
     [want] = generate(llm, ["One"])
     with monkeypatch.context() as patch:
-        patch.setattr(steps, "fused_readout", fail)
+        patch.setattr(steps, "read_step", fail)
         [failed] = generate(llm, ["One"])
     assert failed.outputs[0].token_ids == want.outputs[0].token_ids
     assert failed.outputs[0].ulens["score"] is None
