@@ -66,6 +66,8 @@ if(ULENS_CUDA AND CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.0)
   endif()
   target_sources(_native PRIVATE csrc/cuda/readout.cu)
   target_compile_definitions(_native PRIVATE ULENS_HAS_CUDA)
+  # The architectures compile side by side, in about the time of one.
+  target_compile_options(_native PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--threads=0>")
   # With the runtime linked in, the module loads where there is no driver.
   set_target_properties(_native PROPERTIES CUDA_ARCHITECTURES "${architectures}" CUDA_STANDARD 17
                                            CUDA_RUNTIME_LIBRARY Static)
