@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -13,7 +14,17 @@ import urllib.request
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-VLLM = str(Path(sys.executable).with_name("vllm"))
+VLLM = shutil.which("vllm", path=Path(sys.executable).parent) or "vllm"
+# Without these, vLLM and its libraries reach for addresses outside this machine.
+VLLM_OFFLINE = {
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "FLASHINFER_CUBINS_REPOSITORY": "none",  # not a URL, so nothing is asked for its kernels
+    "no_proxy": "127.0.0.1",
+}
 _START_SECONDS = 1800
 
 

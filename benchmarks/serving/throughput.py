@@ -10,6 +10,8 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
+import re
 import statistics
 import subprocess
 import sys
@@ -17,13 +19,20 @@ import tempfile
 import urllib.request
 from pathlib import Path
 
-from .launch import VLLM, running
+from .launch import VLLM, VLLM_OFFLINE, running
 
 TARGET = 0.01
 _NOT_PASSED_ON = ("--additional-config", "--api-key", "--served-model-name", "--trust-remote-code")
 
 
 def main() -> int:
+    rates = rates_of(parse(sys.argv[1:]))
+    cost = 1 - statistics.mean(rates[True]) / statistics.mean(rates[False])
+    print(json.dumps({"off": rates[False], "on": rates[True], "cost": cost}))
+    return int(cost > TARGET)
+
+
+def parse(words: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("space")
@@ -35,19 +44,21 @@ def main() -> int:
     parser.add_argument("--output-tokens", type=int, default=512)
     parser.add_argument("--additional-config", type=json.loads, default={}, help="for both")
     parser.add_argument("--trust-remote-code", action="store_true")
-    arguments = parser.parse_intermixed_args()
+    arguments = parser.parse_intermixed_args(words)
     for option in arguments.serve_options:
         if option.replace("_", "-").startswith(_NOT_PASSED_ON):
             parser.error(f"{option} cannot be passed on to vllm serve; see --help")
+    return arguments
 
+
+def rates_of(arguments: argparse.Namespace) -> dict[bool, list[float]]:
+    """Whether the plugin was on -> the output tokens a second of each start."""
     rates: dict[bool, list[float]] = {False: [], True: []}
     for start in range(arguments.starts):
         on = start % 4 in (1, 2)
         rates[on].append(_measure(arguments, on))
         print(f"plugin {'on' if on else 'off'}: {rates[on][-1]:,.1f} tokens/s", file=sys.stderr)
-    cost = 1 - statistics.mean(rates[True]) / statistics.mean(rates[False])
-    print(json.dumps({"off": rates[False], "on": rates[True], "cost": cost}))
-    return int(cost > TARGET)
+    return rates
 
 
 def _measure(arguments: argparse.Namespace, on: bool) -> float:
@@ -56,12 +67,11 @@ def _measure(arguments: argparse.Namespace, on: bool) -> float:
     trust = ["--trust-remote-code"] * arguments.trust_remote_code
     options = [arguments.model, *arguments.serve_options, *trust]
     options += ["--additional-config", json.dumps(config)]
+    variables = VLLM_OFFLINE | dict(os.environ)
     with (
         tempfile.TemporaryDirectory() as folder,
-        running([VLLM, "serve", *options], Path(folder, "log")) as url,
+        running([VLLM, "serve", *options], Path(folder, "log"), variables) as url,
     ):
-        if _is_scored(url, arguments.model) != on:
-            raise RuntimeError(f"The plugin should be {'on' if on else 'off'}, and is not.")
         load = {
             "base-url": url,
             "model": arguments.model,
@@ -76,20 +86,24 @@ def _measure(arguments: argparse.Namespace, on: bool) -> float:
         }
         command = [VLLM, "bench", "serve", "--ignore-eos", "--save-result", *trust]
         command += [f"--{name}={value}" for name, value in load.items()]
-        subprocess.run(command, check=True, stdout=sys.stderr)
+        subprocess.run(command, check=True, stdout=sys.stderr, env=variables)
         result = json.loads(Path(folder, "result.json").read_text())
+        scored = _scored_answers(url)
     if result["completed"] != arguments.requests:
         raise RuntimeError(f"Only {result['completed']} of {arguments.requests} requests ended.")
+    # A step that the plugin gives up on costs nothing, and would flatter it.
+    sent = arguments.requests + arguments.concurrency
+    if not (scored >= 0.99 * sent if on else scored == 0):  # one that ends on its marker has none
+        raise RuntimeError(
+            f"With the plugin {'on' if on else 'off'}, {scored:.0f} of {sent} answers had a score."
+        )
     return float(result["output_throughput"])
 
 
-def _is_scored(url: str, model: str) -> bool:
-    body = json.dumps({"model": model, "prompt": "Hello", "max_tokens": 2}).encode()
-    request = urllib.request.Request(
-        f"{url}/v1/completions", body, {"Content-Type": "application/json"}
-    )
-    with urllib.request.urlopen(request) as response:
-        return (json.load(response)["choices"][0].get("ulens") or {}).get("score") is not None
+def _scored_answers(url: str) -> float:
+    with urllib.request.urlopen(f"{url}/metrics") as page:
+        counts = re.findall(r"^ulens_score_count\b.* (\S+)$", page.read().decode(), re.MULTILINE)
+    return sum(map(float, counts))
 
 
 if __name__ == "__main__":
