@@ -57,8 +57,8 @@ bench: $(VENV)/installed
 gpu-check:
 	$(PYTHON) -m benchmarks.gpu_check $(STAGES)
 
-gpu-check-rehearsal: $(VENV)/installed
-	PATH="$(CURDIR)/$(BIN):$$PATH" python -m benchmarks.gpu_check --rehearse $(STAGES)
+gpu-check-rehearsal: $(VLLM)/installed
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(CURDIR)/$(VLLM)/bin/python -m benchmarks.gpu_check --rehearse $(STAGES)
 
 # Refits the bundled spaces. An interrupted run resumes from build/spaces.
 spaces: $(VENV)/installed
