@@ -43,8 +43,8 @@ def first_attach(key, model):
     direction = _direction_by_autograd(model, tokenizer, space, prompts)
     cosine = float((direction @ space.basis).norm())
     assert cosine > _LEAST_COSINE, f"Autograd's direction has a cosine of {cosine} with the space."
-    figure = f"{seconds:.1f} s, in {peak:.0f} GiB; cosine {cosine:.3f} with plain autograd"
-    report(f"{key}-attach", seconds, figure)
+    figure = f"{seconds:.1f} s for {space.provenance['prompts']} passages, in {peak:.0f} GiB"
+    report(f"{key}-attach", seconds, f"{figure}; cosine {cosine:.3f} with plain autograd")
     ratio = len(prompts) * _seconds_of_a_jacobian(model, space.block, prompts[0]) / seconds
     report(f"{key}-jacobian", ratio, f"{ratio:.0f}{TIMES}")
 
