@@ -10,6 +10,7 @@ import signal
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from itertools import groupby
 from pathlib import Path
 
 from .claims import ESSENTIAL, STAGES
@@ -31,10 +32,11 @@ def carry_out(run, chosen):
             wanted.append(stage)
         else:
             run.leave_out(stage, "it was not asked for")
-    # No timing of a rehearsal counts, so its stages go two at a time, the slowest first.
-    lanes, order = (2, wanted[::-1]) if run.rehearse else (1, wanted)
-    with ThreadPoolExecutor(lanes) as pool:
-        finished = list(pool.map(run.execute, order))
+    # No timing of a rehearsal counts, so all its stages go two at a time, the slowest first.
+    order, finished = wanted[::-1] if run.rehearse else wanted, []
+    for alone, stages in groupby(order, lambda stage: stage.alone and not run.rehearse):
+        with ThreadPoolExecutor(1 if alone else 2) as pool:
+            finished += pool.map(run.execute, stages)
     if run.stopped or (run.rehearse and not all(finished)):
         return False
     return not any(went_wrong(run.results, stage) for stage in run.stages)

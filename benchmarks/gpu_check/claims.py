@@ -37,6 +37,7 @@ class Stage:
     call: str
     seconds: float
     claims: list[Claim]
+    alone: bool = True  # or else it may share the GPU with a neighbour that is not alone either
 
 
 KERNELS = {"cuda": "CUDA", "triton": "Triton"}
@@ -82,7 +83,8 @@ def _of_model(key, title, most=None, least=None):
 
 
 def _of_tests(key, call, title):
-    return Stage(f"{key}-tests", call, 420, [_none(f"{key}-tests", f"{title}: tests that fail")])
+    claim = _none(f"{key}-tests", f"{title}: tests that fail")
+    return Stage(claim.key, call, 420, [claim], alone=key not in KERNELS)
 
 
 _KERNEL_SPEED = [

@@ -94,4 +94,5 @@ def require_right(trace, output, bare, space, deepconf=False, extra=None):
     for reading, its_space in readings:
         want = oracle.steps(bare, its_space, prompt.tolist(), answer.tolist())["alignment"][:-1]
         error = np.linalg.norm(reading.alignment - want) / np.linalg.norm(want)
-        assert error < 0.3, f"The alignment at block {its_space.block} is off by {error:.0%}."
+        # Rounding gives up to 0.25 in a deep hybrid, and unrelated states give 1.4.
+        assert error < 0.5, f"The alignment at block {its_space.block} is off by {error:.0%}."

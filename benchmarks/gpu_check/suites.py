@@ -85,7 +85,7 @@ def sanitizer():
     )
     if REAL and not program:
         give_up("compute-sanitizer is not installed")
-    some = "not stride and (real_sizes or any_address or directions or test_record)"
+    some = "not stride and (real_sizes or any_address or directions or outside or any_batch)"
     chosen = _gpu_tests(among=some) if REAL else ["-k", f"cpu-baseline and {_FEW}"]
     for tool in ("memcheck", "racecheck"):
         options = [f"--tool={tool}", "--error-exitcode=9", "--kernel-name=kns=readout_kernel"]
