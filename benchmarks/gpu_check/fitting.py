@@ -6,7 +6,7 @@ import torch
 from torch.nn.functional import normalize
 
 from tests.support import oracle
-from ulens_fast import Space, attach
+from ulens_fast import attach
 from ulens_fast.fitting.corpus import PROMPT_TOKENS, SKIPPED_POSITIONS, read_corpus
 from ulens_fast.fitting.pullback import Pullback
 from ulens_fast.fitting.words import read_words
@@ -24,22 +24,16 @@ _LEAST_COSINE = 0.6
 
 def first_attach(key, model):
     tokenizer = subjects.tokenizer(model.config.vocab_size)
-    corpus = read_corpus(None) if REAL else [text[:150] for text in read_corpus(None)[:4]]
     lenses = []
-
-    def fit():
-        space = None if REAL else Space.fit(model, tokenizer, corpus=corpus)
-        lenses.append(attach(model, tokenizer, space=space, think_end=None))
-
     gc.collect()
     if REAL:
         torch.cuda.reset_peak_memory_stats()
-    seconds = seconds_of(fit)
+    seconds = seconds_of(lambda: lenses.append(attach(model, tokenizer, think_end=None)))
     peak = torch.cuda.max_memory_allocated() / 2**30 if REAL else 0
     lenses[0].detach()
 
     space = lenses[0].space
-    prompts = [ids[:PROMPT_TOKENS][:-1] for ids in tokenizer(corpus)["input_ids"]]
+    prompts = [ids[:PROMPT_TOKENS][:-1] for ids in tokenizer(read_corpus(None))["input_ids"]]
     direction = _direction_by_autograd(model, tokenizer, space, prompts)
     cosine = float((direction @ space.basis).norm())
     assert cosine > _LEAST_COSINE, f"Autograd's direction has a cosine of {cosine} with the space."

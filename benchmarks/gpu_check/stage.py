@@ -18,7 +18,8 @@ DEVICE = "cuda" if REAL else "cpu"
 
 
 def tell(**fields):
-    print(f"\n{PREFIX}{json.dumps(fields)}", flush=True)
+    # In one write, which a worker's log on the same pipe cannot split.
+    print(f"\n{PREFIX}{json.dumps(fields)}\n", end="", flush=True)
 
 
 def report(claim, value, figure):
