@@ -114,6 +114,11 @@ PYBIND11_MODULE(_native, module) {
   module.def("cuda_partials_per_row", &cuda_partials_per_row);
 #endif
   module.attr("has_cuda") = py::hasattr(module, "cuda_readout");
+#ifdef ULENS_X86_64
+  module.attr("cpu_is_intel") = static_cast<bool>(__builtin_cpu_is("intel"));
+#else
+  module.attr("cpu_is_intel") = false;
+#endif
 #ifdef _OPENMP
   module.attr("cpu_threaded") = true;
 #else

@@ -3,6 +3,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+cpu_is_intel: bool
 cpu_threaded: bool
 has_cuda: bool
 

@@ -17,7 +17,7 @@ INSTRUCTION_SETS = tuple(native.cpu_instruction_sets())  # fastest first
 # costs the code that runs next some 100 us and saves 15. The choice rests on V alone, so that a
 # row gives the same bits in any batch.
 _SHORT_ROW = 65536
-_FOR_SHORT_ROWS = int(INSTRUCTION_SETS[0] == "avx512")
+_FOR_SHORT_ROWS = int(INSTRUCTION_SETS[0] == "avx512" and native.cpu_is_intel)
 _NO_INDICES = (0,) * 6
 
 

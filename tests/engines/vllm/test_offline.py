@@ -60,9 +60,9 @@ def check(qwen, request):
 def test_each_output_has_its_score_and_a_step_is_one_launch(llm, qwen, monkeypatch):
     launches, launch = [], steps.read_step
 
-    def counted(logits, *args, **kwargs):
-        launches.append(len(logits))
-        return launch(logits, *args, **kwargs)
+    def counted(inputs, *args, **kwargs):
+        launches.append(len(inputs.logits))
+        return launch(inputs, *args, **kwargs)
 
     monkeypatch.setattr(steps, "read_step", counted)
     requests = generate(llm, ["One", "Two"], n=2, ignore_eos=True, extra_args={"ulens_steps": True})
