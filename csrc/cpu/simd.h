@@ -128,7 +128,7 @@ struct Power {
 };
 
 // For finite logits x that are not far above a pivot: t = (x - pivot) * log2(e) + excess, and
-// e = 2^t / kScale, with a relative error of 4e-6.
+// e = 2^t / kScale, with a relative error of 4e-6, or up to 3e-5 with no fused multiply-add.
 //
 // Without AVX-512's instructions for it, this is a fifth less work than exp2. It splits t into an
 // integer and a rest g in [1, 2]. There, the best quartic for 2^g has next to no cubic term, and

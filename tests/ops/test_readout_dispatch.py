@@ -186,6 +186,15 @@ def test_each_result_owns_its_scratch_unless_it_was_made_in_capture(monkeypatch)
     assert gpu._scratch(captured, 7)[0] is not gpu._scratch(captured, 7)[0]
 
 
+@pytest.mark.parametrize(
+    ("basis", "tail", "message"),
+    [(torch.ones(16, 400), 0, "not 400"), (BASIS, 1, "tail must")],
+)
+def test_the_op_trusts_nothing(basis, tail, message):
+    with pytest.raises(ValueError, match=message):
+        dispatch.readout_op(LOGITS, [HIDDEN], [basis], tail, None, None, "cpu")
+
+
 def test_the_op_passes_opcheck():
     step = LOGITS, [HIDDEN, -HIDDEN], [BASIS] * 2, 3, torch.arange(12), None, "auto"
     report = torch.library.opcheck(dispatch.readout_op, step)

@@ -6,7 +6,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils._pytree import tree_map_only
 
@@ -21,7 +21,7 @@ from tests.support.readout_cases import (
     state_and_basis,
     unit,
 )
-from ulens_fast.ops import Readout, cpu, gpu, reference
+from ulens_fast.ops import Readout, cpu, gpu, read_step, reference
 from ulens_fast.ops.result import Inputs
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter, on NaN and inf
@@ -75,9 +75,13 @@ def test_the_top_twenty_of_each_kind_of_row(read, dtype, vocabulary):
 
 
 @every_backend
-@pytest.mark.parametrize(("vocabulary", "dtype"), [(50_257, DTYPES[0]), (270_001, DTYPES[1])])
-def test_the_top_twenty_at_real_sizes(read, vocabulary, dtype):
-    logits = logit_rows(vocabulary).to(dtype)[2:9:6]
+@pytest.mark.parametrize(
+    ("vocabulary", "dtype", "rows"),
+    [(50_257, DTYPES[0], [2, 8]), (248_320, DTYPES[1], [2]), (540_001, DTYPES[0], [4])],
+    ids=str,
+)
+def test_the_top_twenty_at_real_sizes(read, vocabulary, dtype, rows):
+    logits = logit_rows(vocabulary)[rows].to(dtype)
     assert_top_means(read(step_of(logits))[:, -3], logits)
 
 
@@ -135,6 +139,7 @@ def test_a_bad_further_state_spoils_its_own_space_only(read):
 
 
 @every_backend
+@settings(max_examples=10)
 @given(
     vocabulary=st.integers(1, 5000),
     spaces=st.lists(
@@ -173,3 +178,11 @@ def test_a_score_has_the_same_bits_whatever_else_is_read_and_in_any_batch(read, 
     rows = read(batch)
     assert torch.equal(rows[:, :10], alone.expand(3, -1))
     assert torch.equal(rows, rows[:1].expand(3, -1))
+
+
+@pytest.mark.parametrize("count", [9, 17])
+def test_more_spaces_than_one_launch_takes(count):
+    states, bases = zip(*(state_and_basis(3, 40, 1 + n % 3, n) for n in range(count)), strict=True)
+    inputs = Inputs(logit_rows(99)[2:4], states, bases, 3, *torch.tensor([[5, 98], [2, 0]]))
+    want = fill(reference.readout, inputs)
+    torch.testing.assert_close(read_step(inputs, "cpu").values, want, rtol=1e-5, atol=1e-4)

@@ -6,7 +6,8 @@ A new engine must:
    `StepReader` from `rule.columns`.
 2. At each step, get the raw logits, before any mask or penalty, and the output of each of
    `reader.blocks`.
-3. Once the tokens are chosen, call `reader.read` with all three.
+3. Once the tokens are chosen, call `reader.read` with all three. If the sampler would have changed
+   the logits or states by then, copy them first.
 4. If anything but plain sampling applies, put `flags.overrode` in the rows' last column.
 5. Keep each row with its request.
 6. If `rule.needs_last_token_read`, run one more step where that is possible.

@@ -103,6 +103,11 @@ def readout_op(
     backend: str,
 ) -> torch.Tensor:
     """`read_step` as an op that `torch.compile` can hold. It returns `Readout.values`."""
+    # Anyone can call it by name, so here nothing is trusted.
+    for state, basis in zip(states, bases, strict=True):
+        check_inputs(logits[:0].float(), state[:0].to(logits.device, torch.float32), basis)
+    if tail not in (0, 2, 3):
+        raise ValueError(f"tail must be 0, 2 or 3, not {tail}.")
     bases = list(map(plain_basis, bases))  # the compiler may have chosen other strides
     return _unshared(Inputs(logits, states, bases, tail, tokens, places), backend)
 

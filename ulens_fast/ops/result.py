@@ -18,7 +18,7 @@ TOP_MEAN, TOKEN_LOGIT, FORCED = -3, -2, -1
 
 
 class Inputs(NamedTuple):
-    """Those of one call, checked, and on one device. Each matrix has contiguous rows.
+    """Those of one call. A kernel gets them checked, on one device, and with contiguous rows.
 
     Attributes:
         logits: [B, V], with B and V above 0.

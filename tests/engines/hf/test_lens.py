@@ -170,6 +170,20 @@ def test_the_model_may_be_used_from_inside_generate(model, lens):
     oracle.assert_teacher_forced(lens.last[0], model, lens.space, oracle.unpadded(ONE)[0])
 
 
+def test_a_processor_may_run_a_model_that_reuses_its_logits_memory(model, lens):
+    def as_a_cuda_graph(_module, _inputs, logits):
+        return memory.copy_(logits[:, -1:])
+
+    def meddle(input_ids, scores):
+        model(input_ids[:, :2])
+        return scores
+
+    memory = torch.empty(1, 1, model.config.vocab_size)
+    with model.lm_head.register_forward_hook(as_a_cuda_graph):
+        model.generate(**ONE, max_new_tokens=3, logits_processor=[meddle])
+    oracle.assert_teacher_forced(lens.last[0], model, lens.space, oracle.unpadded(ONE)[0])
+
+
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_training_is_unaffected(model, checkpointing):
     def gradients():

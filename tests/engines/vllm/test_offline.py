@@ -5,6 +5,7 @@ import shutil
 import weakref
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -320,3 +321,24 @@ def test_a_drafter_is_given_its_own_states_and_no_others():
     propose = runner.speculator.propose
     assert propose(None, states, 1) == propose(None, aux_hidden_states=states) == ["1", "3", "4"]
     assert ours(states[1:]) == []
+
+
+def test_a_row_bears_its_requests_key_unless_its_prefill_goes_on():
+    batch = SimpleNamespace(
+        idx_mapping_np=np.array([2, 0, 1]),  # decoding with two drafts; resuming; a last chunk
+        has_prefill=True,
+        num_computed_prefill_tokens_np=np.array([9, 32, 32]),
+        num_scheduled_tokens=np.array([3, 8, 8]),
+        prefill_len_np=np.array([9, 41, 40]),
+        num_draft_tokens=2,
+        cu_num_logits_np=np.array([0, 3, 4, 5]),
+    )
+    assert worker._keys_of_rows(np.array([11, 13, 15]), batch).tolist() == [15, 15, 15, 0, 13]
+
+
+def test_a_greedy_request_that_kept_its_top_k_is_read_raw(llm, qwen):
+    from vllm import SamplingParams
+
+    params = SamplingParams(top_k=2, max_tokens=3)
+    params.temperature = 0  # too late for vLLM to drop top_k
+    check(qwen, *llm.generate(["One"], params, use_tqdm=False))

@@ -3,8 +3,9 @@
 The model returns the blocks' states through the output that feeds EAGLE-3, which CUDA graphs carry.
 `arguments` turns that on, with no drafter.
 
-Once the tokens are sampled, one launch reads the whole batch. The sampler writes over the logits,
-so unless the step is plainly greedy they are copied first. A step's rows are copied to the host
-without blocking, and nothing ever waits for them: they are handed to their requests once they have
-arrived. A request's rows stay in the scheduler until its last message.
+One launch reads the whole batch: once it is sampled, or before if more than plain sampling applies.
+The sampler writes over the logits, so unless the step is plainly greedy they are copied first. A
+step's rows are copied to the host without blocking, and nothing ever waits for them: they are
+handed to their requests once they have arrived. They stay in the scheduler until a request's last
+message.
 """
