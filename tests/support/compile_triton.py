@@ -10,9 +10,9 @@ from types import SimpleNamespace
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from ulens_fast.triton_kernels import readout
 
 from ulens_fast.ops.result import Inputs
-from ulens_fast.triton_kernels import readout
 
 VARIANTS = [("float32", 1), ("bfloat16", 1), ("float16", 1), ("bfloat16", 8)]
 

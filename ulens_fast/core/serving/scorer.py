@@ -10,7 +10,7 @@ from typing import Any
 
 from ...files.formats import plain_values
 from ..flags import Padding
-from ..policy import Decision, Policy
+from ..policy import Decision
 from ..quantization import UNQUANTIZED, require_policys_quantization
 from ..reading import UNKNOWN, Floats, by_name, peaks_of
 from ..reference import Reference
