@@ -292,7 +292,7 @@ def test_a_policy_does_not_pass_between_quantizations(smol, smol_q8):
     for fitted, other in (traces, traces[::-1]):
         policy = Policy.fit([fitted], defer=0.1)
         assert policy.accepts(fitted)
-        with pytest.raises(ValueError, match="with quantization"):
+        with pytest.raises(ValueError, match="for the quantization"):
             policy.decide(other)
 
 
