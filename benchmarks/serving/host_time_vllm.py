@@ -18,7 +18,7 @@ from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
 from ulens_fast import fused_readout
 from ulens_fast.core.serving.batches import BatchReader
-from ulens_fast.engines.vllm import hooks, responses, wire
+from ulens_fast.engines.vllm import hooks, wire
 from ulens_fast.engines.vllm.front_end import FrontEnd
 from ulens_fast.engines.vllm.worker import ask_for_states, read_steps
 from ulens_fast.ops.native import native
@@ -179,7 +179,6 @@ def stages() -> Stages:
         np.frombuffer(b"".join(kept), np.float32).reshape(REQUESTS, -1)[:, :-2], want
     )
     assert finish()["score"] > 0
-    output = SimpleNamespace(outputs=make_outputs(PLAIN_OUTPUT)[:1])
 
     every = {
         "worker: launch and copy": added(worker(True), worker(False)) - arithmetic(),
@@ -200,6 +199,6 @@ def stages() -> Stages:
             lambda: make_outputs(RequestState._new_completion_output),
             lambda: make_outputs(PLAIN_OUTPUT),
         ),
-        **streaming(output, responses.watch, finish()),
+        **streaming(None, None, finish()),
     }
     return every, streamed

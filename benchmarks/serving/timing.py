@@ -66,7 +66,7 @@ def arithmetic() -> float:
     return added(*calls)
 
 
-def streaming(output: Any, watch: Callable[..., Any], ulens: Any) -> dict[str, float]:
+def streaming(output: Any, watch: Callable[..., Any] | None, ulens: Any) -> dict[str, float]:
     """A frame for each request, through the layers of a stream."""
 
     def stream(plugin: bool) -> Callable[[], None]:
@@ -79,7 +79,7 @@ def streaming(output: Any, watch: Callable[..., Any], ulens: Any) -> dict[str, f
                 yield "data: {}\n\n"
 
         results: Results = {}
-        watched = frames(watch(outputs(), results) if plugin else outputs())
+        watched = frames(watch(outputs(), results) if plugin and watch else outputs())
         source = fill_stream(watched, results) if plugin else watched
 
         async def take() -> None:

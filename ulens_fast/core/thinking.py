@@ -50,6 +50,9 @@ class Thinking:
         return 0 if self.blank else self.end
 
 
+_NO_THINKING = Thinking()
+
+
 class ThinkingFinder:
     """Finds the thinking in one model's answers.
 
@@ -76,7 +79,7 @@ class ThinkingFinder:
     def find(self, prompt: Sequence[int], token_ids: Sequence[int]) -> Thinking:
         """The thinking in the answer `token_ids`. `prompt` shows whether it was open already."""
         if not self._markers:
-            return Thinking()
+            return _NO_THINKING
         if self.tokenizer is None:
             start = _index_of(self._markers[0].ids, token_ids)
             end = 0 if start is None else start + len(self._markers[0].ids)
@@ -89,7 +92,7 @@ class ThinkingFinder:
                 thinking.opened and (marker is self.marker or not thinking.prefilled)
             ):
                 return self._with_sequels(thinking, marker, token_ids)
-        return Thinking()
+        return _NO_THINKING
 
     def just_ended(self, prompt: Sequence[int], token_ids: Sequence[int]) -> Thinking | None:
         """The thinking, if the last token completes its marker. Most tokens cost one look-up."""
@@ -148,14 +151,14 @@ class ThinkingFinder:
         opened = start >= 0
         in_text = marker.text_counts == "anywhere" or (opened and marker.text_counts == "opened")
         if not in_text and not marker.fixed:
-            return Thinking()
+            return _NO_THINKING
         closer = marker.pattern
         *before, after = closer.split(turn)
         bare = before and not (
             after.strip() and before[-1].rstrip(" ")[-1:].isalnum()
         )  # with no opening
         if closer.search(given) or (bare and not opened):
-            return Thinking()  # the prompt closed it, so a marker in the answer is a mention
+            return _NO_THINKING  # the prompt closed it, so a marker in the answer is a mention
 
         end, overhang = 0, ""
         if marker.fixed and (at := _index_of(marker.ids, token_ids)) is not None:

@@ -104,8 +104,10 @@ def plain_values(value: Any) -> Any:
     """For strict JSON: arrays and tuples become lists, NaN None, and an infinity its text."""
     if isinstance(value, float):
         return value if math.isfinite(value) else None if math.isnan(value) else str(value)
+    if value is None or isinstance(value, (str, int)):
+        return value
     if isinstance(value, dict):
-        return dict(zip(value, map(plain_values, value.values()), strict=True))
+        return {key: plain_values(part) for key, part in value.items()}
     if isinstance(value, np.ndarray):
         return value.tolist() if np.isfinite(value).all() else plain_values(value.tolist())
     return list(map(plain_values, value)) if isinstance(value, (list, tuple)) else value

@@ -41,9 +41,10 @@ class BatchReader:
 
     def require_states(self, states: Sequence[torch.Tensor], tokens: int) -> None:
         """Raises unless the model has returned each block's state for each token."""
-        if len(states) != len(self._blocks) or any(
-            state.shape[1:] != (self._width,) or state.shape[0] < tokens for state in states
-        ):
+        sound = len(states) == len(self._blocks)
+        for state in states:
+            sound = sound and state.shape[1:] == (self._width,) and state.shape[0] >= tokens
+        if not sound:
             raise RuntimeError(
                 f"ulens_fast needs {len(self._blocks)} states of width {self._width} for each of "
                 f"{tokens} tokens, and the model returned {[tuple(s.shape) for s in states]}."

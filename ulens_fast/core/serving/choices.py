@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
 # Every server has it. It is several times faster than `json` at writing floats.
@@ -23,9 +23,13 @@ def fill_body(response: Any, results: Results) -> None:
 
 
 async def fill_stream(
-    frames: AsyncGenerator[str, None], results: Results
+    frames: AsyncGenerator[str, None], results: Results, begin: Callable[[], object] = tuple
 ) -> AsyncGenerator[str, None]:
-    """Takes each result as its choice ends. Only a frame that follows such an end is parsed."""
+    """Takes each result as its choice ends. Only a frame that follows such an end is parsed.
+
+    `begin` is called first, in the task that reads the frames.
+    """
+    begin()
     async with contextlib.aclosing(frames):
         async for frame in frames:
             yield filled_frame(frame, results) if results else frame

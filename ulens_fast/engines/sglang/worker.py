@@ -78,10 +78,11 @@ class Steps:
         if self._reader.wants_judging:
             temperatures = None if greedy else info.temperatures
             self._reader.judge(raw if edited is None else edited, tokens[:, None], temperatures)
-        rows = self._reader.rows(tokens).to("cpu", non_blocking=True)
-        tags = torch.cat([batch.seq_lens.narrow(0, 0, rows.shape[0]), tokens]).to(
-            "cpu", non_blocking=True
-        )
+        rows, lengths, chosen = self._reader.rows(tokens), batch.seq_lens, tokens
+        if not rows.shape[0] == lengths.shape[0] == len(requests):  # the batch is padded
+            rows, lengths, chosen = (part[: len(requests)] for part in (rows, lengths, chosen))
+        rows = rows.to("cpu", non_blocking=True)
+        tags = torch.cat([lengths, chosen]).to("cpu", non_blocking=True)
         arrived = self._device.Event()
         arrived.record()
         self._hand_out()
@@ -104,9 +105,8 @@ class Steps:
         """A step's rows were copied before its tokens, so those of an ended answer have arrived."""
         while self._on_their_way and self._on_their_way[0][0].query():
             _, requests, rows, tags = self._on_their_way.popleft()
-            keys, tags = native.identities(requests), tags.numpy()
-            count, end = len(keys), len(tags) // 2  # a batch may be padded
-            self._log.add(rows.numpy()[:count], keys, tags[:count], tags[end : end + count])
+            positions, tokens = tags.numpy().reshape(2, -1)
+            self._log.add(rows.numpy(), native.identities(requests), positions, tokens)
 
     def _answer(self, request: Any) -> Ended | None:
         if request.beam_group is not None:

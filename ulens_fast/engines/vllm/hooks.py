@@ -100,6 +100,7 @@ def score_outputs(processor: Any, front_end: Any) -> None:
             )
             # Streamed input has several prompts, and so no single answer.
             state.ulens_result = None if request.resumable else result
+            state.ulens_stream = responses.stream_of(state.external_req_id)
             state.ulens_rows = native.RequestRows(log, key_of(request.request_id))
 
     def process_outputs(original: Method, outputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -125,6 +126,9 @@ def _wrap_outputs() -> None:
             ids = array.array("q", self.detokenizer.output_token_ids)
             rows = self.ulens_rows.record(self.prompt_len - 1, ids)
             output.ulens = result(ids, rows, output.finish_reason, stop)
+            if self.ulens_stream is not None:
+                results, first_choice = self.ulens_stream
+                results[first_choice + output.index] = output.ulens
         return output
 
     RequestState._new_completion_output = new_completion_output

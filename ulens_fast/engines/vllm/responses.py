@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import functools
 import json
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable
@@ -13,6 +14,7 @@ from ...models.patch import Method, Patch, wrap_class
 from .settings import validate_options
 
 _LAST_DELTA = "event: message_delta\ndata: "
+_STREAM = contextvars.ContextVar[tuple[str, int | None, Results]]("ulens_fast")
 
 
 async def watch(
@@ -26,15 +28,25 @@ async def watch(
         yield output
 
 
-async def watch_prompts(
-    outputs: AsyncIterator[Any], results: Results, choices_each: int
-) -> AsyncGenerator[Any, None]:
-    """The same for a completion, whose outputs come with the index of their prompt."""
-    async for item in outputs:
-        for answer in item[1].outputs:
-            if answer.finish_reason is not None and hasattr(answer, "ulens"):
-                results[item[0] * choices_each + answer.index] = answer.ulens
-        yield item
+def streamed(
+    frames: AsyncGenerator[str, None], request_id: str, choices_each: int | None = None
+) -> AsyncGenerator[str, None]:
+    """Puts each result on its choice's last frame. A completion gives its `choices_each` prompt.
+
+    The engine is asked as the first frame is, and there `stream_of` finds this stream. To `watch`
+    the outputs instead would cost a generator's turn for each token.
+    """
+    results: Results = {}
+    return fill_stream(frames, results, lambda: _STREAM.set((request_id, choices_each, results)))
+
+
+def stream_of(request_id: str) -> tuple[Results, int] | None:
+    """Where the results of an engine request go, and the index of its first choice."""
+    ours, choices_each, results = _STREAM.get((None, None, {}))
+    if choices_each is None:
+        return (results, 0) if request_id == ours else None
+    whole, _, prompt = request_id.rpartition("-")
+    return (results, int(prompt) * choices_each) if whole == ours and prompt.isdecimal() else None
 
 
 def fill(response: Any, results: Results) -> Any:
@@ -89,11 +101,9 @@ def _wrap_choices() -> None:
 
     @wrap_class(OpenAIServingChat, "chat_completion_stream_generator")
     def chat_stream(
-        original: Method, self: Any, request: Any, outputs: Any, *a: Any, **k: Any
+        original: Method, self: Any, request: Any, outputs: Any, name: str, *a: Any, **k: Any
     ) -> Any:
-        results: Results = {}
-        watched = watch(outputs, results)
-        return fill_stream(original(self, request, watched, *a, **k), results)
+        return streamed(original(self, request, outputs, name, *a, **k), name)
 
     @wrap_class(OpenAIServingCompletion, "request_output_to_completion_response")
     def completion(
@@ -105,12 +115,8 @@ def _wrap_choices() -> None:
 
     @wrap_class(OpenAIServingCompletion, "completion_stream_generator")
     def completion_stream(original: Method, self: Any, request: Any, *a: Any, **k: Any) -> Any:
-        results: Results = {}
-        if request.max_tokens == 0:
-            return original(self, request, *a, **k)
-        inputs, outputs, *rest = a
-        watched = watch_prompts(outputs, results, request.n or 1)
-        return fill_stream(original(self, request, inputs, watched, *rest, **k), results)
+        frames, (_, _, name, *_) = original(self, request, *a, **k), a
+        return frames if request.max_tokens == 0 else streamed(frames, name, request.n or 1)
 
 
 def _wrap_responses() -> None:
