@@ -11,7 +11,7 @@ import transformers as tf
 import yaml
 
 from tests.support import oracle, tiny
-from ulens_fast import Policy, Space, Trace
+from ulens_fast import Policy, Space, Trace, attach
 from ulens_fast.cli import main
 
 CHAT = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "hm</think>So."}]
@@ -101,6 +101,25 @@ def test_fit(run, model, tmp_path):
     want = Space.fit(model, tiny.tokenizer(), words=tiny.WORDS, corpus=tiny.CORPUS, block=1)
     assert Space.load(tmp_path / "out").id == result["space_id"] == want.id
     assert "first, second, third" in run("fit", *files)
+
+
+def test_fit_a_reference_for_a_saved_space(run, model, tmp_path, passes):
+    rows = [json.dumps({"prompt": f"Why {n}?", "response": f"So {n}."}) for n in range(12)]
+    (tmp_path / "log.jsonl").write_text("\n".join(rows))
+    space, reference = ["--space", tmp_path / "space"], ["--reference", tmp_path / "log.jsonl"]
+    result = json.loads(run("fit", *space, *reference, "--json"))
+    assert (result["space_id"], result["references"][0]["answers"]) == (tiny.space().id, 12)
+    assert not passes
+    with attach(model, tiny.tokenizer(), space=tiny.space()) as lens:
+        assert lens.score([[1, 2]], [tiny.ids("ok<eos>")])[0].percentile is not None
+
+    assert "--space needs --reference" in run("fit", *space, fails=True)
+    for option in (["--block", 0], ["--exact"], ["--words", "emotions"], ["-o", tmp_path / "out"]):
+        assert "--space cannot go with" in run("fit", *space, *reference, *option, fails=True)
+    onto_it = ["--save-reference", tmp_path / "space"]
+    assert "would overwrite" in run("fit", *space, *reference, *onto_it, fails=True)
+    tiny.space(block=9).save(tmp_path / "space")
+    assert "for another model" in run("fit", *space, *reference, fails=True)
 
 
 def test_fit_reports_dropped_words_and_angles(run, model, tmp_path):

@@ -13,6 +13,8 @@ from typing import Any
 
 from ..core.reference import Reference
 from ..core.space import Space
+from ..engines.llama_cpp.loading import require_gguf_options
+from ..engines.llama_cpp.tokenizer import GgufTokenizer
 from ..evaluation.usual_answers import DEFAULT_LIMIT, EVERYDAY, UsualAnswers
 from ..fitting.job import FitJob
 from ..fitting.references import cache_reference, writable_cache
@@ -29,12 +31,15 @@ from .options import (
     tokenizer_of,
 )
 
+_Printed = tuple[dict[str, Any], list[str]]  # a result as JSON, and as lines of text
+
 _LISTED_WORDS, _LISTED_PAIRS = 12, 10
 _REFERENCE_LINE = "Reference of {answers:,} answers read at {readout_at}, now the default: {file}"
 # An option, and the options of which it needs one or can have none.
 _NEEDS = {"blocks": ["save_lens"], "r_lens": ["save_lens"], "gain": ["lens", "save_lens"]}
-_NEEDS |= {name: ["reference"] for name in ("save_reference", "limit", "max_new_tokens")}
+_NEEDS |= {name: ["reference"] for name in ("space", "save_reference", "limit", "max_new_tokens")}
 _EXCLUDES = {"lens": ["corpus", "exact", "save_lens"], "save_lens": ["exact", "reference"]}
+_EXCLUDES["space"] = ["output", "words", "corpus", "block", "exact", "lens"]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -59,6 +64,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="also fit and cache a reference, on your questions, logs or run, or on everyday ones",
     )
+    add("--space", metavar="FILE", help="a saved space to fit that reference for; none is fitted")
     add("--save-reference", type=Path, metavar="FILE", help="save that reference, as .json")
     add("--limit", type=positive, metavar="N", help=f"of answers to run (default: {DEFAULT_LIMIT})")
     add("--max-new-tokens", type=positive, metavar="N", help="default: 512, or 4096 with thinking")
@@ -69,14 +75,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     """Carries the command out, and prints its result."""
     _check_options(arguments)
+    result, lines = (_fit_reference if arguments.space else _fit)(arguments)
+    if lines:
+        print(json.dumps(result) if arguments.json else printable("\n".join(lines)))
+
+
+def _fit(arguments: argparse.Namespace) -> _Printed:
     tokenizer, words = tokenizer_of(arguments), read_words(arguments.words)
     wants_space = not arguments.save_lens or arguments.output or arguments.words
     options = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(FitJob)}
     options |= {"words": words if wants_space else None, "gain": arguments.gain or "applied"}
     (job := FitJob(**options)).check(tokenizer)
-    sizes = arguments.limit or DEFAULT_LIMIT, arguments.max_new_tokens
-    source = arguments.reference
-    usual = source and UsualAnswers(source, tokenizer, arguments.think_end, *sizes)
+    usual = arguments.reference and _usual_answers(arguments, tokenizer)
     lens, space = job.run(model := model_of(arguments), tokenizer)
 
     result: dict[str, Any] = {}
@@ -85,26 +95,52 @@ def run(arguments: argparse.Namespace) -> None:
         result = {"lens_blocks": lens.blocks, "prompts": lens.n_prompts, **lens.provenance}
         lines = [f"Lens of blocks {list(lens.blocks)} saved to {arguments.save_lens}"]
     if space is not None:
-        result |= {"space_id": space.id, "names": space.names, "block": space.block}
-        result |= space.provenance
+        result |= _described(space)
         lines += _report(space, words)
         if arguments.output is not None:
             space.save(arguments.output)
             lines.append(f"Saved to {arguments.output}")
         if usual:
             # llama.cpp's own answers are the usual ones, and not those of the unpacked weights.
-            runs = arguments.model if is_gguf(arguments.model) else model
-            references = usual.references(runs, space)
-            if arguments.save_reference is not None:
-                references[0].save(arguments.save_reference)
-            result["references"] = [_cached(reference) for reference in references]
-            lines += map(_REFERENCE_LINE.format_map, result["references"])
-            if arguments.save_reference is not None:
-                lines.append(
-                    f"Saved that for {references[0].readout_at} to {arguments.save_reference}"
-                )
-    if lines:
-        print(json.dumps(result) if arguments.json else printable("\n".join(lines)))
+            model = arguments.model if is_gguf(arguments.model) else model
+            kept, said = _keep(usual.references(model, space), arguments.save_reference)
+            return result | kept, lines + said
+    return result, lines
+
+
+def _fit_reference(arguments: argparse.Namespace) -> _Printed:
+    """For a space that was given. Nothing of a GGUF file goes through transformers."""
+    space = Space.load(arguments.space)
+    if gguf := is_gguf(arguments.model):
+        require_gguf_options(arguments.revision, arguments.dtype, arguments.device)
+    usual = _usual_answers(arguments, None if gguf else tokenizer_of(arguments))
+    references = usual.references(arguments.model if gguf else model_of(arguments), space)
+    kept, said = _keep(references, arguments.save_reference)
+    return _described(space) | kept, said
+
+
+def _usual_answers(arguments: argparse.Namespace, tokenizer: Any) -> UsualAnswers:
+    device = None
+    if is_gguf(arguments.model):  # it is asked as it will be served
+        tokenizer = GgufTokenizer.load(arguments.model)
+        device = "cpu" if arguments.device == "cpu" else None
+    sizes = arguments.limit or DEFAULT_LIMIT, arguments.max_new_tokens
+    return UsualAnswers(arguments.reference, tokenizer, arguments.think_end, *sizes, device)
+
+
+def _described(space: Space) -> dict[str, Any]:
+    return {"space_id": space.id, "names": space.names, "block": space.block, **space.provenance}
+
+
+def _keep(references: list[Reference], path: Path | None) -> _Printed:
+    """Caches them all, and saves the first at any `path`."""
+    if path is not None:
+        references[0].save(path)
+    cached = [_cached(reference) for reference in references]
+    lines = list(map(_REFERENCE_LINE.format_map, cached))
+    if path is not None:
+        lines.append(f"Saved that for {references[0].readout_at} to {path}")
+    return {"references": cached}, lines
 
 
 def _cached(reference: Reference) -> dict[str, Any]:
@@ -116,7 +152,7 @@ def _check_options(arguments: argparse.Namespace) -> None:
     def flags(names: list[str]) -> str:
         return " or ".join(f"--{name.replace('_', '-')}" for name in names)
 
-    given = {name for name, value in vars(arguments).items() if value}
+    given = {name for name, value in vars(arguments).items() if value or type(value) is int}
     for name, others in _NEEDS.items():
         if name in given and given.isdisjoint(others):
             raise ValueError(f"{flags([name])} needs {flags(others)}.")
@@ -126,7 +162,8 @@ def _check_options(arguments: argparse.Namespace) -> None:
     inputs = arguments.model, arguments.words, arguments.corpus, arguments.reference
     require_writable(arguments.output, "--output", *inputs)
     require_writable(arguments.save_lens, "--save-lens", *inputs)
-    require_writable(arguments.save_reference, "--save-reference", *inputs, arguments.lens)
+    spaces = arguments.lens, arguments.space
+    require_writable(arguments.save_reference, "--save-reference", *inputs, *spaces)
     saved, output = arguments.save_reference, arguments.output
     if saved and output and saved.resolve() == output.resolve():
         raise ValueError("--output is the space's file; give --save-reference another.")

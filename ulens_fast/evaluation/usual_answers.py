@@ -21,6 +21,7 @@ from ..core.summary import Judged, why_not_judged
 from ..engines.hf.scored_model import ScoredModel
 from ..engines.hf.teacher_forcing import traces_of
 from ..engines.llama_cpp.loading import stamp_of_gguf
+from ..engines.llama_cpp.tokenizer import GgufTokenizer
 from ..files.tables import Row, read_rows
 from ..files.text import read_lines
 from ..fitting.corpus import DATA
@@ -51,10 +52,11 @@ class UsualAnswers:
     Args:
         source: A run, or a table of scored answers, of answers to score, or of questions to ask.
             A .txt file has a question on each line.
-        tokenizer: The model's.
+        tokenizer: The model's, which for a GGUF file is a `GgufTokenizer`.
         think_end: As in `attach`.
         limit: The most answers to generate or score. They are a fixed random sample.
         max_new_tokens: For each that is generated.
+        device: "cpu" keeps llama.cpp off any GPU.
     """
 
     def __init__(
@@ -64,12 +66,14 @@ class UsualAnswers:
         think_end: MarkerLike = "auto",
         limit: int = DEFAULT_LIMIT,
         max_new_tokens: int | None = None,
+        device: str | None = None,
     ) -> None:
         self._tokenizer, self._run = tokenizer, RunFolder.at(source)
         self._settings = Settings(
             reference=None,
             think_end=think_end,
             max_new_tokens=max_new_tokens,
+            device=device,
             prompt_format=None if can_chat(tokenizer) else "{question}",
         )
         self._scored: Sequence[Judged] = []
@@ -80,6 +84,8 @@ class UsualAnswers:
         elif self._run or any(map(_is_scored, rows := read_rows(source, _COLUMNS))):
             self._scored = read_labelled(source, needs_labels=False)
         elif any(map(_is_answered, rows)):
+            if isinstance(tokenizer, GgufTokenizer):
+                raise ValueError("llama.cpp scores only its own answers; give the questions alone.")
             marker = find_marker(think_end, tokenizer, len(tokenizer))
             self._transcripts = _sample(read_transcripts(source, tokenizer, marker, False), limit)
         else:
@@ -95,8 +101,7 @@ class UsualAnswers:
 
         `model` is a transformers model, or the name of a GGUF file for llama.cpp to run.
         """
-        stamp = stamp_of_gguf(model) if is_gguf(model) else stamp_of(Anatomy.of(model))
-        answers = self._scored or self._traces(model, space)
+        answers, stamp = self._answers(model, space)
         self._require_read_alike(stamp, space)
         rules = Counter(a.readout_at for a in answers if not why_not_judged(a, True, cut_off=True))
         groups = [
@@ -134,22 +139,36 @@ class UsualAnswers:
                 )
         if others := {answer.space_id for answer in self._scored} - known:
             raise ValueError(
-                f"The answers are from space {others.pop()}, and not {space.id}. Give the --model, "
-                "--words and --block that theirs was fitted with."
+                f"The answers are from space {others.pop()}, and not {space.id}. Give theirs as "
+                "--space, or the --model, --words and --block that it was fitted with."
             )
 
-    def _traces(self, model: Any, space: Space) -> Sequence[Judged]:
-        tokenizer, settings = self._tokenizer, self._settings
-        if self._transcripts and is_gguf(model):
-            raise ValueError("llama.cpp scores only its own answers; give the questions alone.")
+    def _answers(self, model: Any, space: Space) -> tuple[Sequence[Judged], dict[str, str]]:
+        """The answers, and what a reference records of their model."""
+        if is_gguf(model):
+            if self._scored:
+                return self._scored, stamp_of_gguf(model)
+            answers, known = self._ask(model, space)  # which spares loading the file once more
+            stamp = {key: known[key] for key in ("weights", "quantization")}
+            return answers, {"model": Path(model).name, **stamp}
+        space.require_match((anatomy := Anatomy.of(model)).shape)
+        stamp = stamp_of(anatomy)
         if self._transcripts:
-            scored = ScoredModel(model, tokenizer, space, settings.think_end, reference=None)
-            return traces_of(scored, checked_answers(scored, self._transcripts), BATCH_TOKENS)
+            think_end = self._settings.think_end
+            scored = ScoredModel(model, self._tokenizer, space, think_end, reference=None)
+            checked = checked_answers(scored, self._transcripts)
+            return traces_of(scored, checked, BATCH_TOKENS), stamp
+        return self._scored or self._ask(model, space)[0], stamp
+
+    def _ask(self, model: Any, space: Space) -> tuple[Sequence[Judged], Mapping[str, Any]]:
+        """The answers to the questions, and the identity of the engine that gave them."""
+        tokenizer, settings = self._tokenizer, self._settings
         chats = {question.id: chat_for(question, "", None) for question in self._questions}
         engine = engine_for(model, tokenizer, settings, chats, space, datetime.date.today())
         with contextlib.closing(engine):
             outcomes = engine.answer([(name, 0) for name in chats], lambda tokens: None)
-            return [one.trace for one in tqdm(outcomes, "Answering", len(chats), unit="answer")]
+            shown = tqdm(outcomes, "Answering", len(chats), unit="answer")
+            return [one.trace for one in shown], engine.identity
 
 
 def _is_scored(row: Row) -> bool:
