@@ -64,7 +64,7 @@ gpu-check-rehearsal: $(VENV)/installed
 spaces: $(VENV)/installed
 	for model in $(BUNDLED); do \
 	  file=ulens_fast/fitting/bundled/$${model#*/}.safetensors; rm -f $$file; \
-	  ULENS_FAST_CACHE=build/spaces $(BIN)/ulens-fast fit --model $$model --dtype float32 -o $$file || exit; \
+	  ULENS_FAST_CACHE=build/spaces $(BIN)/ulens-fast fit --model $$model --dtype float32 --full -o $$file || exit; \
 	done
 
 # The package and its own requirements alone, which is all that the demo needs.

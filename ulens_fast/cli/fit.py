@@ -16,6 +16,7 @@ from ..core.space import Space
 from ..engines.llama_cpp.loading import require_gguf_options
 from ..engines.llama_cpp.tokenizer import GgufTokenizer
 from ..evaluation.usual_answers import DEFAULT_LIMIT, EVERYDAY, UsualAnswers
+from ..fitting.convergence import ENOUGH
 from ..fitting.job import FitJob
 from ..fitting.references import cache_reference, writable_cache
 from ..fitting.words import Words, read_words
@@ -38,8 +39,11 @@ _REFERENCE_LINE = "Reference of {answers:,} answers read at {readout_at}, now th
 # An option, and the options of which it needs one or can have none.
 _NEEDS = {"blocks": ["save_lens"], "r_lens": ["save_lens"], "gain": ["lens", "save_lens"]}
 _NEEDS |= {name: ["reference"] for name in ("space", "save_reference", "limit", "max_new_tokens")}
-_EXCLUDES = {"lens": ["corpus", "exact", "save_lens"], "save_lens": ["exact", "reference"]}
-_EXCLUDES["space"] = ["output", "words", "corpus", "block", "exact", "lens"]
+_EXCLUDES = {
+    "lens": ["corpus", "full", "exact", "save_lens"],
+    "save_lens": ["full", "exact", "reference"],
+    "space": ["output", "words", "corpus", "block", "full", "exact", "lens"],
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,6 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--words", metavar="FILE", help='YAML or JSON: name -> anchors and poles; or "emotions"')
     add("--corpus", metavar="FILE", help='.txt lines, or .jsonl with a "text" field')
     add("--block", type=int, help="zero-based; default: two thirds of the way up")
+    add("--full", action="store_true", help="every passage, even after the fit has converged")
     add("--exact", action="store_true", help="every word through every passage")
     add("--lens", metavar="SOURCE", help="a J-lens to take the space from: a file or hf://...")
     add("--gain", choices=["applied", "stored"], help="the final norm's, with a lens")
@@ -180,6 +185,9 @@ def _report(space: Space, words: Words) -> Iterator[str]:
     passages = f" on {made['prompts']} passages" if made["prompts"] else ""
     yield f"Space {space.id}: {', '.join(space.names)}"
     yield f"Block {space.block} of {made['depth']}, {made['estimator']} fit{passages}."
+    if made.get("agreement") is not None:
+        verdict = "enough" if made["converged"] else f"short of {ENOUGH}, and the corpus ran out"
+        yield f"Two halves of them agree to a cosine of {made['agreement']:.3f}: {verdict}."
     for name, sides in words.items():
         kept = [f"{len(set(side) - dropped)} of {len(side)} {key}" for key, side in sides.items()]
         lost = [word for side in sides.values() for word in side if word in dropped]

@@ -102,9 +102,14 @@ class Space:
         words: WordsLike = None,
         corpus: CorpusLike = None,
         block: int | None = None,
+        full: bool = False,
         exact: bool = False,
     ) -> Space:
         """Fits a space, or loads it if these weights, words and corpus were fitted before.
+
+        A fit reads passages in a fixed random order, 16 at least, until two halves of them give
+        bases that agree to a cosine of 0.97. `provenance` has the `prompts` that it read, their
+        `agreement`, and whether it `converged` or ran out of passages first.
 
         A fit sizes its batches to free memory, and resumes if it was interrupted. It works under
         `no_grad` and `inference_mode`, and leaves parameters, gradients, modes and the random state
@@ -119,14 +124,17 @@ class Space:
             corpus: What to average the Jacobian over: texts, a .txt file with one on each line, or
                 a .jsonl file with a "text" field. Those under 18 tokens are skipped.
             block: By default, the one two thirds of the way up.
-            exact: Pull every word back through every passage, in 45 times as many passes.
+            full: Read every passage, and measure every word's norm on the longest. The bundled
+                spaces are such fits. Once one is cached, it is also what the default gives.
+            exact: Pull every word back through every passage, in 45 times the passes of `full`.
 
         Raises:
             UnsupportedModelError: If the model's gradient cannot be had, or is not true. Such a
                 model needs a space that was fitted on another copy.
         """
         blocks = None if block is None else [block]
-        return cls.fit_blocks(model, tokenizer, blocks, words=words, corpus=corpus, exact=exact)[0]
+        options: dict[str, Any] = {"words": words, "corpus": corpus, "full": full, "exact": exact}
+        return cls.fit_blocks(model, tokenizer, blocks, **options)[0]
 
     @classmethod
     def fit_blocks(
@@ -137,14 +145,18 @@ class Space:
         *,
         words: WordsLike = None,
         corpus: CorpusLike = None,
+        full: bool = False,
         exact: bool = False,
     ) -> list[Space]:
-        """As `fit`, with a space for each of `blocks` in rising order, from the same passes."""
+        """As `fit`, with a space for each of `blocks` in rising order, from the same passes.
+
+        It goes on until every block has converged.
+        """
         from ..fitting.cache import cached_spaces
         from ..fitting.fit import Recipe
 
         with torch.device("cpu"):  # whatever default device the caller has set
-            return cached_spaces(Recipe.of(model, tokenizer, words, corpus, blocks, exact))
+            return cached_spaces(Recipe.of(model, tokenizer, words, corpus, blocks, exact, full))
 
     @classmethod
     def from_lens(

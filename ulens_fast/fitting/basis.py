@@ -40,12 +40,17 @@ def require_independent(rows: torch.Tensor, names: Sequence[str]) -> None:
         )
 
 
-def lowdin(directions: torch.Tensor, names: Sequence[str]) -> torch.Tensor:
-    """B (B^T B)^(-1/2) as [D, K], where B's columns are `directions` [K, D] at unit length."""
-    require_independent(directions, names)
-    left, _, right = torch.linalg.svd(unit(directions).T, full_matrices=False)
+def nearest_orthonormal(directions: torch.Tensor) -> torch.Tensor:
+    """B (B^T B)^(-1/2) as [..., D, K], where B's columns are the unit `directions` [..., K, D]."""
+    left, _, right = torch.linalg.svd(unit(directions).mT, full_matrices=False)
     basis: torch.Tensor = left @ right
     return basis
+
+
+def lowdin(directions: torch.Tensor, names: Sequence[str]) -> torch.Tensor:
+    """`nearest_orthonormal` for the categories' `directions` [K, D], which must be independent."""
+    require_independent(directions, names)
+    return nearest_orthonormal(directions)
 
 
 def space_along(

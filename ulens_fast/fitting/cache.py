@@ -16,6 +16,7 @@ import contextlib
 import logging
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import filelock
@@ -41,13 +42,18 @@ def cache_directory() -> Path:
 
 
 def cached_spaces(recipe: Recipe) -> list[Space]:
-    """The bundled or cached space at each of the recipe's blocks, fitted first if need be."""
-    key, several = recipe.key, len(recipe.blocks) > 1
-    stem = cache_directory() / key
-    entries = [Path(f"{stem}{f'-{b}' if several else ''}.safetensors") for b in recipe.blocks]
+    """The bundled or cached space at each of the recipe's blocks, fitted first if need be.
+
+    A full fit goes before a sampled one. Policies may name it, so a damaged one is fitted in full.
+    """
+    key = (full := replace(recipe, full=True)).key
     for path in BUNDLED.glob("*.safetensors"):
         if spaces := _load([path], key, recipe):
             return spaces
+    if any(map(os.path.exists, _entries(key, recipe))):
+        recipe = full
+    key = recipe.key
+    stem, entries = cache_directory() / key, _entries(key, recipe)
     if _all_checked(spaces := _load(entries, key, recipe)):
         return spaces
 
@@ -76,10 +82,16 @@ def cached_spaces(recipe: Recipe) -> list[Space]:
 def fit_spaces(recipe: Recipe, checkpoint: Path | None = None) -> list[Space]:
     """A fresh fit at each of the recipe's blocks, which resumes from any `checkpoint`."""
     provenance = {**recipe.provenance(), _CHECKED: True}
+    fitted = zip(recipe.blocks, *fit_directions(recipe, checkpoint), strict=True)
     return [
-        space_along(directions, recipe.words.names, block, provenance)
-        for block, directions in zip(recipe.blocks, fit_directions(recipe, checkpoint), strict=True)
+        space_along(directions, recipe.words.names, block, provenance | record)
+        for block, directions, record in fitted
     ]
+
+
+def _entries(key: str, recipe: Recipe) -> list[Path]:
+    endings = [f"-{block}" for block in recipe.blocks] if len(recipe.blocks) > 1 else [""]
+    return [cache_directory() / f"{key}{ending}.safetensors" for ending in endings]
 
 
 def _all_checked(spaces: list[Space]) -> bool:

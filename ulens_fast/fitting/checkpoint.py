@@ -28,9 +28,7 @@ class Checkpoint:
     Leaving the context saves them once more.
     """
 
-    def __init__(
-        self, pullback: Pullback, path: Path | None, title: str | None, passes: int
-    ) -> None:
+    def __init__(self, pullback: Pullback, path: Path | None, title: str | None) -> None:
         """With no `path` nothing is saved, and with no `title` no progress is shown."""
         self._pullback, self._path = pullback, path
         self._done: dict[str, int] = {}
@@ -39,16 +37,21 @@ class Checkpoint:
             with contextlib.suppress(OSError, ValueError):
                 self._done, self._totals = read_tensors(path, _FORMAT)
         self._latest: tuple[str, int, slice, torch.Tensor] | None = None
+        self._expected: dict[str, int] = {}
         self._warned = False
         self._save_at = time.monotonic() + _CHECKPOINT_SECONDS
         self._bar = tqdm(
             desc=title,
-            total=passes,
             initial=sum(self._done.values()),
             unit="pass",
             smoothing=0.05,
             disable=title is None,
         )
+
+    def expect(self, part: str, passes: int) -> None:
+        """Tells the progress bar how many passes a `part` of the work now looks like taking."""
+        self._expected[part] = passes
+        self._bar.total = max(self._bar.n, sum(self._expected.values()))
 
     def sum(self, name: str, cotangents: torch.Tensor, prompts: list[list[int]]) -> torch.Tensor:
         """v^T J [blocks, N, D] for `cotangents` [N, D], summed over `prompts`, in their dtype."""

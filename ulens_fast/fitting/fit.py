@@ -15,15 +15,17 @@ from ..models.fingerprint import fingerprint
 from ..models.passes import backward_passes
 from ..models.tokenizer import text_tokenizer
 from ..models.unembedding import token_cotangents
-from .basis import inverse_norms, unit
+from .basis import unit
 from .checkpoint import Checkpoint
+from .convergence import converged_sum
 from .corpus import CorpusLike, prompts_for
 from .gradient_check import require_true_gradient
 from .pullback import Pullback
+from .word_norms import shared_weights, word_weights
 from .words import WordsLike, WordTokens, words_for
 
-NORM_PROMPTS = 1
-_ESTIMATOR_VERSION = 1  # part of every key: raise it when the same inputs give another basis
+# Part of every key: take an unused number when the same inputs give another basis.
+_VERSIONS = {"exact": 1, "full": 1, "sampled": 2}
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class Recipe:
     prompts: list[list[int]]
     exact: bool
     weights: str
+    full: bool = False
 
     @classmethod
     def of(
@@ -46,6 +49,7 @@ class Recipe:
         corpus: CorpusLike = None,
         blocks: Iterable[int] | None = None,
         exact: bool = False,
+        full: bool = False,
     ) -> Recipe:
         """From the arguments of `Space.fit_blocks`, which it checks."""
         anatomy = Anatomy.of(model)
@@ -53,14 +57,20 @@ class Recipe:
         tokenizer = text_tokenizer(tokenizer)
         tokens = words_for(anatomy, words, tokenizer)
         prompts = prompts_for(anatomy, corpus, tokenizer)
-        return cls(anatomy, blocks, tokens, prompts, exact, fingerprint(anatomy, tokens.token_ids))
+        weights = fingerprint(anatomy, tokens.token_ids)
+        return cls(anatomy, blocks, tokens, prompts, exact, weights, full)
+
+    @property
+    def estimator(self) -> str:
+        """Which fit this is: "sampled", "full" or "exact"."""
+        return "exact" if self.exact else "full" if self.full else "sampled"
 
     @property
     def key(self) -> str:
         """The recipe's name in the cache."""
         # The tokenizer, words and corpus enter as what the fit sees of them: token ids.
         parts = [
-            _ESTIMATOR_VERSION,
+            _VERSIONS[self.estimator],
             self.weights,
             self.blocks[0] if len(self.blocks) == 1 else self.blocks,
             self.exact,
@@ -75,8 +85,7 @@ class Recipe:
         return {
             **self.anatomy.provenance(),
             "weights": self.weights,
-            "estimator": "exact" if self.exact else "fast",
-            "prompts": len(self.prompts),
+            "estimator": self.estimator,
             **self.words.provenance(),
             "key": self.key,
         }
@@ -93,19 +102,17 @@ def fit_smallest_category(recipe: Recipe) -> torch.Tensor:
         token_ids=[recipe.words.token_ids[column] for column in columns],
         contrast=contrast[row : row + 1, columns],
     )
-    return fit_directions(replace(recipe, words=words))[:, 0]
+    return fit_directions(replace(recipe, words=words))[0][:, 0]
 
 
-def fit_directions(recipe: Recipe, checkpoint: Path | None = None) -> torch.Tensor:
-    """The categories' directions [blocks, K, D], at any length.
+def fit_directions(
+    recipe: Recipe, checkpoint: Path | None = None
+) -> tuple[torch.Tensor, list[dict[str, Any]]]:
+    """The categories' directions [blocks, K, D] at any length, and each block's provenance.
 
     Work is saved to `checkpoint` as it goes, and resumed from there.
     """
     contrast, prompts = recipe.words.contrast, recipe.prompts
-    # Every word is pulled back through the first prompts. Once that has given the words' norms,
-    # a category is linear in its cotangents, and the other prompts need one pass for each.
-    split = len(prompts) if recipe.exact else NORM_PROMPTS
-    passes = contrast.shape[1] * len(prompts[:split]) + len(contrast) * len(prompts[split:])
     advice = (
         "Fit on an unquantized copy or take a basis from a released lens, save it, and pass it "
         "as attach(model, space=Space.load(path))."
@@ -114,11 +121,17 @@ def fit_directions(recipe: Recipe, checkpoint: Path | None = None) -> torch.Tens
         cotangents = token_cotangents(recipe.anatomy, recipe.words.token_ids)
         require_true_gradient(recipe.anatomy, recipe.blocks[0], prompts[0])
         pullback = Pullback(recipe.anatomy, recipe.blocks)
-        with Checkpoint(pullback, checkpoint, "Fitting directions", passes) as saved:
+        with Checkpoint(pullback, checkpoint, "Fitting directions") as saved:
+            # Once the words' norms are known, a category is linear in its cotangents, and a prompt
+            # needs one pass for each category.
+            if recipe.estimator == "sampled":
+                weights = word_weights(pullback, saved, contrast, cotangents, prompts[0])
+                return converged_sum(saved, (contrast * weights) @ cotangents, prompts)
+            split = len(prompts) if recipe.exact else 1
+            saved.expect("words", len(cotangents) * split)
+            saved.expect("categories", len(contrast) * len(prompts[split:]))
             words = saved.sum("words", cotangents, prompts[:split])
-            # Blocks share their cotangents, so they share the words' norms up to a scale.
-            inverses = inverse_norms(words)
-            scales = inverses.mean(1, keepdim=True).clamp(min=1e-300)
-            combined = (contrast * (inverses / scales).mean(0)) @ cotangents
-            rest = saved.sum("categories", combined, prompts[split:])
-    return contrast @ unit(words) + scales[..., None] * rest
+            weights, scales = shared_weights(words)
+            rest = saved.sum("categories", (contrast * weights) @ cotangents, prompts[split:])
+    directions = contrast @ unit(words) + scales[..., None] * rest
+    return directions, [{"prompts": len(prompts)}] * len(directions)

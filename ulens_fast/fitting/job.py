@@ -23,6 +23,7 @@ class FitJob:
     words: Words | None
     corpus: str | None
     block: int | None
+    full: bool
     exact: bool
     lens: str | None
     gain: str
@@ -53,7 +54,8 @@ class FitJob:
         shared: dict[str, Any] = {"words": self.words, "block": self.block}
         if lens := fitted or self.lens:
             return fitted, Space.from_lens(lens, model, tokenizer, gain=self.gain, **shared)
-        return None, Space.fit(model, tokenizer, corpus=self.corpus, exact=self.exact, **shared)
+        shared |= {"corpus": self.corpus, "full": self.full, "exact": self.exact}
+        return None, Space.fit(model, tokenizer, **shared)
 
     def _whole_lens(self, model: Any, tokenizer: Any) -> JacobianLens:
         block = Anatomy.of(model).readout_block(self.block)

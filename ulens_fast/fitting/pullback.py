@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -78,33 +77,29 @@ class Pullback:
                 self._batch //= 2
 
     def push(self, vectors: torch.Tensor, prompt: list[int]) -> torch.Tensor:
-        """J h [N, D] for each h in `vectors`, at the first block.
+        """J h [N, D], summed over the blocks, for each h in `vectors` [blocks, N, D].
 
-        v^T J h is linear in v, so its gradient in v is J h.
+        v^T J h is linear in v, so its gradient in v is J h. Autograd cannot see inside a custom
+        kernel's backward, and would leave that branch out, so check the result with `agree`.
         """
         with sdpa_kernel(SDPBackend.MATH):  # the fused kernels have no second derivative
             graph = self._forward([prompt])
         with torch.enable_grad():
             v = torch.zeros(1, self._anatomy.width, requires_grad=True)
-            [gradient] = torch.autograd.grad(
-                graph.target, graph.sources[0], graph.at_targets(v)[0], create_graph=True
+            gradients = torch.autograd.grad(
+                graph.target, graph.sources, graph.at_targets(v)[0], create_graph=True
             )
-            pulled = graph.over_sources(gradient[None])
+            pulled = torch.cat([graph.over_sources(gradient[None]) for gradient in gradients])
             pushed = [
-                torch.autograd.grad(pulled, v, h[None].to(pulled), retain_graph=True)[0]
-                for h in vectors
+                torch.autograd.grad(pulled, v, h.to(pulled), retain_graph=True)[0]
+                for h in vectors.unbind(1)
             ]
         return torch.cat(pushed)
 
-    def can_push(self, vector: torch.Tensor, prompt: list[int]) -> bool:
-        """Whether `push` agrees with a backward pass.
-
-        Autograd cannot see inside a custom kernel's backward, and would leave that branch out.
-        """
-        pushed = self.push(vector[None], prompt)
-        [(_, _, pulled)] = self.sweep(pushed, [prompt])
+    def agree(self, pushed: torch.Tensor, pulled: torch.Tensor) -> bool:
+        """Whether some products v^T J h are the same by `push` as by `sweep`, up to rounding."""
         rounding = max(1e-3, 4 * torch.finfo(self._anatomy.model.dtype).eps)
-        return math.isclose(pulled[0, 0] @ vector, pushed.square().sum(), rel_tol=rounding)
+        return bool((pushed - pulled).norm() <= rounding * pulled.norm())
 
     def _sweep_group(
         self, cotangents: torch.Tensor, prompts: Sequence[list[int]], row: int

@@ -167,9 +167,12 @@ def _carry(
     with backward_passes(anatomy.model, "Pass lens= instead of a corpus."):
         require_true_gradient(anatomy, block, prompts[0])
         pullback = Pullback(anatomy, [block])
-        if not pullback.can_push(gaps[0], prompts[0]):
+        first = pullback.push(gaps[None, :1], prompts[0])
+        [(_, _, pulled)] = pullback.sweep(first, prompts[:1])
+        if not pullback.agree(first.square().sum(), pulled[0, 0] @ gaps[0]):
             raise RuntimeError("its kernels have no second derivative")
-        pushed = [pullback.push(gaps, ids) for ids in tqdm(prompts, "Decoding", unit="passage")]
+        shown = tqdm(prompts, "Decoding", unit="passage")
+        pushed = [pullback.push(gaps[None], ids) for ids in shown]
     return torch.stack(pushed).mean(0)
 
 

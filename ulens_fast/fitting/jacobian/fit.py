@@ -48,11 +48,12 @@ def fit_jacobians(
         with contextlib.suppress(OSError):
             checkpoint.parent.mkdir(parents=True, exist_ok=True)
         with backward_passes(anatomy.model, "Fit the lens on an unquantized copy."):
-            pullback, passes = Pullback(anatomy, blocks, r_lens), anatomy.width * len(mine)
+            pullback = Pullback(anatomy, blocks, r_lens)
             # The R-lens alters the gradient on purpose, so it is the plain one that is checked.
             require_true_gradient(anatomy, blocks[0], prompts[0])
             title = None if rank else "Fitting the lens"
-            with Checkpoint(pullback, checkpoint, title, passes) as saved:
+            with Checkpoint(pullback, checkpoint, title) as saved:
+                saved.expect("rows", anatomy.width * len(mine))
                 total = saved.sum("rows", torch.eye(anatomy.width, dtype=torch.float32), mine)
         if group is not None:
             for matrix in total:
