@@ -100,7 +100,11 @@ def test_fit(run, model, tmp_path):
     result = json.loads(run("fit", *files, "--block", 1, "-o", tmp_path / "out", "--json"))
     want = Space.fit(model, tiny.tokenizer(), words=tiny.WORDS, corpus=tiny.CORPUS, block=1)
     assert Space.load(tmp_path / "out").id == result["space_id"] == want.id
-    assert "first, second, third" in run("fit", *files)
+    printed = run("fit", *files)
+    assert "first, second, third" in printed
+    assert "sampled fit on 3 passages" in printed
+    assert "short of 0.97, and the corpus ran out" in printed
+    assert "full fit on 3 passages" in run("fit", *files, "--full")
 
 
 def test_fit_a_reference_for_a_saved_space(run, model, tmp_path, passes):

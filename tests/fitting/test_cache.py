@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+from dataclasses import replace
 
 import pytest
 import torch
@@ -32,6 +33,22 @@ def test_the_same_weights_are_fitted_once(fits):
     assert len(fits) == 1
 
 
+def test_a_full_fit_goes_before_a_sampled_one_and_stays_full_when_damaged(model, cache, fits):
+    sampled, full = fit(model), fit(model, full=True)
+    assert (sampled.provenance["estimator"], full.provenance["estimator"]) == ("sampled", "full")
+    assert fit(model).provenance == full.provenance
+    assert len(fits) == 2
+    (cache / f"{full.provenance['key']}.safetensors").write_bytes(b"")
+    assert fit(model).provenance == full.provenance
+
+
+def test_full_and_exact_fits_keep_the_keys_of_version_0_6(model):
+    recipe = replace(Recipe.of(model, tiny.tokenizer(), tiny.WORDS, tiny.CORPUS), weights="fixed")
+    assert replace(recipe, full=True).key == "1cd9db0d132a1c3e87b3a17402372326"
+    assert replace(recipe, exact=True).key == replace(recipe, exact=True, full=True).key
+    assert replace(recipe, exact=True).key == "87515499def360c501676dc27774e369"
+
+
 def test_the_key_covers_everything_that_decides_the_basis(model):
     class Shifted:
         unk_token_id = None
@@ -49,6 +66,7 @@ def test_the_key_covers_everything_that_decides_the_basis(model):
         key(model, Shifted()),
         key(model, blocks=[1]),
         key(model, blocks=[1, 2]),
+        key(model, full=True),
         key(model, exact=True),
         key(model, words=swapped),
         key(model, corpus=tiny.CORPUS[:3]),

@@ -30,13 +30,15 @@ def test_exact_fit_on_prompts_of_unlike_length(model):
     assert (space.provenance["prompts"], space.provenance["dropped_words"]) == (3, ["several"])
 
 
-def test_fast_fit_weighs_words_by_their_norms_on_the_longest_prompt(model):
+@pytest.mark.parametrize("full", [False, True])
+def test_a_fit_weighs_words_by_their_norms_on_the_longest_prompt(model, full):
     words = {"x": {"anchors": ["a", "b"], "poles": ["c"]}}
     lenses = [oracle.jacobian(model, tiny.BLOCK, tiny.ids(tiny.CORPUS[i])) for i in (2, 0, 3)]
     v = (model.lm_head.weight[tiny.ids("abc")] * model.model.norm.weight).detach().double()
     weights = torch.tensor([0.5, 0.5, -1]) / (v @ lenses[0]).norm(dim=1)
     want = weights @ v @ sum(lenses)
-    assert oracle.lowest_cosine(fit(model, words=words), (want / want.norm())[:, None]) > 0.99999
+    space = fit(model, words=words, full=full)
+    assert oracle.lowest_cosine(space, (want / want.norm())[:, None]) > 0.99999
 
 
 def test_the_blocks_below_run_once_for_each_prompt_and_without_a_graph(model):
@@ -99,16 +101,16 @@ def test_half_precision(model, dtype):
 
 @pytest.mark.parametrize(("exact", "stop_after"), [(True, 1), (True, 3), (False, 1), (False, 2)])
 def test_an_interrupted_fit_resumes_with_no_pass_repeated(model, passes, exact, stop_after, cache):
-    want = uncached(model, exact=exact)
+    want = uncached(model, full=True, exact=exact)
     total = sum(passes)
     assert total == (12 * 3 if exact else 12 + 3 * 2)
     passes.clear()
 
     passes.interrupt_after(stop_after)
     with pytest.raises(KeyboardInterrupt):
-        fit(model, exact=exact)
+        fit(model, full=True, exact=exact)
     del passes.before
-    assert_same(fit(model, exact=exact), want)
+    assert_same(fit(model, full=True, exact=exact), want)
     assert sum(passes) == total
     assert not list(cache.glob("*.partial"))
 
@@ -117,9 +119,9 @@ def test_a_checkpoint_that_cannot_be_written_warns_once(model, tmp_path, monkeyp
     monkeypatch.setattr(checkpoint, "_CHECKPOINT_SECONDS", -1.0)  # save after every pass
     monkeypatch.setattr(checkpoint, "_WORK_PER_SAVE", 0)
     recipe = Recipe.of(model, tiny.tokenizer(), tiny.WORDS, tiny.CORPUS)
-    directions = fit_directions(recipe, tmp_path / "absent" / "fit.partial")
+    directions, _ = fit_directions(recipe, tmp_path / "absent" / "fit.partial")
     assert caplog.text.count("will not resume if it is stopped") == 1
-    assert directions.equal(fit_directions(recipe))
+    assert directions.equal(fit_directions(recipe)[0])
 
 
 def test_batches_shrink_when_memory_runs_out(model, passes):
@@ -141,13 +143,14 @@ def test_batches_start_small_when_memory_is_short(model, passes, monkeypatch):
     assert set(passes) == {1}
 
 
-def test_progress_goes_to_stderr_with_a_time_estimate(model, capsys):
+@pytest.mark.parametrize(("full", "total"), [(True, 12 + 3 * 2), (False, 12 + 3 * 3)])
+def test_progress_goes_to_stderr_with_a_time_estimate(model, capsys, full, total):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        fit(model)
+        fit(model, full=full)
     printed = capsys.readouterr()
     assert not printed.out
-    assert "18/18 [00:" in printed.err
+    assert f"{total}/{total} [00:" in printed.err
     assert "<00:00" in printed.err
 
 
@@ -269,10 +272,12 @@ def test_the_cosines_are_those_of_the_categories_before_they_are_made_orthogonal
     torch.testing.assert_close(cosines, directions.T @ directions, atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize(("exact", "cosine"), [(True, 0.99999), (False, 0.99)])
-def test_several_blocks_take_the_passes_of_one(model, passes, exact, cosine):
-    options = {"words": tiny.WORDS, "corpus": tiny.CORPUS, "exact": exact}
-    alone = [fit(model, block=block, exact=exact) for block in (0, 1, 3)]
+@pytest.mark.parametrize(
+    ("kind", "cosine"), [({"exact": True}, 0.99999), ({"full": True}, 0.99), ({}, 0.99)]
+)
+def test_several_blocks_take_the_passes_of_one(model, passes, kind, cosine):
+    options = {"words": tiny.WORDS, "corpus": tiny.CORPUS, **kind}
+    alone = [fit(model, block=block, **kind) for block in (0, 1, 3)]
     for_one = sum(passes) // 3
     passes.clear()
     for _ in range(2):  # the second time from the cache

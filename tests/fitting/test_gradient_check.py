@@ -184,7 +184,7 @@ def old_entries(cache, monkeypatch):
     def leave(model, blocks=(tiny.BLOCK,)):
         with monkeypatch.context() as patch:
             patch.setattr(fit_module, "require_true_gradient", lambda *_: None)
-            fit_blocks(model, blocks)
+            fit_blocks(model, blocks, full=True)
         spaces = {entry: Space.load(entry) for entry in sorted(cache.glob("*.safetensors"))}
         for entry, space in spaces.items():
             del space.provenance["gradient_checked"]
@@ -194,8 +194,9 @@ def old_entries(cache, monkeypatch):
     return leave
 
 
-def fit_blocks(model, blocks):
-    return Space.fit_blocks(model, tiny.tokenizer(), blocks, words=tiny.WORDS, corpus=tiny.CORPUS)
+def fit_blocks(model, blocks, full=False):
+    options = {"words": tiny.WORDS, "corpus": tiny.CORPUS, "full": full}
+    return Space.fit_blocks(model, tiny.tokenizer(), blocks, **options)
 
 
 @pytest.mark.parametrize("blocks", [[2], [0, 2]])
@@ -220,17 +221,17 @@ def test_an_old_entry_from_a_wrong_gradient_is_fitted_again(model, old_entries, 
     for part in parts:
         spoil(broken.model.layers[3].get_submodule(part))
     old_entries(broken)
-    assert fit(model).id == uncached(model).id
+    assert fit(model).id == uncached(model, full=True).id
     assert "does not match the true gradient" in caplog.text
 
 
 def test_a_checkpoint_from_before_the_check_is_not_resumed(model, cache):
-    want = uncached(model)
+    want = uncached(model, full=True)
     cache.mkdir()
     sums = {"words": torch.eye(tiny.WIDTH, dtype=torch.float64)[None, :12]}
     path = cache / f"{want.provenance['key']}.partial"
     write_tensors(path, Format("checkpoint", 2), {"words": 12}, sums)
-    assert fit(model).id == want.id
+    assert fit(model, full=True).id == want.id
 
 
 def test_a_model_that_is_refused_can_be_read_with_the_space_of_a_sound_copy(model):

@@ -13,4 +13,5 @@ def fit(model, **options):
 
 
 def uncached(model, **options):
-    return fit_spaces(Recipe.of(model, tiny.tokenizer(), tiny.WORDS, tiny.CORPUS, **options))[0]
+    options = {"words": tiny.WORDS, "corpus": tiny.CORPUS, **options}
+    return fit_spaces(Recipe.of(model, tiny.tokenizer(), **options))[0]

@@ -161,7 +161,11 @@ def basis(model, tokenizer, words, corpus, block, gain, centred=False, unembeddi
                 directions.append(unit(((v - v.mean() if centred else v) @ matrix).numpy()))
         return np.mean(directions, axis=0)
 
-    b = np.array([unit(side(c["anchors"]) - side(c["poles"])) for c in words.values()]).T
+    return orthonormal([side(c["anchors"]) - side(c["poles"]) for c in words.values()])
+
+
+def orthonormal(directions):
+    b = np.array([unit(direction) for direction in directions]).T
     values, vectors = np.linalg.eigh(b.T @ b)
     return b @ vectors @ np.diag(values**-0.5) @ vectors.T
 

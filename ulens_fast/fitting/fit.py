@@ -17,7 +17,7 @@ from ..models.tokenizer import text_tokenizer
 from ..models.unembedding import token_cotangents
 from .basis import unit
 from .checkpoint import Checkpoint
-from .convergence import converged_sum
+from .convergence import converged_mean
 from .corpus import CorpusLike, prompts_for
 from .gradient_check import require_true_gradient
 from .pullback import Pullback
@@ -126,7 +126,7 @@ def fit_directions(
             # needs one pass for each category.
             if recipe.estimator == "sampled":
                 weights = word_weights(pullback, saved, contrast, cotangents, prompts[0])
-                return converged_sum(saved, (contrast * weights) @ cotangents, prompts)
+                return converged_mean(saved, (contrast * weights) @ cotangents, prompts)
             split = len(prompts) if recipe.exact else 1
             saved.expect("words", len(cotangents) * split)
             saved.expect("categories", len(contrast) * len(prompts[split:]))
