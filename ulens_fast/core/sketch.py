@@ -15,8 +15,8 @@ from ..files.tensors import digest
 
 _PROJECTIONS = 64
 # The distance between two unit directions, which is a cosine of 0.995. A refit in bfloat16 stays
-# well within it, and other words, corpora or blocks lie well outside. A sampled fit and the full one
-# lie about this far apart, so they may or may not match.
+# well within it, and other words, corpora or blocks lie well outside. A sampled fit and the full
+# one lie about this far apart, so they may or may not match.
 _SAME_WITHIN = 0.1
 
 

@@ -36,26 +36,28 @@ def word_weights(
     cotangents: torch.Tensor,
     prompt: list[int],
 ) -> torch.Tensor:
-    """The weights [N] of `cotangents` [N, D] on `prompt`, up to a scale.
+    """The weights [N] of `cotangents` [N, D] on `prompt`, with a mean of one.
 
     Each word takes a pass of its own if they are few, or if the model has no true forward mode.
     """
     sides = torch.cat([contrast.clamp(min=0), contrast.clamp(max=0)]) @ cotangents
+    words = None
     if len(cotangents) > 2 * len(sides) + _PROBES + _SETUP_PASSES:
-        weights = _estimated(pullback, saved, sides, cotangents, prompt)
-        if weights is not None:
-            return weights
-    saved.expect("words", len(cotangents))
-    return shared_weights(saved.sum("words", cotangents, [prompt]))[0]
+        words = _stand_ins(pullback, saved, sides, cotangents, prompt)
+    if words is None:
+        saved.expect("words", len(cotangents))
+        words = saved.sum("words", cotangents, [prompt])
+    return shared_weights(words)[0]
 
 
-def _estimated(
+def _stand_ins(
     pullback: Pullback,
     saved: Checkpoint,
     sides: torch.Tensor,
     cotangents: torch.Tensor,
     prompt: list[int],
 ) -> torch.Tensor | None:
+    """Vectors [1, N, *] about as long as the pulled-back words, or None if `push` fails."""
     _, values, span = torch.linalg.svd(sides, full_matrices=False)
     span = span[values > 1e-9 * values[0]]  # categories may share a side
     remainders = cotangents - cotangents @ span.T @ span
@@ -77,4 +79,4 @@ def _estimated(
     if not pullback.agree(probes @ pushed.T, along := pulled @ axes.T):
         return None
     stretch = (pulled - along @ axes)[len(span) :].norm() / _PROBES**0.5
-    return inverse_norms(torch.cat([cotangents @ pushed.T, stretch * remainders], dim=1))
+    return torch.cat([cotangents @ pushed.T, stretch * remainders], dim=1)[None]
