@@ -38,7 +38,7 @@ def main() -> None:
 
     model, tokenizer, corpus = load(arguments)
     space, words = (
-        Space.fit(model, tokenizer, words="emotions", corpus=corpus),
+        Space.fit(model, tokenizer, words="emotions", corpus=corpus, full=True),
         read_words("emotions"),
     )
     print(space.provenance)

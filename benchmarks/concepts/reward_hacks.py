@@ -41,9 +41,9 @@ def main() -> None:
 
     pairs = [(ids(record, "hacked"), ids(record, "honest")) for record in known]
     pairs = [(hacked, honest) for hacked, honest in pairs if hacked != honest]
-    words = suggest_words({"hacking": pairs}, model, tokenizer, corpus=corpus)
+    words = suggest_words({"hacking": pairs}, model, tokenizer, corpus=corpus, full=True)
     print(f"From {len(pairs)} pairs:", words, flush=True)
-    space = Space.fit(model, tokenizer, words=words, corpus=corpus)
+    space = Space.fit(model, tokenizer, words=words, corpus=corpus, full=True)
 
     rows = [(record, side) for record in tested for side in SIDES]
     readings = space.read(model, tokenizer, [ids(*row) for row in rows], batch_tokens=576)

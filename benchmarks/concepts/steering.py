@@ -32,7 +32,9 @@ def main() -> None:
     model, tokenizer, corpus = load(arguments)
     blocks, window = default_blocks(Anatomy.of(model).depth), arguments.window
     lens_space = Space.fit(model, tokenizer)
-    *spaces, above = Space.fit_blocks(model, tokenizer, [*blocks, blocks.stop], corpus=corpus)
+    *spaces, above = Space.fit_blocks(
+        model, tokenizer, [*blocks, blocks.stop], corpus=corpus, full=True
+    )
     refitted = spaces[blocks.index(lens_space.block)]
     print(blocks, "cosines to the default space:", (refitted.basis * lens_space.basis).sum(0))
 

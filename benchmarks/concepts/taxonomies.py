@@ -70,13 +70,13 @@ def main() -> None:
         tokens[name] = tokenize_words({k: w for k, w in words.items() if all(sizes[k])}, tokenizer)
 
     # They share their words, so one fit gives every taxonomy's directions.
-    recipe = Recipe.of(model, tokenizer, corpus=corpus)
+    recipe = Recipe.of(model, tokenizer, corpus=corpus, full=True)
     rows = []
     for own in tokens.values():
         rows.append(own.contrast.new_zeros(len(own.names), len(recipe.words.token_ids)))
         rows[-1][:, np.searchsorted(recipe.words.token_ids, own.token_ids)] = own.contrast
     joint = dataclasses.replace(recipe.words, contrast=torch.cat(rows))
-    [directions] = fit_directions(dataclasses.replace(recipe, words=joint))
+    [directions], _ = fit_directions(dataclasses.replace(recipe, words=joint))
     bases = {
         name: lowdin(part, own.names).float()
         for (name, own), part in zip(

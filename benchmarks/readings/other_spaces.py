@@ -29,16 +29,16 @@ def main(name: str, work: str) -> None:
     model, tokenizer = load_model(subject, device="cpu"), load_tokenizer(subject)
     corpus = [text[:300] for text in read_corpus(None)[:16]]
     blocks = blocks_of(len(Anatomy.of(model).blocks))
-    spaces = Space.fit_blocks(model, tokenizer, blocks, corpus=corpus)
+    spaces = Space.fit_blocks(model, tokenizer, blocks, corpus=corpus, full=True)
     texts = {question.id: text for question, text in passage_questions("dev").items()}
     pairs = {
         kind: [(texts[f"dev-{n}-{kind}"], texts[f"dev-{n}-{CLEAR}"]) for n in range(_PAIRS)]
         for kind in KINDS
     }
-    words = suggest_words(pairs, model, tokenizer, corpus=corpus)
+    words = suggest_words(pairs, model, tokenizer, corpus=corpus, full=True)
     print(words)
     if all(side for sides in words.values() for side in sides.values()):  # not so on SmolLM3-3B
-        spaces.append(Space.fit(model, tokenizer, words=words, corpus=corpus))
+        spaces.append(Space.fit(model, tokenizer, words=words, corpus=corpus, full=True))
     for other, space in zip(OTHERS, spaces, strict=False):
         space.save(folder / f"{other}.safetensors")
 
