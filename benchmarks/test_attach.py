@@ -1,5 +1,7 @@
 """What `attach` costs: in time for each step, against today's way, and to start."""
 
+import random
+import time
 from statistics import median
 
 import numpy as np
@@ -17,8 +19,8 @@ from .memory import peak_growth
 
 @pytest.mark.parametrize("batch", [1, 16])
 def test_time_added_to_a_step(race, report, batch):
-    steps, plain = 128, models.random_model(49_152)
-    attached = models.sharing_weights(plain)
+    steps, base = 128, models.random_model(49_152)
+    plain, attached = (models.sharing_weights(base) for _ in range(2))  # a copy is a little slower
     lens = models.attach_random(attached)
     with_lens, without = (models.generator(model, batch, steps) for model in (attached, plain))
     assert torch.equal(with_lens(), without())
@@ -38,27 +40,48 @@ def test_time_added_to_a_step(race, report, batch):
     report("percent of that step", 100 * added / step, at_most=0.5)
 
 
-def test_time_that_further_readings_add(race, report):
+class Clock:
+    """A streamer that notes when each token comes."""
+
+    def __init__(self):
+        self.times = []
+
+    def put(self, _):
+        self.times.append(time.perf_counter())
+
+    def end(self):
+        self.step, self.times = np.median(np.diff(self.times)[2:]), []
+
+
+def test_time_that_further_readings_add(benchmark, report):
+    """On one thread, and in many short turns, since a difference is a few microseconds."""
     torch.set_num_threads(1)
-    steps, plain = 64, models.random_model(49_152)
+    base, clock = models.random_model(49_152), Clock()
     same, other = (Space(torch.eye(16, 4), list("abcd"), block) for block in (0, 1))
     options = {
-        "alone": {},
+        "the lens alone": {},
         "a space at the same block": {"extra": {"more": same}},
         "a space at another block": {"extra": {"more": other}},
         "deepconf": {"deepconf": True},
     }
-    copies = {name: models.sharing_weights(plain) for name in options}
+    copies = {name: models.sharing_weights(base) for name in ("plain", *options)}
     lenses = [attach(copies[name], space=same, think_end=7, **options[name]) for name in options]
-    ways = {name: models.generator(model, 1, steps) for name, model in copies.items()}
-    seconds = race(models.generator(plain, 1, steps), ways, rounds=400, warm=False)
+    ways = {name: models.generator(m, 1, 16, streamer=clock) for name, m in copies.items()}
+    steps, draw = {name: [] for name in ways}, random.Random(0)
+
+    def turn():
+        for name in draw.sample(list(ways), len(ways)):
+            ways[name]()
+            steps[name].append(1e6 * clock.step)
+
+    benchmark.pedantic(turn, rounds=1000)
     assert [len(lens.last[0].extra) for lens in lenses] == [0, 1, 1, 0]
     assert lenses[-1].last[0].top_logprob is not None
-    alone = np.median(np.subtract(seconds["alone"], seconds["ours"])) / steps
-    report("microseconds added by the lens alone", alone * 1e6)
-    for name, most in zip(list(ways)[1:], (0.1, None, 0.25), strict=True):
-        more = np.median(np.subtract(seconds[name], seconds["alone"])) / steps
-        report(f"microseconds more with {name}", more * 1e6)
+    alone = np.median(np.subtract(steps["the lens alone"], steps["plain"]))
+    report("microseconds added by the lens alone", alone)
+    for name, most in zip(list(options)[1:], (0.1, None, 0.25), strict=True):
+        more = np.median(np.subtract(steps[name], steps["the lens alone"]))
+        report(f"microseconds more with {name}", more)
         report(f"share more with {name}", more / alone, at_most=most)
 
 

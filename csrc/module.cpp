@@ -13,6 +13,7 @@
 
 #include "cpu/readout.h"
 #include "cuda/readout.h"
+#include "last_step.h"
 #include "llama_tap.h"
 #include "row_log.h"
 
@@ -50,6 +51,17 @@ int64_t cuda_partials_per_row(std::string_view words) {
   return ulens::cuda::partials_per_row(to_args(words));
 }
 #endif
+
+void define_last_step_reader(py::module_& module) {
+  using Reader = ulens::LastStepReader;
+  py::class_<Reader>(module, "LastStepReader")
+      .def(py::init([](py::type tensor, std::string_view words, py::tuple blocks,
+                       size_t instruction_set, int threads) {
+        return Reader{ulens::TensorViewer(tensor.ptr()), to_args(words), blocks,
+                      ulens::cpu::instruction_sets().at(instruction_set).kernel, threads};
+      }))
+      .def("read", &Reader::read);
+}
 
 void define_llama_tap(py::module_& module) {
   using Tap = ulens::LlamaTap;
@@ -107,6 +119,7 @@ void define_row_log(py::module_& module) {
 PYBIND11_MODULE(_native, module) {
   module.def("cpu_readout", &cpu_readout, py::call_guard<py::gil_scoped_release>());
   module.def("cpu_instruction_sets", &cpu_instruction_sets);
+  define_last_step_reader(module);
   define_llama_tap(module);
   define_row_log(module);
 #ifdef ULENS_HAS_CUDA

@@ -186,3 +186,32 @@ def test_more_spaces_than_one_launch_takes(count):
     inputs = Inputs(logit_rows(99)[2:4], states, bases, 3, *torch.tensor([[5, 98], [2, 0]]))
     want = fill(reference.readout, inputs)
     torch.testing.assert_close(read_step(inputs, "cpu").values, want, rtol=1e-5, atol=1e-4)
+
+
+@pytest.mark.skipif(
+    not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"), reason="needs DLPack 1.3"
+)
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"logits": torch.zeros(2, 1, 10)},
+        {"logits": torch.zeros(3, 1, 9)},
+        {"logits": torch.zeros(2, 0, 9)},
+        {"logits": torch.zeros(2, 9)},
+        {"logits": torch.zeros(2, 1, 18)[..., ::2]},
+        {"logits": torch.zeros(2, 1, 9, device="meta")},
+        {"logits": torch.zeros(2, 1, 9).to_sparse()},
+        {"logits": torch.nn.Parameter(torch.zeros(2, 1, 9))},
+        {"states": {}},
+        {"states": {3: torch.zeros(2, 7)}},
+        {"ids": torch.zeros(2, 4, dtype=torch.int32)},
+    ],
+)
+def test_the_direct_reader_declines_what_is_not_as_it_expects(change):
+    step = {"logits": torch.zeros(2, 1, 9), "states": {3: torch.ones(2, 8)}}
+    step["ids"], basis, out = torch.zeros(2, 4, dtype=int), torch.eye(8, 4), torch.zeros(2, 12)
+    reader = cpu.DirectReader([basis], 2).of_last_steps(2, 9, [3])
+    assert not reader.read(*(step | change).values(), out.data_ptr())
+    assert not out.any()
+    assert reader.read(*step.values(), out.data_ptr())
+    assert out[:, 0].tolist() == pytest.approx([math.log(9)] * 2)

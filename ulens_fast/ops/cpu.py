@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import torch
 
@@ -41,46 +41,33 @@ class DirectReader:
     """
 
     def __init__(self, bases: Sequence[torch.Tensor], tail: int) -> None:
-        self._bases, self._pack = bases, PACK[len(bases)]  # which are kept for their addresses
+        self._bases = bases  # kept for their addresses
         self._out = ALIGNMENT + sum(basis.shape[1] for basis in bases) + tail, tail, len(bases)
         self._spaces = [(len(basis), basis.data_ptr(), basis.shape[1]) for basis in bases]
 
     def read_row(self, logits: int, size: int, states: Sequence[int], token: int, out: int) -> None:
         """Takes the addresses of `size` logits, and of each space's state, all in float32."""
-        code, chosen = DTYPE_CODES[torch.float32], array.array("q", [token])
-        words = [1, logits, code, size, size, chosen.buffer_info()[0], 8, 1, 0, 0, 0, 1, out]
-        words += self._out
+        chosen = array.array("q", [token])
+        words = self._words(1, logits, size, chosen.buffer_info()[0], states, out)
+        native.cpu_readout(words, _instruction_set(size), 1)
+
+    def of_last_steps(self, batch: int, size: int, blocks: Sequence[int]) -> native.LastStepReader:
+        """For `generate`'s steps of `batch` rows of `size` logits, and the states of `blocks`.
+
+        The caller keeps the bases alive.
+        """
+        words = self._words(batch, 0, size, 0, [0] * len(blocks), 0)
+        options = _instruction_set(size), torch.get_num_threads()
+        return native.LastStepReader(torch.Tensor, words, tuple(blocks), *options)
+
+    def _words(
+        self, batch: int, logits: int, size: int, tokens: int, states: Sequence[int], out: int
+    ) -> bytes:
+        code = DTYPE_CODES[torch.float32]
+        words = [batch, logits, code, size, size, tokens, 8, 1, 0, 0, 0, batch, out, *self._out]
         for state, (width, basis, directions) in zip(states, self._spaces, strict=True):
             words += state, code, width, width, basis, directions
-        native.cpu_readout(self._pack(*words), _instruction_set(size), 1)
-
-    def read_last(
-        self, logits: torch.Tensor, states: Iterable[torch.Tensor], ids: torch.Tensor, out: int
-    ) -> bool:
-        """Reads the last of logits [B, T, V] and of ids [B, L], with states [B, D].
-
-        It returns False, and leaves them to `read_step`, unless all are plain CPU tensors.
-        """
-        (batch, steps, size), (stride, step, inner) = logits.shape, logits.stride()
-        (rows, length), code = ids.shape, DTYPE_CODES.get(logits.dtype)
-        if not (
-            type(logits) is type(ids) is torch.Tensor and logits.is_cpu and ids.is_cpu
-            and code is not None and inner == 1 and steps and size and length and rows == batch
-            and ids.dtype is torch.int64 and ids.is_contiguous()
-        ):  # fmt: skip
-            return False
-        last = logits.data_ptr() + (steps - 1) * step * logits.itemsize
-        words = [batch, last, code, size, stride, ids.data_ptr() + 8 * (length - 1), 8, length]
-        words += 0, 0, 0, batch, out, *self._out
-        for state, (width, basis, directions) in zip(states, self._spaces, strict=True):
-            if not (
-                type(state) is torch.Tensor and state.is_cpu and state.shape == (batch, width)
-                and state.is_contiguous() and (code := DTYPE_CODES.get(state.dtype)) is not None
-            ):  # fmt: skip
-                return False
-            words += state.data_ptr(), code, width, width, basis, directions
-        native.cpu_readout(self._pack(*words), _instruction_set(size), torch.get_num_threads())
-        return True
+        return PACK[len(states)](*words)
 
 
 def readout_if_plain(

@@ -10,6 +10,7 @@ import transformers as tf
 from tests.support import oracle, tiny
 from tests.support.decoding import INPUTS, ONE, PROMPTS, check
 from ulens_fast import UnsupportedModelError, attach
+from ulens_fast.core import steps
 
 
 @pytest.mark.parametrize(
@@ -336,3 +337,24 @@ def test_a_model_with_its_own_decoding_loop_is_refused():
 
     with pytest.raises(UnsupportedModelError, match="OwnLoop decodes with a custom generate"):
         attach(OwnLoop(tiny.CONFIGS["llama"]()), tiny.tokenizer(), space=tiny.space())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])
+@pytest.mark.parametrize("logits_to_keep", [0, 1])
+def test_a_step_is_one_native_call_that_reads_as_the_reference_does(
+    dtype, logits_to_keep, monkeypatch
+):
+    model, general, read_step = tiny.model().to(dtype), [], steps.read_step
+    monkeypatch.setattr(steps, "read_step", lambda *given: general.append(1) or read_step(*given))
+    options = {"space": tiny.space(), "extra": {"x": tiny.space(block=0)}, "deepconf": True}
+    traces = {}
+    for backend in ("cpu", "torch"):
+        with attach(model, think_end=None, backend=backend, **options) as lens:
+            model.generate(**INPUTS, max_new_tokens=3, logits_to_keep=logits_to_keep)
+        traces[backend] = lens.last
+        if backend == "cpu" and hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
+            assert len(general) == 3 * (dtype == torch.float64)
+    for got, want in zip(*traces.values(), strict=True):
+        for name in ("entropy", "logprob", "top_logprob", "alignment"):
+            assert getattr(got, name) == pytest.approx(getattr(want, name), abs=1e-4)
+        assert got.extra["x"].alignment == pytest.approx(want.extra["x"].alignment, abs=1e-5)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -11,7 +12,6 @@ import torch
 from ...core.reading import Floats
 from ...core.steps import Columns, States, StepReader
 from ...ops import Readout
-from ...ops.cpu import DirectReader
 
 # Of a step's rows, its raw logits and its tokens [B, 1].
 Judge = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
@@ -31,14 +31,20 @@ class _Series:
         self._new_page = functools.partial(like.new_empty, _STEPS_PER_PAGE, *shape)
         self._pages: list[torch.Tensor] = []
         self._used = _STEPS_PER_PAGE  # of the last page
+        self._address, self._bytes = 0, math.prod(shape) * like.itemsize  # of that page; of a step
         self._places: tuple[torch.Tensor, ...] = ()  # its steps, which are cheaper to cut at once
 
-    def next(self) -> torch.Tensor:
-        """Where the next step goes."""
+    def advance(self) -> int:
+        """Makes room for a step, and returns its address."""
         if self._used == _STEPS_PER_PAGE:
-            self._pages.append(self._new_page())
-            self._places, self._used = self._pages[-1].unbind(), 0
+            self._pages.append(page := self._new_page())
+            self._address, self._places, self._used = page.data_ptr(), (), 0
         self._used += 1
+        return self._address + (self._used - 1) * self._bytes
+
+    def newest(self) -> torch.Tensor:
+        """That step."""
+        self._places = self._places or self._pages[-1].unbind()
         return self._places[self._used - 1]
 
     def latest(self, count: int | None = None) -> torch.Tensor:
@@ -63,7 +69,8 @@ class Recorder:
         self.steps = 0
         self.pending: tuple[torch.Tensor, States] | None = None
         self._out = Readout(torch.empty(0))  # one for all steps, so that they share its scratch
-        self._direct: DirectReader | None = None
+        self._direct: Callable[..., bool] | None = None
+        self._several = False
         self._rows: _Series  # from the first step on
         self._done: _Series | None = None
 
@@ -76,27 +83,31 @@ class Recorder:
         """
         if self.pending is None:
             raise RuntimeError("A token was chosen with no forward pass that the lens could read.")
-        (logits, states), self.pending, reader = self.pending, None, self._reader
+        (logits, states), self.pending = self.pending, None
         if not self.steps:
-            self._direct = reader.direct(logits.device)
-            self._rows = _Series(
-                reader.prepare(logits.device)[0], len(logits), reader.columns.width
-            )
-        rows, direct, read = self._rows.next(), self._direct, map(states.__getitem__, reader.blocks)
-        if rows.shape[0] != logits.shape[0] or not (
-            direct and direct.read_last(logits, read, input_ids, rows.data_ptr())
-        ):
-            self._out.values = rows
-            reader.read(logits.select(1, -1), states, input_ids.select(1, -1), out=self._out)
+            self._begin(logits)
+        address = self._rows.advance()
+        if not (self._direct and self._direct(logits, states, input_ids, address)):
+            self._out.values = self._rows.newest()
+            self._reader.read(logits.select(1, -1), states, input_ids.select(1, -1), out=self._out)
         if judge is not None:
+            rows = self._rows.newest()
             rows[:, Columns.forced, None] = judge(rows, logits[:, -1], input_ids[:, -1:])
         self.steps += 1
 
+    def _begin(self, logits: torch.Tensor) -> None:
+        reader, (batch, _, vocabulary) = self._reader, logits.shape
+        self._rows = _Series(reader.prepare(logits.device)[0], batch, reader.columns.width)
+        if direct := reader.direct(logits.device):
+            self._direct = direct.of_last_steps(batch, vocabulary, reader.blocks).read
+        self._several = batch > 1
+
     def finish_step(self, done: torch.Tensor) -> None:
         """Takes the stopping criteria's verdict [B] on the tokens just chosen."""
-        if done.shape[0] > 1:  # a single row ends where its sequence does
+        if self._several:  # a single row ends where its sequence does
             self._done = self._done or _Series(done, *done.shape)
-            self._done.next().copy_(done)
+            self._done.advance()
+            self._done.newest().copy_(done)
 
     def latest(self, count: int | None = None) -> torch.Tensor:
         """The rows [count, B, width] of the last steps, or of all, on the device."""
