@@ -22,6 +22,8 @@ each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], i
 
 @pytest.fixture(autouse=True)
 def _torchs_instruction_set(monkeypatch):
+    # That cache does not tell instruction sets apart, and the other's code crashes the process.
+    monkeypatch.setattr("torch._inductor.config.fx_graph_cache", False)
     if torch.backends.cpu.get_cpu_capability() == "AVX2":
         chosen = cpu.INSTRUCTION_SETS.index("avx2")
         monkeypatch.setattr(cpu, "_instruction_set", lambda vocabulary: chosen)
