@@ -9,6 +9,7 @@ from statistics import median
 import numpy as np
 import pytest
 import torch
+import torch._inductor.config
 
 from ulens_fast import fused_readout
 from ulens_fast.fitting.corpus import read_corpus
@@ -22,11 +23,12 @@ each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], i
 
 @pytest.fixture(autouse=True)
 def _torchs_instruction_set(monkeypatch):
-    # That cache does not tell instruction sets apart, and the other's code crashes the process.
-    monkeypatch.setattr("torch._inductor.config.fx_graph_cache", False)
     if torch.backends.cpu.get_cpu_capability() == "AVX2":
         chosen = cpu.INSTRUCTION_SETS.index("avx2")
         monkeypatch.setattr(cpu, "_instruction_set", lambda vocabulary: chosen)
+    # That cache does not tell instruction sets apart, and the other's code crashes the process.
+    with torch._inductor.config.patch(fx_graph_cache=False):
+        yield
 
 
 @functools.cache

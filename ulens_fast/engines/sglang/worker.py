@@ -80,6 +80,7 @@ class Steps:
             self._reader.judge(raw if edited is None else edited, tokens[:, None], temperatures)
         rows, lengths, chosen = self._reader.rows(tokens), batch.seq_lens, tokens
         if not rows.shape[0] == lengths.shape[0] == len(requests):  # the batch is padded
+            requests = requests[: rows.shape[0]]
             rows, lengths, chosen = (part[: len(requests)] for part in (rows, lengths, chosen))
         rows = rows.to("cpu", non_blocking=True)
         tags = torch.cat([lengths, chosen]).to("cpu", non_blocking=True)
