@@ -1,6 +1,6 @@
 """The stages of SGLang's plugin, on plain objects with the fields that it reads.
 
-The requests sample, and each answer ends in a step of its own, which is the worst case.
+Each request samples one answer, which ends in a step of its own: the worst case.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from ulens_fast.core.serving.choices import fill_body
-from ulens_fast.engines.sglang.front_end import FrontEnd, require_options, watch
+from ulens_fast.engines.sglang.front_end import FrontEnd, require_options
 from ulens_fast.engines.sglang.worker import Steps
 
 from .timing import (
@@ -137,7 +137,7 @@ def stages() -> Stages:
     }
     assert reason["ulens"]["score"] > 0
     every |= {name: time * ENDS for name, time in at_an_end.items()}
-    streamed = streaming({"meta_info": {"finish_reason": None}}, watch, reason["ulens"])
+    streamed = streaming(reason["ulens"])
     # A response is rewritten whole or in its last frame, and not both.
     streamed["front end: rewriting last frames"] -= every["front end: rewriting responses"]
     return every, streamed

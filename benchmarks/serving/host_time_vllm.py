@@ -199,6 +199,6 @@ def stages() -> Stages:
             lambda: make_outputs(RequestState._new_completion_output),
             lambda: make_outputs(PLAIN_OUTPUT),
         ),
-        **streaming(None, None, finish()),
+        **streaming(finish()),
     }
     return every, streamed

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from ulens_fast import Space
-from ulens_fast.core.serving.choices import Results, fill_stream, filled_frame
+from ulens_fast.core.serving.choices import fill_stream, filled_frame
 from ulens_fast.core.serving.settings import Settings
 from ulens_fast.ops import Inputs, Readout
 from ulens_fast.ops.backends import KERNELS
@@ -66,21 +66,19 @@ def arithmetic() -> float:
     return added(*calls)
 
 
-def streaming(output: Any, watch: Callable[..., Any] | None, ulens: Any) -> dict[str, float]:
+def streaming(ulens: Any) -> dict[str, float]:
     """A frame for each request, through the layers of a stream."""
 
     def stream(plugin: bool) -> Callable[[], None]:
         async def outputs() -> AsyncIterator[Any]:
             while True:
-                yield output
+                yield None
 
         async def frames(source: AsyncIterator[Any]) -> Any:
             async for _ in source:
                 yield "data: {}\n\n"
 
-        results: Results = {}
-        watched = frames(watch(outputs(), results) if plugin and watch else outputs())
-        source = fill_stream(watched, results) if plugin else watched
+        source = fill_stream(frames(outputs()), {}) if plugin else frames(outputs())
 
         async def take() -> None:
             for _ in IDS:

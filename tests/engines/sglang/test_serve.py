@@ -2,7 +2,7 @@
 
 import json
 import urllib.request
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import openai
@@ -112,6 +112,21 @@ def test_an_aborted_answer_says_so(server, smol):
     ulens = list(chunks)[-1].choices[0].ulens
     smol.check(ulens, smol.prompt("1, 2, 3,", False), ulens["trace"]["token_ids"], "abort")
     assert ulens["finish_reason"] == "aborted"
+
+
+def test_a_stream_that_is_aborted_before_its_first_token_has_a_null(server):
+    def last_chunk():
+        return list(server.request("Hi", stream=True, extra={"rid": "waiting"}))[-1]
+
+    all_slots = {"n": 8, "max_tokens": 50, "stream": True, "extra": {"ignore_eos": True}}
+    with server.request("1, 2,", **all_slots) as busy, ThreadPoolExecutor(1) as pool:
+        begun = set()
+        while len(begun) < 8:
+            begun.add(next(busy).choices[0].index)
+        pending = pool.submit(last_chunk)
+        while not wait([pending], 0.05).done:  # it may not have arrived yet
+            post(server, "/abort_request", rid="waiting")
+    assert pending.result().choices[0].ulens is None
 
 
 def test_the_histogram_counts_each_score(server):

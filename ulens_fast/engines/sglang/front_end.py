@@ -45,14 +45,19 @@ class FrontEnd:
     def score(self, message: Any, ended: Sequence[Ended | None]) -> None:
         """Leaves each ended answer's `ulens` object in its finish reason, for `watch` to take.
 
+        A stream of one answer has it put among its `ulens_results` instead.
         SGLang's own way into `meta_info` would cost a call for each request of the message.
         """
         if not self._fingerprint.cache_info().currsize:
             self._identity()  # now that the files are there, and before they can be replaced
-        for place in itertools.compress(itertools.count(), ended):
+        for place in itertools.compress(itertools.count(), message.finished_reasons):
             reason, one = message.finished_reasons[place], ended[place]
-            if one and reason and (state := self._manager.rid_to_state.get(message.rids[place])):
-                reason[KEY] = self._result(state.obj, reason, one)
+            if state := self._manager.rid_to_state.get(message.rids[place]):
+                result = one and self._result(state.obj, reason, one)
+                if (results := getattr(state.obj, "ulens_results", None)) is None:
+                    reason[KEY] = result
+                else:
+                    results[0] = result
 
     def _result(self, request: Any, reason: Any, ended: Ended) -> dict[str, Any] | None:
         prompt, tokens, rows, limit, stop_strings = ended
@@ -82,6 +87,13 @@ class FrontEnd:
     def _read_fingerprint(self, path: str, version: str) -> str | None:
         value = self._manager.config_value
         return checkpoint_fingerprint(path, value("revision"), value("download_dir"))
+
+
+def is_one_stream(request: Any) -> bool:
+    """Whether a `GenerateReqInput` streams a single answer to a single prompt."""
+    params, ids = request.sampling_params, request.input_ids
+    one_prompt = isinstance(request.text, str) or (bool(ids) and isinstance(ids[0], int))
+    return bool(request.stream) and one_prompt and isinstance(params, dict) and params.get("n") == 1
 
 
 def require_options(request: Any) -> None:

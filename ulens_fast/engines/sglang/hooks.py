@@ -10,7 +10,7 @@ from ...core.serving.choices import Results, fill_body, fill_stream
 from ...core.serving.settings import VARIABLE, Settings
 from ...models.patch import Method, wrap_class
 from . import arguments
-from .front_end import KEY, FrontEnd, require_options, watch
+from .front_end import KEY, FrontEnd, is_one_stream, require_options, watch
 from .worker import Steps
 
 SUPPORTED = SpecifierSet("==1.0.*", prereleases=False)
@@ -92,8 +92,19 @@ def _wrap_front_end(settings: Settings) -> None:
 
     @wrap_class(TokenizerManager, "generate_request")
     def generate(original: Method, self: Any, obj: Any, request: Any = None) -> Any:
-        outputs, results = original(self, obj, request), getattr(request, "scope", {}).get(KEY, {})
-        return watch(outputs, results) if isinstance(obj, GenerateReqInput) else outputs
+        outputs, results = original(self, obj, request), getattr(request, "scope", {}).get(KEY)
+        if not isinstance(obj, GenerateReqInput):
+            return outputs
+        if results is not None and is_one_stream(obj):
+            obj.ulens_results = results  # `watch` would cost a generator's turn for each token
+            return outputs
+        return watch(outputs, {} if results is None else results)
+
+    @wrap_class(TokenizerManager, "_handle_abort_req")
+    def abort(original: Method, self: Any, message: Any) -> Any:
+        if state := self.rid_to_state.get(message.rid):  # the one other way in which an answer ends
+            getattr(state.obj, "ulens_results", {})[0] = None
+        return original(self, message)
 
     @wrap_class(TokenizerManager, "_handle_batch_output")
     def receive(original: Method, self: Any, message: Any) -> Any:
