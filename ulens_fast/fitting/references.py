@@ -23,7 +23,8 @@ _log = logging.getLogger("ulens_fast")
 def stored_references(space: Space, suits: Callable[[Reference], bool]) -> list[Reference]:
     """For each rule, the one through `space` that `suits`. The user's own goes before ours."""
     by_rule = {}
-    for path in (*BUNDLED.glob("*.json"), *sorted(cache_directory().glob(f"{space.id}-*.json"))):
+    cached = (path for path in cache_directory().glob("*.json") if path.name.startswith(space.id))
+    for path in (*BUNDLED.glob("*.json"), *sorted(cached)):
         try:
             reference = Reference.load(path)
         except (OSError, ValueError) as error:
