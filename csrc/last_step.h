@@ -19,7 +19,8 @@ struct LastStepReader {
   int threads;
 
   // Takes logits [B, T, V], block -> state [B, D] and ids [B, L], and writes B rows at `out`. It
-  // returns false, having done nothing, unless all are plain and as `like` has them.
+  // returns false, having done nothing, unless all are plain and as `like` has them. DLPack shows
+  // neither a lazy negation nor a view of freed memory, which a model's step does not return.
   bool read(pybind11::handle logits, const pybind11::dict& states, pybind11::handle ids,
             uintptr_t out) const {
     ReadoutArgs args = like;

@@ -56,7 +56,8 @@ class StepReader:
     def prepare(self, device: torch.device) -> list[torch.Tensor]:
         """The spaces' bases on `device`. Call it before a step is captured in a graph there."""
         if device not in self._bases:
-            self._bases[device] = [space.basis.to(device) for space in self.columns.spaces]
+            # Never replaced, since another thread's reader or graph may hold their addresses.
+            self._bases.setdefault(device, [s.basis.to(device) for s in self.columns.spaces])
         return self._bases[device]
 
     def direct(self, device: torch.device) -> DirectReader | None:

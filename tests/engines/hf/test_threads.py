@@ -1,6 +1,8 @@
 """A running call ends as it began, whatever another thread does to the model meanwhile."""
 
 import contextlib
+import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -8,7 +10,7 @@ import torch
 
 from tests.support import oracle, tiny
 from tests.support.decoding import ONE
-from ulens_fast import attach, steer
+from ulens_fast import Space, attach, steer
 
 PROMPT = ONE["input_ids"][0].tolist()
 SPACES, ALPHAS = [tiny.space(block=block, seed=block) for block in (0, 1)], {"east": 2.0}
@@ -97,3 +99,32 @@ def test_entering_steer_just_as_a_call_begins(model):
 
         model._prepare_generation_config = interrupted
         assert generate(model).equal(plain)
+
+
+def test_two_first_calls_at_once_keep_each_others_bases(model, monkeypatch):
+    """One call begins to copy the bases first, and finishes while the other runs."""
+    basis, main = Space.basis.fget, threading.current_thread()
+    copying, go_on, spoilt = threading.Event(), threading.Event(), []
+
+    def spoil(memory):
+        memory.fill(7)
+        spoilt.append(memory)
+
+    def copy(space):
+        if threading.current_thread() is not main:
+            copying.set()
+            assert go_on.wait(60)
+        memory = basis(space).numpy().copy()  # spoilt when its tensor goes, as if it were reused
+        weakref.finalize(tensor := torch.from_numpy(memory), spoil, memory)
+        return tensor
+
+    lens = attach(model, space=SPACES[0], extra={"other": SPACES[1]}, think_end=None)
+    with lens, ThreadPoolExecutor(1) as other, monkeypatch.context() as patch:
+        patch.setattr(Space, "basis", property(copy))
+        slow = other.submit(model.generate, **ONE, max_new_tokens=1)
+        assert copying.wait(60)
+        generate(model, lambda: (go_on.set(), slow.result(60)))
+        [trace] = lens.last
+    want = oracle.states(model, 1, PROMPT + trace.token_ids.tolist())[len(PROMPT) - 1 : -1]
+    want = torch.nn.functional.normalize(want.float(), dim=1) @ SPACES[1].basis
+    assert trace.extra["other"].alignment == pytest.approx(want.numpy(), abs=1e-4)
