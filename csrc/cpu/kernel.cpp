@@ -8,8 +8,9 @@
 namespace ulens::cpu {
 namespace {
 
-// A chunk stays in L1, so memory is read once even when a chunk is gone over again.
-constexpr int64_t kChunk = 4096;
+// A chunk stays in L1, so memory is read once even when a chunk is gone over again. Over
+// more than 64 steps, the rounding of its sums would show.
+constexpr int64_t kChunk = kStep < 64 ? 64 * kStep : 4096;
 constexpr int64_t kCacheLine = 64;
 constexpr int64_t kPrefetchBytes = 8192;
 constexpr double kLn2 = 0.693147180559945309;
@@ -57,10 +58,11 @@ class Reducer {
   static constexpr float kHeadroom = 4;
   static constexpr float kMostHeadroom = 16;
 
-  // A step is summed by itself before it joins the rest, which keeps rounding small. The compiler
-  // drops whatever a caller does not use.
+  // A step is summed by itself before it joins the rest, and before `lift` is added to its t, which
+  // keeps rounding small. The compiler drops whatever a caller does not use.
   template <class Powers>
-  [[gnu::always_inline]] Scan scan(const Element* chunk, int64_t size, const Powers& power) {
+  [[gnu::always_inline]] Scan scan(const Element* chunk, int64_t size, const Powers& power,
+                                   float lift = 0) {
     Vec largest = splat(-kInfinity), sum = {}, mass = {}, weighted = {}, *maxima = maxima_;
     for (const Element* step = chunk; step < chunk + size; step += kStep) {
       // Memory delivers what comes next while this is worked on. A prefetch cannot fault.
@@ -68,17 +70,19 @@ class Reducer {
       for (uintptr_t byte = 0; byte < kStep * sizeof(Element); byte += kCacheLine) {
         __builtin_prefetch(reinterpret_cast<const void*>(ahead + byte));
       }
-      Vec its_largest = splat(-kInfinity), its_mass = {}, its_weighted = {};
-#pragma GCC unroll 1  // unrolled, it takes more than AVX2's 16 registers
+      // Adding to -0 costs nothing, since it changes no float.
+      Vec its_largest = {}, its_sum = splat(-0.0f), its_mass = its_sum, its_weighted = its_sum;
+#pragma GCC unroll 4
       for (int i = 0; i < kStep; i += 2 * kLanes) {
         const auto [a, b] = Format::load_pair(step + i);
-        its_largest = max(its_largest, max(a, b)), sum += a + b;
         const Power of_a = power(a), of_b = power(b);
+        its_largest = i ? max(its_largest, max(a, b)) : max(a, b), its_sum += a + b;
         its_mass += of_a.e + of_b.e;
         its_weighted += of_a.e * of_a.t, its_weighted += of_b.e * of_b.t;
       }
       largest = max(largest, *maxima++ = its_largest);
-      mass += its_mass, weighted += its_weighted;
+      sum += its_sum, mass += its_mass;
+      weighted += lift ? its_weighted + its_mass * lift : its_weighted;
     }
     return {max_of_lanes(largest), sum_of_lanes(sum), sum_of_lanes(mass), sum_of_lanes(weighted)};
   }
@@ -89,8 +93,8 @@ class Reducer {
     }
     // A bet that the pivot will do, and that every logit is finite.
     const QuickPowers power(pivot_);
-    const Scan seen = scan(chunk, size, power);
-    if (quick_scale_ == 0) quick_scale_ = QuickPowers::kScale * __builtin_exp2(-power.excess);
+    const Scan seen = scan(chunk, size, power, power.kDepth * power.kUnit);
+    if (quick_scale_ == 0) quick_scale_ = QuickPowers::kScale * __builtin_exp2(-power.excess());
     const double mass = seen.mass * quick_scale_, rise = seen.largest - pivot_;
     // A logit that outweighs the rest must be the pivot. Its own term is then exactly 1, which
     // keeps the entropy of a near-certain row precise.
@@ -99,7 +103,7 @@ class Reducer {
     if (!will_do || !__builtin_isfinite(seen.sum + seen.weighted)) {
       return add_carefully(chunk, size, seen);
     }
-    mass_ += mass, weighted_ += seen.weighted * quick_scale_ - power.excess * mass;
+    mass_ += mass, weighted_ += seen.weighted / power.kUnit * quick_scale_ - power.excess() * mass;
     sum_ += seen.sum, count_ += size;
     max_ = seen.largest > max_ ? seen.largest : max_;
     if (rise > kHeadroom) move_pivot_to_max();
@@ -129,11 +133,15 @@ class Reducer {
   // For a chunk that holds -inf, +inf or NaN, or whose sum overflowed.
   void recount(const Element* chunk, int64_t size) {
     Vec sum = {}, count = {}, invalid = {};
-    for (int64_t i = 0; i < size; i += kLanes) {
-      const Vec x = Format::load(chunk + i);
-      sum += x > -kInfinity ? x * (1.0f / kChunk) : 0.0f;
-      count += x > -kInfinity ? splat(1) : 0.0f;
-      invalid += x < kInfinity ? 0.0f : splat(1);
+    for (const Element* step = chunk; step < chunk + size; step += kStep) {
+      Vec its_sum = {};
+      for (int i = 0; i < kStep; i += kLanes) {
+        const Vec x = Format::load(step + i);
+        its_sum += x > -kInfinity ? x * (1.0f / kChunk) : 0.0f;
+        count += x > -kInfinity ? splat(1) : 0.0f;
+        invalid += x < kInfinity ? 0.0f : splat(1);
+      }
+      sum += its_sum;
     }
     sum_ += static_cast<double>(sum_of_lanes(sum)) * kChunk;
     count_ += static_cast<int64_t>(sum_of_lanes(count));

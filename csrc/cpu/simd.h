@@ -23,6 +23,7 @@ constexpr int kLanes = 4;
 
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
+using Integers = int32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
 
 constexpr int64_t kStep = 8 * kLanes;  // logits in one turn of the inner loop
@@ -127,37 +128,35 @@ struct Power {
   Vec t, e;
 };
 
-// For finite logits x that are not far above a pivot: t = (x - pivot) * log2(e) + excess, and
-// e = 2^t / kScale, with a relative error of 4e-6, or up to 3e-5 with no fused multiply-add.
+// For finite logits x that are not far above a pivot, with u = (x - pivot) * log2(e) + excess():
+// t = (u - kDepth) * kUnit, and e = 2^u / kScale. Down to u = -66, e has a relative error of 7e-6,
+// or 3e-5 with no fused multiply-add. Below that it is too small, and in the end 0.
 //
-// Without AVX-512's instructions for it, this is a fifth less work than exp2. It splits t into an
-// integer and a rest g in [1, 2]. There, the best quartic for 2^g has next to no cubic term, and
-// takes three multiply-adds as a square plus a line.
+// Without AVX-512's instructions for it, this is a third less work than exp2. As an integer, t is
+// in fixed point, and two masks make floats of it: a power of two, and the rest g in [2, 4). There,
+// the best quartic for 2^(g / 2) has next to no cubic term, and takes three multiply-adds as a
+// square plus a line. No clamp is needed, since a t that is out of range becomes the lowest
+// integer.
 class QuickPowers {
-  static constexpr float kShifter = 0x1.8p23f;  // adding it rounds to an integer, in the low bits
-  const float whole_;                           // the integer nearest to pivot * log2(e)
-  const Vec lowest_;                            // so that e stays a normal float
+  static constexpr bool kFixedPoint = kLanes < 16;
+  const float pivot_, offset_;
 
  public:
-  static constexpr double kScale = kLanes == 16 ? 1 : 0.0263716693;
-  const double excess;
+  static constexpr float kUnit = kFixedPoint ? 0x1p23f : 1;
+  static constexpr float kDepth = kFixedPoint ? 62 : 0;  // so that t < 0, and t * e is in range
+  static constexpr double kScale = kFixedPoint ? 0.0263716693 * 0x1p-72 : 1;
 
-  explicit QuickPowers(float pivot)
-      : whole_(pivot * kLog2E + kShifter - kShifter),
-        lowest_(splat(pivot - 80)),
-        excess(static_cast<double>(pivot) * kLog2E + (1.5 - whole_)) {}
+  explicit QuickPowers(float pivot) : pivot_(pivot), offset_(-(pivot * kLog2E + kDepth) * kUnit) {}
+
+  // What rounding has left in the offset.
+  double excess() const { return static_cast<double>(pivot_) * kLog2E + offset_ / kUnit + kDepth; }
 
   Power operator()(Vec x) const {
-#if defined(__AVX512F__)
-    const Vec t = x * kLog2E + (1.5f - whole_);
-    return {t, exp2(t)};
-#else
-    x = max(x, lowest_);
-    const Vec t = x * kLog2E + (1.5f - whole_), shifted = x * kLog2E + (kShifter - whole_);
-    const Vec g = t - (shifted - kShifter), root = g * g + 6.13656498f;
-    const Vec p = root * root + (g * 24.0192751f + 0.888863118f);
-    return {t, (Vec)((Bits)p + ((Bits)shifted << 23))};
-#endif
+    const Vec t = x * (kLog2E * kUnit) + offset_;
+    if (!kFixedPoint) return {t, exp2(t)};
+    const Bits fixed = (Bits) __builtin_convertvector(t, Integers);
+    const Vec g = (Vec)(fixed & 0x407fffff), root = g * g + 24.5462599f;
+    return {t, (root * root + (g * 192.154201f + 14.2218099f)) * (Vec)(fixed & 0x7f800000)};
   }
 };
 
@@ -220,11 +219,11 @@ inline Vec load_within(const Element* row, int64_t start, int64_t width,
   return Format::load(padded);
 }
 
-// On x86 each result that underflows costs about a hundred cycles unless it is flushed to zero.
+// On x86 each denormal operand or result costs about a hundred cycles unless it is taken for zero.
 class FlushUnderflow {
 #if defined(__SSE2__)
  public:
-  FlushUnderflow() { _mm_setcsr(saved_ | _MM_FLUSH_ZERO_ON); }
+  FlushUnderflow() { _mm_setcsr(saved_ | _MM_FLUSH_ZERO_ON | _MM_DENORMALS_ZERO_ON); }
   ~FlushUnderflow() { _mm_setcsr(saved_); }
 
  private:

@@ -43,7 +43,7 @@ class Largest {
   float twentieth() {
     Vec best = splat(-kInfinity);
     for (const Vec& x : kept_) {
-      decltype(x < x) ranks = {};
+      Integers ranks = {};
       for (int i = 0; i < kRoom; ++i) ranks -= x <= at(i);
       best = max(best, ranks >= kTopLogits ? x : best);
     }

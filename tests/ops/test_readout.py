@@ -92,6 +92,25 @@ def test_real_sizes(read, vocabulary, width, dtype, rows):
     assert_right(read(logits, hidden.to(dtype), basis), logits, hidden.to(dtype), basis)
 
 
+@pytest.mark.parametrize("read", [k for k in KERNELS if k.id.startswith("cpu")])
+def test_a_peak_on_a_plateau_where_every_rounding_goes_the_same_way(read):
+    generator = torch.Generator().manual_seed(0)
+    peaks = torch.linspace(-195, 195, 40)
+    gaps = 10 + 5 * torch.rand(40, generator=generator)  # the peak holds 8% to 93% of the mass
+    logits = (peaks - gaps)[:, None].repeat(1, 248_320)
+    logits[::3, ::1000] = -math.inf
+    logits[range(40), torch.randint(248_320, (40,), generator=generator)] = peaks
+    assert_right(read_logits(read, logits), logits, *state_and_basis(40, 8, 4))
+
+
+@every_backend
+def test_logits_at_every_depth_below_the_largest(read):
+    depths = torch.cat([torch.arange(0.0, 400, 10), torch.logspace(3, 38, 8)])
+    logits = torch.randn(48, 1100, generator=torch.Generator().manual_seed(0))
+    logits[:, 700:1000] -= depths[:, None]
+    assert_right(read_logits(read, logits), logits, *state_and_basis(48, 8, 4))
+
+
 @every_backend
 def test_every_number_of_directions(read):
     for directions in range(1, 33):
