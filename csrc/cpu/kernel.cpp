@@ -12,7 +12,7 @@ namespace {
 // more than 64 steps, the rounding of its sums would show.
 constexpr int64_t kChunk = kStep < 64 ? 64 * kStep : 4096;
 constexpr int64_t kCacheLine = 64;
-constexpr int64_t kPrefetchBytes = 8192;
+constexpr int64_t kPrefetchBytes = 12288;
 constexpr double kLn2 = 0.693147180559945309;
 
 // Of a chunk: the maximum and the sum of its logits, and the sums of their e and t * e. The sum
@@ -75,10 +75,11 @@ class Reducer {
 #pragma GCC unroll 4
       for (int i = 0; i < kStep; i += 2 * kLanes) {
         const auto [a, b] = Format::load_pair(step + i);
-        const Power of_a = power(a), of_b = power(b);
         its_largest = i ? max(its_largest, max(a, b)) : max(a, b), its_sum += a + b;
-        its_mass += of_a.e + of_b.e;
-        its_weighted += of_a.e * of_a.t, its_weighted += of_b.e * of_b.t;
+        const Power of_a = power(a);
+        its_mass += of_a.e, its_weighted += of_a.e * of_a.t;
+        const Power of_b = power(b);
+        its_mass += of_b.e, its_weighted += of_b.e * of_b.t;
       }
       largest = max(largest, *maxima++ = its_largest);
       sum += its_sum, mass += its_mass;

@@ -45,7 +45,8 @@ inline Vec each_four_times(const float* from) {
   const __m512i source = _mm512_setr_epi32(0, 0, 0, 0, 1, 1, 1, 1, 2, 2, 2, 2, 3, 3, 3, 3);
   return _mm512_permutexvar_ps(source, _mm512_castps128_ps512(_mm_loadu_ps(from)));
 #elif defined(__AVX2__)
-  return _mm256_set_m128(_mm_set1_ps(from[1]), _mm_set1_ps(from[0]));
+  const __m256i source = _mm256_setr_epi32(0, 0, 0, 0, 1, 1, 1, 1);
+  return _mm256_permutevar_ps((Vec)_mm256_set1_pd(read<double>(from)), source);
 #else
   return splat(*from);
 #endif
