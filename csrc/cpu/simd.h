@@ -136,7 +136,7 @@ struct Power {
 // Without AVX-512's instructions for it, this is a third less work than exp2. As an integer, t is
 // in fixed point, and two masks make floats of it: a power of two, and the rest g in [2, 4). There,
 // the best quartic for 2^(g / 2) has next to no cubic term, and takes three multiply-adds as a
-// square plus a line. No clamp is needed, since any t below -2^31 becomes that integer.
+// square plus a line. No clamp is needed, since a t below -2^31 converts to -2^31.
 class QuickPowers {
   static constexpr bool kFixedPoint = kLanes < 16;
   const float pivot_, offset_;
