@@ -115,17 +115,18 @@ def test_an_aborted_answer_says_so(server, smol):
 
 
 def test_a_stream_that_is_aborted_before_its_first_token_has_a_null(server):
-    def last_chunk():
-        return list(server.request("Hi", stream=True, extra={"rid": "waiting"}))[-1]
+    def start(name):
+        """The cache has room for only one such answer."""
+        extra = {"rid": name, "ignore_eos": True}
+        return server.request("1, 2,", max_tokens=120, stream=True, extra=extra)
 
-    all_slots = {"n": 8, "max_tokens": 50, "stream": True, "extra": {"ignore_eos": True}}
-    with server.request("1, 2,", **all_slots) as busy, ThreadPoolExecutor(1) as pool:
-        begun = set()
-        while len(begun) < 8:
-            begun.add(next(busy).choices[0].index)
-        pending = pool.submit(last_chunk)
+    with start("running") as running, ThreadPoolExecutor(1) as pool:
+        next(running)
+        pending = pool.submit(lambda: list(start("waiting"))[-1])
         while not wait([pending], 0.05).done:  # it may not have arrived yet
             post(server, "/abort_request", rid="waiting")
+        post(server, "/abort_request", rid="running")
+        assert list(running)[-1].choices[0].ulens["finish_reason"] == "aborted"
     assert pending.result().choices[0].ulens is None
 
 
