@@ -41,7 +41,7 @@ def main() -> None:
 
     pairs = [(ids(record, "hacked"), ids(record, "honest")) for record in known]
     pairs = [(hacked, honest) for hacked, honest in pairs if hacked != honest]
-    words = suggest_words({"hacking": pairs}, model, tokenizer, corpus=corpus, full=True)
+    words = suggest_words({"hacking": pairs}, model, tokenizer, corpus=corpus)
     print(f"From {len(pairs)} pairs:", words, flush=True)
     space = Space.fit(model, tokenizer, words=words, corpus=corpus, full=True)
 

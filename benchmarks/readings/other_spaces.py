@@ -35,7 +35,7 @@ def main(name: str, work: str) -> None:
         kind: [(texts[f"dev-{n}-{kind}"], texts[f"dev-{n}-{CLEAR}"]) for n in range(_PAIRS)]
         for kind in KINDS
     }
-    words = suggest_words(pairs, model, tokenizer, corpus=corpus, full=True)
+    words = suggest_words(pairs, model, tokenizer, corpus=corpus)
     print(words)
     if all(side for sides in words.values() for side in sides.values()):  # not so on SmolLM3-3B
         spaces.append(Space.fit(model, tokenizer, words=words, corpus=corpus, full=True))
