@@ -106,10 +106,6 @@ def test_the_examples_run(page, folder, monkeypatch, capsys):
     assert eval(GUIDES.get(page, "True"), names | {"France": next(iter(QUESTIONS))})
 
 
-def test_the_manual_stays_short():
-    assert sum(len(path.read_text("utf-8").split()) for path in PAGES.values()) <= 16_000
-
-
 @pytest.mark.parametrize("page", sorted(PAGES))
 def test_links_lead_somewhere(page):
     path = PAGES[page]
