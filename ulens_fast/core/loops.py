@@ -10,6 +10,8 @@ makes the worst answers look like the safest. An answer loops if either holds:
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -22,7 +24,7 @@ _PHRASE, _FEWEST_STALE = 8, 12
 _HASH = np.full(_PHRASE, 0x5851F42D4C957F2D, dtype=np.int64).cumprod()
 
 
-def is_looping(token_ids: Ids, thinking_steps: int = 0) -> bool:
+def is_looping(token_ids: Ids, thinking_steps: int, texts: Callable[[], list[str] | None]) -> bool:
     """Whether an answer's tokens [T], or those of its thinking alone, repeat themselves."""
     stale = _stale(token_ids)
     if np.count_nonzero(stale) < _FEWEST_STALE:

@@ -101,8 +101,10 @@ class Trace:
 
     def __post_init__(self) -> None:
         # A loop shows in the tokens alone, so it is seen in a trace from any source.
-        looping = ["looping"] * is_looping(self.token_ids, self.thinking_steps)
-        object.__setattr__(self, "flags", tuple(sorted({*self.flags, *looping})))
+        flags = set(self.flags)
+        if is_looping(self.token_ids, self.thinking_steps, lambda: self.tokens):
+            flags.add("looping")
+        object.__setattr__(self, "flags", tuple(sorted(flags)))
 
     @property
     def percentile(self) -> float | None:
