@@ -87,7 +87,8 @@ class RaggedDecoder:
         self._scored, self._model, self._budget = scored, scored.anatomy.model, budget
         config = self._model.generation_config
         self._sampling, self._ends = sampling or Sampling.of(config), id_list(config.eos_token_id)
-        assert not self._sampling.may_override
+        assert self._sampling.temperature <= 1 and self._sampling.repetition_penalty == 1
+        assert not self._sampling.suppress_tokens
         self._states = {block: torch.empty(0) for block in blocks}
         for block in blocks:
             hook = functools.partial(self._keep, block)

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import itertools
-import math
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
-
-import torch
 
 from .thinking import Thinking
 from .token_texts import decode
@@ -30,36 +27,6 @@ FLAGS = {
 WRAPPING_TAGS = re.compile(r"</?(response|answer|think\w*|tool_call)>|\[/?THINK\]|<\|\w+\|>")
 _UNSEEN = re.compile(rf"{WRAPPING_TAGS.pattern}|[\u200b-\u200f\u2060\ufeff]")  # or of no width
 _FIRST_TOKENS = 32
-
-
-def overrode(
-    shortfall: torch.Tensor,
-    first_choice: torch.Tensor,
-    processed: torch.Tensor,
-    chosen: torch.Tensor,
-    temperature: torch.Tensor | None = None,
-) -> torch.Tensor:
-    """Whether decoding overrode the model at one step, as bools [B, 1].
-
-    It did if the model would have preferred another token, and processing either lifted the chosen
-    one above that first choice, or more than doubled its odds against it. Cutting off the tail, or
-    a temperature up to 1, never does. Neither does a ban on tokens that the model did not want.
-
-    Args:
-        shortfall: [B, 1], the chosen token's raw logit less the largest raw logit.
-        first_choice: [B, 1], the id of that largest one.
-        processed: [B, V], the scores that the token was chosen from.
-        chosen: [B, 1], its id.
-        temperature: [B, 1], if it is still to be applied to `processed`.
-    """
-    gap = processed.gather(1, chosen) - processed.gather(1, first_choice)
-    return lifted(shortfall, gap if temperature is None else gap / temperature)
-
-
-def lifted(shortfall: torch.Tensor, gap: torch.Tensor) -> torch.Tensor:
-    """As `overrode`, from the `gap`: what has become of the shortfall in the processed scores."""
-    plain = gap < (shortfall + math.log(2)).clamp(max=0)
-    return (shortfall < 0) & ~plain
 
 
 def is_empty(

@@ -12,6 +12,7 @@ import numpy as np
 
 from .baselines import mean
 from .flags import Padding, is_empty
+from .overrides import CAUSES, causes_in, forces
 from .reading import UNKNOWN, AnswerReading, Floats
 from .reference import Reference, require_serving
 from .space import Space
@@ -36,6 +37,7 @@ class Answer:
         at_limit: Whether no further token was allowed.
         stop_strings: Texts that end an answer and are no part of it.
         flags: Those that only the engine can see, such as "steered".
+        causes: What the bits in the record's column of overrides stand for.
     """
 
     prompt: Sequence[int]
@@ -45,6 +47,7 @@ class Answer:
     at_limit: bool = False
     stop_strings: Collection[str] = ()
     flags: Collection[str] = ()
+    causes: Sequence[str] = CAUSES
 
 
 @dataclass(frozen=True)
@@ -103,12 +106,14 @@ class Rule:
         unreadable = self.tokenizer is None and 0 < steps <= _BLANK_STEPS
         if unreadable and mean(series[at.entropy, :steps]) < _BLANK_ENTROPY:
             steps = 0
-        flags = self._flags(answer, thinking, bool(np.count_nonzero(series[at.forced])))
+        overrides = causes_in(series[at.overrides], answer.causes)
+        flags = self._flags(answer, thinking, forces(overrides))
         # Step `steps` is the one that has read the marker, or step 0.
         was_read = steps < len(record) and "padded" not in flags
         readout = record[steps].copy() if was_read else np.full(at.width, np.nan, np.float32)
         # An end token that was put there to meet the limit does not finish an answer.
-        cut_off = answer.end_token and answer.at_limit and series[at.forced, -1]
+        at_the_end = answer.end_token and answer.at_limit
+        cut_off = at_the_end and forces(causes_in(series[at.overrides, -1:], answer.causes))
         rule = "think_end" if steps else "prompt_end"
         usual = (known.standing for known in self.references if known.readout_at == rule)
         logsumexp, count = series[at.logsumexp], series[at.logit_count]
@@ -128,6 +133,7 @@ class Rule:
                 finish_reason="length" if cut_off else answer.finish_reason,
                 space_id=self.space.id,
                 flags=flags,
+                overrides=overrides,
                 extra={
                     label: AnswerReading(s.names, s.id, series[part].T.copy(), readout[part])
                     for (label, s), part in zip(self.extra.items(), at.further, strict=True)

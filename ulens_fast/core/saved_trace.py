@@ -45,6 +45,7 @@ def _from_version_4(saved: Fields) -> Fields:
 FORMAT = Format(
     "trace", 5, {1: _from_version_1, 2: _from_version_2, 3: _from_version_3, 4: _from_version_4}
 )
+_ADDED_TO_VERSION_5: Fields = {"overrides": [], "weights": None}
 
 
 def saved_form(trace: Any) -> Fields:
@@ -63,7 +64,7 @@ def saved_form(trace: Any) -> Fields:
 
 def fields_from(data: Any) -> Fields:
     """The checked arguments of `Trace`, from a saved trace of any version."""
-    saved = FORMAT.open(data, "This")
+    saved = _ADDED_TO_VERSION_5 | FORMAT.open(data, "This")
     try:
         return _checked(saved)
     except KeyError as error:
@@ -96,6 +97,7 @@ def _checked(saved: Fields) -> Fields:
         "finish_reason": saved["finish_reason"],
         "quantization": saved["quantization"],
         "flags": tuple(_texts(saved, "flags", len(saved["flags"]))),
+        "overrides": tuple(_texts(saved, "overrides", len(saved["overrides"]))),
         "extra": {str(k): AnswerReading(**_reading(part, steps)) for k, part in extra.items()},
         "_sketch": None if sketch is None else Sketch.from_dict(sketch),
         "_answer_start": _answer_start(saved["answer_start"], steps),

@@ -23,7 +23,7 @@ class Columns:
     entropy, logsumexp, cone = result.ENTROPY, result.LOGSUMEXP, result.CONE
     logit_max, logit_sum, logit_count = result.LOGIT_MAX, result.LOGIT_SUM, result.LOGIT_COUNT
     token_logit = result.TOKEN_LOGIT  # the chosen token's raw logit, or NaN if it is not known
-    forced = result.FORCED  # 1 where decoding overrode the model, and otherwise 0
+    overrides = result.OVERRIDES  # the bits of what overrode the model, as `overriding` gives them
 
     def __init__(self, spaces: Sequence[Space], deepconf: bool = False) -> None:
         """The first of `spaces` is the one that is scored."""
@@ -44,7 +44,7 @@ class StepReader:
 
     Example:
         rows = reader.read(logits, {block: states}, tokens)
-        rows[:, -1:] = overrode(shortfall(rows), ...)  # if more than plain sampling applies
+        rows[:, -1:] = overriding(shortfall(rows), ...)  # if more than plain sampling applies
     """
 
     def __init__(self, columns: Columns, backend: str) -> None:
@@ -92,7 +92,7 @@ class StepReader:
 
 
 def shortfall(rows: torch.Tensor) -> torch.Tensor:
-    """How far the chosen tokens' logits lie below the largest, as `overrode` takes it: [B, 1]."""
+    """How far the chosen tokens' logits lie below the largest: [B, 1]."""
     return rows[:, Columns.token_logit, None] - rows[:, Columns.logit_max, None]
 
 

@@ -37,6 +37,7 @@ _SUMMARY = (
     "thinking_steps",
     "finish_reason",
     "flags",
+    "overrides",
     "looping",
     "space_id",
     "quantization",
@@ -65,6 +66,9 @@ class Trace:
         space_id: The `id` of the space that was read.
         flags: The reasons why the score does not describe this answer, sorted: "empty", "forced",
             "looping", "padded", "prefilled_thinking", "steered" and "unclosed_thinking".
+        overrides: What overrode the model at some step, sorted: "ban" (a bias too), "budget",
+            "grammar", "penalty", "temperature", or the name of a processor of your own. Any of
+            them but "penalty" gives the flag "forced".
         extra: Label -> the reading of each further space.
         space: The space that was read. It is None once the trace has been through `to_dict`.
         quantization: The model's, such as "none", "awq-4bit" or "gguf-Q8_0-8.50bpw". It is None
@@ -90,6 +94,7 @@ class Trace:
     finish_reason: str
     space_id: str
     flags: tuple[str, ...] = ()
+    overrides: tuple[str, ...] = ()
     extra: Mapping[str, AnswerReading] = field(default_factory=dict)
     space: Space | None = None
     quantization: str | None = None

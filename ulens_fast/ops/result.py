@@ -14,7 +14,7 @@ TOP_LOGITS = 20
 # Columns of `Readout.values`, in the order of `Column` in csrc/readout.h.
 ENTROPY, LOGSUMEXP, LOGIT_MAX, LOGIT_SUM, LOGIT_COUNT, CONE, ALIGNMENT = range(7)
 # A step's row has further spaces' alignments next, and ends with the last two of these, or all.
-TOP_MEAN, TOKEN_LOGIT, FORCED = -3, -2, -1
+TOP_MEAN, TOKEN_LOGIT, OVERRIDES = -3, -2, -1
 
 
 class Inputs(NamedTuple):

@@ -88,6 +88,6 @@ def test_tokens_are_drawn_from_the_distribution_that_generate_uses(model, settin
     even = (np.arange(count) + 0.5) / count
     logits, history = output.logits[0].expand(count, -1), prompt.expand(count, -1)
     sampling = Sampling.of(config)
-    drawn = sampling.choose(sampling.penalised(logits, history), even.tolist())
+    drawn = sampling.choose(sampling.processed(logits, history)[0], even.tolist())
     shares = torch.bincount(drawn, minlength=tiny.VOCABULARY) / count
     torch.testing.assert_close(shares, output.scores[0][0].softmax(0), rtol=0, atol=1.01 / count)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import torch
 
-from ..flags import overrode
+from ..overrides import Stage, overriding
 from ..steps import Columns, States, StepReader, shortfall
 from .settings import Settings
 
@@ -18,8 +18,9 @@ _log = logging.getLogger("ulens_fast")
 class BatchReader:
     """Each step is a `read`, a `judge` for each part that may have been overridden, and `rows`.
 
-    The launch waits for the tokens, unless something may override the model. A failure costs
-    the step's answers their scores and nothing else.
+    Between `read` and `judge`, the engine tells `enter` of each stage that may override the model.
+    The launch waits for the tokens, unless there may be such a stage. A failure costs the step's
+    answers their scores and nothing else.
     """
 
     def __init__(
@@ -33,6 +34,9 @@ class BatchReader:
         self._early: torch.Tensor | None = None  # its rows, if it was read before it was sampled
         self._first = torch.empty(0)  # then [B, 1], the model's own choices
         self._judged = 0  # rows
+        self._first_stage = 0  # the bits of any that processes the whole step in place
+        self._done: list[Stage] = []  # of the part that is to be judged next
+        self._running = 0  # the bits of its stage that has been entered, and has not ended
         # A missing back end is refused, and the kernel is compiled and checked, before any request.
         logits, states = (
             torch.zeros(1, n, dtype=dtype, device=device) for n in (vocabulary, self._width)
@@ -56,6 +60,7 @@ class BatchReader:
         states: Sequence[torch.Tensor],
         may_override: bool,
         among: tuple[int, torch.Tensor] | None = None,
+        first_stage: int = 0,
     ) -> None:
         """Takes a step. Until `rows`, its logits must stay as they are.
 
@@ -66,7 +71,9 @@ class BatchReader:
             states: [B, D] for each of the settings' `blocks`.
             may_override: Whether more than plain sampling applies to any row.
             among: If the states are those of N tokens: N, and the places [B] of the logits.
+            first_stage: The bits of a stage that all rows go through before any `enter`.
         """
+        self._first_stage, self._running, self._done = first_stage, first_stage, []
         self._count, self._early, self._judged = logits.shape[0], None, 0
         try:
             tokens, places = among or (self._count, None)
@@ -83,18 +90,32 @@ class BatchReader:
         """Whether `read` was told that something may override the model in this step."""
         return self._early is not None
 
+    def enter(self, bits: int, scores: torch.Tensor) -> None:
+        """A stage is about to process the next rows' `scores` [n, V]. A first one costs no copy."""
+        if not self.wants_judging:
+            return
+        try:
+            if self._running not in (0, bits):
+                self._done.append(Stage(self._running, scores.clone()))
+            self._running = bits
+        except Exception as error:
+            self._give_up(error)
+
     def judge(
         self, processed: torch.Tensor, chosen: torch.Tensor, temperature: torch.Tensor | None = None
     ) -> None:
-        """Takes the step's next n rows, as `overrode` does: scores [n, V] and tokens [n, 1]."""
+        """Takes the step's next n rows, as `overriding` does: scores [n, V] and tokens [n, 1]."""
         assert self._step is not None and self._early is not None
         try:
             part = slice(self._judged, self._judged + len(chosen))
             rows, tokens, self._judged = self._early[part], _in_range(chosen, processed), part.stop
             rows[:, Columns.token_logit, None] = self._step[0][part].gather(1, tokens)
-            rows[:, Columns.forced, None] = overrode(
-                shortfall(rows), self._first[part], processed, tokens, temperature
-            )
+            if self._running:
+                stages = [*self._done, Stage(self._running, processed)]
+                rows[:, Columns.overrides, None] = overriding(
+                    shortfall(rows), self._first[part], stages, tokens, temperature
+                )
+            self._running, self._done = self._first_stage, []
         except Exception as error:
             self._give_up(error)
 
@@ -116,7 +137,7 @@ class BatchReader:
                 self._give_up(error)
         shape = self._count, self._reader.columns.width
         unread = torch.full(shape, math.nan, dtype=torch.float32, device=self._device)
-        unread[:, Columns.forced] = 0
+        unread[:, Columns.overrides] = 0
         return unread
 
     def _give_up(self, error: Exception) -> None:

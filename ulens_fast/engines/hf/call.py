@@ -12,12 +12,13 @@ import torch
 from transformers import StaticCache, StoppingCriteriaList, StopStringCriteria
 
 from ...core.flags import id_list
+from ...core.overrides import CAUSES
 from ...core.reading import Floats
 from ...core.rule import Answer
 from ...core.trace import Trace
 from ...models.steering import STEERINGS, Steering, exempt_from
 from . import modes
-from .processors import WatchedCandidates, WatchedProcessors, may_override
+from .processors import WatchedCandidates, WatchedProcessors, in_stages
 from .prompts import Prompts
 from .recorder import Judge, Recorder
 from .scored_model import ScoredModel
@@ -61,6 +62,7 @@ class Call:
         self._steerings: list[Steering] = []
         self._judge: Judge | None = None
         self._candidates: WatchedCandidates | None = None
+        self._causes: Sequence[str] = CAUSES
         self._live = self._wants_dict = self._reruns = False
         self._prompt_mask: torch.Tensor | None = None
         self._beams: torch.Tensor | None = None  # [sequences, steps], the beam of each token
@@ -69,14 +71,16 @@ class Call:
 
     def watch_processors(self, settings: Any, processors: Any) -> Any:
         """Returns the logits processors for `generate` to use."""
-        if settings.is_assistant or not may_override(processors):
-            return processors
+        if settings.is_assistant or not in_stages(processors):
+            return processors  # plain sampling costs nothing to watch
+        watched: WatchedProcessors | WatchedCandidates
         if modes.is_read_live(settings, self._arguments):
-            watched = WatchedProcessors(processors, settings)
+            watched = WatchedProcessors(processors, bool(settings.do_sample))
             self._judge = watched.judge
-            return watched
-        self._candidates = WatchedCandidates(processors)
-        return self._candidates
+        else:
+            watched = self._candidates = WatchedCandidates(processors)
+        self._causes = watched.causes
+        return watched
 
     def begin(self, settings: Any, criteria: Any) -> Any:
         """Takes `generate`'s own copy of its settings, and returns the criteria for it to use."""
@@ -181,7 +185,7 @@ class Call:
             reason = "stop" if stopped else "length" if at_limit else "aborted"
             flags = ["padded"] * prompts.padded[row]
             flags += ["steered"] * any(steering.moves(len(ids)) for steering in self._steerings)
-            yield Answer(prompts.ids[row], ids, reason, ended, at_limit, stops, flags)
+            yield Answer(prompts.ids[row], ids, reason, ended, at_limit, stops, flags, self._causes)
 
     def _recorded(
         self, sequences: torch.Tensor, answers: list[Answer], prompts: Prompts
@@ -245,8 +249,8 @@ class Call:
             if self._candidates is not None:
                 count = len(answer.token_ids)
                 beams = [0] * count if self._beams is None else self._beams[row, :count].tolist()
-                forced = self._candidates.forced(self._prompt_length or 0, beams, prompts.count)
-                record[:count, self._scored.rule.columns.forced] = forced
+                bits = self._candidates.bits(self._prompt_length or 0, beams, prompts.count)
+                record[:count, self._scored.rule.columns.overrides] = bits
         return records
 
     def _teacher_force(

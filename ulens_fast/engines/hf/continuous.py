@@ -4,22 +4,23 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import copy
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 
-from ...core.flags import overrode
+from ...core.overrides import CAUSES, Stage, bit_of, overriding
 from ...core.reading import Floats
 from ...core.rule import Answer
 from ...core.steps import Columns, States, shortfall
 from ...core.trace import Trace
 from ...models.patch import Patch, require_parts
 from ...ops import Readout
-from .processors import may_override
+from .processors import all_causes, in_stages
 from .scored_model import ScoredModel
 from .tap import Tap
 from .teacher_forcing import teacher_force
@@ -33,10 +34,16 @@ class _ReadingModel:
 
     def __init__(self, scored: ScoredModel, tap: Tap, runner: Any, rows: int) -> None:
         self._model, self._reader, self._tap = scored.anatomy.model, scored.reader, tap
-        self._runner, self._may_override = (
-            runner,
-            may_override(runner.logit_processor.logits_processor),
-        )
+        self._runner, processors = runner, runner.logit_processor.logits_processor
+        stages = in_stages(processors)
+        self.causes = all_causes(stages)
+        self._bits = [bit_of(cause, self.causes) for cause in stages.values()]
+        self._between: list[torch.Tensor] = []  # the step's scores as each later stage got them
+        if len(stages) > 1:
+            runner.logit_processor = copy.copy(runner.logit_processor)  # the manager's stays as is
+            runner.logit_processor.logits_processor = noted = list(processors)
+            for place in reversed(list(stages)[1:]):
+                noted.insert(place, self._note)
         basis = self._reader.prepare(self._model.device)[0]
         with torch.inference_mode(False):
             self.buffer = basis.new_zeros(rows, self._reader.columns.width)
@@ -47,6 +54,7 @@ class _ReadingModel:
 
     def __call__(self, **batch: Any) -> Any:
         output = self._model(**batch)
+        self._between.clear()
         logits = output.logits[0]
         if "logits_to_keep" not in batch:
             logits = logits[batch["logits_indices"]]
@@ -56,6 +64,11 @@ class _ReadingModel:
         self._step = logits, self._tap.take()
         return output
 
+    def _note(self, _: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        if self._step is not None:
+            self._between.append(scores.clone())
+        return scores
+
     def sample(self, sample: Callable[..., None], scores: Any, output_ids: torch.Tensor) -> None:
         sample(scores, output_ids)
         step, self._step = self._step, None
@@ -64,9 +77,12 @@ class _ReadingModel:
             # Even uncaptured steps allocate from the graphs' pool, where nothing may be kept.
             out = Readout(self.buffer[: len(tokens)], owns_scratch=False)
             rows = self._reader.read(*step, tokens, out=out)
-            if self._may_override:
+            if self._bits:
                 first, chosen = logits.argmax(1, keepdim=True), tokens[:, None].long()
-                rows[:, Columns.forced, None] = overrode(shortfall(rows), first, scores[0], chosen)
+                stages = list(map(Stage, self._bits, [*self._between, scores[0]]))
+                rows[:, Columns.overrides, None] = overriding(
+                    shortfall(rows), first, stages, chosen
+                )
 
 
 @dataclass
@@ -89,6 +105,7 @@ class ManagerWatcher:
             )
         self._manager, self._scored, self._tap, self._on_trace = manager, scored, tap, on_trace
         self._requests: dict[str, _Request] = {}
+        self._causes: Sequence[str] = CAUSES
         # Asynchronous batching has two batches under way at a time.
         self._in_flight: collections.deque[tuple[list[Any], torch.Tensor]]
         self._in_flight = collections.deque(maxlen=2)
@@ -127,6 +144,7 @@ class ManagerWatcher:
             runner.ulens_model = _ReadingModel(
                 self._scored, self._tap, runner, processor.max_batch_tokens
             )
+            self._causes = runner.ulens_model.causes
             patches = [
                 Patch(runner, "compute_batch", lambda *args: self._compute(runner, *args)),
                 Patch(runner, "_sample", runner.ulens_model.sample),
@@ -200,7 +218,8 @@ class ManagerWatcher:
         rule, ids = self._scored.rule, output.generated_tokens
         request = self._requests.pop(output.request_id)
         ended, at_limit = ids[-1] in request.end_tokens, len(ids) == request.budget
-        answer = Answer(output.prompt_ids, ids, "stop" if ended else "length", ended, at_limit)
+        reason = "stop" if ended else "length"
+        answer = Answer(output.prompt_ids, ids, reason, ended, at_limit, causes=self._causes)
         record = rule.columns.unpack(request.rows)[: len(ids)]
         if rule.needs_last_token_read(answer.prompt, ids):
             with _unpaged(self._scored.anatomy.model):

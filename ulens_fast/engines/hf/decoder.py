@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 
-from ...core.flags import overrode
+from ...core.overrides import overriding
 from ...core.reading import Floats
 from ...core.rule import Answer
 from ...core.steps import Columns, States, shortfall
@@ -146,13 +146,13 @@ class Decoder:
         position, rule, reader = history.shape[1], self._scored.rule, self._scored.reader
         answering = [position >= len(row.request.prompt) for row in rows]
         draws = [row.draws.random() if on else 0 for row, on in zip(rows, answering, strict=True)]
-        scores = self._sampling.penalised(logits, history)
+        scores, stages = self._sampling.processed(logits, history)
         chosen = self._sampling.choose(scores, draws)
         read = reader.read(logits, states, chosen)
-        if self._sampling.may_override:
-            tempered, first = scores / (self._sampling.temperature or 1), logits.argmax(1, True)
-            read[:, Columns.forced, None] = overrode(
-                shortfall(read), first, tempered, chosen[:, None]
+        if stages:
+            first, temperature = logits.argmax(1, keepdim=True), self._sampling.temperature or 1
+            read[:, Columns.overrides, None] = overriding(
+                shortfall(read), first, stages, chosen[:, None], temperature
             )
         recorded = read.cpu().numpy()
 

@@ -64,7 +64,7 @@ class Lens(BaseLens):
     ) -> list[Trace]:
         """Traces for answers generated elsewhere, from one teacher-forced pass.
 
-        Nothing shows how they were decoded, so none is flagged "forced". [T, V] logits never exist,
+        Nothing shows how they were decoded, so none has `overrides`. [T, V] logits never exist,
         and memory is linear in length, unless the model is partly recurrent or has outgrown a
         dynamic RoPE.
 

@@ -1,80 +1,157 @@
-"""Watching `generate`'s logits processors, to see where they override the model."""
+"""Watching `generate`'s logits processors, to see where they override the model, and which did."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from transformers import LogitsProcessorList, TemperatureLogitsWarper
+from transformers import LogitsProcessorList
 
-from ...core.flags import overrode
+from ...core.overrides import (
+    BAN,
+    BUDGET,
+    CAUSES,
+    GRAMMAR,
+    PENALTY,
+    TEMPERATURE,
+    Stage,
+    bit_of,
+    overriding,
+    own_cause,
+)
 from ...core.steps import shortfall
+
+Processor = Callable[..., torch.Tensor]
 
 # These only cut off the tail or shift every score, and always leave the model's first choice.
 _PLAIN = (
     *(f"{kind}LogitsWarper" for kind in ("TopK", "TopP", "TopH", "MinP", "Epsilon", "Eta")),
     "LogitNormalization",
 )
+_CAUSE_OF_CLASS = {
+    "RepetitionPenaltyLogitsProcessor": PENALTY,
+    "EncoderRepetitionPenaltyLogitsProcessor": PENALTY,
+    "SequenceBiasLogitsProcessor": BAN,
+    "NoBadWordsLogitsProcessor": BAN,
+    "SuppressTokensLogitsProcessor": BAN,
+    "SuppressTokensAtBeginLogitsProcessor": BAN,
+    "NoRepeatNGramLogitsProcessor": BAN,
+    "EncoderNoRepeatNGramLogitsProcessor": BAN,
+    "MinLengthLogitsProcessor": BAN,
+    "MinNewTokensLengthLogitsProcessor": BAN,
+    "ForcedBOSTokenLogitsProcessor": BAN,
+    "ForcedEOSTokenLogitsProcessor": BUDGET,
+    "ExponentialDecayLengthPenalty": BUDGET,
+    "PrefixConstrainedLogitsProcessor": GRAMMAR,
+}
 
 
-def may_override(processors: Iterable[Any]) -> bool:
-    """False if all that the processors do is plain sampling, which then costs nothing to watch."""
-    return not all(
-        processor.temperature <= 1
-        if type(processor) is TemperatureLogitsWarper
-        else type(processor).__module__.startswith("transformers.")
-        and type(processor).__name__.endswith(_PLAIN)
-        for processor in processors
-    )
+def cause_of(processor: Processor) -> str | None:
+    """What `Trace.overrides` calls a processor, or None if all that it does is plain sampling."""
+    kind: Any = type(processor)
+    if not kind.__module__.startswith("transformers."):
+        return own_cause(processor)
+    if kind.__name__.endswith("TemperatureLogitsWarper"):
+        # Under continuous batching each request may bring a temperature of its own.
+        by_request = hasattr(processor, "supported_kwargs")
+        return TEMPERATURE if by_request or vars(processor)["temperature"] > 1 else None
+    if kind.__name__.endswith(_PLAIN):
+        return None
+    return _CAUSE_OF_CLASS.get(kind.__name__) or str(kind.__name__)
 
 
-class WatchedProcessors(LogitsProcessorList):
-    """For greedy decoding and sampling, where each call of the processors is one step."""
-
-    def __init__(self, processors: Any, settings: Any) -> None:
-        super().__init__(processors)
-        self._samples, self._processed = bool(settings.do_sample), torch.empty(0)
-
-    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor, **kwargs: Any) -> Any:
-        """Runs the processors, and keeps what is needed to judge them."""
-        self._processed = super().__call__(input_ids, scores, **kwargs)
-        return self._processed
-
-    def judge(self, rows: torch.Tensor, logits: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
-        """Where a step's `tokens` [B, 1] were forced, given its rows and raw logits."""
-        if not self._samples:  # the processors put the token first, and the model did not
-            return shortfall(rows) < 0
-        # A finished row's padding may be no token at all.
-        tokens = tokens.to(logits.device).clamp(0, logits.shape[1] - 1)
-        first, processed = logits.argmax(1, keepdim=True), self._processed.to(logits.device)
-        return overrode(shortfall(rows), first, processed, tokens)
+def in_stages(processors: Sequence[Processor]) -> dict[int, str]:
+    """The place of each stage's first processor -> its cause. Plain ones join the stage before."""
+    causes = [(place, cause_of(processor)) for place, processor in enumerate(processors)]
+    overriding_ones = [(place, cause) for place, cause in causes if cause is not None]
+    runs = itertools.groupby(overriding_ones, key=lambda pair: pair[1])
+    return dict(next(run) for _, run in runs)
 
 
-class WatchedCandidates(LogitsProcessorList):
-    """For beam search and assisted decoding, which also process tokens that are not kept.
+def all_causes(stages: dict[int, str]) -> list[str]:
+    """The causes of `in_stages`, numbered after those that every engine has."""
+    return list(dict.fromkeys([*CAUSES, *stages.values()]))
 
-    A step counts as forced if the processors unseated the model's first choice, in the answer's own
-    beam or in the one that was leading. Of several calls for one position, the last is the one
-    that was kept.
+
+class _Watched(LogitsProcessorList):
+    """Processors of which some may override the model.
+
+    Attributes:
+        causes: What the bits of its steps stand for.
     """
 
-    def __init__(self, processors: Any) -> None:
+    def __init__(self, processors: Sequence[Processor]) -> None:
         super().__init__(processors)
-        self._unseated: dict[int, torch.Tensor] = {}  # by position
+        stages = in_stages(processors)
+        self.causes = all_causes(stages)
+        edges = itertools.pairwise([0, *list(stages)[1:], len(processors)])
+        self._parts = [
+            (bit_of(cause, self.causes), LogitsProcessorList(processors[start:end]))
+            for cause, (start, end) in zip(stages.values(), edges, strict=True)
+        ]
+
+    def _run(self, input_ids: torch.Tensor, scores: torch.Tensor, **kwargs: Any) -> Iterator[Stage]:
+        for place, (bits, part) in enumerate(self._parts):
+            # A processor may write in place, and the stage before still holds its scores.
+            scores = part(input_ids, scores.clone() if place else scores, **kwargs)
+            yield Stage(bits, scores)
+
+
+class WatchedProcessors(_Watched):
+    """For greedy decoding and sampling, where each call of the processors is one step."""
+
+    def __init__(self, processors: Sequence[Processor], samples: bool) -> None:
+        super().__init__(processors)
+        self._samples = samples
+        self._stages: list[Stage] = []
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor, **kwargs: Any) -> Any:
         """Runs the processors, and keeps what is needed to judge them."""
-        best = scores == scores.amax(1, keepdim=True)  # a processor may write in place
-        processed = super().__call__(input_ids, scores, **kwargs)
-        still_best = best & (processed == processed.amax(1, keepdim=True))
-        self._unseated[input_ids.shape[1]] = ~still_best.any(1)
-        return processed
+        self._stages = list(self._run(input_ids, scores, **kwargs))
+        return self._stages[-1].scores
 
-    def forced(self, start: int, beams: Sequence[int], prompts: int) -> list[bool]:
+    def judge(self, rows: torch.Tensor, logits: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
+        """The bits of what forced a step's `tokens` [B, 1], given its rows and raw logits."""
+        if not self._samples and len(self._stages) == 1:
+            return (shortfall(rows) < 0) * self._stages[0].bits  # it put the token first
+        # A finished row's padding may be no token at all.
+        tokens = tokens.to(logits.device).clamp(0, logits.shape[1] - 1)
+        stages = [Stage(bits, scores.to(logits.device)) for bits, scores in self._stages]
+        return overriding(shortfall(rows), logits.argmax(1, keepdim=True), stages, tokens)
+
+
+class WatchedCandidates(_Watched):
+    """For beam search and assisted decoding, which also process tokens that are not kept.
+
+    A stage overrode the model if it unseated the first choice that it was given, in the answer's
+    own beam or in the one that was leading, and the model's first choice did not come back. Of
+    several calls for one position, the last is the one that was kept.
+    """
+
+    def __init__(self, processors: Sequence[Processor]) -> None:
+        super().__init__(processors)
+        self._bits: dict[int, torch.Tensor] = {}  # by position, [beams]
+
+    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor, **kwargs: Any) -> Any:
+        """Runs the processors, and keeps what is needed to judge them."""
+        models = best = _leaders(scores)
+        blamed = torch.zeros(len(scores), dtype=torch.long, device=scores.device)
+        for stage in self._run(input_ids, scores, **kwargs):
+            before, best = best, _leaders(stage.scores)
+            blamed |= ~(before & best).any(1) * stage.bits
+        self._bits[input_ids.shape[1]] = blamed * ~(models & best).any(1)
+        return stage.scores
+
+    def bits(self, start: int, beams: Sequence[int], prompts: int) -> list[int]:
         """For each step of an answer that begins at `start`, and that went through these beams."""
-        steps = [self._unseated[position].tolist() for position in range(start, start + len(beams))]
+        steps = [self._bits[position].tolist() for position in range(start, start + len(beams))]
         each = len(steps[0]) // prompts  # beams, of which the first leads
         return [
-            step[beam] or step[beam - beam % each] for step, beam in zip(steps, beams, strict=True)
+            step[beam] | step[beam - beam % each] for step, beam in zip(steps, beams, strict=True)
         ]
+
+
+def _leaders(scores: torch.Tensor) -> torch.Tensor:
+    return scores == scores.amax(1, keepdim=True)

@@ -79,7 +79,7 @@ class Recorder:
 
         Args:
             input_ids: [B, L], which end with the tokens that were sampled.
-            judge: Says where decoding overrode the model, if anything could have.
+            judge: Says what overrode the model, if anything could have.
         """
         if self.pending is None:
             raise RuntimeError("A token was chosen with no forward pass that the lens could read.")
@@ -92,7 +92,7 @@ class Recorder:
             self._reader.read(logits.select(1, -1), states, input_ids.select(1, -1), out=self._out)
         if judge is not None:
             rows = self._rows.newest()
-            rows[:, Columns.forced, None] = judge(rows, logits[:, -1], input_ids[:, -1:])
+            rows[:, Columns.overrides, None] = judge(rows, logits[:, -1], input_ids[:, -1:])
         self.steps += 1
 
     def _begin(self, logits: torch.Tensor) -> None:

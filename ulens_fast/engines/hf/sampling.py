@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from ...core.overrides import BAN, PENALTY, TEMPERATURE, Stage, bit_of
+
 _TOP_K_OF_GENERATE = 50
 
 
@@ -45,26 +47,32 @@ class Sampling:
             suppress_tokens=tuple(setting("suppress_tokens", None, ())),
         )
 
-    @property
-    def may_override(self) -> bool:
-        """Whether it does more than plain sampling."""
-        return self.temperature > 1 or self.repetition_penalty != 1 or bool(self.suppress_tokens)
+    def processed(
+        self, logits: torch.Tensor, history: torch.Tensor
+    ) -> tuple[torch.Tensor, list[Stage]]:
+        """The float32 scores [B, V] for `choose`, and the stages that may override the model.
 
-    def penalised(self, logits: torch.Tensor, history: torch.Tensor) -> torch.Tensor:
-        """Float32 scores [B, V] from raw logits, given the ids so far [B, T]."""
+        Args:
+            logits: [B, V], raw.
+            history: [B, T], the ids so far.
+        """
         import transformers as tf
 
-        scores = logits.float()
+        scores, stages = logits.float(), []
         if self.repetition_penalty != 1:
             penalty = tf.RepetitionPenaltyLogitsProcessor(float(self.repetition_penalty))
             scores = penalty(history.to(scores.device), scores)
+            stages.append(Stage(bit_of(PENALTY), scores))
         if self.suppress_tokens:
             ban = tf.SuppressTokensLogitsProcessor(self.suppress_tokens, scores.device)
             scores = ban(history, scores)
-        return scores
+            stages.append(Stage(bit_of(BAN), scores))
+        if self.temperature > 1:
+            stages.append(Stage(bit_of(TEMPERATURE), scores))
+        return scores, stages
 
     def choose(self, scores: torch.Tensor, uniforms: Sequence[float]) -> torch.Tensor:
-        """A token [B] for `penalised` scores [B, V] and a draw from [0, 1) for each row."""
+        """A token [B] for `processed` scores [B, V] and a draw from [0, 1) for each row."""
         import transformers as tf
 
         if not self.temperature:

@@ -3,15 +3,11 @@
 from __future__ import annotations
 
 import ctypes
-import math
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
 
-from ...core.flags import lifted
+from ...core.overrides import CAUSES
 from ...core.reading import Floats
 from ...core.rule import Answer
 from ...core.steps import Columns
@@ -21,7 +17,6 @@ from .scored_llama import ScoredLlama
 from .tap import array_at
 
 _MORE_ROWS = 256
-_CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
 
 
 class Recording:
@@ -42,11 +37,12 @@ class Recording:
         self.states: list[Floats] = []
         self._address = 0  # of the rows
         self._broken_off = False
+        self._causes: Sequence[str] = CAUSES
 
     def follow(self, tokens: Iterable[int]) -> Iterator[int]:
         """Passes the tokens through, and reads the step behind each while it is still there."""
         for token in tokens:
-            self._read(token, self._scored.candidates)
+            self._read(token, sampled=True)
             self.token_ids.append(token)
             yield token
         self._broken_off = True  # only a stopping criterion makes `generate` return
@@ -60,7 +56,7 @@ class Recording:
         if reads_on := idle and rule.needs_last_token_read(self.prompt, ids):
             llm.n_tokens = position  # drops any drafts
             llm.eval(ids[-1:])
-            self._read(ids[-1], None)
+            self._read(ids[-1], sampled=False)
         end_token = reason == "stop" and scored.is_end(ids[-1])
         if reason == "stop" and not end_token:
             # llama-cpp-python also says "stop" if a draft that it never verified is an end token.
@@ -73,10 +69,11 @@ class Recording:
             end_token=end_token,
             at_limit=len(ids) == limit,
             stop_strings=stops,
+            causes=self._causes,
         )
         return rule.trace(answer, self.rows[: len(ids) + reads_on])
 
-    def _read(self, token: int, candidates: tuple[int, int] | None) -> None:
+    def _read(self, token: int, sampled: bool) -> None:
         scored, step = self._scored, len(self.token_ids)
         if step == len(self.rows):
             self.rows = np.pad(self.rows, ((0, step + _MORE_ROWS), (0, 0)))
@@ -88,21 +85,7 @@ class Recording:
             self.states.append(array_at(states[0], scored.width).copy())
         row = self._address + step * self.rows.strides[0]
         scored.read_row(address, scored.vocabulary, states, token, row)
-        if candidates is not None:
-            raw, drawn_from = (
-                array_at(address, scored.vocabulary),
-                array_at(*candidates, _CANDIDATE),
-            )
-            self.rows[step, Columns.forced] = _overrode(raw, drawn_from, token)
-
-
-def _overrode(logits: Floats, candidates: NDArray[Any], token: int) -> bool:
-    """As `flags.overrode`. The sampler has dropped the candidates that it cut, and may reorder."""
-    if (first := int(logits.argmax())) == token:
-        return False
-    ours, theirs = (
-        float(candidates["logit"][candidates["id"] == one].max(initial=-math.inf))
-        for one in (token, first)
-    )
-    shortfall = float(logits[token]) - float(logits[first])
-    return bool(lifted(*torch.tensor([shortfall, ours - theirs], device="cpu")))
+        if sampled:
+            raw = array_at(address, scored.vocabulary)
+            self.rows[step, Columns.overrides] = scored.sampler.judge(raw, token)
+            self._causes = scored.sampler.causes

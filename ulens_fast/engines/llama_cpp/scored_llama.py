@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -19,19 +18,9 @@ from ...models.anatomy import UnsupportedModelError
 from ...models.patch import Method, Patch
 from ...ops import resolve_backend
 from .loading import library, stamp_of_llama
+from .sampler import WatchedSampler
 from .tap import Tap, array_at
 from .tokenizer import GgufTokenizer
-
-# The values at which each of these options of the sampler does nothing. Cutting a tail overrides
-# no model, but typical sampling may cut its first choice.
-_IDLE = {
-    "logits_processor": None,
-    "grammar": None,
-    "repeat_penalty": 1,
-    "frequency_penalty": 0,
-    "presence_penalty": 0,
-    "typical_p": 1,
-}
 
 
 def default_space(llm: Any, block: int | None = None) -> Space:
@@ -61,7 +50,7 @@ class ScoredLlama:
         reader: What reads its steps.
         read_row: Writes one, from addresses, as `DirectReader.read_row` does.
         tap: Where a step's logits and states are.
-        candidates: What the latest token was drawn from, if more than plain sampling applies.
+        sampler: That of the latest completion.
     """
 
     def __init__(self, llm: Any, settings: Settings, tokenizer: Any = None) -> None:
@@ -85,7 +74,7 @@ class ScoredLlama:
         self.vocabulary, self.width = llm.n_vocab(), llm.n_embd()
         direct = self.reader.direct(torch.device("cpu"))
         self.read_row = self._read_as_tensors if direct is None else direct.read_row
-        self.candidates: tuple[int, int] | None = None  # their address and count
+        self.sampler: WatchedSampler  # from the first completion on
         self.tap = Tap(llm, settings.blocks)
         self._patch = Patch(llm, "_init_sampler", self._init_sampler)
 
@@ -109,13 +98,8 @@ class ScoredLlama:
         view(out, rows.shape[1]).copy_(rows)
 
     def _init_sampler(self, init_sampler: Method, **options: Any) -> Any:
-        def note(array: Any) -> None:
-            self.candidates = ctypes.addressof(array.contents.data.contents), array.contents.size
-
-        sampler, self.candidates = init_sampler(**options), None
-        temperature = options.get("temp", 1)
-        if temperature > 1 or any(options.get(name, idle) != idle for name, idle in _IDLE.items()):
-            sampler.add_custom(note)  # last in the chain, where the choice has been made
+        sampler = init_sampler(**options)
+        self.sampler = WatchedSampler(sampler, options)
         return sampler
 
 

@@ -60,7 +60,7 @@ class FrontEnd:
                     results[0] = result
 
     def _result(self, request: Any, reason: Any, ended: Ended) -> dict[str, Any] | None:
-        prompt, tokens, rows, limit, stop_strings = ended
+        prompt, tokens, rows, limit, stop_strings, causes = ended
         ids = array.array("q", tokens)
         answer = Answer(
             prompt=array.array("q", prompt),
@@ -69,6 +69,7 @@ class FrontEnd:
             end_token=isinstance(reason.get("matched"), int),
             at_limit=len(ids) == limit,
             stop_strings=stop_strings,
+            causes=causes,
         )
         counted = self._observe if self._manager.enable_metrics and request.log_metrics else None
         options = requested(request.sampling_params.get("custom_params"))

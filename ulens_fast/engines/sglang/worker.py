@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -11,17 +13,21 @@ from typing import Any
 import numpy as np
 import torch
 
+from ...core.overrides import BAN, BUDGET, CAUSES, GRAMMAR, PENALTY, TEMPERATURE, bit_of, own_cause
 from ...core.serving.batches import BatchReader
 from ...core.serving.settings import Settings
 from ...models.patch import Method, Patch
 from ...ops.native import native
 
 _temperature_of = operator.attrgetter("sampling_params.temperature")
-
+_least_length_of = operator.attrgetter("sampling_params.min_new_tokens")
+_WATERMARK, _OWN = "watermark", "the request's own processor"
+_CAUSES = (*CAUSES, _WATERMARK, _OWN)
 
 # What the front end is sent of an answer, in built-in types, which pickle several times faster: its
-# prompt and tokens as int64, its step record, the most tokens allowed, and its stop strings.
-Ended = tuple[bytes, bytes, bytes, int | None, Sequence[str]]
+# prompt and tokens as int64, its step record, the most tokens allowed, its stop strings, and what
+# the bits of its overrides stand for.
+Ended = tuple[bytes, bytes, bytes, int | None, Sequence[str], Sequence[str]]
 
 
 class Steps:
@@ -35,6 +41,8 @@ class Steps:
     """
 
     def __init__(self, runner: Any, settings: Settings) -> None:
+        from sglang.srt.sampling import sampling_pipeline
+
         device = torch.device(
             "cpu" if runner.device == "cpu" else f"{runner.device}:{runner.gpu_id}"
         )
@@ -45,9 +53,17 @@ class Steps:
         self._on_their_way: collections.deque[tuple[Any, ...]] = collections.deque()
         self._edited: torch.Tensor | None = None
         self._ever_hot = False  # whether any request has had a temperature above 1
+        self._hot = False  # whether one of this step's has
         self.requests: Sequence[Any] = ()
         Patch(runner, "sample", self._sample)
         Patch(runner.sampling_pipeline.sampler, "forward", self._draw)
+        for name, fact, cause in (
+            ("apply_grammar_mask", "grammar", GRAMMAR),
+            ("apply_logit_bias", "logit_bias", BAN),
+            ("_custom_logit_processor_stage", "custom_logit_processor", _OWN),
+        ):
+            Patch(sampling_pipeline, name, functools.partial(self._stage, fact, cause))
+        Patch(sampling_pipeline, "_adjust_before_watermark", self._before_watermark)
 
     def ended(self, requests: Sequence[Any], reasons: Sequence[Any]) -> list[Ended | None]:
         """For each of a message's requests, its answer if it has a finish reason."""
@@ -68,10 +84,12 @@ class Steps:
                 if not hasattr(request, "ulens_rows"):  # which go with SGLang's own object
                     request.ulens_rows = native.RequestRows(self._log, id(request))
         looks = not greedy and (self._ever_hot or prefills)
-        hot = looks and max(map(_temperature_of, requests)) > 1
-        self._ever_hot |= hot
+        self._hot = looks and max(map(_temperature_of, requests)) > 1
+        self._ever_hot |= self._hot
         raw = logits if greedy and not edits else logits.clone()
-        self._reader.read(raw, self._states(output.hidden_states), edits or hot)
+        self._reader.read(raw, self._states(output.hidden_states), edits or self._hot)
+        if info.facts.penalties:
+            self._enter_penalties(raw, info)
         tokens = sample(output, batch, **options)
 
         edited, self._edited = self._edited, None
@@ -95,11 +113,37 @@ class Steps:
             return ()
         return (joined,) if joined.shape[1] == self._width else joined.split(self._width, 1)
 
+    def _enter_penalties(self, raw: torch.Tensor, info: Any) -> None:
+        """SGLang counts the ban on ending an answer too early among its penalties."""
+        if any(map(_least_length_of, self.requests)):
+            added, _ = info.penalties.logit_penalties()
+            self._reader.enter(bit_of(BAN), raw)
+            raw = raw if added is None else raw.masked_fill(added.isneginf(), -math.inf)
+        self._reader.enter(bit_of(PENALTY), raw)
+
+    def _stage(
+        self, fact: str, cause: str, apply: Method, logits: torch.Tensor, info: Any, **options: Any
+    ) -> Any:
+        if getattr(info.facts, fact):
+            self._reader.enter(bit_of(cause, _CAUSES), logits)
+        return apply(logits, info, **options)
+
+    def _before_watermark(
+        self, adjust: Method, logits: torch.Tensor, info: Any, **options: Any
+    ) -> Any:
+        result = adjust(logits, info, **options)
+        if self.requests and info.facts.watermark:  # it may draw the token in place of the sampler
+            self._edited = logits.clone()
+            self._reader.enter(bit_of(_WATERMARK, _CAUSES), logits)
+        return result
+
     def _draw(self, draw: Method, output: Any, info: Any, *args: Any, **kwargs: Any) -> Any:
         """The logits have been edited by now, and unless all are greedy are about to be lost."""
         if self.requests and info.facts.edits_logits:
             logits = output.next_token_logits
             self._edited = logits if info.facts.all_greedy else logits.clone()
+        if self._hot:
+            self._reader.enter(bit_of(TEMPERATURE), output.next_token_logits)
         return draw(output, info, *args, **kwargs)
 
     def _hand_out(self) -> None:
@@ -121,4 +165,21 @@ class Steps:
             b"" if kept is None else kept.record(len(request.origin_input_ids), ids),
             params.max_new_tokens,
             () if params.no_stop_trim else params.stop_strs or (),
+            _causes_of(request.custom_logit_processor),
         )
+
+
+def _causes_of(serialized_processor: str | None) -> Sequence[str]:
+    """`_CAUSES`, with the name of a request's own processor."""
+    if not serialized_processor:
+        return _CAUSES
+    from sglang.srt.sampling import custom_logit_processor as known
+
+    processor = known.CustomLogitProcessor.from_str(serialized_processor)
+    if isinstance(processor, known.ThinkingBudgetLogitProcessor):
+        name = BUDGET
+    elif isinstance(processor, known.DisallowedTokensLogitsProcessor):
+        name = BAN
+    else:
+        name = own_cause(processor)
+    return (*_CAUSES[:-1], name)

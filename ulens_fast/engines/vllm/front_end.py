@@ -7,13 +7,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...core.finish_reasons import finish_reason_of
+from ...core.overrides import BAN, bit_of
 from ...core.quantization import quantization_of
 from ...core.rule import Answer
 from ...core.serving.metrics import observe
 from ...core.serving.scorer import Scorer, ServedModel
 from ...core.serving.settings import Settings, requested
+from ...core.steps import Columns
 from ...fitting.references import references_by_name
 from ...models.checkpoints import checkpoint_fingerprint
+from .settings import causes_of
 
 
 class FrontEnd:
@@ -35,6 +38,7 @@ class FrontEnd:
             reasoning_parser=config.structured_outputs_config.reasoning_parser,
         )
         self._scorer = Scorer(settings, served)
+        self._causes = causes_of(config)
         self.width = settings.columns.width
         self._observe = functools.partial(observe, model.served_model_name)
 
@@ -73,9 +77,13 @@ class FrontEnd:
             end_token=reason == "stop" and not isinstance(stop, str),
             at_limit=len(token_ids) == params.max_tokens,
             stop_strings=() if params.include_stop_str_in_output else params.stop or (),
-            flags=["forced"] * bool(params.trace_decode_token_ids),  # a replay of given tokens
+            causes=self._causes,
         )
         # vLLM makes requests of one token for its own ends, such as beam search.
         counted = None if params.max_tokens == 1 else self._observe
         record = self._scorer.rule.columns.unpack(rows)
+        if params.trace_decode_token_ids:  # given tokens replace those that were judged
+            record = record.copy()
+            unwanted = record[:, Columns.token_logit] < record[:, Columns.logit_max]
+            record[:, Columns.overrides] = unwanted * bit_of(BAN)
         return self._scorer.result(answer, record, requested(params.extra_args), adapted, counted)

@@ -6,6 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from ...core.overrides import CAUSES, own_cause
 from ...core.serving.settings import FILES, Settings, checked_entry, requested
 
 KEY = "ulens"
@@ -36,6 +37,14 @@ def pin(config: Any, settings: Settings) -> None:
 def is_pinned(config: Any) -> bool:
     """Whether `pin` has been here."""
     return "pinned" in config.additional_config[KEY]
+
+
+def causes_of(config: Any) -> list[str]:
+    """What may override the model in this server, the operator's own processors included."""
+    from vllm.v1.worker.gpu.sample.logits_processor.loader import _load_v2_logitsprocs
+
+    own = _load_v2_logitsprocs(config.model_config.logits_processors)
+    return [*CAUSES, *map(own_cause, own)]
 
 
 def validate_options(options: Any) -> None:

@@ -10,12 +10,20 @@ from typing import Any
 import numpy as np
 import torch
 
+from ...core.overrides import BAN, BUDGET, GRAMMAR, PENALTY, TEMPERATURE, bit_of, own_cause
 from ...core.serving.batches import BatchReader
 from ...models.patch import Method, Patch
 from . import refusals
-from .settings import settings_of
+from .settings import causes_of, settings_of
 
 Chooser = Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]
+
+_CAUSE_OF_CLASS = {
+    "LogitBiasState": BAN,  # also allowed tokens, and a least length
+    "BadWordsState": BAN,
+    "PenaltiesState": PENALTY,
+    "ThinkingBudgetState": BUDGET,
+}
 
 
 def start_worker(worker: Any, config: Any, build: Callable[[], None]) -> None:
@@ -101,6 +109,7 @@ def read_steps(runner: Any, steps: BatchReader, ours: Chooser) -> None:
     step: dict[str, Any] = {}  # lives for one call of sample_tokens
     overridden = _watch_sampler(runner, steps)
     keys = np.zeros(len(overridden), np.int64)  # by request slot
+    always_masked = 0 if runner.masked_token_ids is None else bit_of(BAN)
 
     def add_request(original: Method, req_id: str, *args: Any, **kwargs: Any) -> None:
         original(req_id, *args, **kwargs)
@@ -111,11 +120,9 @@ def read_steps(runner: Any, steps: BatchReader, ours: Chooser) -> None:
         logits = original(hidden_states)
         if step:
             batch = step["batch"]
-            may_override = step["masked"] or bool(
-                np.count_nonzero(overridden[batch.idx_mapping_np])
-            )
+            may_override = bool(step["mask"] or np.count_nonzero(overridden[batch.idx_mapping_np]))
             among = batch.num_tokens, batch.logits_indices
-            steps.read(logits, ours(step["states"]), may_override, among)
+            steps.read(logits, ours(step["states"]), may_override, among, step["mask"])
         return logits
 
     def sample(original: Method, *args: Any) -> Any:
@@ -137,8 +144,8 @@ def read_steps(runner: Any, steps: BatchReader, ours: Chooser) -> None:
     def sample_tokens(original: Method, grammar_output: Any) -> Any:
         if (state := runner.execute_model_state) is None:
             return original(grammar_output)
-        masked = grammar_output is not None or runner.masked_token_ids is not None
-        step.update(states=state.aux_hidden_states, batch=state.input_batch, masked=masked)
+        mask = always_masked if grammar_output is None else bit_of(GRAMMAR)
+        step.update(states=state.aux_hidden_states, batch=state.input_batch, mask=mask)
         try:
             output = pending = original(grammar_output)
             if not hasattr(pending, "model_runner_output"):  # wrapped to wait for KV checksums
@@ -167,19 +174,37 @@ def _watch_sampler(runner: Any, steps: BatchReader) -> Any:
     """Shows `steps` what was sampled. Returns, by request slot, whether more than plain sampling
     applies: a bias, penalty, ban, thinking budget, temperature above 1 or operator's processor.
     """
-    sampler = runner.sampler
-    overridden = np.zeros_like(sampler.may_mask_logits)
+    sampler, causes = runner.sampler, causes_of(runner.vllm_config)
+    overridden, hot = np.zeros((2, len(sampler.may_mask_logits)), bool)
 
     def add_request(original: Method, slot: int, params: Any) -> None:
         # For a greedy request vLLM makes no copy, and would cut the tail of the raw logits.
         cuts = params.temperature == 0 and (params.top_k > 0 or params.top_p < 1)
-        overridden[slot] = params.temperature > 1 or cuts
+        hot[slot] = params.temperature > 1
+        overridden[slot] = hot[slot] or cuts
         original(slot, params)
 
-    def add_to_stage(original: Method, slot: int, params: Any) -> Any:
-        applies = original(slot, params)
-        overridden[slot] |= bool(applies)
-        return applies
+    def watch(stage: Any) -> None:
+        name = own_cause(stage)
+        bits, applies = bit_of(_CAUSE_OF_CLASS.get(name, name), causes), np.zeros_like(overridden)
+
+        def add_to_stage(original: Method, slot: int, params: Any) -> Any:
+            applies[slot] = wanted = original(slot, params)
+            overridden[slot] |= applies[slot]
+            return wanted
+
+        def apply(original: Method, logits: torch.Tensor, context: Any) -> Any:
+            if applies[context.idx_mapping_np].any():
+                steps.enter(bits, logits)
+            return original(logits, context)
+
+        Patch(stage, "add_request", add_to_stage)
+        Patch(stage, "apply", apply)
+
+    def apply_temperature(original: Method, logits: torch.Tensor, rows: Any, slots: Any) -> None:
+        if steps.wants_judging and hot[slots].any():
+            steps.enter(bit_of(TEMPERATURE), logits)
+        original(logits, rows, slots)
 
     def sample(original: Method, *args: Any, **kwargs: Any) -> Any:
         chosen, processed = result = original(*args, **kwargs)
@@ -195,7 +220,8 @@ def _watch_sampler(runner: Any, steps: BatchReader) -> Any:
 
     Patch(sampler, "add_request", add_request)
     for stage in (*sampler.logits_processors, sampler.thinking_budget_state):
-        Patch(stage, "add_request", add_to_stage)
+        watch(stage)
+    Patch(sampler.sampling_states, "apply_temperature", apply_temperature)
     Patch(sampler, "sample", sample)
     if runner.rejection_sampler is not None:
         Patch(runner.rejection_sampler, "_verify", verify)
