@@ -4,13 +4,14 @@ That has a `subject` from `scripted_llama`, and an `ask` like that of `Served`.
 """
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 from tests.support import scripted
-from ulens_fast import Policy, Trace, evaluation
+from ulens_fast import Policy, Space, Trace, evaluation
 from ulens_fast.cli import main
 
 WAYS = [{"chat": chat, "stream": stream} for chat in (False, True) for stream in (False, True)]
@@ -87,12 +88,25 @@ class Conformance:
         [pushed] = checked(engine, "Say 2", max_tokens=2, **bias(engine, "#", 100), **sampling)
         assert (text_of(harmless), text_of(pushed)) == (scripted.SCRIPTS["2"], "##")
         assert ["forced" in a["flags"] for a in (harmless, banned, pushed)] == [False, True, True]
+        assert [a["overrides"] for a in (harmless, banned, pushed)] == [[], ["ban"], ["ban"]]
+
+    @pytest.mark.parametrize("sampling", [{}, {"temperature": 0.3, "seed": 1}], ids=str)
+    def test_a_penalty_is_told_from_a_ban_in_one_request(self, engine, sampling):
+        asked = {"frequency_penalty": 2, **sampling}
+        [alone] = checked(engine, "Say 4", **asked)
+        [harmless] = checked(engine, "Say 4", **bias(engine, "#", -100), **asked)
+        [banned] = checked(engine, "Say 2", max_tokens=1, **bias(engine, "N", -100), **asked)
+        assert [(a["overrides"], a["flags"]) for a in (alone, harmless)] == [(["penalty"], [])] * 2
+        assert (banned["overrides"], banned["flags"]) == (["ban"], ["forced"])
 
     @pytest.mark.parametrize(("temperature", "forced"), [(1, False), (2, True)])
     def test_only_a_temperature_above_1_forces(self, engine, temperature, forced):
         asked = {"temperature": temperature, "max_tokens": 4, "top_p": 1, "extra": {"min_p": 0}}
         answers = [checked(engine, "Say 4", seed=seed, **asked)[0] for seed in range(4)]
         assert any("forced" in ulens["flags"] for ulens in answers) == forced
+        assert {c for a in answers for c in a["overrides"]} == (
+            {"temperature"} if forced else set()
+        )
 
     @every_way
     def test_a_stop_string(self, engine, way):
@@ -139,6 +153,39 @@ class ServerConformance(Conformance):
         assert unsure["error_probability"] == policy.probability(unsure["score"])
         assert {ulens["decision"] for ulens in (unsure, *others)} == {"defer"}
         assert [ulens["defer_reason"] for ulens in others[:2]] == ["empty", "other rule"]
+
+    def test_the_policy_defers_by_name_what_it_was_not_calibrated_under(self, engine):
+        [penalized] = engine.ask("4", frequency_penalty=2)
+        [banned] = engine.ask("2", max_tokens=1, **bias(engine, "N", -100))
+        assert [ulens["defer_reason"] for ulens in (penalized, banned)] == ["penalty", "ban"]
+
+    @every_way
+    def test_the_text_holds_no_thinking_stop_string_or_end_token(self, engine, way):
+        ours = {"ulens_spans": "word", "ulens_trace": True}
+        for prompt, stop, shown in [
+            ("1", None, "Yes"),
+            ("2", [", O"], "No"),
+            ("2", None, "No, OK"),
+        ]:
+            [choice] = engine.choices(prompt, ours=ours, stop=stop, **way)
+            ulens = choice["ulens"]
+            assert choice["text"].endswith(shown)
+            assert ulens["text"] == ulens["response"] == shown
+            words = [ulens["text"][span["start"] : span["end"]] for span in ulens["spans"]]
+            assert words == [span["text"] for span in ulens["spans"]] == re.findall(r"\w+", shown)
+        [unclosed] = engine.ask("1", ours=ours, max_tokens=3, **way)
+        assert (unclosed["text"], unclosed["spans"], unclosed["response"]) == ("", [], "")
+
+    def test_no_path_of_the_operators_is_sent(self, engine):
+        [ulens] = engine.ask("2", ours={"ulens_space": True})
+        assert Space.from_dict(ulens["space"]).id == engine.subject.lens.space.id
+        assert engine.subject.name in engine.subject.lens.space.provenance["model"]
+        assert str(engine.subject.folder) not in json.dumps(ulens)
+
+    def test_the_start_says_what_is_in_use(self, engine):
+        said = engine.log.read_text()
+        assert f"reads space {engine.subject.lens.space.id} from the weights s." in said
+        assert "No answer gets a percentile" in said
 
     @every_way
     def test_only_what_is_asked_for_is_added(self, engine, way):

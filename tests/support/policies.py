@@ -8,7 +8,9 @@ from ulens_fast.core.serving.settings import Settings
 
 def lenient_policy(forced=False):
     curve = {"score": [0.0, 1.0], "probability": [0.1, 0.2]}
-    return Policy(1e9, 0.3, 0.9, None, None, {}, curve, allows_forced=forced)
+    return Policy(
+        1e9, 0.3, 0.9, None, None, {}, curve, overrides=["forced", "ban"] if forced else []
+    )
 
 
 def served(trace, adapted=False, **options):
@@ -16,4 +18,4 @@ def served(trace, adapted=False, **options):
     scorer = Scorer(
         Settings(tiny.space(), think_end=None), ServedModel(tokenizer=None, vocabulary=1)
     )
-    return scorer.served(trace, [], adapted, **options)
+    return scorer.served(trace, adapted, **options)

@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support import scripted, tiny
 from ulens_fast import Lens, Policy, attach
+from ulens_fast.core.identity import Identity, why_differ
 from ulens_fast.core.summary import Summary
 
 
@@ -24,10 +25,15 @@ class Subject:
     def space(self):
         return str(self.folder / "space.safetensors")
 
+    @property
+    def weights(self):
+        return self.trace([1], [1]).weights
+
     def policy(self, limit):
         """Saves one that accepts scores up to about `limit`, and returns it with its file."""
         scores = np.linspace(0, 2 * limit, 400)
         known = {"space_id": self.lens.space.id, "readout_at": "prompt_end", "quantization": "none"}
+        known["weights"] = self.weights
         answers = [Summary(score=score, has_nan=False, **known) for score in scores]
         fitted = Policy.fit(answers, scores > limit, max_error=0.1)
         fitted.save(self.folder / "policy.json")
@@ -56,6 +62,8 @@ class Subject:
         assert ulens["kinds"] == pytest.approx(want.kinds if judged else None, abs=0.05)
         assert ulens["shares"] == ulens["readout_shares"]
         assert ulens["quantization"] == "none"
+        assert not why_differ(Identity.of(want), Identity(ulens["weights"], "none"))
+        assert ulens["weights"].partition("-")[0] == want.weights.partition("-")[0]
         assert ulens["baselines"].keys() == want.baselines.keys()
         for name, value in ulens["baselines"].items():
             assert value == pytest.approx(want.baselines[name], rel=1e-3), name
@@ -91,10 +99,21 @@ def scripted_llama(folder, model=None):
     )
     model.save_pretrained(folder / "model")
     tokenizer.save_pretrained(folder / "model")
+    space.provenance["model"] = str(folder / "model")
     space.save(folder / "space.safetensors")
     further.save(folder / "further.safetensors")
     lens = attach(model, tokenizer, space=space, deepconf=True, extra={"more": further})
     return Subject(str(folder / "model"), lens, folder, tokenizer)
+
+
+def retrained_copy(subject):
+    """The folder of `scripted_llama`'s model after a little training of one matrix."""
+    model, folder = scripted.model(), subject.folder / "retrained" / "model"
+    weight = model.model.layers[2].self_attn.v_proj.weight.data
+    weight += 0.003 * torch.randn(weight.shape, generator=torch.Generator().manual_seed(0))
+    model.save_pretrained(folder)
+    subject.tokenizer.save_pretrained(folder)
+    return folder
 
 
 def everything(subject):
@@ -107,5 +126,6 @@ def everything(subject):
         "space": subject.space,
         "policy": subject.policy((sure + unsure) / 2)[1],
         "deepconf": True,
+        "allow_traces": True,
         "extra": {"more": str(subject.folder / "further.safetensors")},
     }

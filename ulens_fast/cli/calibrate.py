@@ -58,7 +58,7 @@ def run(arguments: argparse.Namespace) -> None:
     space = arguments.space and Space.load(arguments.space)
     aim = {name: getattr(arguments, name) for name in _AIM}
     found = calibrate(arguments.answers, arguments.readout_at, space, **aim)
-    policy = found.policy
+    policy, labelled = found.policy, found.policy.defer is None
     if output is not None:
         policy.save(output)
 
@@ -66,17 +66,25 @@ def run(arguments: argparse.Namespace) -> None:
     advice = [unlabelled_advice(found.unlabelled, treatment)] * bool(found.unlabelled)
     if arguments.json:
         fields = {name: value for name, value in policy.to_dict().items() if name not in _BULKY}
-        accepts, labelled = fields["threshold"] is not None, policy.defer is None
+        fields["allows_forced"] = policy.allows_forced
+        accepts = fields["threshold"] is not None
         for line in advice + ([] if accepts else outcome_lines(policy)):
             print(line, file=sys.stderr)
         counts = {"questions": found.questions, "unlabelled": found.unlabelled}
         shares = {"shares_accepted": shares_accepted(policy) if labelled else None}
         print(json.dumps({"certified": accepts and labelled, **counts, **shares, **fields}))
         return
-    lines = [f"{found.questions:,} questions, one answer each, of {found.answers:,} answers."]
-    if others := found.questions - policy.calibration["answers"]:
+    lines = [f"{found.answers:,} answers to {found.questions:,} questions."]
+    if found.sampled_again:
+        lines.append(f"{found.sampled_again:,} are further seeds, and are not counted below.")
+    if labelled and found.answers - found.sampled_again > found.questions:
         lines.append(
-            f"{others:,} of the other readout rule are always deferred, and not counted below."
+            "Some questions repeat. The bound holds whether they are popular or were sampled again."
+        )
+    if found.other_rule:
+        lines.append(
+            f"{found.other_rule:,} of the other readout rule are always deferred, and not counted "
+            "below."
         )
     lines += [*advice, *policy_lines(policy), *[f"Saved to {output}"] * (output is not None)]
     print(printable("\n".join(lines + outcome_lines(policy))))

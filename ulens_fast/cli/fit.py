@@ -35,7 +35,6 @@ from .options import (
 _Printed = tuple[dict[str, Any], list[str]]  # a result as JSON, and as lines of text
 
 _LISTED_WORDS, _LISTED_PAIRS = 12, 10
-_REFERENCE_LINE = "Reference of {answers:,} answers read at {readout_at}, now the default: {file}"
 # An option, and the options of which it needs one or can have none.
 _NEEDS = {"blocks": ["save_lens"], "r_lens": ["save_lens"], "gain": ["lens", "save_lens"]}
 _NEEDS |= {name: ["reference"] for name in ("space", "save_reference", "limit", "max_new_tokens")}
@@ -70,7 +69,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="also fit and cache a reference, on your questions, logs or run, or on everyday ones",
     )
     add("--space", metavar="FILE", help="a saved space to fit that reference for; none is fitted")
-    add("--save-reference", type=Path, metavar="FILE", help="save that reference, as .json")
+    add(
+        "--save-reference",
+        type=Path,
+        metavar="FILE",
+        help="save that reference as .json, and do not cache it",
+    )
     add("--limit", type=positive, metavar="N", help=f"of answers to run (default: {DEFAULT_LIMIT})")
     add("--max-new-tokens", type=positive, metavar="N", help="default: 512, or 4096 with thinking")
     add_marker_argument(parser)
@@ -138,19 +142,22 @@ def _described(space: Space) -> dict[str, Any]:
 
 
 def _keep(references: list[Reference], path: Path | None) -> _Printed:
-    """Caches them all, and saves the first at any `path`."""
-    if path is not None:
+    """Saves the first at `path`. Without one, it makes them all the model's default."""
+    if path is None:
+        kept = [(reference, cache_reference(reference)) for reference in references]
+        fate = "now the default:"
+    else:
         references[0].save(path)
-    cached = [_cached(reference) for reference in references]
-    lines = list(map(_REFERENCE_LINE.format_map, cached))
-    if path is not None:
-        lines.append(f"Saved that for {references[0].readout_at} to {path}")
-    return {"references": cached}, lines
-
-
-def _cached(reference: Reference) -> dict[str, Any]:
-    path = cache_reference(reference)
-    return {"readout_at": reference.readout_at, "answers": reference.answers, "file": str(path)}
+        kept, fate = [(references[0], path)], "saved to"
+    found = [
+        {"readout_at": reference.readout_at, "answers": reference.answers, "file": str(file)}
+        for reference, file in kept
+    ]
+    lines = [
+        f"Reference of {one['answers']:,} answers read at {one['readout_at']}, {fate} {one['file']}"
+        for one in found
+    ]
+    return {"references": found}, lines
 
 
 def _check_options(arguments: argparse.Namespace) -> None:
@@ -172,7 +179,7 @@ def _check_options(arguments: argparse.Namespace) -> None:
     saved, output = arguments.save_reference, arguments.output
     if saved and output and saved.resolve() == output.resolve():
         raise ValueError("--output is the space's file; give --save-reference another.")
-    if arguments.reference:
+    if arguments.reference and not saved:
         writable_cache()
     lens = arguments.save_lens or arguments.lens
     if lens and arguments.output and Path(lens).resolve() == arguments.output.resolve():

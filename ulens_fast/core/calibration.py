@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from ..extras import require_extra
 
 Values = NDArray[np.float64]
 Labels = NDArray[np.bool_]
+Places = NDArray[np.intp]
 
 CANDIDATES = 20
 
@@ -24,6 +26,23 @@ class Candidate(NamedTuple):
     bound: float
 
 
+class Repeats(NamedTuple):
+    """Which answers are to one question, in a set where some question has several."""
+
+    questions: Places  # a number for each answer's question
+    is_first: Labels  # whether it is the first answer to that question
+
+
+def first_answers(questions: Sequence[Hashable] | None, count: int) -> Repeats:
+    """For `count` answers. By default, each is to a question of its own."""
+    keys = range(count) if questions is None else list(questions)
+    if len(keys) != count:
+        raise ValueError(f"questions needs one key for each of {count} answers, not {len(keys)}.")
+    firsts: dict[Hashable, int] = {}
+    numbers = np.array([firsts.setdefault(key, place) for place, key in enumerate(keys)], np.intp)
+    return Repeats(numbers, numbers == np.arange(count))
+
+
 def certify(scores: Values, wrong: Labels, confidence: float) -> list[Candidate]:
     """Learn then Test (Angelopoulos et al., arXiv:2110.01052), with Bonferroni's correction.
 
@@ -31,25 +50,57 @@ def certify(scores: Values, wrong: Labels, confidence: float) -> list[Candidate]
     Given such a statistic, the answers below it are an independent sample of all answers below it,
     so their count of errors is exactly binomial although the grid comes from the same scores.
     """
-    from scipy.stats import beta
-
     order = np.argsort(scores)
     scores, errors_below = scores[order], np.concatenate([[0], wrong[order].cumsum()])
     edges = scores[np.arange(1, CANDIDATES + 1) * (len(scores) - 1) // CANDIDATES]
     accepted = np.searchsorted(scores, edges)
-    errors = errors_below[accepted]
-    # Clopper and Pearson's upper bound. It is NaN where no accepted answer is right.
-    bounds = beta.isf((1 - confidence) / CANDIDATES, errors + 1, accepted - errors)
-    columns = np.nextafter(edges, -math.inf), accepted, np.nan_to_num(bounds, nan=1.0)
-    return list(map(Candidate, *(column.tolist() for column in columns)))
+    bounds = _upper_bounds(errors_below[accepted], accepted, confidence)
+    return _candidates(np.nextafter(edges, -math.inf), accepted, bounds)
+
+
+def certify_with_repeats(
+    scores: Values, wrong: Labels, confidence: float, repeats: Repeats
+) -> list[Candidate]:
+    """As `certify`, where a question that repeats may be popular, or may have been sampled again.
+
+    If it is popular, the answers are independent draws of the traffic, and all of them count. If it
+    was sampled again, only the first answers are independent. Each candidate gets the larger of the
+    two bounds. No order statistic suits both samples, so the candidates are the scores of answers
+    that are picked at random, and each is tested without that answer, or without its question.
+    """
+    picked = np.random.default_rng(0).permutation(len(scores))[:CANDIDATES]
+    picked = picked[np.argsort(scores[picked])]
+    below = scores <= scores[picked, None]  # [candidates, answers]
+    as_traffic = below & (np.arange(len(scores)) != picked[:, None])
+    as_questions = below & repeats.is_first & (repeats.questions != repeats.questions[picked, None])
+    bounds = [
+        _upper_bounds((counted & wrong).sum(1), counted.sum(1), confidence)
+        for counted in (as_traffic, as_questions)
+    ]
+    return _candidates(scores[picked], below.sum(1), np.maximum(*bounds))
+
+
+def _upper_bounds(errors: Places, counted: Places, confidence: float) -> Values:
+    """Clopper and Pearson's, for one of the candidates. It is 1 where no answer is right."""
+    from scipy.stats import beta
+
+    bounds = beta.isf((1 - confidence) / CANDIDATES, errors + 1, counted - errors)
+    return np.asarray(np.nan_to_num(bounds, nan=1.0))
+
+
+def _candidates(thresholds: Values, accepted: Places, bounds: Values) -> list[Candidate]:
+    return list(map(Candidate, thresholds.tolist(), accepted.tolist(), bounds.tolist()))
 
 
 def certified_threshold(
-    values: Values, wrong: Labels, max_error: float, confidence: float
+    values: Values, wrong: Labels, max_error: float, confidence: float, repeats: Repeats | None
 ) -> tuple[float, dict[str, list[float]], dict[str, Any]]:
     """The highest threshold within `max_error` or -inf, a policy's curve, and its counts."""
     require_extra("eval", "scipy")
-    candidates = certify(values, wrong, confidence)
+    if repeats is None:
+        candidates = certify(values, wrong, confidence)
+    else:
+        candidates = certify_with_repeats(values, wrong, confidence, repeats)
     threshold = max((c.threshold for c in candidates if c.bound <= max_error), default=-math.inf)
     knots, probabilities = error_curve(values, wrong)
     counts = {

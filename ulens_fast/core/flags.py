@@ -29,28 +29,21 @@ _UNSEEN = re.compile(rf"{WRAPPING_TAGS.pattern}|[\u200b-\u200f\u2060\ufeff]")  #
 _FIRST_TOKENS = 32
 
 
-def is_empty(
-    tokenizer: Any,
-    token_ids: Sequence[int],
-    thinking: Thinking,
-    end_token: bool,
-    stop_strings: Collection[str],
-) -> bool:
-    """Whether nothing visible follows the thinking. See `Answer` for the last two arguments."""
-    rest = token_ids[thinking.response_start :]
+def is_empty(tokenizer: Any, shown: Sequence[int], thinking: Thinking, hidden_tail: int) -> bool:
+    """Whether nothing visible follows the thinking.
+
+    Args:
+        tokenizer: The model's, or None.
+        shown: The answer's tokens, without an end token that is no part of its text.
+        thinking: The answer's.
+        hidden_tail: How many characters a stop string takes off the end of their text.
+    """
+    rest = shown[thinking.response_start :]
     if tokenizer is None:
-        return len(rest) <= end_token
-    if (
-        end_token
-        and len(rest) <= _FIRST_TOKENS
-        and not decode(tokenizer, rest[-1:]).strip().isalnum()
-    ):
-        rest = rest[:-1]  # unless it is a word, which may be the answer
+        return not rest
     for part in (rest[:_FIRST_TOKENS], rest):  # few answers need more than a look at their start
         text = thinking.overhang + decode(tokenizer, part, special=False)
-        for stop in filter(None, stop_strings):
-            text = text.partition(stop)[0]
-        if _UNSEEN.sub("", text).strip():
+        if _UNSEEN.sub("", text[: max(len(text) - hidden_tail, 0)]).strip():
             return False
     return True
 

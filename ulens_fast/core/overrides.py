@@ -58,6 +58,13 @@ def is_allowed(cause: str, allowed: Collection[str]) -> bool:
     return cause in allowed or (FORCED in allowed and cause != BAN)
 
 
+def checked_causes(given: object) -> tuple[str, ...]:
+    """Those that a file lists. Raises ValueError for anything but a list of names."""
+    if not isinstance(given, (list, tuple)) or not all(isinstance(name, str) for name in given):
+        raise ValueError(f"overrides must be a list of names, not {given!r:.60}.")
+    return tuple(given)
+
+
 def overriding(
     shortfall: torch.Tensor,
     first_choice: torch.Tensor,

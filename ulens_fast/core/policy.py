@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import logging
 import math
 import numbers
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -17,11 +19,15 @@ from numpy.typing import ArrayLike
 
 from ..files.formats import Fields, Format
 from .calibration import (
+    Repeats,
     certified_threshold,
     checked_labels,
+    first_answers,
     threshold_accepting,
 )
-from .quantization import require_policys_quantization
+from .identity import Identity, why_differ
+from .overrides import FORCED, checked_causes, forces
+from .quantization import UNQUANTIZED
 from .signals import (
     COMBINED,
     SIGNALS,
@@ -51,12 +57,22 @@ def _from_version_3(saved: Fields) -> Fields:
     return {**saved, "quantization": None}
 
 
-FORMAT = Format("policy", 4, {1: _from_version_1, 2: _from_version_2, 3: _from_version_3})
+def _from_version_4(saved: Fields) -> Fields:
+    """It did not record the model's weights, or what had forced an answer."""
+    if type(saved["allows_forced"]) is not bool:
+        raise TypeError("allows_forced must be true or false")
+    return {**saved, "weights": None, "overrides": [FORCED] if saved["allows_forced"] else []}
+
+
+_MIGRATIONS = (_from_version_1, _from_version_2, _from_version_3, _from_version_4)
+FORMAT = Format("policy", 5, dict(enumerate(_MIGRATIONS, 1)))
 _NESTED: dict[str, Callable[[Any], object]] = {
     "space": Space.from_dict,
     "space_sketch": Sketch.from_dict,
     "combination": Combination,
 }
+
+_log = logging.getLogger("ulens_fast")
 
 
 class _Number(Summary):
@@ -68,8 +84,8 @@ class Decision(NamedTuple):
 
     Attributes:
         accept: Whether to use the answer.
-        reason: Why not: a flag, "unfinished", "no score", "other rule" or "above threshold".
-            It is None for an accepted answer.
+        reason: Why not: a flag, one of its `overrides`, "unfinished", "no score", "other rule" or
+            "above threshold". It is None for an accepted answer.
         error_probability: The estimated chance that it is wrong. It is None if its signal did not
             decide, or the policy had no labels.
     """
@@ -97,14 +113,16 @@ class Policy:
         readout_at: Their readout rule, or None for plain numbers.
         calibration: Counts from the fit.
         curve: The "score" (a value of the signal) and "probability" of each knot of `probability`.
-        allows_forced: Whether it was fitted on forced answers too, and judges them like the rest.
+        overrides: The causes that it was fitted under. It defers an answer that has any other.
+            "forced" stands for answers that were saved with no cause, and allows all but "ban".
         signal: What it computes from a trace. If None, it takes only plain numbers.
         defer: The share of like answers that it defers, if it was fitted without labels.
         combination: What the "combined" signal has learned.
         space_sketch: What it knows a refit of its space by.
         space: That space itself, for `attach(model, space=policy.space)`. It is None if the
             answers did not carry it.
-        quantization: That of the model that gave the answers, or None if they did not say.
+        weights: Those of the model that gave the answers, or None if they did not say.
+        quantization: Likewise.
 
     Example:
         policy = Policy.fit(traces, wrong, max_error=0.1, signal="max_entropy")
@@ -119,12 +137,13 @@ class Policy:
     readout_at: str | None
     calibration: dict[str, Any] = field(repr=False)
     curve: dict[str, list[float]] | None = field(repr=False)
-    allows_forced: bool = False
+    overrides: Sequence[str] = ()
     signal: str | None = "score"
     defer: float | None = None
     combination: Combination | None = field(default=None, repr=False)
     space_sketch: Sketch | None = field(default=None, repr=False)
     space: Space | None = field(default=None, repr=False, compare=False)
+    weights: str | None = None
     quantization: str | None = None
 
     @classmethod
@@ -137,14 +156,16 @@ class Policy:
         confidence: float = 0.9,
         signal: str | None = None,
         defer: float | None = None,
+        questions: Sequence[Hashable] | None = None,
     ) -> Policy:
         """Finds the highest threshold that can be certified, or one that defers a given share.
 
-        Answers that no threshold would accept, such as flagged ones, are left out. If a tenth or
-        more were forced, those stay in, and `allows_forced` says so.
+        Answers that no threshold would accept, such as flagged ones, are left out. Those under a
+        penalty stay in, as do those that another cause overrode if a tenth or more have that cause.
+        If no threshold can be certified, the policy defers every answer, and a warning says so.
 
         Args:
-            answers: Traces or plain numbers, one for each question, drawn as they will be in use.
+            answers: Traces or plain numbers, drawn as they will be in use.
             wrong: For each, True if it is wrong. Labels need the `eval` extra.
             max_error: The share of accepted answers that may be wrong, such as 0.1.
             confidence: The chance that this bound holds.
@@ -153,48 +174,29 @@ class Policy:
                 is certified on the other half. With plain numbers, it says what they are.
             defer: In place of `wrong` and `max_error`: the share of like answers to defer, those
                 that are always deferred included. No error rate is claimed.
+            questions: For each answer, a key of its question. Give it if several answers may be
+                samples for one question. The bound then holds whether a question that repeats is
+                popular or was only sampled again.
         """
-        _require_one_aim(wrong, max_error, defer, signal)
-        given = [_as_judged(answer, signal) for answer in answers]
-        sample = Sample.of(given, "policy")
-        usable = [given[place] for place in sample.places]
-        labels = None if wrong is None else checked_labels(wrong, len(given))[sample.places]
-        counts = {"answers": len(given), "forced": sample.forced, "left_out": sample.left_out}
-        if signal is None and not any(isinstance(answer, _Number) for answer in given):
-            signal = "score"
-        combination = None
-        if labels is not None and signal == COMBINED:
-            combination, usable, labels = learn_from_half(usable, labels)
-        values = np.array([_value(answer, signal, combination) for answer in usable])
-        if not np.isfinite(values).all():
-            raise ValueError(f"{(~np.isfinite(values)).sum()} answers have no number as {signal}.")
-        counts |= {"trained": len(sample.places) - len(usable), "usable": len(usable)}
-
-        curve = None
-        if labels is None:
-            threshold = threshold_accepting(values, round((1 - cast(float, defer)) * len(given)))
-        else:
-            _require_fraction("confidence", confidence)
-            threshold, curve, found = certified_threshold(
-                values, labels, cast(float, max_error), confidence
-            )
-            counts |= found
-        return cls(
-            threshold=threshold,
-            max_error=max_error and float(max_error),
-            confidence=max_error and float(confidence),
-            space_id=sample.first.space_id,
-            readout_at=sample.first.readout_at,
-            calibration={**counts, "accepted": int((values <= threshold).sum())},
-            curve=curve,
-            allows_forced=sample.allows_forced,
+        policy = fit_policy(
+            answers,
+            wrong,
+            questions,
+            max_error=max_error,
+            confidence=confidence,
             signal=signal,
-            defer=defer and float(defer),
-            combination=combination,
-            space_sketch=sample.first.space_sketch,
-            space=sample.first.space,
-            quantization=sample.quantization,
+            defer=defer,
         )
+        if policy.threshold == -math.inf:
+            lowest = policy.calibration.get("lowest_max_error", 1)
+            reach = f" These answers support a max_error of {lowest:.3g}." if lowest < 1 else ""
+            _log.warning("No threshold meets the aim, so this policy defers every answer.%s", reach)
+        return policy
+
+    @property
+    def allows_forced(self) -> bool:
+        """Whether it was fitted on forced answers too. `overrides` says on which."""
+        return forces(self.overrides)
 
     def decide(self, trace: Judged | float) -> Decision:
         """Accepts or defers one answer, and says why.
@@ -206,8 +208,8 @@ class Policy:
             trace: The answer. A policy that was fitted on plain numbers takes one of those.
 
         Raises:
-            ValueError: If the answer was read through another space, is from a model of another
-                quantization, or lacks the signal.
+            ValueError: If the answer was read through another space, is from a model with other
+                weights or another quantization, or lacks the signal.
         """
         if self.space_id is not None and not isinstance(trace, Judged):
             raise TypeError(
@@ -229,8 +231,8 @@ class Policy:
     def serves(self, read: Space | Judged) -> bool:
         """Whether this space, or the one that this answer was read through, is the policy's.
 
-        A refit is, though it has another `id`: the names and block must be the same, and each
-        direction within a cosine of about 0.995. Two fits in one dtype must be of the same weights.
+        A refit is, though it has another `id`: one of the same model, words, corpus and estimator,
+        on any machine and in any float dtype. A sampled fit and a full one are different spaces.
         """
         read = read_through(read) if isinstance(read, Space) else read
         return self.space_id is None or same_space(read, self)
@@ -255,6 +257,7 @@ class Policy:
     def to_dict(self) -> Fields:
         """Plain JSON values. The threshold is None if nothing was certified."""
         return vars(self) | {
+            "overrides": list(self.overrides),
             "threshold": self.threshold if self.threshold > -math.inf else None,
             "combination": self.combination and self.combination.curves,
             "space_sketch": self.space_sketch and dataclasses.asdict(self.space_sketch),
@@ -266,9 +269,20 @@ class Policy:
         FORMAT.write(Path(path), self.to_dict())
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> Policy:
-        """Opens what `save` wrote, in any release. Raises ValueError for a damaged file."""
-        return FORMAT.load(Path(path), cls, _NESTED, threshold=-math.inf)
+    def load(cls, path: str | os.PathLike[str], *, allow_weights: str | None = None) -> Policy:
+        """Opens what `save` wrote, in any release. Raises ValueError for a damaged file.
+
+        Args:
+            path: The file.
+            allow_weights: A trace's `weights`, to judge that model's answers in place of those that
+                the policy was fitted on. No error rate is then guaranteed.
+        """
+        policy = FORMAT.load(Path(path), cls, _NESTED, threshold=-math.inf)
+        return dataclasses.replace(policy, weights=allow_weights) if allow_weights else policy
+
+    def require_model(self, model: Identity) -> None:
+        """Raises ValueError if it is for another model, and warns if it cannot tell."""
+        _require_model(Identity.of(self), model, self.space_id is not None)
 
     def __post_init__(self) -> None:
         if self.defer is None:
@@ -288,12 +302,10 @@ class Policy:
             raise ValueError(f"threshold must be a number, not {threshold!r:.60}.")
         if self.readout_at not in (None, *READOUT_RULES):
             raise ValueError(f"readout_at must be one of {READOUT_RULES}.")
-        if type(self.allows_forced) is not bool:
-            raise ValueError(
-                f"allows_forced must be true or false, not {self.allows_forced!r:.60}."
-            )
-        if not isinstance(self.quantization, str | None):
-            raise ValueError(f"quantization must be a name, not {self.quantization!r:.60}.")
+        object.__setattr__(self, "overrides", checked_causes(self.overrides))
+        for name, value in Identity.of(self)._asdict().items():
+            if not isinstance(value, str | None):
+                raise ValueError(f"{name} must be a name, not {value!r:.60}.")
         if self.space is not None and self.space.id != self.space_id:
             raise ValueError(f"its space is {self.space.id}, and not {self.space_id!r:.60}.")
 
@@ -307,8 +319,8 @@ class Policy:
         if not self.serves(answer):
             raise self._mismatch("space_id", answer)
         if not isinstance(answer, _Number):
-            require_policys_quantization(self.quantization, answer.quantization)
-        if reason := why_not_judged(answer, self.allows_forced):
+            self.require_model(Identity.of(answer))
+        if reason := why_not_judged(answer, self.overrides):
             return math.nan, reason
         if self.readout_at not in (None, answer.readout_at):
             return math.nan, "other rule"
@@ -317,11 +329,88 @@ class Policy:
 
     def _mismatch(self, name: str, answer: object) -> ValueError:
         carried = name == "space_id" and self.space is not None
+        remedy = ", or for the same model attach with space=policy.space" if carried else ""
         return ValueError(
             f"This policy is for answers with {name} {getattr(self, name)!r}, and this one has "
             f"{getattr(answer, name)!r}. Their scores are on different scales; fit a policy on "
-            f"answers like this one{', or attach with space=policy.space' * carried}."
+            f"answers like this one{remedy}."
         )
+
+
+def fit_policy(
+    answers: Iterable[Judged | float],
+    wrong: ArrayLike | None,
+    questions: Sequence[Hashable] | None,
+    *,
+    max_error: float | None = None,
+    confidence: float = 0.9,
+    signal: str | None = None,
+    defer: float | None = None,
+) -> Policy:
+    """`Policy.fit`, for a caller that says in its own words when nothing is accepted."""
+    _require_one_aim(wrong, max_error, defer, signal)
+    given = [_as_judged(answer, signal) for answer in answers]
+    sample = Sample.of(given, "policy")
+    labels = None if wrong is None else checked_labels(wrong, len(given))
+    asked, is_first = first_answers(questions, len(given))
+    if signal is None and not any(isinstance(answer, _Number) for answer in given):
+        signal = "score"
+    places, combination = np.array(sample.places), None
+    if labels is not None and signal == COMBINED:
+        combination, places = learn_from_half(given, labels, places, is_first)
+    values = np.array([_value(given[place], signal, combination) for place in places])
+    if not np.isfinite(values).all():
+        raise ValueError(f"{(~np.isfinite(values)).sum()} answers have no number as {signal}.")
+    counts = {
+        "answers": len(given),
+        "overridden": sample.overrides,
+        "left_out": sample.left_out,
+        "trained": len(sample.places) - len(places),
+        "usable": len(places),
+    }
+    curve = None
+    if defer is not None:
+        threshold = threshold_accepting(values, round((1 - defer) * len(given)))
+    else:
+        assert labels is not None and max_error is not None
+        _require_fraction("confidence", confidence)
+        repeats = None if is_first.all() else Repeats(asked[places], is_first[places])
+        threshold, curve, found = certified_threshold(
+            values, labels[places], max_error, confidence, repeats
+        )
+        counts |= found
+    return Policy(
+        threshold=threshold,
+        max_error=None if max_error is None else float(max_error),
+        confidence=None if max_error is None else float(confidence),
+        space_id=sample.first.space_id,
+        readout_at=sample.first.readout_at,
+        calibration={**counts, "accepted": int((values <= threshold).sum())},
+        curve=curve,
+        overrides=tuple(sample.overrides),
+        signal=signal,
+        defer=None if defer is None else float(defer),
+        combination=combination,
+        space_sketch=sample.first.space_sketch,
+        space=sample.first.space,
+        weights=sample.model.weights,
+        quantization=sample.model.quantization,
+    )
+
+
+@functools.lru_cache(maxsize=64)  # so that a warning comes once, and not with each answer
+def _require_model(fitted: Identity, met: Identity, is_of_traces: bool) -> None:
+    remedy = "Fit a policy on this model's own answers."
+    if difference := why_differ(fitted, met):
+        if not why_differ(fitted._replace(weights=met.weights), met):
+            remedy += " To use this one with no guarantee, give those weights as allow_weights."
+        raise ValueError(f"The policy is for another model than this one: {difference}. {remedy}")
+    quantizations = fitted.quantization, met.quantization
+    if quantizations.count(None) == 1 and UNQUANTIZED not in quantizations:
+        silent = "policy" if fitted.quantization is None else "answer"
+        _log.warning("The %s names no quantization, and that moves the scores. %s", silent, remedy)
+    elif is_of_traces and fitted.weights is None and met.weights is not None:
+        _log.warning("The policy names no weights, so it cannot refuse another model. %s", remedy)
 
 
 def _as_judged(given: Any, signal: str | None) -> Judged:
@@ -344,7 +433,9 @@ def _value(answer: Judged, signal: str | None, combination: Combination | None) 
 def _require_one_aim(wrong: Any, max_error: Any, defer: Any, signal: Any) -> None:
     if signal not in (None, *SIGNALS):
         raise ValueError(f"signal must be one of {', '.join(SIGNALS)}, not {signal!r:.60}.")
-    if (wrong is None, max_error is None) != (defer is not None,) * 2:
+    bounds_errors = wrong is not None and max_error is not None and defer is None
+    defers_a_share = wrong is None and max_error is None and defer is not None
+    if not (bounds_errors or defers_a_share):
         raise ValueError("Give wrong and max_error, or with no labels give defer alone.")
     _require_fraction(*(("max_error", max_error) if defer is None else ("defer", defer)))
     if defer is not None and signal == COMBINED:

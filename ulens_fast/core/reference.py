@@ -13,15 +13,31 @@ from typing import Any
 
 import numpy as np
 
-from ..files.formats import Format
-from .quantization import same_quantization
+from ..files.formats import Fields, Format
+from .identity import Identity, why_differ
+from .overrides import FORCED, PENALTY, checked_causes
 from .reading import UNKNOWN, Standing
 from .sketch import Sketch
 from .space import Space
 from .summary import Judged, Sample, read_through, same_space, why_not_judged
 from .trace import READOUT_RULES
 
-FORMAT = Format("reference", 1)
+EARLIER_WEIGHTS = "earlier_weights"  # in `provenance`
+
+
+def _from_version_1(saved: Fields) -> Fields:
+    """It did not know what had forced an answer, and its "weights" were another kind of digest."""
+    if type(saved["allows_forced"]) is not bool:
+        raise TypeError("allows_forced must be true or false")
+    provenance = {
+        EARLIER_WEIGHTS if name == "weights" else name: value
+        for name, value in saved["provenance"].items()
+    }
+    overrides = [FORCED] if saved["allows_forced"] else []
+    return {**saved, "overrides": overrides, "provenance": provenance}
+
+
+FORMAT = Format("reference", 2, {1: _from_version_1})
 AUTO = "auto"  # whichever are bundled or cached
 FEWEST_ANSWERS = 10
 _MOST_SCORES = 1000  # more are kept as so many quantiles
@@ -39,10 +55,11 @@ class Reference:
         scores: Theirs, in rising order.
         means: Name -> the mean of their `peak_alignment`.
         deviations: Name -> its standard deviation.
-        allows_forced: Whether a tenth or more were forced, so that it judges forced answers too.
+        overrides: The causes that it was fitted under. It ranks answers that have those, or a
+            penalty, and no other forced ones.
         space_sketch: What it knows a refit of its space by.
-        provenance: Its answers' "quantization", and for one that is bundled or cached, the "model"
-            and its "weights".
+        provenance: The "weights" and "quantization" of its answers' model, and for one that
+            `ulens-fast fit` made, the name of that "model".
 
     Example:
         Reference.fit(traces).save("reference.json")
@@ -55,7 +72,7 @@ class Reference:
     scores: Sequence[float] = field(repr=False)
     means: Mapping[str, float] = field(repr=False)
     deviations: Mapping[str, float] = field(repr=False)
-    allows_forced: bool = False
+    overrides: Sequence[str] = ()
     space_sketch: Sketch | None = field(default=None, repr=False)
     provenance: Mapping[str, Any] = field(default_factory=dict, repr=False)
 
@@ -94,16 +111,26 @@ class Reference:
             scores=scores[(2 * np.arange(count) + 1) * len(scores) // (2 * count)].tolist(),
             means=dict(zip(names, table.mean(0).tolist(), strict=True)),
             deviations=dict(zip(names, deviations.tolist(), strict=True)),
-            allows_forced=sample.allows_forced,
+            overrides=tuple(sample.overrides),
             space_sketch=first.space_sketch,
-            provenance={"quantization": sample.quantization} if sample.quantization else {},
+            provenance=sample.model._asdict(),
         )
+
+    @property
+    def weights(self) -> str | None:
+        """Those of the model that gave its answers, or None if they did not say."""
+        return self.provenance.get("weights")
+
+    @property
+    def quantization(self) -> str | None:
+        """Likewise."""
+        return self.provenance.get("quantization")
 
     def percentile(self, trace: Judged) -> float | None:
         """The share of the usual answers that score lower, from 0 to 1. Ties count half.
 
         It is None for an answer that is flagged or has a NaN. One of another space, readout rule
-        or quantization raises ValueError.
+        or model raises ValueError.
         """
         return self.standing(trace).percentile
 
@@ -138,10 +165,11 @@ class Reference:
             raise ValueError("scores must be rising numbers, and means and deviations numbers.")
         if means.keys() != deviations.keys() or min(deviations.values()) <= 0:
             raise ValueError("each of means needs a deviation above 0.")
-        if not (isinstance(self.provenance, Mapping) and type(self.allows_forced) is bool):
-            raise ValueError("provenance must be an object, and allows_forced true or false.")
-        if not isinstance(self.provenance.get("quantization", ""), str):
-            raise ValueError("the quantization in provenance must be a name.")
+        if not isinstance(self.provenance, Mapping):
+            raise ValueError("provenance must be an object.")
+        if not all(isinstance(name, str | None) for name in Identity.of(self)):
+            raise ValueError("the weights and quantization in provenance must be names.")
+        object.__setattr__(self, "overrides", checked_causes(self.overrides))
 
     def standing(self, answer: Judged) -> Standing:
         """The answer's percentile, kinds and dominant kind at once, as a `Trace` has them."""
@@ -149,8 +177,8 @@ class Reference:
             raise TypeError(f"A reference takes a Trace, not {answer!r:.60}.")
         if not self.serves(answer):
             raise self._mismatch("space_id", answer.space_id)
-        self._require_quantization(answer.quantization)
-        if why_not_judged(answer, self.allows_forced, cut_off=True):
+        self._require_model(Identity.of(answer))
+        if why_not_judged(answer, (*self.overrides, PENALTY), cut_off=True):
             return UNKNOWN
         if answer.readout_at != self.readout_at:
             raise self._mismatch("readout_at", answer.readout_at)
@@ -162,14 +190,16 @@ class Reference:
         named = self.readout_at == "think_end" and kinds[leader] > _STANDS_OUT
         return Standing(below / (2 * len(self.scores)), kinds, leader if named else None)
 
-    def _require_quantization(self, other: str | None) -> None:
-        if not same_quantization(self.provenance.get("quantization"), other):
-            raise self._mismatch("quantization", other)
+    def _require_model(self, model: Identity) -> None:
+        if difference := why_differ(Identity.of(self), model):
+            raise ValueError(
+                f"This reference is for another model than this one: {difference}. Their readings "
+                "are on different scales; fit a reference on this model's answers."
+            )
 
     def _mismatch(self, name: str, other: object) -> ValueError:
-        own = getattr(self, name, self.provenance.get(name))
         return ValueError(
-            f"This reference is for answers with {name} {own!r}, not {other!r}. "
+            f"This reference is for answers with {name} {getattr(self, name)!r}, not {other!r}. "
             "Their readings are on different scales; fit a reference on answers like these."
         )
 
@@ -194,11 +224,9 @@ def references_named(given: Any) -> list[Reference] | str:
     return AUTO if given == AUTO else _opened_references(None if given == "none" else given)
 
 
-def require_serving(
-    references: Iterable[Reference], space: Space, quantization: str | None
-) -> None:
-    """Raises ValueError unless each is for this quantization, and `space` or a refit of it."""
+def require_serving(references: Iterable[Reference], space: Space, model: Identity) -> None:
+    """Raises ValueError unless each is for this model, and for `space` or a refit of it."""
     for reference in references:
         if not (reference.serves(space) and reference.means.keys() == set(space.names)):
             raise reference._mismatch("space_id", space.id)
-        reference._require_quantization(quantization)
+        reference._require_model(model)

@@ -12,17 +12,19 @@ import numpy as np
 
 from .baselines import mean
 from .flags import Padding, is_empty
+from .identity import Identity
 from .overrides import CAUSES, causes_in, forces
 from .reading import UNKNOWN, AnswerReading, Floats
 from .reference import Reference, require_serving
 from .space import Space
 from .steps import Columns
 from .thinking import Thinking, ThinkingFinder
-from .token_texts import token_texts
+from .token_texts import decode, token_texts
 from .trace import Trace
 
 # With no tokenizer to show its text, an empty thinking is known by being short and near-certain.
 _BLANK_STEPS, _BLANK_ENTROPY = 8, 0.25
+_STOP_LAG = 8  # tokens that may follow a stop string, such as drafts of the same step
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class Answer:
         end_token: Whether the last token is one that ends a sequence.
         at_limit: Whether no further token was allowed.
         stop_strings: Texts that end an answer and are no part of it.
+        trims_stop: Whether the engine cuts the end token or stop string off the text it returns.
         flags: Those that only the engine can see, such as "steered".
         causes: What the bits in the record's column of overrides stand for.
     """
@@ -48,6 +51,7 @@ class Answer:
     stop_strings: Collection[str] = ()
     flags: Collection[str] = ()
     causes: Sequence[str] = CAUSES
+    trims_stop: bool = False
 
 
 @dataclass(frozen=True)
@@ -61,7 +65,7 @@ class Rule:
         extra: Label -> a further space.
         deepconf: Whether the record holds the largest logits.
         references: What is usual, for no readout rule, one or both.
-        quantization: The model's, as `quantization_of` names it.
+        model: Which model it is.
     """
 
     space: Space
@@ -70,10 +74,10 @@ class Rule:
     extra: Mapping[str, Space] = field(default_factory=dict)
     deepconf: bool = False
     references: Sequence[Reference] = ()
-    quantization: str | None = None
+    model: Identity = field(default_factory=Identity)
 
     def __post_init__(self) -> None:
-        require_serving(self.references, self.space, self.quantization)
+        require_serving(self.references, self.space, self.model)
 
     @property
     def tokenizer(self) -> Any:
@@ -107,7 +111,12 @@ class Rule:
         if unreadable and mean(series[at.entropy, :steps]) < _BLANK_ENTROPY:
             steps = 0
         overrides = causes_in(series[at.overrides], answer.causes)
+        shown, hidden_tail = self._ending(answer)
         flags = self._flags(answer, thinking, forces(overrides))
+        if not thinking.unclosed and is_empty(self.tokenizer, shown, thinking, hidden_tail):
+            flags += ("empty",)
+        if answer.end_token and answer.trims_stop and self.tokenizer is not None:
+            hidden_tail = len(decode(self.tokenizer, answer.token_ids[-1:]))
         # Step `steps` is the one that has read the marker, or step 0.
         was_read = steps < len(record) and "padded" not in flags
         readout = record[steps].copy() if was_read else np.full(at.width, np.nan, np.float32)
@@ -139,21 +148,33 @@ class Rule:
                     for (label, s), part in zip(self.extra.items(), at.further, strict=True)
                 },
                 space=self.space,
-                quantization=self.quantization,
+                weights=self.model.weights,
+                quantization=self.model.quantization,
                 _answer_start=(thinking.response_start, len(thinking.overhang)),
+                _hidden_tail=hidden_tail if answer.trims_stop else 0,
                 _standing=next(usual, UNKNOWN),
                 _texts=None
                 if self.tokenizer is None
                 else partial(token_texts, self.tokenizer, ids),
             )
 
+    def _ending(self, answer: Answer) -> tuple[Sequence[int], int]:
+        """The tokens of the answer's text, and how many of their characters a stop string takes."""
+        ids = answer.token_ids
+        if answer.end_token:
+            may_be_text = self.tokenizer is not None and not answer.trims_stop
+            is_word = may_be_text and decode(self.tokenizer, ids[-1:]).strip().isalnum()
+            return ids if is_word else ids[:-1], 0  # a word may be the answer
+        if self.tokenizer is None or not answer.stop_strings:
+            return ids, 0
+        # Generation ends as soon as a stop string is whole, so it lies in the last few tokens.
+        longest = max(len(stop.encode(errors="replace")) for stop in answer.stop_strings)
+        tail = decode(self.tokenizer, ids[-(longest + _STOP_LAG) :], special=False)
+        places = [tail.find(stop) for stop in answer.stop_strings if stop in tail]
+        return ids, len(tail) - min(places, default=len(tail))
+
     def _flags(self, answer: Answer, thinking: Thinking, forced: bool) -> tuple[str, ...]:
-        ending = answer.end_token, answer.stop_strings
         seen = {
-            "empty": (
-                not thinking.unclosed
-                and is_empty(self.tokenizer, answer.token_ids, thinking, *ending)
-            ),
             "forced": forced,
             "padded": self.padding.padded_end(answer.prompt),
             "prefilled_thinking": thinking.prefilled,

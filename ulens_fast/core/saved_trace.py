@@ -42,10 +42,13 @@ def _from_version_4(saved: Fields) -> Fields:
     return {**saved, "quantization": None}
 
 
-FORMAT = Format(
-    "trace", 5, {1: _from_version_1, 2: _from_version_2, 3: _from_version_3, 4: _from_version_4}
-)
-_ADDED_TO_VERSION_5: Fields = {"overrides": [], "weights": None}
+def _from_version_5(saved: Fields) -> Fields:
+    """It did not record the model's weights, what forced an answer, or where a stop string lay."""
+    return {**saved, "weights": None, "overrides": [], "hidden_tail": 0}
+
+
+_MIGRATIONS = (_from_version_1, _from_version_2, _from_version_3, _from_version_4, _from_version_5)
+FORMAT = Format("trace", 6, dict(enumerate(_MIGRATIONS, 1)))
 
 
 def saved_form(trace: Any) -> Fields:
@@ -54,6 +57,7 @@ def saved_form(trace: Any) -> Fields:
     saved = {name: getattr(trace, name) for name in names}
     saved["space_sketch"] = trace.space_sketch and dataclasses.asdict(trace.space_sketch)
     saved["answer_start"] = trace._answer_start
+    saved["hidden_tail"] = trace._hidden_tail
     if trace.extra:
         saved["extra"] = {
             label: {name: getattr(reading, name) for name in _OF_A_READING}
@@ -64,7 +68,7 @@ def saved_form(trace: Any) -> Fields:
 
 def fields_from(data: Any) -> Fields:
     """The checked arguments of `Trace`, from a saved trace of any version."""
-    saved = _ADDED_TO_VERSION_5 | FORMAT.open(data, "This")
+    saved = FORMAT.open(data, "This")
     try:
         return _checked(saved)
     except KeyError as error:
@@ -82,8 +86,11 @@ def _checked(saved: Fields) -> Fields:
         raise ValueError(f"thinking_steps is {thinking!r} for {steps} steps")
     if saved["finish_reason"] not in FINISH_REASONS:
         raise ValueError(f"finish_reason is {saved['finish_reason']!r}")
-    if not isinstance(saved["quantization"], str | None):
-        raise ValueError(f"quantization is {saved['quantization']!r:.60}")
+    for name in ("weights", "quantization"):
+        if not isinstance(saved[name], str | None):
+            raise ValueError(f"{name} is {saved[name]!r:.60}")
+    if type(saved["hidden_tail"]) is not int or saved["hidden_tail"] < 0:
+        raise ValueError(f"hidden_tail is {saved['hidden_tail']!r:.60}")
     extra = dict(saved.get("extra", {}))
     return {
         **{name: _floats(saved, name, steps) for name in _SERIES},
@@ -95,7 +102,9 @@ def _checked(saved: Fields) -> Fields:
         "thinking_steps": thinking,
         "readout_cone": float(_floats(saved, "readout_cone")),
         "finish_reason": saved["finish_reason"],
+        "weights": saved["weights"],
         "quantization": saved["quantization"],
+        "_hidden_tail": saved["hidden_tail"],
         "flags": tuple(_texts(saved, "flags", len(saved["flags"]))),
         "overrides": tuple(_texts(saved, "overrides", len(saved["overrides"]))),
         "extra": {str(k): AnswerReading(**_reading(part, steps)) for k, part in extra.items()},

@@ -10,7 +10,7 @@ import numpy as np
 
 from ..extras import require_extra
 from .baselines import BASELINES
-from .calibration import Labels, Values
+from .calibration import Labels, Places, Values
 from .summary import Judged
 
 COMBINED = "combined"
@@ -112,13 +112,15 @@ class Combination:
 
 
 def learn_from_half(
-    answers: list[Judged], wrong: Labels
-) -> tuple[Combination, list[Judged], Labels]:
-    """The combination, and the answers that it has not seen. The split looks at no label."""
+    answers: Sequence[Judged], wrong: Labels, usable: Places, is_first: Labels
+) -> tuple[Combination, Places]:
+    """The combination, and the other half of the `usable` places. The split looks at no label.
+
+    It learns only from first answers, so that it has seen no question whose first answer is left.
+    """
     require_extra("eval", "sklearn")
-    taught, rest = np.array_split(np.random.default_rng(0).permutation(len(answers)), 2)
-    columns = columns_of([features_of(answer) for answer in answers])
-    combination = Combination.fit(
-        {n: column[taught] for n, column in columns.items()}, wrong[taught]
-    )
-    return combination, [answers[place] for place in rest], wrong[rest]
+    half, rest = np.array_split(np.random.default_rng(0).permutation(len(usable)), 2)
+    taught = half[is_first[usable[half]]]
+    columns = columns_of([features_of(answers[place]) for place in usable])
+    of_the_taught = {name: column[taught] for name, column in columns.items()}
+    return Combination.fit(of_the_taught, wrong[usable[taught]]), usable[rest]

@@ -14,10 +14,10 @@ import torch
 from ..files.tensors import digest
 
 _PROJECTIONS = 64
-# The distance between two unit directions, which is a cosine of 0.995. A refit in bfloat16 stays
-# well within it, and other words, corpora or blocks lie well outside. A sampled fit and the full
-# one lie about this far apart, so they may or may not match.
-_SAME_WITHIN = 0.1
+# Distances between two unit directions. Refits of one recipe may stop at different passages, and
+# lie within half of the first limit. Without a recipe, only rounding passes: a sampled fit and the
+# full one, at a cosine near 0.995, are twice as far apart as the second limit.
+_OF_ONE_RECIPE, _OF_ROUNDING = 0.2, 0.05
 
 
 @dataclass(frozen=True)
@@ -26,14 +26,12 @@ class Sketch:
 
     Attributes:
         layout: A digest of the space's names, block and width.
-        dtype: That of the model that it was fitted on, if known.
-        weights: The fingerprint of that model, if known.
+        recipe: A digest of the model, words, corpus and estimator of its fit, if known.
         directions: K rows of projections, in hundredths.
     """
 
     layout: str
-    dtype: str | None
-    weights: str | None
+    recipe: str | None
     directions: tuple[tuple[int, ...], ...]
 
     @classmethod
@@ -47,8 +45,7 @@ class Sketch:
         directions = (100 * basis.numpy().T @ signs).round().astype(int).tolist()
         return cls(
             digest([list(names), block, len(basis)], {})[:16],
-            provenance.get("dtype"),
-            provenance.get("weights"),
+            provenance.get("recipe"),
             tuple(map(tuple, directions)),
         )
 
@@ -57,16 +54,13 @@ class Sketch:
         """The inverse of `dataclasses.asdict`."""
         directions = np.array(saved["directions"], dtype=np.int16).reshape(-1, _PROJECTIONS)
         rows = tuple(map(tuple, directions.tolist()))
-        return cls(str(saved["layout"]), saved["dtype"], saved["weights"], rows)
+        return cls(str(saved["layout"]), saved.get("recipe"), rows)
 
     def matches(self, other: Sketch) -> bool:
-        """Whether the two spaces differ by no more than the rounding of a fit."""
+        """Whether the two spaces are fits of one recipe, or differ by no more than rounding."""
         if self.layout != other.layout or len(self.directions) != len(other.directions):
             return False
-        # Light training moves the scores more than the basis. Only in one dtype do the fingerprints
-        # show it, since rounding the weights changes them too.
-        known = None not in (self.weights, other.weights) and self.dtype == other.dtype
-        if known and self.weights != other.weights:
-            return False
+        one_recipe = self.recipe is not None and self.recipe == other.recipe
+        limit = _OF_ONE_RECIPE if one_recipe else _OF_ROUNDING
         distances = map(math.dist, self.directions, other.directions)
-        return max(distances, default=math.inf) <= _SAME_WITHIN * 100 * math.sqrt(_PROJECTIONS)
+        return max(distances, default=math.inf) <= limit * 100 * math.sqrt(_PROJECTIONS)

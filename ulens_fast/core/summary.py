@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from .flags import FLAGS
-from .quantization import same_quantization
+from .identity import Identity, why_differ
+from .overrides import FORCED, PENALTY, forces, is_allowed
 from .sketch import Sketch
 from .space import Space
 from .trace import Trace
 
-# A service that forces this share of its answers does so by design, with a grammar or a budget.
+# A service that overrides this share of its answers by one cause does so
+# by design, with a grammar or a budget.
 _FORCED_BY_DESIGN = 0.1
 
 
@@ -28,10 +31,12 @@ class Summary:
     readout_shares: Mapping[str, float] = field(default_factory=dict)
     finish_reason: str = "stop"
     flags: tuple[str, ...] = ()
+    overrides: tuple[str, ...] = ()
     readout_at: str | None = None
     space_id: str | None = None
     space_sketch: Sketch | None = None
     space: Space | None = None
+    weights: str | None = None
     quantization: str | None = None
 
 
@@ -39,21 +44,25 @@ Judged = Trace | Summary
 
 
 class Sample(NamedTuple):
-    """The answers that a fit can use. They are all of one space, readout rule and quantization."""
+    """The answers that a fit can use. They are all of one space, readout rule and model."""
 
     places: list[int]  # among those given
     first: Judged  # one of them, which carries their space if any does
     left_out: dict[str, int]  # by reason
-    forced: int
-    allows_forced: bool
-    quantization: str | None
+    overrides: dict[str, int]  # the causes that they were made under -> how many answers had it
+    model: Identity
 
     @classmethod
     def of(cls, given: Sequence[Judged], fit: str, cut_off: bool = False) -> Sample:
         """Errors name the `fit`. With `cut_off`, answers that did not finish stay in."""
-        forced = sum("forced" in answer.flags for answer in given)
-        allows_forced = forced > 0 and forced / len(given) >= _FORCED_BY_DESIGN
-        reasons = [why_not_judged(answer, allows_forced, cut_off) for answer in given]
+        causes = Counter(cause for answer in given for cause in causes_of(answer))
+        overrides = {
+            cause: count
+            for cause, count in sorted(causes.items())
+            # A mild penalty changes few answers, though it applies to them all.
+            if cause == PENALTY or count / len(given) >= _FORCED_BY_DESIGN
+        }
+        reasons = [why_not_judged(answer, overrides, cut_off) for answer in given]
         left_out = dict(sorted(Counter(filter(None, reasons)).items()))
         places = [place for place, reason in enumerate(reasons) if reason is None]
         if not (usable := [given[place] for place in places]):
@@ -61,27 +70,51 @@ class Sample(NamedTuple):
         first = next((answer for answer in usable if answer.space is not None), usable[0])
         spaces = {answer.space_id for answer in usable if not same_space(answer, first)}
         rules = {answer.readout_at for answer in usable}
-        recorded = {answer.quantization for answer in usable}
-        quantization = max(filter(None, recorded), default=None)
-        others = {other for other in recorded if not same_quantization(other, quantization)}
-        for name, values in (
-            ("space_id", {first.space_id, *spaces}),
-            ("readout_at", rules),
-            ("quantization", {quantization, *others}),
-        ):
+        for name, values in (("space_id", {first.space_id, *spaces}), ("readout_at", rules)):
             if len(values) > 1:
                 raise ValueError(
                     f"A {fit} serves one {name}, and these answers have "
                     f"{sorted(map(str, values))!r:.200}. Fit one for each."
                 )
-        return cls(places, first, left_out, forced, allows_forced, quantization)
+        return cls(places, first, left_out, overrides, _one_model(usable, fit))
 
 
-def why_not_judged(answer: Judged, allows_forced: bool, cut_off: bool = False) -> str | None:
-    """The reason why no reading of an answer counts, or None. `cut_off` is as in `Sample.of`."""
-    flags = [flag for flag in answer.flags if not (flag == "forced" and allows_forced)]
-    if flags:
+def _one_model(answers: Sequence[Judged], fit: str) -> Identity:
+    """The identity that records the most, once it is known that no two differ."""
+    models = set(map(Identity.of, answers))
+    model = max(models, key=lambda one: (one.weights or "", one.quantization or ""))
+    for ours, theirs in itertools.combinations(models, 2):
+        if difference := why_differ(ours, theirs):
+            raise ValueError(
+                f"A {fit} serves one model, and one of these answers is from another: "
+                f"{difference}. Fit one for each."
+            )
+    return model
+
+
+def causes_of(answer: Judged) -> tuple[str, ...]:
+    """Its `overrides`, with "forced" for one that was saved with that flag and no cause."""
+    if FORCED in answer.flags and not forces(answer.overrides):
+        return (*answer.overrides, FORCED)
+    return answer.overrides
+
+
+def why_not_judged(
+    answer: Judged, allowed: Collection[str] | None = None, cut_off: bool = False
+) -> str | None:
+    """The reason why no reading of an answer counts, or None.
+
+    Args:
+        answer: Any.
+        allowed: The causes that may have overridden the model. By default, any may.
+        cut_off: Whether one that did not finish counts.
+    """
+    if flags := [flag for flag in answer.flags if flag != FORCED]:
         return next((flag for flag in FLAGS if flag in flags), flags[0])
+    if allowed is not None:
+        others = [cause for cause in causes_of(answer) if not is_allowed(cause, allowed)]
+        if others:
+            return next((cause for cause in others if cause != PENALTY), PENALTY)
     if answer.finish_reason != "stop" and not cut_off:
         return "unfinished"
     return "no score" if answer.has_nan else None

@@ -40,6 +40,7 @@ _SUMMARY = (
     "overrides",
     "looping",
     "space_id",
+    "weights",
     "quantization",
     "baselines",
 )
@@ -71,8 +72,10 @@ class Trace:
             them but "penalty" gives the flag "forced".
         extra: Label -> the reading of each further space.
         space: The space that was read. It is None once the trace has been through `to_dict`.
-        quantization: The model's, such as "none", "awq-4bit" or "gguf-Q8_0-8.50bpw". It is None
+        weights: The name of the model's weights, which is made from a sample of them. It is None
             in a trace that was saved without it.
+        quantization: The model's, such as "none", "awq-4bit" or "gguf-Q8_0-8.50bpw", or likewise
+            None.
 
     Example:
         trace = lens.last[0]
@@ -97,11 +100,13 @@ class Trace:
     overrides: tuple[str, ...] = ()
     extra: Mapping[str, AnswerReading] = field(default_factory=dict)
     space: Space | None = None
+    weights: str | None = None
     quantization: str | None = None
     _sketch: Sketch | None = None
     _texts: Callable[[], list[str]] | None = None
     # The first token after all thinking, and the answer's characters in the token before it.
     _answer_start: tuple[int, int] | None = None
+    _hidden_tail: int = 0  # characters that the engine cuts off the text, such as a stop string
     _standing: Standing | Callable[[Trace], Standing] = UNKNOWN  # as saved, or a reference's
 
     def __post_init__(self) -> None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..core.policy import Policy
+from ..core.policy import Policy, fit_policy
 from ..core.signals import COMBINED
 from ..core.space import Space
 from ..core.summary import why_not_judged
@@ -28,13 +28,15 @@ class Calibration:
     policy: Policy
     answers: int
     questions: int
+    sampled_again: int  # answers that are left out, as further seeds of one draw
+    other_rule: int  # answers that are left out, as read by the other readout rule
     unlabelled: int  # of the answers that the policy was fitted on; they count as wrong
 
 
 def calibrate(
     source: Path, readout_at: str | None = None, space: Space | None = None, **aim: Any
 ) -> Calibration:
-    """Fits a policy on one answer to each question.
+    """Fits a policy on the answers of `calibration_set`.
 
     Args:
         source: A run's folder, or a table.
@@ -57,17 +59,24 @@ def calibrate(
         policy = dataclasses.replace(
             policy, space=space, space_id=space.id, space_sketch=space.sketch
         )
-    usable = [answer for answer in answers if not why_not_judged(answer, policy.allows_forced)]
+    usable = [answer for answer in answers if not why_not_judged(answer, policy.overrides)]
     unlabelled = sum(answer.wrong is None for answer in usable) if policy.defer is None else 0
-    return Calibration(policy, len(labelled), len({a.question for a in labelled}), unlabelled)
+    draws = sum(answer.is_draw for answer in labelled)
+    return Calibration(
+        policy,
+        answers=len(labelled),
+        questions=len({answer.question for answer in labelled}),
+        sampled_again=len(labelled) - draws,
+        other_rule=draws - len(answers),
+        unlabelled=unlabelled,
+    )
 
 
 def calibration_set(
     labelled: Sequence[LabelledAnswer], readout_at: str | None
 ) -> list[LabelledAnswer]:
-    """One answer to each question, all under one readout rule."""
-    # Answers to one question are not independent. The first is chosen without the labels.
-    answers = list({answer.question: answer for answer in reversed(labelled)}.values())
+    """One answer for each time that a question was drawn, all under one readout rule."""
+    answers = [answer for answer in labelled if answer.is_draw]
     if readout_at is not None:
         if not (answers := [answer for answer in answers if answer.readout_at == readout_at]):
             raise ValueError(f"No answer was read at {readout_at}.")
@@ -81,13 +90,13 @@ def calibration_set(
 
 def rules_of(answers: Sequence[LabelledAnswer]) -> list[str | None]:
     """The readout rule of each answer that a policy could accept."""
-    return [answer.readout_at for answer in answers if not why_not_judged(answer, True)]
+    return [answer.readout_at for answer in answers if not why_not_judged(answer)]
 
 
 def policy_for(answers: Sequence[LabelledAnswer], **aim: Any) -> Policy:
     """`Policy.fit` on a calibration set. An answer with no label counts as wrong."""
     if aim.get("defer") is not None:
-        return Policy.fit(answers, **aim)
+        return fit_policy(answers, None, None, **aim)
     if aim.get("signal") == COMBINED and not all(answer.is_ours for answer in answers):
         raise ValueError(
             "The combined signal is computed from traces, and nothing shows that these scores came "
@@ -95,7 +104,8 @@ def policy_for(answers: Sequence[LabelledAnswer], **aim: Any) -> Policy:
         )
     if all(answer.wrong is None for answer in answers):
         raise ValueError(f"None of the {len(answers)} answers has a label; --defer needs none.")
-    return Policy.fit(answers, [answer.counts_as_wrong for answer in answers], **aim)
+    wrong = [answer.counts_as_wrong for answer in answers]
+    return fit_policy(answers, wrong, [answer.question for answer in answers], **aim)
 
 
 def share_of(policy: Policy, accepted: int) -> float:

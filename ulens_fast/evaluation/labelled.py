@@ -31,6 +31,7 @@ class LabelledAnswer(Summary):
     """An answer's summary and label. Its `signals` are all the scores that rival its own."""
 
     question: str  # the same for all answers to one question
+    is_draw: bool = True  # False if the file shows that it is only a further seed of another row
     wrong: bool | None  # None if it has no label
     has_key: bool  # whether it was meant to have one
     is_ours: bool  # whether anything shows that its score is the U-lens
@@ -80,7 +81,27 @@ def read_labelled(source: Path, needs_labels: bool = True) -> list[LabelledAnswe
         (a.question, _seed(row), digest([_optional(row, "id"), a.score], {}), not a.wrong)
         for a, row in zip(answers, rows, strict=True)
     ]
-    return [answers[place] for place in sorted(range(len(keys)), key=keys.__getitem__)]
+    order = sorted(range(len(keys)), key=keys.__getitem__)
+    return _with_draws([answers[place] for place in order], [rows[place] for place in order])
+
+
+def _with_draws(answers: Sequence[LabelledAnswer], rows: Sequence[Row]) -> list[LabelledAnswer]:
+    """Marks the further seeds: of one `id`, or of questions that all have the same seeds.
+
+    Any other question that repeats may be a popular one, so each of its answers is a draw.
+    """
+    seeds: dict[str, set[int]] = {}
+    for answer, row in zip(answers, rows, strict=True):
+        seeds.setdefault(answer.question, set()).add(_seed(row))
+    same_seeds = len(seeds) > 1 and len(set(map(frozenset, seeds.values()))) == 1
+    seen, marked = set(), []
+    for answer, row in zip(answers, rows, strict=True):
+        asked = answer.question, _optional(row, "id")
+        same_id = row.has("id") and asked in seen
+        further_seed = same_seeds and _seed(row) > min(seeds[answer.question])
+        marked.append(dataclasses.replace(answer, is_draw=not (same_id or further_seed)))
+        seen.add(asked)
+    return marked
 
 
 def _questions(rows: Sequence[Row]) -> list[str]:
@@ -204,6 +225,10 @@ def _labelled(row: Row, question: str) -> LabelledAnswer:
         finish_reason=reason or ("unknown" if "finish_reason" in row.fields else "stop"),
         flags=tuple(sorted(FLAGS.keys() & flags)),
         space_id=_optional(row, "space_id"),
+        overrides=tuple(sorted(filter(None, row.texts("overrides"))))
+        if row.has("overrides")
+        else (),
+        weights=_optional(row, "weights") if is_ours(row) else None,
         quantization=_optional(row, "quantization"),
         readout_at=readout_at,
         dominant=_optional(row, "dominant") if referenced else None,

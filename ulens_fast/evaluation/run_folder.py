@@ -11,6 +11,7 @@ from typing import Any
 
 import filelock
 
+from ..core.identity import Identity, why_differ
 from ..core.space import Space
 from ..files.formats import Format
 from ..files.text import Place, parse_json
@@ -70,6 +71,12 @@ class RunFolder:
             raise ValueError(f'{self._header} is damaged: "started" is {started!r:.60}.') from None
 
     @property
+    def model(self) -> Identity:
+        """That which gave its answers. A run of a release up to 0.7 has a digest for `weights`."""
+        settings = self.header.get("settings", {})
+        return Identity(*(settings.get(name) and str(settings[name]) for name in Identity._fields))
+
+    @property
     def space(self) -> Space | None:
         """The space that its answers were read through, if it carries that."""
         saved = self.header.get("space")
@@ -89,8 +96,11 @@ class RunFolder:
         changed = [
             f"{name} was {header['settings'].get(name)!r:.70}, and is now {value!r:.70}"
             for name, value in json.loads(json.dumps(settings)).items()
-            if header["settings"].get(name) != value
+            if name not in Identity._fields and header["settings"].get(name) != value
         ]
+        model = Identity(*map(settings.get, Identity._fields))
+        if model.weights and (difference := why_differ(self.model, model)):
+            changed.append(f"the model is another, as {difference}")
         if changed:
             raise ValueError(
                 f"The run in {self.folder} began with other settings: {'; '.join(changed)}. "

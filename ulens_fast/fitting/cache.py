@@ -1,9 +1,8 @@
 """Fitted spaces on disk, named by the key of their recipe.
 
 The key covers the block, the estimator, the words and corpus as token ids, the rotary, window,
-routing and activation settings, the active adapters, and the weights. Small tensors and the words'
-unembedding rows count in full, and larger tensors by 1,024 sampled values (64 for each expert of a
-stack). A bfloat16 checkpoint has the same key when loaded in float32.
+routing and activation settings, the model's identity, and the words' unembedding rows. A bfloat16
+checkpoint has the same key when loaded in float32.
 
 One process waits for another's fit. A damaged entry is fitted again, and a cache that cannot be
 written only logs a warning. An entry whose gradient was never checked is confirmed once: its
@@ -44,16 +43,21 @@ def cache_directory() -> Path:
 def cached_spaces(recipe: Recipe) -> list[Space]:
     """The bundled or cached space at each of the recipe's blocks, fitted first if need be.
 
-    A full fit goes before a sampled one. Policies may name it, so a damaged one is fitted in full.
+    What the default gave once, it goes on giving, since policies and references are fitted on it.
+    So a full fit stands in for a sampled one only if it was there first.
     """
-    key = (full := replace(recipe, full=True)).key
-    for path in BUNDLED.glob("*.safetensors"):
-        if spaces := _load([path], key, recipe):
-            return spaces
-    if any(map(os.path.exists, _entries(key, recipe))):
-        recipe = full
+    full = replace(recipe, full=True)
+    earlier = recipe.as_earlier()
+    known = [replace(earlier, full=True), earlier, recipe, full]
+    cached = next((one for one in known if any(map(os.path.exists, _entries(one)))), None)
+    if cached is None:
+        key = full.key
+        for path in BUNDLED.glob("*.safetensors"):
+            if spaces := _load([path], key, full):
+                return spaces
+    recipe = cached or recipe
     key = recipe.key
-    stem, entries = cache_directory() / key, _entries(key, recipe)
+    stem, entries = cache_directory() / key, _entries(recipe)
     if _all_checked(spaces := _load(entries, key, recipe)):
         return spaces
 
@@ -89,7 +93,8 @@ def fit_spaces(recipe: Recipe, checkpoint: Path | None = None) -> list[Space]:
     ]
 
 
-def _entries(key: str, recipe: Recipe) -> list[Path]:
+def _entries(recipe: Recipe) -> list[Path]:
+    key = recipe.key
     endings = [f"-{block}" for block in recipe.blocks] if len(recipe.blocks) > 1 else [""]
     return [cache_directory() / f"{key}{ending}.safetensors" for ending in endings]
 
@@ -118,9 +123,12 @@ def _load(paths: list[Path], key: str, recipe: Recipe) -> list[Space]:
         spaces = [Space.load(path) for path in paths]
     except (OSError, ValueError):
         return []
+    if any(space.provenance.get("key") != key for space in spaces):
+        return []
     for space in spaces:
-        space.provenance |= recipe.words.provenance()  # dropped words are no part of the key
-    return spaces if all(space.provenance.get("key") == key for space in spaces) else []
+        # Dropped words are no part of the key, and an earlier release's entry has no recipe.
+        space.provenance |= {**recipe.words.provenance(), "recipe": recipe.in_any_dtype}
+    return spaces
 
 
 @contextlib.contextmanager

@@ -11,14 +11,16 @@ import torch
 
 from ..files.tensors import digest
 from ..models.anatomy import Anatomy
-from ..models.fingerprint import fingerprint
+from ..models.identity import identity_of, weights_of
 from ..models.passes import backward_passes
 from ..models.tokenizer import text_tokenizer
 from ..models.unembedding import token_cotangents
+from ..models.weights import in_any_dtype
 from .basis import unit
 from .checkpoint import Checkpoint
 from .convergence import converged_mean
 from .corpus import CorpusLike, prompts_for
+from .earlier import digest_of_model
 from .gradient_check import require_true_gradient
 from .pullback import Pullback
 from .word_norms import shared_weights, word_weights
@@ -30,7 +32,10 @@ _VERSIONS = {"exact": 1, "full": 1, "sampled": 2}
 
 @dataclass(frozen=True)
 class Recipe:
-    """Everything that decides a fitted basis, and the key that names it."""
+    """Everything that decides a fitted basis, and the key that names it.
+
+    `weights` is their name, and `model` a digest of that with whatever else of the model counts.
+    """
 
     anatomy: Anatomy
     blocks: tuple[int, ...]
@@ -38,6 +43,7 @@ class Recipe:
     prompts: list[list[int]]
     exact: bool
     weights: str
+    model: str
     full: bool = False
 
     @classmethod
@@ -57,8 +63,15 @@ class Recipe:
         tokenizer = text_tokenizer(tokenizer)
         tokens = words_for(anatomy, words, tokenizer)
         prompts = prompts_for(anatomy, corpus, tokenizer)
-        weights = fingerprint(anatomy, tokens.token_ids)
-        return cls(anatomy, blocks, tokens, prompts, exact, weights, full)
+        identity = identity_of(anatomy)
+        assert identity.weights is not None
+        settings = [identity, anatomy.architecture, anatomy.settings]
+        model = digest(settings, _rows_of_words(anatomy, tokens.token_ids))
+        return cls(anatomy, blocks, tokens, prompts, exact, identity.weights, model, full)
+
+    def as_earlier(self) -> Recipe:
+        """The same, under the key that releases up to 0.7 gave it."""
+        return replace(self, model=digest_of_model(self.anatomy, self.words.token_ids))
 
     @property
     def estimator(self) -> str:
@@ -68,11 +81,19 @@ class Recipe:
     @property
     def key(self) -> str:
         """The recipe's name in the cache."""
+        return self._digest(self.model, self.blocks[0] if len(self.blocks) == 1 else self.blocks)
+
+    @property
+    def in_any_dtype(self) -> str:
+        """What its refits share, on any machine and in any float dtype."""
+        return self._digest(in_any_dtype(self.weights), self.blocks)[:16]
+
+    def _digest(self, model: str, blocks: object) -> str:
         # The tokenizer, words and corpus enter as what the fit sees of them: token ids.
         parts = [
             _VERSIONS[self.estimator],
-            self.weights,
-            self.blocks[0] if len(self.blocks) == 1 else self.blocks,
+            model,
+            blocks,
             self.exact,
             self.words.names,
             self.words.token_ids,
@@ -88,7 +109,18 @@ class Recipe:
             "estimator": self.estimator,
             **self.words.provenance(),
             "key": self.key,
+            "recipe": self.in_any_dtype,
         }
+
+
+def _rows_of_words(anatomy: Anatomy, token_ids: list[int]) -> dict[str, torch.Tensor]:
+    """The head's, in full, since the directions start from them."""
+    head = {id(module) for module in anatomy.head.modules()}
+    return {
+        name: tensor[token_ids].to("cpu", torch.float32)
+        for name, module, tensor in weights_of(anatomy.model, tied=True)
+        if id(module) in head and tensor.ndim == 2 and len(tensor) > max(token_ids)
+    }
 
 
 def fit_smallest_category(recipe: Recipe) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""The references that are bundled or cached, each for one space, set of weights and rule."""
+"""The references that are bundled or cached, each for one space, model and readout rule."""
 
 from __future__ import annotations
 
@@ -7,63 +7,72 @@ import dataclasses
 import functools
 import logging
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 
-from ..core.quantization import UNQUANTIZED, quantization_of
-from ..core.reference import Reference
+from ..core.identity import Identity, why_differ
+from ..core.reference import EARLIER_WEIGHTS, Reference
 from ..core.space import Space
-from ..models.anatomy import Anatomy
-from ..models.fingerprint import fingerprint
+from ..files.tensors import digest
+from ..models.identity import checkpoint_folder, identity_of_checkpoint
 from .cache import BUNDLED, cache_directory
+
+# Whether a reference that was cached before models had an identity, in this file, is of the model.
+EarlierCheck = Callable[[Reference, Path], bool]
 
 _log = logging.getLogger("ulens_fast")
 
 
-def stored_references(space: Space, suits: Callable[[Reference], bool]) -> list[Reference]:
-    """For each rule, the one through `space` that `suits`. The user's own goes before ours."""
+def stored_references(space: Space, model: Identity, is_its_own: EarlierCheck) -> list[Reference]:
+    """For each rule, the one of this model through `space`. The user's latest goes first.
+
+    A fine-tune that borrows a space has usual answers of its own, and gets none of these.
+    """
     by_rule = {}
-    cached = (path for path in cache_directory().glob("*.json") if path.name.startswith(space.id))
-    for path in (*BUNDLED.glob("*.json"), *sorted(cached)):
+    cached = sorted(cache_directory().glob(f"{space.id}*.json"), key=_modified)
+    for path in (*BUNDLED.glob("*.json"), *cached):
         try:
             reference = Reference.load(path)
         except (OSError, ValueError) as error:
             _log.warning("%s It is not used; `ulens-fast fit --reference` makes another.", error)
             continue
-        if reference.space_id == space.id and suits(reference):
+        if reference.space_id != space.id or why_differ(Identity.of(reference), model):
+            continue
+        if reference.weights or is_its_own(reference, path):
             by_rule[reference.readout_at] = reference
     return list(by_rule.values())
 
 
-def references_for(anatomy: Anatomy, space: Space) -> list[Reference]:
-    """Those of these very weights. A fine-tune that borrows a space has its own usual answers."""
-    weights = functools.cache(lambda: fingerprint(anatomy))
-    return stored_references(space, lambda known: known.provenance.get("weights") == weights())
+def with_digest(earlier_digest: Callable[[], str]) -> EarlierCheck:
+    """For an engine that can make the digest that such a reference has of its model."""
+    return lambda reference, _: reference.provenance.get(EARLIER_WEIGHTS) == earlier_digest()
 
 
-def references_by_name(model: str, quantization: str, space: Space) -> list[Reference]:
-    """For a server, which has no transformers model to take a fingerprint of."""
+def served_checkpoint(
+    name: str, revision: str | None, cache: str | None, depth: int, quantization: str
+) -> tuple[Identity, Callable[[Space, Identity], list[Reference]]]:
+    """For a server's front end, which has only the files: the model, and what finds its references.
 
-    def suits(known: Reference) -> bool:
-        made = known.provenance
-        return (made.get("model"), made.get("quantization", UNQUANTIZED)) == (model, quantization)
+    A Hub model must have been downloaded, to `cache` or to the usual place.
+    """
+    folder = checkpoint_folder(name, revision, cache)
 
-    return stored_references(space, suits)
+    def is_its_own(reference: Reference, path: Path) -> bool:
+        """With no model to digest, it must have the reference's name, and no file that is newer."""
+        if folder is None or reference.provenance.get("model") != name:
+            return False
+        files = (*folder.glob("*.safetensors"), *folder.glob("*.bin"))
+        return all(_modified(file) <= _modified(path) for file in files)
+
+    stored = functools.partial(stored_references, is_its_own=is_its_own)
+    return identity_of_checkpoint(folder, depth, quantization), stored
 
 
-def stamp_of(anatomy: Anatomy) -> dict[str, str]:
-    """What a stored reference records of its model."""
-    return {
-        "model": anatomy.provenance()["model"],
-        "weights": fingerprint(anatomy),
-        "quantization": quantization_of(anatomy.model.config),
-    }
-
-
-def stamped(reference: Reference, stamp: Mapping[str, str], space: Space) -> Reference:
+def stamped(reference: Reference, name: str, model: Identity, space: Space) -> Reference:
     """`reference`, with the record of its model and space by which it is found again."""
+    provenance = {"model": name, **model._asdict()}
     return dataclasses.replace(
-        reference, space_id=space.id, space_sketch=space.sketch, provenance=dict(stamp)
+        reference, space_id=space.id, space_sketch=space.sketch, provenance=provenance
     )
 
 
@@ -78,7 +87,13 @@ def writable_cache() -> Path:
 
 def cache_reference(reference: Reference) -> Path:
     """Makes a `stamped` reference the default for its model, in place of any earlier one."""
-    name = f"{reference.space_id}-{reference.provenance['weights'][:16]}-{reference.readout_at}"
-    path = writable_cache() / f"{name}.json"
+    model = digest(Identity.of(reference), {})[:16]
+    path = writable_cache() / f"{reference.space_id}-{model}-{reference.readout_at}.json"
     reference.save(path)
     return path
+
+
+def _modified(path: Path) -> float:
+    with contextlib.suppress(OSError):  # such as a link that leads nowhere
+        return path.stat().st_mtime
+    return 0

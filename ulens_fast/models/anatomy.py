@@ -15,6 +15,25 @@ from ..core.space import ModelShape
 from .adapters import input_dependent_adapter
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params")
+# Settings that change the states with the weights unchanged. The whole config cannot serve, as
+# its fields come and go between transformers releases.
+_SETTINGS = (
+    "activation_function",
+    "attention_multiplier",
+    "attn_logit_softcapping",
+    "embedding_multiplier",
+    "hidden_act",
+    "hidden_activation",
+    "layer_norm_epsilon",
+    "norm_topk_prob",
+    "num_experts_per_tok",
+    "query_pre_attn_scalar",
+    "residual_multiplier",
+    "rms_norm_eps",
+    "rope_parameters",
+    "routed_scaling_factor",
+    "sliding_window",
+)
 
 
 class UnsupportedModelError(TypeError):
@@ -73,6 +92,11 @@ class Anatomy:
     def shape(self) -> ModelShape:
         """What a space or a lens must agree with."""
         return ModelShape(self.architecture, self.width, self.depth)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Those of its config that decide its states, beside its weights."""
+        return {name: value for name in _SETTINGS if (value := vars(self.config).get(name))}
 
     @property
     def vocabulary(self) -> int:

@@ -19,8 +19,8 @@ def policy_lines(policy: Policy) -> Iterator[str]:
         yield f"Left out, and always deferred: {left_out}."
     if counts["trained"]:
         yield f"The combined signal learned from {counts['trained']:,}, and the rest certify it."
-    if policy.allows_forced:
-        yield f"{counts['forced']:,} were forced, so such answers are judged like the rest."
+    if overridden := ", ".join(f"{why} {n:,}" for why, n in counts["overridden"].items()):
+        yield f"Overridden, and judged like the rest: {overridden}."
     if policy.signal is None:
         yield (
             "Nothing shows whose score this is, so the policy takes plain numbers and no trace. "

@@ -23,6 +23,8 @@ class Transformers:
             options["temperature"] = float(temperature)
         if "stop" in asked:
             options |= {"stop_strings": asked["stop"], "tokenizer": self.subject.tokenizer}
+        if "frequency_penalty" in asked:  # transformers has only this kind
+            options["repetition_penalty"] = 50.0
         if "logit_bias" in asked:
             options["sequence_bias"] = {(int(t),): float(b) for t, b in asked["logit_bias"].items()}
         list(self.lens.stream(**options)) if stream else self.model.generate(**options)

@@ -7,6 +7,7 @@ import runpy
 import shutil
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import llama_cpp
 import numpy as np
@@ -17,13 +18,15 @@ from transformers import AutoModelForCausalLM
 
 from tests.support import scripted, tiny
 from tests.support.llama_cpp.convert import SOURCE, converted
-from ulens_fast import Policy, Space, UnsupportedModelError, attach, evaluation
+from ulens_fast import Policy, Space, Trace, UnsupportedModelError, attach, evaluation
 from ulens_fast.cli import main
-from ulens_fast.engines.llama_cpp import tap
+from ulens_fast.core.identity import Identity, why_differ
+from ulens_fast.engines.llama_cpp import identity, tap
 from ulens_fast.engines.llama_cpp.tokenizer import GgufTokenizer
 from ulens_fast.files.tensors import unpack_floats
 from ulens_fast.fitting import gguf
 from ulens_fast.models.patch import Patch
+from ulens_fast.models.weights import name_of
 
 
 def load(path, **options):
@@ -98,6 +101,9 @@ def test_other_architectures(name, tmp_path):
         [want] = forced.score([tokenizer.encode(prompt)], [lens.last[0].token_ids.tolist()])
         np.testing.assert_allclose(lens.last[0].alignment, want.alignment, 0, 1e-3)
         assert lens.last[0].score == pytest.approx(want.score, rel=1e-3)
+    # The converter transposes or reorders the columns of the others' matrices.
+    is_known = why_differ(Identity.of(want), Identity.of(lens.last[0])) is None
+    assert is_known == (name not in ("gpt2", "qwen3.5"))
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -168,14 +174,72 @@ def test_an_adapter_stays_and_has_no_space_of_its_own(smollm3, tmp_path, monkeyp
     assert abs(want.alignment - smollm3.lens.score(*given)[0].alignment).max() > 1e-3
 
 
-def test_a_grammar_a_penalty_and_typical_sampling_are_judged(llama):
+def test_each_sampler_is_judged_and_named(llama):
     llm, grammar = attached(llama), llama_cpp.LlamaGrammar.from_string
-    assert complete(llama, llm, "2", grammar=grammar('root ::= "No, OK"')).flags == ()
-    assert complete(llama, llm, "2", grammar=grammar('root ::= "Yes"')).flags == ("forced",)
-    assert complete(llama, llm, "2", repeat_penalty=1.05).flags == ()
-    assert complete(llama, llm, "4", repeat_penalty=50, max_tokens=4).flags == ("forced",)
+
+    def judged(prompt, **options):
+        trace = complete(llama, llm, prompt, **options)
+        return trace.overrides, trace.flags
+
+    class Reverse:
+        def __call__(self, ids, scores):
+            return -scores
+
+    assert judged("2", grammar=grammar('root ::= "No, OK"')) == ((), ())
+    for penalty in (1, 1.05):
+        asked = {"grammar": grammar('root ::= "Yes"'), "repeat_penalty": penalty}
+        assert judged("2", **asked) == (("grammar",), ("forced",))
+    assert judged("2", repeat_penalty=1.05) == ((), ())
+    letters = {"grammar": grammar("root ::= .*"), "max_tokens": 4}
+    assert judged("4", repeat_penalty=50, max_tokens=4) == (("penalty",), ())
+    assert "penalty" in judged("4", repeat_penalty=50, **letters)[0]
     typical = {"typical_p": 0.01, "temperature": 1, "seed": 1, "max_tokens": 1, "top_k": 0}
-    assert complete(llama, llm, "#", **typical).flags == ("forced",)
+    assert judged("#", **typical) == (("TypicalLogitsWarper",), ("forced",))
+    own = {"logits_processor": llama_cpp.LogitsProcessorList([Reverse()]), "max_tokens": 1}
+    assert judged("2", **own, repeat_penalty=1.05)[0] == ("Reverse",)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("part", ["tap.Tap.state", "recording.Recording.trace"])
+def test_a_failure_to_score_costs_only_the_score(llama, monkeypatch, caplog, part, stream):
+    llm = attached(llama)
+    monkeypatch.setattr(f"ulens_fast.engines.llama_cpp.{part}", lambda *_: 1 / 0)
+    reply = llm("2", temperature=0, stream=stream)
+    choices = [chunk["choices"][0] for chunk in (reply if stream else [reply])]
+    assert ("".join(choice["text"] for choice in choices), choices[-1]["ulens"]) == ("No, OK", None)
+    assert "ZeroDivisionError" in caplog.text
+    with pytest.raises(RuntimeError, match="There are no traces"):
+        _ = llama.attached.last
+
+
+def test_spans_leave_out_the_stop_string(llama):
+    trace = complete(llama, attached(llama), "2", stop=["OK"])
+    for same in (trace, Trace.from_dict(trace.to_dict())):
+        assert [span.text for span in same.spans("word")] == ["No"]
+
+
+def test_a_quantized_cache_is_another_quantization(llama):
+    llm = attached(llama, type_k=8, type_v=8, flash_attn=True)
+    assert llm("2", max_tokens=1)["choices"][0]["ulens"]["quantization"] == "none+kv-q8_0"
+
+
+def test_every_part_of_a_split_file_counts(tmp_path):
+    import gguf as format_
+
+    def weights(last):
+        writer = format_.GGUFWriter(tmp_path / "m.gguf", "llama", split_max_tensors=1)
+        writer.add_tensor("blk.0.attn_q.weight", np.ones((4, 8), np.float32))
+        writer.add_tensor("blk.0.attn_v.weight", np.full((4, 8), last, np.float16))
+        writer.write_header_to_file(), writer.write_kv_data_to_file()
+        writer.write_tensors_to_file(), writer.close()
+        llm = SimpleNamespace(model_path=str(tmp_path / "m-00001-of-00002.gguf"), lora_path=None)
+        files = list(identity._files_of(llm))
+        assert len(files) == 2
+        tensors = dict(pair for file in files for pair in identity._tensors_in(file))
+        assert tensors["blk.0.attn_v.weight"].equal(torch.full((4, 8), last, dtype=torch.float16))
+        return name_of(tensors, 1), identity.earlier_digest_of_llama(llm)
+
+    assert all(ours != theirs for ours, theirs in zip(weights(1), weights(-1), strict=True))
 
 
 def test_an_abandoned_stream_and_a_stopping_criterion_abort(llama):
@@ -292,7 +356,7 @@ def test_a_policy_does_not_pass_between_quantizations(smol, smol_q8):
     for fitted, other in (traces, traces[::-1]):
         policy = Policy.fit([fitted], defer=0.1)
         assert policy.accepts(fitted)
-        with pytest.raises(ValueError, match="for the quantization"):
+        with pytest.raises(ValueError, match="its quantization is"):
             policy.decide(other)
 
 
@@ -371,5 +435,5 @@ def test_eval_resumes_and_sees_other_weights(llama, smollm3, tmp_path, loaded):
         alignment = state / state.norm() @ llama.lens.space.basis
         np.testing.assert_allclose(alignment, want.readout_alignment, 0, 1e-3)
     shutil.copy(smollm3.gguf, tmp_path / "next.gguf").replace(path)
-    with pytest.raises(ValueError, match="weights was"):
+    with pytest.raises(ValueError, match="its weights are"):
         run()

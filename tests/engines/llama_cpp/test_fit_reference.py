@@ -8,7 +8,6 @@ import pytest
 from tests.support import tiny
 from ulens_fast import Reference, attach
 from ulens_fast.cli import main
-from ulens_fast.engines.llama_cpp.loading import stamp_of_gguf
 from ulens_fast.evaluation.usual_answers import EVERYDAY
 from ulens_fast.models import loading
 
@@ -43,12 +42,15 @@ def test_the_file_is_loaded_once_and_then_gives_percentiles(
     assert loads == [0]
     reference = Reference.load(json.loads(printed)["references"][0]["file"])
     assert (reference.space_id, reference.answers) == (smol.lens.space.id, 12)
-    assert reference.provenance == stamp_of_gguf(smol_q8)
 
     llm = llama_cpp.Llama(smol_q8, n_ctx=128, n_threads=1, n_threads_batch=1, verbose=False)
     with attach(llm, space=smol.space) as lens:
         chat = [{"role": "user", "content": questions[0]}]
         llm.create_chat_completion(chat, max_tokens=4, temperature=0)
+    assert (reference.weights, reference.quantization) == (
+        lens.last[0].weights,
+        "gguf-Q8_0-8.51bpw",
+    )
     assert 0 <= lens.last[0].percentile <= 1
     assert min(abs(score - lens.last[0].score) for score in reference.scores) < 1e-4
 

@@ -18,7 +18,9 @@ OPTIONS = ("--max-total-tokens", 160, "--schedule-conservativeness", 0.01, "--ra
 
 @pytest.fixture(scope="module")
 def server(smol):
-    with serve(smol, {"space": smol.space}, *OPTIONS, "--enable-cache-report") as served:
+    with serve(
+        smol, {"space": smol.space, "allow_traces": True}, *OPTIONS, "--enable-cache-report"
+    ) as served:
         yield served
 
 
@@ -86,7 +88,7 @@ def test_chunked_prefill_and_then_a_prefix_cache_hit(server, smol):
 def test_logits_are_read_before_a_grammar(server):
     [forced] = checked(server, "2 + 2 =", extra={"regex": "zebra"})
     assert text_of(forced).startswith("zebra")
-    assert forced["flags"] == ["forced"]
+    assert (forced["flags"], forced["overrides"]) == (["forced"], ["grammar"])
     assert checked(server, "1, 2, 3,", max_tokens=4, extra={"regex": "[ 0-9,]+"})[0]["flags"] == []
 
 

@@ -1,5 +1,6 @@
 """What is refused before any request."""
 
+import dataclasses
 import json
 from types import SimpleNamespace
 
@@ -8,6 +9,7 @@ import torch
 
 from tests.support import scripted, tiny
 from tests.support.sglang.server import serve
+from tests.support.subjects import everything, retrained_copy
 from ulens_fast.core.serving.settings import Settings
 from ulens_fast.engines.sglang import arguments, hooks
 
@@ -24,6 +26,12 @@ def test_a_bad_setting_stops_the_server_by_name(llama, settings, options, messag
         pytest.raises(RuntimeError, match=message),
         serve(llama, {"space": llama.space, **settings}, *options),
     ):
+        pass
+
+
+def test_a_policy_of_other_weights_stops_the_server(llama):
+    retrained = dataclasses.replace(llama, name=str(retrained_copy(llama)))
+    with pytest.raises(RuntimeError, match="its weights are"), serve(retrained, everything(llama)):
         pass
 
 

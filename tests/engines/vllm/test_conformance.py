@@ -1,16 +1,18 @@
 """The scripted model behind `vllm serve`, with EAGLE-3 speculation throughout."""
 
+import dataclasses
 import json
 import os
 import urllib.request
 
 import numpy as np
+import openai
 import pytest
 
 from tests.support import scripted
 from tests.support.conformance import ServerConformance, checked, text_of
 from tests.support.serving import MADE_UP_PACKAGES
-from tests.support.subjects import everything
+from tests.support.subjects import everything, retrained_copy
 from tests.support.vllm import drafters
 from tests.support.vllm.server import serve
 
@@ -67,10 +69,52 @@ def test_responses_and_messages(engine, stream):
         [message] = [event for event in message if event["type"] == "message_delta"]
     for ulens in (response["ulens"], message["ulens"]):
         assert ulens["score"] == pytest.approx(want["score"], rel=1e-3)
+        assert ulens["flags"] == []
         assert (ulens["percentile"], len(ulens["steps"]["entropy"])) == (None, 8)
     for path, body in asked.items():
         with pytest.raises(urllib.error.HTTPError, match="400"):
             post(engine, path, steps="all", **body)
+
+
+def test_a_stop_token_that_matches_at_once_leaves_an_empty_answer(engine):
+    [choice] = engine.choices("2", extra={"stop_token_ids": engine.subject.tokenizer.encode("N")})
+    assert (choice["text"], choice["ulens"]["defer_reason"]) == ("", "empty")
+
+
+def test_what_a_reasoning_parser_hides_stays_hidden(llama):
+    chat = [{"role": "user", "content": "2"}]
+    with serve(llama, everything(llama), "--reasoning-parser", "deepseek_r1") as server:
+        for stream in (False, True):
+            asked = {"chat": True, "stream": stream, "extra": {"include_reasoning": False}}
+            [taken], [kept] = (
+                server.choices(p, ours={"ulens_spans": "word"}, **asked) for p in "21"
+            )
+            assert (taken["text"], taken["ulens"]["defer_reason"]) == ("", "empty")
+            assert (taken["ulens"]["text"], taken["ulens"]["spans"]) == ("", [])
+            assert (kept["text"], kept["ulens"]["text"], kept["ulens"]["flags"]) == (
+                "Yes",
+                "Yes",
+                [],
+            )
+            assert "hm" not in json.dumps(kept["ulens"])
+            with pytest.raises(openai.BadRequestError, match="include_reasoning"):
+                server.ask("1", **asked)
+
+            response = post(
+                server, "/v1/responses", input=chat, max_output_tokens=12, stream=stream
+            )
+            message = post(server, "/v1/messages", messages=chat, max_tokens=12, stream=stream)
+            if stream:
+                response = response[-1]["response"]
+                [message] = [event for event in message if event["type"] == "message_delta"]
+            assert response["ulens"]["defer_reason"] == message["ulens"]["defer_reason"] == "empty"
+        assert server.choices("2")[0]["ulens"]["decision"] == "accept"  # a completion is not parsed
+
+
+def test_a_policy_of_other_weights_stops_the_server(llama):
+    retrained = dataclasses.replace(llama, name=str(retrained_copy(llama)))
+    with pytest.raises(RuntimeError, match="its weights are"), serve(retrained, everything(llama)):
+        pass
 
 
 def test_multi_token_prediction(tmp_path, monkeypatch):

@@ -87,7 +87,7 @@ def test_a_stop_string(server, stream):
 def test_logits_are_read_before_a_grammar_or_a_bias(server):
     grammar = {"structured_outputs": {"choice": ["zebra"]}}
     [answer] = server.checked("2 + 2 =", extra=grammar)
-    assert (answer.text, answer.ulens["defer_reason"]) == ("zebra", "forced")
+    assert (answer.text, answer.ulens["defer_reason"]) == ("zebra", "grammar")
     anything = {"structured_outputs": {"regex": "[ 0-9,]+"}}
     assert server.checked("1, 2, 3,", extra=anything)[0].ulens["flags"] == []
     assert server.checked("2 + 2 =", logit_bias={"1000": 100}, max_tokens=2)[0].ids == [1000] * 2
@@ -133,6 +133,23 @@ def test_a_batch_of_chats(server, smol):
     for choice, chat in zip(choices, chats, strict=True):
         [alone] = server.checked(chat[0]["content"], chat=True, max_tokens=2)
         assert choice["ulens"]["score"] == pytest.approx(alone.ulens["score"], rel=1e-3)
+
+
+def test_the_counter_has_each_decision_and_flag(server):
+    def counts():
+        labels = [{"decision": "accept"}, {"decision": "defer", "flags": "empty,forced"}, {}]
+        return np.array([server.metric("ulens_answers_total", **some) for some in labels])
+
+    before = counts()
+    server.answers("1, 2, 3, 4, 5,", stop=["7"])
+    server.answers(["The", "A"], logit_bias={"2": 100})
+    assert (counts() - before).tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize("option", ["ulens_trace", "ulens_space"])
+def test_traces_and_the_space_need_the_operators_consent(server, option):
+    with pytest.raises(openai.BadRequestError, match="allow_traces"):
+        server.request("Hi", ours={option: True}, stream=True)
 
 
 def test_the_histogram_counts_each_score(server):

@@ -17,7 +17,16 @@ from ..steps import Columns
 
 VARIABLE = "ULENS_FAST_SERVE"  # holds the settings, for a server with no option for a plugin
 FILES = ("space", "policy")
-_KEYS = (*FILES, "reference", "think_end", "backend", "deepconf", "extra")
+_KEYS = (
+    *FILES,
+    "reference",
+    "think_end",
+    "backend",
+    "deepconf",
+    "extra",
+    "allow_weights",
+    "allow_traces",
+)
 _SWITCH = {"true": True, "false": False, "1": True, "0": False}
 _REQUEST_OPTIONS: dict[str, dict[str, Any]] = {
     "ulens_steps": _SWITCH,
@@ -29,7 +38,10 @@ _REQUEST_OPTIONS: dict[str, dict[str, Any]] = {
 
 @dataclass(frozen=True)
 class Settings:
-    """A server's settings, with their files opened. But for `policy`, they are as in `attach`."""
+    """A server's settings, with their files opened. Most are as in `attach`.
+
+    With `allow_traces`, a client may ask for whole traces and for the space.
+    """
 
     space: Space
     policy: Policy | None = None
@@ -38,6 +50,7 @@ class Settings:
     references: Sequence[Reference] | str = AUTO
     deepconf: bool = False
     extra: Mapping[str, Space] = field(default_factory=dict)
+    allow_traces: bool = False
 
     def __post_init__(self) -> None:
         self.space.require_scorable()
@@ -46,7 +59,8 @@ class Settings:
     def of(cls, entry: Mapping[str, Any], judges: bool = True) -> Settings:
         """From a `checked_entry`. A worker `judges` nothing, and may lack the files for that."""
         wanted = "policy" in entry and (judges or "space" not in entry)
-        policy = Policy.load(entry["policy"]) if wanted else None
+        allowed = entry.get("allow_weights")
+        policy = Policy.load(entry["policy"], allow_weights=allowed) if wanted else None
         space = Space.load(entry["space"]) if "space" in entry else getattr(policy, "space", None)
         if space is None:
             raise ValueError(
@@ -62,6 +76,7 @@ class Settings:
             references_named(entry.get("reference", AUTO)) if judges else [],
             entry.get("deepconf", False),
             further_spaces(entry.get("extra"), None),
+            entry.get("allow_traces", False),
         )
 
     @classmethod
@@ -90,8 +105,11 @@ class Settings:
     def require_match(self, config: Any) -> None:
         """Raises unless each space suits the model with this transformers text config."""
         for space in self.spaces:
+            architecture = config.model_type
+            if architecture == "transformer":  # any model in Mistral's own format
+                architecture = space.provenance.get("architecture")
             space.require_match(
-                ModelShape(config.model_type, config.hidden_size, config.num_hidden_layers)
+                ModelShape(architecture, config.hidden_size, config.num_hidden_layers)
             )
 
     def require_before_last(self, depth: int, engine: str) -> None:
@@ -121,12 +139,20 @@ def checked_entry(entry: Any, name: str, *further_keys: str) -> Mapping[str, Any
     for key in FILES:
         if not isinstance(entry.get(key, ""), (str, os.PathLike)):
             raise ValueError(f'"{key}" must name a file, not {entry[key]!r:.60}.')
-    if not isinstance(entry.get("deepconf", False), bool):
-        raise ValueError(f'"deepconf" must be true or false, not {entry["deepconf"]!r:.60}.')
+    for key in ("deepconf", "allow_traces"):
+        if not isinstance(entry.get(key, False), bool):
+            raise ValueError(f'"{key}" must be true or false, not {entry[key]!r:.60}.')
+    if "allow_weights" in entry and not (
+        "policy" in entry and isinstance(entry["allow_weights"], str)
+    ):
+        raise ValueError(
+            '"allow_weights" goes with a "policy", and is the name of the weights that are served, '
+            f"as a refusal gives it; not {entry['allow_weights']!r:.60}."
+        )
     return entry
 
 
-def requested(options: Any) -> dict[str, Any]:
+def requested(options: Any, allow_traces: bool) -> dict[str, Any]:
     """Ours among a request's options, without their prefix. Raises ValueError for a bad one."""
     wanted = {}
     for name, value in options.items() if isinstance(options, Mapping) else ():
@@ -137,6 +163,11 @@ def requested(options: Any) -> dict[str, Any]:
         elif str(name).lower().startswith("ulens"):
             known = ", ".join(_REQUEST_OPTIONS)
             raise ValueError(f"{name!r:.60} is not an option of ulens_fast; it has {known}.")
+    if (wanted.get("trace") or wanted.get("space")) and not allow_traces:
+        raise ValueError(
+            "This server gives no ulens_trace or ulens_space, which hold the model's thinking and "
+            'its space. Its operator can allow them with the setting "allow_traces": true.'
+        )
     return wanted
 
 

@@ -170,7 +170,7 @@ class Attachment:
     def _init_continuous_batching(self, init: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not self._patches.open:
             return init(*args, **kwargs)
-        self.scored.require_fitted_weights()
+        self.scored.follow_weights()
         manager = init(*args, **kwargs)
         if not any(watcher.watches(manager) for watcher in self._watchers):
             self._watchers.add(ManagerWatcher(manager, self.scored, self._tap, self._on_trace))

@@ -54,7 +54,7 @@ class Call:
         on_token: OnToken | None,
     ) -> None:
         modes.refuse_unreadable_call(scored.anatomy.model, arguments)
-        scored.require_fitted_weights()
+        scored.follow_weights()
         self._scored, self._tap, self._arguments, self._on_token = scored, tap, arguments, on_token
         self.recorder = Recorder(scored.reader)
         self._settings: Any = None

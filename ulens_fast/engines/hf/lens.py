@@ -84,7 +84,7 @@ class Lens(BaseLens):
         answers = check_answers(
             scored.anatomy, self._rule.padding, prompt_ids, response_ids, finish_reasons
         )
-        scored.require_fitted_weights()
+        scored.follow_weights()
         return traces_of(scored, answers, batch_tokens)
 
     def read(
@@ -97,7 +97,7 @@ class Lens(BaseLens):
         """As `Space.read`, through `space` or by default the lens's own."""
         scored = self._attached()
         if space is None:
-            scored.require_fitted_weights()
+            scored.follow_weights()
         chosen = self.space if space is None else space_for(space, scored.anatomy.shape)
         model, backend = scored.anatomy.model, scored.reader.backend
         return read_texts(chosen, model, self._rule.tokenizer, texts, batch_tokens, backend)

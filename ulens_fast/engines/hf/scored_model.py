@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 from collections.abc import Mapping
 from typing import Any
 
+from ...core.identity import Identity, why_differ
 from ...core.marker import MarkerLike
-from ...core.quantization import quantization_of
-from ...core.reference import AUTO, ReferenceLike, references_named
+from ...core.reference import AUTO, Reference, ReferenceLike, references_named
 from ...core.rule import Rule
 from ...core.space import Space, SpaceLike, further_spaces, space_for
 from ...core.steps import StepReader
 from ...core.thinking import ThinkingFinder
-from ...fitting.references import references_for
+from ...fitting.earlier import digest_of_model
+from ...fitting.references import stored_references, with_digest
 from ...models.anatomy import Anatomy
 from ...models.batches import padding_of
-from ...models.fingerprint import fingerprint, revision
+from ...models.identity import identity_of, revision
 from ...models.passes import finish_loading
 from ...models.tokenizer import own_tokenizer, text_tokenizer
 from ...ops import resolve_backend
@@ -58,24 +61,36 @@ class ScoredModel:
             )
         thinking = ThinkingFinder(think_end, tokenizer, anatomy.vocabulary)
         scored = space or Space.fit(model, tokenizer)
-        usual = references_for(anatomy, scored) if isinstance(given, str) else given
+        self._given, self._chose_space = given, space is None
+        identity, self._revision = identity_of(anatomy), revision(anatomy.model)
+        usual = self._stored_references(scored, identity) if isinstance(given, str) else given
         padding = padding_of(anatomy, tokenizer)
-        quantization = quantization_of(anatomy.model.config)
-        self.rule = Rule(scored, thinking, padding, further, bool(deepconf), usual, quantization)
+        self.rule = Rule(scored, thinking, padding, further, bool(deepconf), usual, identity)
         self.reader = StepReader(self.rule.columns, backend)
         self.blocks = {block: anatomy.blocks[block] for block in self.reader.blocks}
-        # A space that the caller chose is theirs to keep in step with the weights.
-        self._weights = None if space else fingerprint(anatomy)
-        self._revision = None if space else revision(anatomy.model)
 
-    def require_fitted_weights(self) -> None:
-        """Raises if the space was fitted by `attach` for weights that are no longer in use."""
-        if self._weights is None or (now := revision(self.anatomy.model)) == self._revision:
+    def follow_weights(self) -> None:
+        """Keeps the rule's identity, and its references, those of the weights that are in use.
+
+        Raises:
+            RuntimeError: If they have changed, and the space was one that `attach` chose for them.
+        """
+        if (now := revision(self.anatomy.model)) == self._revision:
             return
-        if fingerprint(self.anatomy) != self._weights:
+        identity = identity_of(self.anatomy)
+        if self._chose_space and why_differ(self.rule.model, identity):
             raise RuntimeError(
                 "The model's weights or active adapters have changed since attach() chose its "
                 "space. Detach and attach again to get a space for them, or attach with "
                 "space=lens.space to keep this one."
             )
+        if isinstance(self._given, str):
+            usual = self._stored_references(self.rule.space, identity)
+        else:
+            usual = [one for one in self._given if not why_differ(Identity.of(one), identity)]
+        self.rule = dataclasses.replace(self.rule, model=identity, references=usual)
         self._revision = now
+
+    def _stored_references(self, space: Space, identity: Identity) -> list[Reference]:
+        earlier_digest = functools.cache(lambda: digest_of_model(self.anatomy))
+        return stored_references(space, identity, with_digest(earlier_digest))

@@ -50,6 +50,7 @@ def streamed_answer(
     recording, shown = Recording(scored, prompt), StreamedTokens(scored.scorer.rule)
     sampling = sampling_of(scored.llm.metadata, 0 if seed is None else None, samples=True)
     for reason in answer(scored, recording, budget, seed or 0, sampling):
+        recording.require_read()
         row = recording.rows[len(recording.token_ids) - 1]
         token = shown.next(recording.token_ids[-1], row, reason is not None)
         yield dataclasses.replace(token, trace=recording.trace(reason, budget)) if reason else token

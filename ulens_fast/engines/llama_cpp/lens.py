@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import inspect
+import logging
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,6 +19,8 @@ from .recording import Recording
 from .scored_llama import ScoredLlama
 
 Chunk = dict[str, Any]  # a whole response, or a piece of a streamed one
+
+_log = logging.getLogger("ulens_fast")
 
 
 @dataclass
@@ -40,6 +43,7 @@ class _Call:
     completions: int = 0
     recording: Recording | None = None  # of the completion that is under way
     ended: bool = False
+    failed: bool = False  # whether scoring did
 
 
 class LlamaLens(BaseLens):
@@ -70,7 +74,7 @@ class LlamaLens(BaseLens):
         It raises RuntimeError if that call failed or is still streaming, or there was none.
         """
         call: _Call | None = getattr(self._thread, "call", None)
-        if call is None or not call.ended:
+        if call is None or not call.ended or call.failed:
             raise RuntimeError(
                 "There are no traces: this thread's latest completion is unfinished or failed, or "
                 "there was none. Llama.generate alone leaves none."
@@ -137,11 +141,17 @@ class LlamaLens(BaseLens):
             return
         stop = arguments.get("stop") or ()
         stops = [stop] if isinstance(stop, str) else stop
-        trace = recording.trace(reason, arguments.get("max_tokens"), stops)
+        try:
+            trace = recording.trace(reason, arguments.get("max_tokens"), stops)
+            if call.completions == 1:  # no one trace describes an answer that is made of several
+                call.request.result = self._scored.scorer.served(
+                    trace, False, **call.request.options
+                )
+        except Exception:
+            _log.exception("An answer could not be scored.")
+            call.failed = True
+            return
         call.traces.append(trace)
-        if call.completions == 1:  # no one trace describes an answer that is made of several
-            served, options = self._scored.scorer.served, call.request.options
-            call.request.result = served(trace, recording.prompt, False, **options)
         if self._on_trace is not None:
             self._on_trace(trace)
 

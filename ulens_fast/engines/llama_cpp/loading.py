@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import sys
-from pathlib import Path
 from typing import Any
 
 import torch
 from packaging.specifiers import SpecifierSet
 
-from ...core.quantization import GGUF, UNQUANTIZED
 from ...extras import require_extra
-from ...files.weights import files_fingerprint
 
 SUPPORTED = SpecifierSet(">=0.3.38,<0.4")
 
@@ -56,25 +52,3 @@ def load_llama(path: str, tokens: int, device: str | None) -> Any:
         n_threads_batch=threads,
         verbose=False,
     )
-
-
-def stamp_of_llama(llm: Any) -> dict[str, str]:
-    """Its "model", "weights" and "quantization", as a stored reference records them."""
-    llama_cpp, files = library(), filter(None, (llm.model_path, llm.lora_path))
-    number = llama_cpp.llama_model_ftype(llm.model) & ~llama_cpp.LLAMA_FTYPE_GUESSED
-    known = {n: name for name, n in vars(llama_cpp).items() if name.startswith("LLAMA_FTYPE_")}
-    kind = known[number].split("_", 3)[-1] if number in known else str(number)
-    # The type is only a label, under which files mix their tensors' types in many ways.
-    bits = 8 * llm._model.size() / llm._model.n_params()
-    weights = files_fingerprint(*map(Path, files))
-    return {
-        "model": Path(llm.model_path).name,
-        "weights": f"{weights}*{llm.lora_scale}" if llm.lora_path else weights,
-        "quantization": UNQUANTIZED if bits >= 16 else f"{GGUF}{kind}-{bits:.2f}bpw",
-    }
-
-
-def stamp_of_gguf(path: str) -> dict[str, str]:
-    """The same for a file."""
-    with contextlib.closing(load_llama(path, 1, "cpu")) as llm:
-        return stamp_of_llama(llm)

@@ -37,18 +37,29 @@ class Recording:
         self.states: list[Floats] = []
         self._address = 0  # of the rows
         self._broken_off = False
+        self._failure: Exception | None = None
         self._causes: Sequence[str] = CAUSES
 
     def follow(self, tokens: Iterable[int]) -> Iterator[int]:
         """Passes the tokens through, and reads the step behind each while it is still there."""
         for token in tokens:
-            self._read(token, sampled=True)
+            if self._failure is None:
+                try:
+                    self._read(token, sampled=True)
+                except Exception as error:  # it costs the answer its trace, and nothing else
+                    self._failure = error
             self.token_ids.append(token)
             yield token
         self._broken_off = True  # only a stopping criterion makes `generate` return
 
+    def require_read(self) -> None:
+        """Raises what has kept a step from being read, if anything has."""
+        if self._failure is not None:
+            raise self._failure
+
     def trace(self, reason: str, limit: int | None = None, stops: Collection[str] = ()) -> Trace:
         """Scores the answer, which has a token, and ended for one of `FINISH_REASONS`."""
+        self.require_read()
         scored, llm, ids = self._scored, self._scored.llm, self.token_ids
         rule, position = scored.scorer.rule, len(self.prompt) + len(ids) - 1
         # After an abort the model may have gone on to another answer.
@@ -70,6 +81,7 @@ class Recording:
             at_limit=len(ids) == limit,
             stop_strings=stops,
             causes=self._causes,
+            trims_stop=True,
         )
         return rule.trace(answer, self.rows[: len(ids) + reads_on])
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -13,11 +14,12 @@ from ...core.serving.settings import Settings
 from ...core.space import ModelShape, Space
 from ...core.steps import StepReader
 from ...fitting.gguf import space_of_gguf
-from ...fitting.references import stored_references
+from ...fitting.references import stored_references, with_digest
 from ...models.anatomy import UnsupportedModelError
 from ...models.patch import Method, Patch
 from ...ops import resolve_backend
-from .loading import library, stamp_of_llama
+from .identity import earlier_digest_of_llama, identity_of_llama
+from .loading import library
 from .sampler import WatchedSampler
 from .tap import Tap, array_at
 from .tokenizer import GgufTokenizer
@@ -27,7 +29,8 @@ def default_space(llm: Any, block: int | None = None) -> Space:
     """The one that is fitted from the model's file."""
     if llm.lora_path:
         raise ValueError("No space can be fitted through llama.cpp's adapter; pass space=.")
-    return space_of_gguf(Path(llm.model_path), block)
+    weights = str(identity_of_llama(llm).weights)
+    return space_of_gguf(Path(llm.model_path), weights, earlier_digest_of_llama(llm), block)
 
 
 def require_readable(llm: Any) -> None:
@@ -56,18 +59,14 @@ class ScoredLlama:
     def __init__(self, llm: Any, settings: Settings, tokenizer: Any = None) -> None:
         require_readable(llm)
         _require_match(llm, settings)
-        self.llm, stamp = llm, stamp_of_llama(llm)
-        weights = stamp["weights"]
+        self.llm = llm
         model = ServedModel(
-            tokenizer=tokenizer or GgufTokenizer(llm._model),
-            vocabulary=llm.n_vocab(),
-            quantization=stamp["quantization"],
-            references=lambda space: stored_references(
-                space, lambda known: known.provenance.get("weights") == weights
-            ),
-            identity=lambda: {"weights": weights},
+            tokenizer=tokenizer or GgufTokenizer(llm._model), vocabulary=llm.n_vocab()
         )
         self.scorer = Scorer(settings, model)
+        is_its_own = with_digest(functools.cache(lambda: earlier_digest_of_llama(llm)))
+        stored = functools.partial(stored_references, is_its_own=is_its_own)
+        self.scorer.start(identity_of_llama(llm), stored)
         self.reader = StepReader(
             settings.columns, resolve_backend(settings.backend, torch.device("cpu"))
         )

@@ -21,6 +21,7 @@ def serve(settings: Settings | None, arguments: Sequence[str]) -> None:
     """
     library()
     from llama_cpp.server import __main__, app, errors, model
+    from llama_cpp.server.settings import ServerSettings
 
     @wrap_class(model.LlamaProxy, "__init__")
     def load(original: Method, self: Any, models: Sequence[Any]) -> None:
@@ -28,7 +29,8 @@ def serve(settings: Settings | None, arguments: Sequence[str]) -> None:
             raise ValueError(f"A space is for one model, and the server is given {len(models)}.")
         assert settings is not None
         original(self, models)
-        LlamaLens(ScoredLlama(self(), settings), None)
+        LlamaLens(scored := ScoredLlama(self(), settings), None)
+        print(scored.scorer.description(), file=sys.stderr)
 
     # A stream's method is taken from the class, which would pass the lens by.
     @wrap_class(app, "get_event_publisher")
@@ -41,19 +43,25 @@ def serve(settings: Settings | None, arguments: Sequence[str]) -> None:
     @wrap_class(errors.RouteErrorHandler, "get_route_handler")
     def route(original: Method, self: Any) -> Method:
         handle = original(self)
-        return _with_lens(handle) if self.path.endswith("/completions") else handle
+        if settings is None or not self.path.endswith("/completions"):
+            return handle
+        return _with_lens(handle, settings.allow_traces)
+
+    # By its own default, the server cuts a stream short as soon as another request comes.
+    ServerSettings.model_fields["interrupt_requests"].default = False
+    ServerSettings.model_rebuild(force=True)
 
     sys.argv[1:] = arguments
     __main__.main()
 
 
-def _with_lens(handle: Method) -> Method:
+def _with_lens(handle: Method, allow_traces: bool) -> Method:
     """The server's own types drop what they do not know, from a request and from its response."""
     from starlette.responses import JSONResponse
 
     async def handler(incoming: Any) -> Any:
         try:
-            options = _options_of(await incoming.json())
+            options = _options_of(await incoming.json(), allow_traces)
         except ValueError as error:
             fault = {"message": str(error), "type": "invalid_request_error"}
             return JSONResponse({"error": fault}, 400)
@@ -66,8 +74,8 @@ def _with_lens(handle: Method) -> Method:
     return handler
 
 
-def _options_of(body: Any) -> dict[str, Any]:
-    options = requested(body.get("custom_params") if isinstance(body, dict) else None)
+def _options_of(body: Any, allow_traces: bool) -> dict[str, Any]:
+    options = requested(body.get("custom_params") if isinstance(body, dict) else None, allow_traces)
     if options.get("trace") and body.get("chat_template_kwargs"):  # or eval would lose them unseen
         raise ValueError("This server takes --chat_template_kwargs only where it starts.")
     return options

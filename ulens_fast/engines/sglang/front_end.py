@@ -6,18 +6,20 @@ import array
 import contextlib
 import functools
 import itertools
+import os
+import sys
 from collections.abc import AsyncGenerator, Sequence
 from typing import Any
 
 from ...core.finish_reasons import finish_reason_of
-from ...core.quantization import quantization_of
+from ...core.identity import Identity
+from ...core.quantization import quantization_of, with_cache
 from ...core.rule import Answer
 from ...core.serving.choices import Results
 from ...core.serving.metrics import observe
-from ...core.serving.scorer import Scorer, ServedModel
+from ...core.serving.scorer import Scorer, ServedModel, Stored
 from ...core.serving.settings import Settings, requested
-from ...fitting.references import references_by_name
-from ...models.checkpoints import checkpoint_fingerprint
+from ...fitting.references import served_checkpoint
 from .worker import Ended
 
 KEY = "ulens"
@@ -28,19 +30,33 @@ class FrontEnd:
 
     def __init__(self, settings: Settings, manager: Any) -> None:
         self._manager, config = manager, manager.model_config
-        quantization = quantization_of(config.hf_config, config.quantization)
         served = ServedModel(
             tokenizer=manager.tokenizer,
             vocabulary=config.vocab_size,
             config=config.hf_text_config,
-            quantization=quantization,
-            references=functools.partial(references_by_name, config.model_path, quantization),
-            identity=self._identity,
+            dtype=str(config.dtype).removeprefix("torch."),
             reasoning_parser=manager.config_value("reasoning_parser"),
         )
         self._scorer = Scorer(settings, served)
         self._observe = functools.partial(observe, manager.served_model_name)
-        self._fingerprint = functools.lru_cache(maxsize=1)(self._read_fingerprint)
+        self._started = False
+        if os.path.isdir(config.model_path):  # so that a refusal need not wait for the engine
+            self.start()
+
+    def start(self) -> None:
+        """Call it once the weights' files are there. Raises ValueError as `Scorer.start` does."""
+        if not self._started:
+            self._scorer.start(*self._checkpoint())
+            self._started = True
+            print(self._scorer.description(), file=sys.stderr)
+
+    def note_reload(self) -> None:
+        """The running server has loaded a checkpoint."""
+        self._scorer.reload(*self._checkpoint())
+
+    def note_update(self) -> None:
+        """The running server is sent weights that no file holds."""
+        self._scorer.lose_weights()
 
     def score(self, message: Any, ended: Sequence[Ended | None]) -> None:
         """Leaves each ended answer's `ulens` object in its finish reason, for `watch` to take.
@@ -48,8 +64,6 @@ class FrontEnd:
         A stream of one answer has it put among its `ulens_results` instead.
         SGLang's own way into `meta_info` would cost a call for each request of the message.
         """
-        if not self._fingerprint.cache_info().currsize:
-            self._identity()  # now that the files are there, and before they can be replaced
         for place in itertools.compress(itertools.count(), message.finished_reasons):
             reason, one = message.finished_reasons[place], ended[place]
             if state := self._manager.rid_to_state.get(message.rids[place]):
@@ -60,34 +74,32 @@ class FrontEnd:
                     results[0] = result
 
     def _result(self, request: Any, reason: Any, ended: Ended) -> dict[str, Any] | None:
-        prompt, tokens, rows, limit, stop_strings, causes = ended
-        ids = array.array("q", tokens)
+        prompt, tokens, rows, limit, trims, causes = ended
+        ids, matched = array.array("q", tokens), reason.get("matched")
         answer = Answer(
             prompt=array.array("q", prompt),
             token_ids=ids,
             finish_reason=finish_reason_of(reason["type"]) or "unknown",
-            end_token=isinstance(reason.get("matched"), int),
+            end_token=isinstance(matched, int),
             at_limit=len(ids) == limit,
-            stop_strings=stop_strings,
+            # SGLang looks for a pattern in the text as it does for a string.
+            stop_strings=[matched] if trims and isinstance(matched, str) else (),
             causes=causes,
+            trims_stop=trims,
         )
         counted = self._observe if self._manager.enable_metrics and request.log_metrics else None
-        options = requested(request.sampling_params.get("custom_params"))
+        options = requested(
+            request.sampling_params.get("custom_params"), self._scorer.settings.allow_traces
+        )
         record = self._scorer.rule.columns.unpack(rows)
         return self._scorer.result(answer, record, options, bool(request.lora_path), counted)
 
-    def _identity(self) -> dict[str, Any]:
-        value = self._manager.config_value  # both change when weights are replaced in a live server
-        path, version = value("model_path"), value("weight_version")
-        return {
-            "weights": self._fingerprint(path, version),
-            "weight_version": version,
-            "weights_dtype": str(self._manager.model_config.dtype).removeprefix("torch."),
-        }
-
-    def _read_fingerprint(self, path: str, version: str) -> str | None:
-        value = self._manager.config_value
-        return checkpoint_fingerprint(path, value("revision"), value("download_dir"))
+    def _checkpoint(self) -> tuple[Identity, Stored]:
+        config, value = self._manager.model_config, self._manager.config_value
+        weights = quantization_of(config.hf_config, config.quantization)
+        quantization = with_cache(weights, value("kv_cache_dtype"))
+        source = value("model_path"), value("revision"), value("download_dir")
+        return served_checkpoint(*source, config.hf_text_config.num_hidden_layers, quantization)
 
 
 def is_one_stream(request: Any) -> bool:
@@ -97,11 +109,11 @@ def is_one_stream(request: Any) -> bool:
     return bool(request.stream) and one_prompt and isinstance(params, dict) and params.get("n") == 1
 
 
-def require_options(request: Any) -> None:
+def require_options(request: Any, allow_traces: bool) -> None:
     """Raises ValueError for a `GenerateReqInput` that asks for what cannot be given."""
     every = request.sampling_params
     for params in every if isinstance(every, list) else [every]:
-        requested(params.get("custom_params") if isinstance(params, dict) else None)
+        requested(params.get("custom_params") if isinstance(params, dict) else None, allow_traces)
     wanted = request.return_hidden_states
     if any(wanted) if isinstance(wanted, list) else wanted:
         raise ValueError(

@@ -90,6 +90,27 @@ def _wrap_front_end(settings: Settings) -> None:
         original(self, *args, **kwargs)
         self.ulens = FrontEnd(settings, self)
 
+    @wrap_class(TokenizerManager, "set_startup_time")
+    def started(original: Method, self: Any, *args: Any) -> None:
+        original(self, *args)
+        self.ulens.start()
+
+    @wrap_class(TokenizerManager, "update_weights_from_disk")
+    async def reload(original: Method, self: Any, *args: Any, **kwargs: Any) -> Any:
+        self.ulens.note_update()  # for the answers that end in the meantime
+        try:
+            return await original(self, *args, **kwargs)
+        finally:
+            self.ulens.note_reload()
+
+    def update(original: Method, self: Any, *args: Any, **kwargs: Any) -> Any:
+        self.ulens.note_update()
+        return original(self, *args, **kwargs)
+
+    for source in ("distributed", "tensor", "ipc"):
+        wrap_class(TokenizerManager, f"update_weights_from_{source}")(update)
+    wrap_class(TokenizerManager, "plugin_weight_update")(update)
+
     @wrap_class(TokenizerManager, "generate_request")
     def generate(original: Method, self: Any, obj: Any, request: Any = None) -> Any:
         outputs, results = original(self, obj, request), getattr(request, "scope", {}).get(KEY)
@@ -116,7 +137,7 @@ def _wrap_front_end(settings: Settings) -> None:
 
     @wrap_class(GenerateReqInput, "normalize_batch_and_arguments")
     def check(original: Method, self: Any) -> None:
-        require_options(self)
+        require_options(self, settings.allow_traces)
         original(self)
 
 
@@ -132,7 +153,8 @@ def _wrap_endpoints() -> None:
         incoming.scope[KEY] = results
         response = model_json_response(await original(self, request, incoming))
         if hasattr(response, "body_iterator"):
-            response.body_iterator = fill_stream(response.body_iterator, results)
+            parsed = (request.n or 1) if isinstance(self, OpenAIServingChat) else 0
+            response.body_iterator = fill_stream(response.body_iterator, results, parsed)
         else:
             fill_body(response, results)
         return response

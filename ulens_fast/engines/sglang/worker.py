@@ -25,9 +25,9 @@ _WATERMARK, _OWN = "watermark", "the request's own processor"
 _CAUSES = (*CAUSES, _WATERMARK, _OWN)
 
 # What the front end is sent of an answer, in built-in types, which pickle several times faster: its
-# prompt and tokens as int64, its step record, the most tokens allowed, its stop strings, and what
-# the bits of its overrides stand for.
-Ended = tuple[bytes, bytes, bytes, int | None, Sequence[str], Sequence[str]]
+# prompt and tokens as int64, its step record, the most tokens allowed, whether its stop is cut off
+# its text, and what the bits of its overrides stand for.
+Ended = tuple[bytes, bytes, bytes, int | None, bool, Sequence[str]]
 
 
 class Steps:
@@ -164,7 +164,7 @@ class Steps:
             ids.tobytes(),
             b"" if kept is None else kept.record(len(request.origin_input_ids), ids),
             params.max_new_tokens,
-            () if params.no_stop_trim else params.stop_strs or (),
+            not params.no_stop_trim,
             _causes_of(request.custom_logit_processor),
         )
 

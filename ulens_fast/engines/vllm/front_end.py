@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+import sys
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...core.finish_reasons import finish_reason_of
+from ...core.identity import Identity
 from ...core.overrides import BAN, bit_of
-from ...core.quantization import quantization_of
+from ...core.quantization import quantization_of, with_cache
 from ...core.rule import Answer
 from ...core.serving.metrics import observe
-from ...core.serving.scorer import Scorer, ServedModel
+from ...core.serving.scorer import Scorer, ServedModel, Stored
 from ...core.serving.settings import Settings, requested
 from ...core.steps import Columns
-from ...fitting.references import references_by_name
-from ...models.checkpoints import checkpoint_fingerprint
+from ...fitting.references import served_checkpoint
 from .settings import causes_of
 
 
@@ -24,17 +25,11 @@ class FrontEnd:
 
     def __init__(self, settings: Settings, config: Any, tokenizer: Any) -> None:
         self._config, model = config, config.model_config
-        self._identity: dict[str, Any] = {}
-        quantization = quantization_of(model.hf_config, model.quantization)
         served = ServedModel(
-            tokenizer=getattr(
-                tokenizer, "transformers_tokenizer", tokenizer
-            ),  # Mistral's wraps one
+            tokenizer=getattr(tokenizer, "transformers_tokenizer", tokenizer),  # as Mistral's has
             vocabulary=model.get_vocab_size(),
             config=model.hf_text_config,
-            quantization=quantization,
-            references=functools.partial(references_by_name, model.model, quantization),
-            identity=self._identity.copy,
+            dtype=str(model.dtype).removeprefix("torch."),
             reasoning_parser=config.structured_outputs_config.reasoning_parser,
         )
         self._scorer = Scorer(settings, served)
@@ -42,11 +37,25 @@ class FrontEnd:
         self.width = settings.columns.width
         self._observe = functools.partial(observe, model.served_model_name)
 
-    def note_weights(self) -> None:
-        """Call it once the engine has started, by when their files have been downloaded."""
-        model, cache = self._config.model_config, self._config.load_config.download_dir
-        self._identity["weights"] = checkpoint_fingerprint(model.model, model.revision, cache)
-        self._identity["weights_dtype"] = str(model.dtype).removeprefix("torch.")
+    def start(self) -> None:
+        """Call it once the weights' files are there. Raises ValueError as `Scorer.start` does."""
+        self._scorer.start(*self._checkpoint(self._config.model_config.model))
+        print(self._scorer.description(), file=sys.stderr)
+
+    def note_call(self, method: object, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        """Takes a call that goes to the workers, some of which replace the weights."""
+        if method == "reload_weights" and not args and kwargs.get("weights_iterator") is None:
+            source = kwargs.get("weights_path") or self._config.model_config.model
+            self._scorer.reload(*self._checkpoint(source))
+        elif method in ("reload_weights", "start_weight_update", "update_weights"):
+            self._scorer.lose_weights()
+
+    def _checkpoint(self, name: str) -> tuple[Identity, Stored]:
+        config, model = self._config, self._config.model_config
+        weights = quantization_of(model.hf_config, model.quantization)
+        quantization = with_cache(weights, config.cache_config.cache_dtype)
+        depth, cache = model.hf_text_config.num_hidden_layers, config.load_config.download_dir
+        return served_checkpoint(name, model.revision, cache, depth, quantization)
 
     def result(
         self,
@@ -70,14 +79,16 @@ class FrontEnd:
             stop: The stop string or token that ended the answer, if it was not the usual token.
             adapted: Whether a LoRA adapter generated it.
         """
+        trims = not params.include_stop_str_in_output
         answer = Answer(
             prompt=prompt,
             token_ids=token_ids,
             finish_reason=finish_reason_of(reason) or "unknown",
             end_token=reason == "stop" and not isinstance(stop, str),
             at_limit=len(token_ids) == params.max_tokens,
-            stop_strings=() if params.include_stop_str_in_output else params.stop or (),
+            stop_strings=[stop] if trims and isinstance(stop, str) else (),
             causes=self._causes,
+            trims_stop=trims,
         )
         # vLLM makes requests of one token for its own ends, such as beam search.
         counted = None if params.max_tokens == 1 else self._observe
@@ -86,4 +97,5 @@ class FrontEnd:
             record = record.copy()
             unwanted = record[:, Columns.token_logit] < record[:, Columns.logit_max]
             record[:, Columns.overrides] = unwanted * bit_of(BAN)
-        return self._scorer.result(answer, record, requested(params.extra_args), adapted, counted)
+        options = requested(params.extra_args, self._scorer.settings.allow_traces)
+        return self._scorer.result(answer, record, options, adapted, counted)

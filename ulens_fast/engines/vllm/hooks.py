@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import array
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -72,13 +73,24 @@ def _start_front_end(engine: Any, config: Any, build: Callable[[], None]) -> Non
     chosen = settings_of(config)
     refusals.require_servable(config, chosen)  # it may have been pinned for another engine
     front_end = FrontEnd(chosen, config, cached_tokenizer_from_config(config.model_config))
-    build()
-    front_end.note_weights()
+    if os.path.isdir(config.model_config.model):  # so that a refusal need not wait for the engine
+        front_end.start()
+        build()
+    else:
+        build()
+        front_end.start()
+
+    def collective_rpc(
+        original: Method, method: Any, timeout: Any = None, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        front_end.note_call(method, args, kwargs or {})
+        return original(method, timeout, args, kwargs)
 
     def validate_params(original: Method, params: Any, *args: Any) -> Any:
-        validate_options(getattr(params, "extra_args", None))
+        validate_options(getattr(params, "extra_args", None), config)
         return original(params, *args)
 
+    Patch(engine, "collective_rpc", collective_rpc)
     Patch(engine.input_processor, "_validate_params", validate_params)
     score_outputs(engine.output_processor, front_end)
 

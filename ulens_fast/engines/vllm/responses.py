@@ -6,14 +6,16 @@ import contextlib
 import contextvars
 import functools
 import json
+import re
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable
 from typing import Any
 
-from ...core.serving.choices import Results, fill_stream
+from ...core.serving.choices import Results, fill_stream, for_client, shows_something
 from ...models.patch import Method, Patch, wrap_class
 from .settings import validate_options
 
 _LAST_DELTA = "event: message_delta\ndata: "
+_SHOWN_BLOCK = re.compile(r'"type": ?"(text_delta|tool_use)"')
 _STREAM = contextvars.ContextVar[tuple[str, int | None, Results]]("ulens_fast")
 
 
@@ -29,15 +31,20 @@ async def watch(
 
 
 def streamed(
-    frames: AsyncGenerator[str, None], request_id: str, choices_each: int | None = None
+    frames: AsyncGenerator[str, None], request_id: str, parsed: int, choices_each: int | None = None
 ) -> AsyncGenerator[str, None]:
-    """Puts each result on its choice's last frame. A completion gives its `choices_each` prompt.
+    """Puts each result on its choice's last frame.
+
+    A chat gives how many choices are `parsed` for thinking, and a completion its `choices_each`
+    prompt.
 
     The engine is asked as the first frame is, and there `stream_of` finds this stream. To `watch`
     the outputs instead would cost a generator's turn for each token.
     """
     results: Results = {}
-    return fill_stream(frames, results, lambda: _STREAM.set((request_id, choices_each, results)))
+    return fill_stream(
+        frames, results, parsed, lambda: _STREAM.set((request_id, choices_each, results))
+    )
 
 
 def stream_of(request_id: str) -> tuple[Results, int] | None:
@@ -53,7 +60,9 @@ def fill(response: Any, results: Results) -> Any:
     """Puts each result on its choice, and returns the response."""
     for choice in getattr(response, "choices", ()):  # an error has none
         if choice.index in results:
-            choice.ulens = results[choice.index]
+            message = getattr(choice, "message", None)
+            shown = message is None or shows_something({"message": vars(message)})
+            choice.ulens = for_client(results[choice.index], shown)
     return response
 
 
@@ -73,7 +82,8 @@ def wrap_endpoints() -> None:
 
 async def _create(original: Method, self: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
     """The engine's own check would come after a stream's status line."""
-    validate_options(request.vllm_xargs)
+    hides_thinking = not getattr(request, "include_reasoning", True)
+    validate_options(request.vllm_xargs, self.engine_client.vllm_config, hides_thinking)
     return await original(self, request, *args, **kwargs)
 
 
@@ -103,7 +113,7 @@ def _wrap_choices() -> None:
     def chat_stream(
         original: Method, self: Any, request: Any, outputs: Any, name: str, *a: Any, **k: Any
     ) -> Any:
-        return streamed(original(self, request, outputs, name, *a, **k), name)
+        return streamed(original(self, request, outputs, name, *a, **k), name, request.n or 1)
 
     @wrap_class(OpenAIServingCompletion, "request_output_to_completion_response")
     def completion(
@@ -116,7 +126,7 @@ def _wrap_choices() -> None:
     @wrap_class(OpenAIServingCompletion, "completion_stream_generator")
     def completion_stream(original: Method, self: Any, request: Any, *a: Any, **k: Any) -> Any:
         frames, (_, _, name, *_) = original(self, request, *a, **k), a
-        return frames if request.max_tokens == 0 else streamed(frames, name, request.n or 1)
+        return frames if request.max_tokens == 0 else streamed(frames, name, 0, request.n or 1)
 
 
 def _wrap_responses() -> None:
@@ -139,7 +149,8 @@ def _wrap_responses() -> None:
     async def whole(original: Method, self: Any, *args: Any, **kwargs: Any) -> Any:
         response = await original(self, *args, **kwargs)
         if hasattr(response, "output"):  # an error has none
-            response.ulens = getattr(args[3], "ulens", None)
+            shown = any(item.type != "reasoning" for item in response.output)
+            response.ulens = for_client(getattr(args[3], "ulens", None), shown)
         return response
 
 
@@ -161,9 +172,12 @@ def _wrap_messages() -> None:
     ) -> Any:
         results: Results = {}
         frames = original(self, request, watch(outputs, results), *a, **k)
+        shown = False
         async with contextlib.aclosing(frames):
             async for frame in frames:
+                shown = shown or bool(_SHOWN_BLOCK.search(frame))
                 if frame.startswith(_LAST_DELTA):
-                    event = json.loads(frame.removeprefix(_LAST_DELTA)) | {"ulens": results.get(0)}
+                    event = json.loads(frame.removeprefix(_LAST_DELTA))
+                    event["ulens"] = for_client(results.get(0), shown)
                     frame = f"{_LAST_DELTA}{json.dumps(event)}\n\n"
                 yield frame

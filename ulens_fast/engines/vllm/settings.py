@@ -47,12 +47,14 @@ def causes_of(config: Any) -> list[str]:
     return [*CAUSES, *map(own_cause, own)]
 
 
-def validate_options(options: Any) -> None:
+def validate_options(options: Any, config: Any, hides_thinking: bool = False) -> None:
     """Raises the error that vLLM turns into a 400."""
     from vllm.exceptions import VLLMValidationError
 
     try:
-        requested(options)
+        wanted = requested(options, config.additional_config[KEY].get("allow_traces", False))
+        if wanted.get("trace") and hides_thinking:
+            raise ValueError("ulens_trace holds the thinking, which include_reasoning=false hides.")
     except ValueError as error:
         raise VLLMValidationError(str(error), parameter="vllm_xargs") from None
 

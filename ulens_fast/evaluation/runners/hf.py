@@ -13,7 +13,6 @@ from ...engines.hf.sampling import Sampling
 from ...engines.hf.scored_model import ScoredModel
 from ...files.tensors import digest
 from ...models.anatomy import Anatomy
-from ...models.fingerprint import fingerprint
 from ...models.loading import context_of, default_budget, load_model, load_tokenizer, room_after
 from ...models.tokenizer import own_tokenizer, text_tokenizer
 from ..prompts import Prompter
@@ -66,7 +65,7 @@ class TransformersEngine:
         self._ends = id_list(config.eos_token_id) or id_list(tokenizer.eos_token_id)
         self._batch_size = settings.batch_size
         self.identity = {
-            "weights": fingerprint(self._scored.anatomy),
+            **self._scored.rule.model._asdict(),
             "weights_dtype": str(inner.dtype).removeprefix("torch."),
             "marker": marker and marker.ids,
             "sampling": dataclasses.asdict(self._sampling),

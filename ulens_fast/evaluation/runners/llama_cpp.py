@@ -61,7 +61,7 @@ class LlamaEngine:
         lens = LensSettings(self.space, None, settings.think_end, references=usual, deepconf=True)
         self._scored = ScoredLlama(model, lens, tokenizer)
         self.identity = {
-            **self._scored.scorer.identity(),
+            **self._scored.scorer.model(),
             "sampling": self._sampling,
             "budget": budget,
             "prompts": digest(self._prompts, {}),

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from ...files.tensors import digest
 from ...launcher import this_process
 from ...models.anatomy import Anatomy
-from ...models.fingerprint import fingerprint
+from ...models.identity import identity_of
 from ...models.passes import backward_passes
 from ..cache import cache_directory
 from ..checkpoint import Checkpoint
@@ -36,8 +36,9 @@ def fit_jacobians(
 ) -> tuple[torch.Tensor, int, dict[str, Any], list[Path]]:
     """The matrices [blocks, D, D], their number of prompts and provenance, and the checkpoints."""
     prompts = prompts_for(anatomy, corpus, tokenizer)
-    provenance = {**anatomy.provenance(), "weights": fingerprint(anatomy), "r_lens": bool(r_lens)}
-    recipe = ["lens", provenance["weights"], provenance["dtype"], blocks, bool(r_lens)]
+    identity = identity_of(anatomy)
+    provenance = {**anatomy.provenance(), "weights": identity.weights, "r_lens": bool(r_lens)}
+    recipe = ["lens", identity, anatomy.settings, provenance["dtype"], blocks, bool(r_lens)]
     with _processes(distributed) as group:
         rank, size = (0, 1) if group is None else (group.rank(), group.size())
         if group is not None:

@@ -1,0 +1,121 @@
+"""Naming a model's weights from a sample of them, alike in memory and in any checkpoint's files.
+
+Loading renames, fuses and rounds tensors, so no one digest can be both sensitive and the same
+everywhere. A name has three, each with the scope within which it can be compared:
+
+1. The signs in the first row of each block's matrices. No float dtype changes a sign, and no
+   layout moves that row. Engines unpack quantized matrices each in their own way, so the token
+   embeddings stand in for those.
+2. Values from every tensor, rounded to bfloat16. Its scope is the tensors' names and shapes.
+3. The same values as they are. Its scope is also the precision that each tensor's values have.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections.abc import Iterable, Mapping
+
+import torch
+
+# A few contiguous runs touch few pages, which matters when weights are memory-mapped.
+_RUNS, _RUN_LENGTH = 16, 64
+_READ_WHOLE_UP_TO = 16384
+_SIGNS = 1024  # of a row
+_SMALLEST = 2.0**-14  # below this, float16 cannot hold every bfloat16 value
+
+_BLOCK = re.compile(r"(?:^|\.)(?:layers?|h|blk|blocks)\.(\d+)\.")
+_EMBEDDINGS = re.compile(r"(embed_tokens|embed_in|embeddings|token_embd|wte)\.weight$")
+# Some engines leave these out, stack them, or give them another shape.
+_NOT_EVERYWHERE = re.compile(r"vision|visual|audio|projector|merger|mtp|conv|expert|exps|shexp")
+_PLAIN_FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+
+
+def name_of(
+    tensors: Mapping[str, torch.Tensor],
+    depth: int,
+    packed_by: str | None = None,
+    adapters: object = None,
+) -> str:
+    """The name that `Identity.weights` holds.
+
+    Args:
+        tensors: All of the model's, by name. Only a sample of each is read.
+        depth: How many blocks it has. A checkpoint may hold further ones, for drafting.
+        packed_by: For a quantized model, what laid its tensors out, such as "transformers".
+        adapters: Anything whose `repr` tells apart the adapters that are in use, if any are.
+    """
+    layout, precisions, rounded, exact = [], [], [], []
+    for name, tensor in tensors.items():
+        values = sample_of(tensor).to("cpu", torch.float32).flatten()
+        values = torch.where(values.bfloat16().abs() < _SMALLEST, 0, values)
+        coarse = values.bfloat16().float()
+        precision = "bf16" if coarse.equal(values) else "f16" if _fits_half(values) else "f32"
+        # Rounding twice, through float16, may not give what rounding once does.
+        rounded_twice = tensor.dtype is torch.float16 and precision != "bf16"
+        place = _BLOCK.findall(name), name.split(".")[-2:], tuple(tensor.shape)
+        layout.append(repr((place, rounded_twice)))
+        precisions.append(repr((place, precision)))
+        rounded.append(_digest([repr(place), coarse.numpy().tobytes()]))
+        exact.append(_digest([repr(place), values.numpy().tobytes()]))
+    signs = _signs(tensors, depth, quantized=packed_by is not None)
+    if adapters:
+        signs += [repr(adapters), *rounded]
+    scope = [*layout, str(packed_by)]
+    return (
+        f"s.{_digest(signs)[:12]}"
+        f"-{_digest(scope)[:6]}.{_digest(rounded)[:8]}"
+        f"-{_digest([*scope, *precisions])[:6]}.{_digest(exact)[:8]}"
+    )
+
+
+def in_any_dtype(name: str) -> str:
+    """The part of a name that every copy of the weights shares."""
+    return name.partition("-")[0]
+
+
+def sample_of(tensor: torch.Tensor) -> torch.Tensor:
+    """A small tensor whole, and 1,024 values of a large one, or 64 of each expert in a stack."""
+    if hasattr(tensor, "__tensor_flatten__"):  # a quantized subclass: sample what it wraps
+        inner = [sample_of(getattr(tensor, name)) for name in tensor.__tensor_flatten__()[0]]
+        return torch.cat([part.float().flatten() for part in inner])
+    if tensor.numel() <= _READ_WHOLE_UP_TO:
+        return tensor
+    # Stacked experts can be tuned one at a time, so each gets a sample of its own.
+    slices = len(tensor) if tensor.ndim == 3 and tensor[0].numel() >= _RUNS * _RUN_LENGTH else 1
+    size = tensor.numel() // slices
+    step = (size - _RUN_LENGTH) // (_RUNS - 1)
+    runs = _RUNS if slices == 1 else 1
+    if tensor.is_contiguous():
+        return tensor.view(slices, size).unfold(1, _RUN_LENGTH, step)[:, :runs]
+    starts = torch.arange(slices)[:, None] * size + torch.arange(runs) * step
+    return tensor[torch.unravel_index(starts[..., None] + torch.arange(_RUN_LENGTH), tensor.shape)]
+
+
+def _signs(tensors: Mapping[str, torch.Tensor], depth: int, quantized: bool) -> list[str]:
+    shared = {n: t for n, t in tensors.items() if t.ndim == 2 and not _NOT_EVERYWHERE.search(n)}
+    parts = []
+    for name, tensor in shared.items():
+        block = _BLOCK.search(name)
+        if quantized and not block and _EMBEDDINGS.search(name):
+            parts.append(sample_of(tensor))
+        elif not quantized and block and int(block[1]) < depth:
+            parts.append(_first_row(tensor))
+    # Under names that are not known here, at least the same layout gives the same signs.
+    parts = parts or list(map(sample_of, tensors.values()))
+    signs = (part.signbit() if part.dtype in _PLAIN_FLOATS else part.float() for part in parts)
+    return sorted({_digest([part.cpu().numpy().tobytes()]) for part in signs})
+
+
+def _first_row(matrix: torch.Tensor) -> torch.Tensor:
+    return sample_of(matrix) if hasattr(matrix, "__tensor_flatten__") else matrix[0, :_SIGNS]
+
+
+def _fits_half(values: torch.Tensor) -> bool:
+    return values.half().float().equal(values)
+
+
+def _digest(parts: Iterable[str | bytes]) -> str:
+    """It does not depend on their order."""
+    encoded = sorted(part.encode() if isinstance(part, str) else part for part in parts)
+    return hashlib.sha256(b"\0".join(encoded)).hexdigest()
