@@ -189,7 +189,7 @@ def test_a_saved_policy_opens_whole(policy, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"version": 5}, "upgrade"),
+        ({"version": 6}, "upgrade"),
         ({"threshold": 10**400}, "threshold must be a number"),
         ({"max_error": 10**400}, "max_error must lie"),
         ({"curve": {"score": [10**400], "probability": [0.1]}}, "not hold a valid policy"),
@@ -274,8 +274,9 @@ def test_a_policy_outlives_the_cache_and_knows_a_refit_from_another_space(model,
         assert Policy.fit([*answers, again], [False] * 61, max_error=0.3).space_id
 
     model.model.layers[0].mlp.up_proj.weight.data *= 1.001  # as light training would
+    with pytest.raises(ValueError, match="its weights are"):
+        policy.decide(*answers_through(uncached(model), model))
     others = [
-        uncached(model),
         uncached(tiny.model(seed=1).bfloat16()),
         Space(space.basis, space.names, 1),
         Space(space.basis * torch.tensor([1, 1, -1]), space.names, space.block),
@@ -292,13 +293,19 @@ def test_version_2_policies_open_whole(tmp_path):
     torch.testing.assert_close(policy.space.basis, tiny.space().basis)
     policy.save(tmp_path / "again.json")
     added = {
-        "version": 4,
+        "version": 5,
+        "weights": None,
+        "overrides": ["forced"],
         "quantization": None,
         "signal": "score",
         "combination": None,
         "defer": None,
     }
-    assert json.loads((tmp_path / "again.json").read_text()) == saved | added
+    again = json.loads((tmp_path / "again.json").read_text())
+    assert again.pop("space_sketch")["directions"] == saved["space_sketch"]["directions"]
+    assert again == {
+        k: v for k, v in (saved | added).items() if k not in ("allows_forced", "space_sketch")
+    }
     saved["space"]["block"] += 1
     (tmp_path / "again.json").write_text(json.dumps(saved))
     with pytest.raises(ValueError, match="its space is"):

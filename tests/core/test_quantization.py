@@ -2,7 +2,9 @@
 
 import contextlib
 import dataclasses
+import itertools
 import json
+from types import SimpleNamespace
 
 import pytest
 import transformers as tf
@@ -10,7 +12,9 @@ import transformers as tf
 from tests.support import FIXTURES, tiny
 from ulens_fast import Policy, Reference, Trace, attach
 from ulens_fast.cli import main
-from ulens_fast.core.quantization import quantization_of, require_policys_quantization
+from ulens_fast.core import policy as policies
+from ulens_fast.core.identity import Identity, why_differ
+from ulens_fast.core.quantization import quantization_of, with_cache
 from ulens_fast.core.serving.scorer import Scorer, ServedModel
 from ulens_fast.core.serving.settings import Settings
 from ulens_fast.core.summary import Summary
@@ -38,11 +42,14 @@ def trace_of(model, quantization="as it is"):
     [
         (None, None, "none"),
         (None, "fp8", "fp8"),
+        ({"quant_method": "gpt_oss_mxfp4"}, "gpt_oss_mxfp4", "mxfp4"),
+        ({"quant_method": "modelopt_fp4", "quant_algo": "NVFP4"}, None, "modelopt+nvfp4"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, None, "modelopt+nvfp4"),
         ({"quant_method": "awq", "bits": 4}, "awq_marlin", "awq-4bit"),
         (
             {"quant_method": "compressed-tensors", "config_groups": GROUPS},
             None,
-            "compressed-tensors-4bit-8bit",
+            "compressed-tensors-4bit-8bit+wint4+wint8",
         ),
         ({"quant_method": "bitsandbytes", "load_in_8bit": True}, None, "bitsandbytes-8bit"),
         (tf.BitsAndBytesConfig(load_in_8bit=True), None, "bitsandbytes-8bit"),
@@ -53,6 +60,49 @@ def test_every_engine_names_a_checkpoint_alike(saved, at_load, name):
     if saved is not None:
         config.quantization_config = saved
     assert quantization_of(config, at_load) == name
+
+
+def test_schemes_of_one_width_and_a_quantized_cache_are_told_apart():
+    from compressed_tensors.quantization import preset_name_to_scheme
+
+    def name(scheme):
+        group = preset_name_to_scheme(scheme, ["Linear"]).model_dump()
+        saved = {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}}
+        from_a_file = SimpleNamespace(
+            quantization_config=json.loads(json.dumps(saved, default=str))
+        )
+        loaded = SimpleNamespace(quantization_config=tf.CompressedTensorsConfig.from_dict(saved))
+        assert quantization_of(loaded) == quantization_of(from_a_file)
+        return quantization_of(loaded)
+
+    names = [*map(name, ("FP8", "W8A8", "W8A16", "NVFP4", "W4A16", "W4A8")), "none"]
+    names += [with_cache(one, "fp8") for one in names]
+    for ours, theirs in itertools.permutations(names, 2):
+        assert "its quantization is" in why_differ(Identity("w", ours), Identity("w", theirs))
+    assert with_cache("none", "fp8_e4m3") == "none+kv-fp8"
+    assert with_cache("none", "auto") == with_cache("none", "bfloat16") == "none"
+
+
+@pytest.mark.parametrize(
+    ("saved", "now"),
+    [
+        ("compressed-tensors-8bit", "compressed-tensors-8bit+wint8-aint8"),
+        ("gpt_oss_mxfp4", "mxfp4"),
+        ("modelopt_fp4", "modelopt+nvfp4+kv-fp8"),
+    ],
+)
+def test_a_name_that_was_saved_in_less_detail_still_serves(saved, now):
+    assert why_differ(Identity(None, saved), Identity("w", now)) is None
+    assert why_differ(Identity(None, saved), Identity("w", "none"))
+
+
+def test_mistrals_own_format_names_no_architecture():
+    space = tiny.space()
+    space.provenance["architecture"] = "mistral"
+    sizes = {"hidden_size": tiny.WIDTH, "num_hidden_layers": tiny.DEPTH}
+    Settings(space).require_match(SimpleNamespace(model_type="transformer", **sizes))
+    with pytest.raises(ValueError, match="architecture mistral"):
+        Settings(space).require_match(SimpleNamespace(model_type="llama", **sizes))
 
 
 def test_a_trace_records_its_models(model):
@@ -76,22 +126,25 @@ def test_a_trace_records_its_models(model):
 def test_policies_references_and_servers_agree_on_what_passes(
     model, tmp_path, caplog, fitted, met, passes
 ):
-    require_policys_quantization.cache_clear()
+    policies._require_model.cache_clear()
     ours, theirs = trace_of(model, fitted), trace_of(model, met)
     Policy.fit([ours], defer=0.1).save(tmp_path / "p")
-    policy, served = (
-        Policy.load(tmp_path / "p"),
-        ServedModel(tokenizer=None, vocabulary=9, quantization=met),
-    )
+    policy = Policy.load(tmp_path / "p")
+
+    def start(settings):
+        scorer = Scorer(settings, ServedModel(tokenizer=None, vocabulary=9))
+        scorer.start(Identity.of(theirs), lambda *_: ())
+        return scorer
+
     varied = (dataclasses.replace(ours, alignment=ours.alignment * n) for n in range(10))
     usual = Reference.fit(varied)
     for attempt in (
         lambda: policy.decide(theirs),
         lambda: Policy.fit([theirs], defer=0.1).decide(ours),
         lambda: Policy.fit([ours, theirs], defer=0.1),
-        lambda: Scorer(Settings(tiny.space(), policy, None), served),
+        lambda: start(Settings(tiny.space(), policy, None)),
         lambda: usual.kinds(theirs),
-        lambda: Scorer(Settings(tiny.space(), None, None, references=[usual]), served),
+        lambda: start(Settings(tiny.space(), None, None, references=[usual])),
     ):
         with (
             contextlib.nullcontext() if passes else pytest.raises(ValueError, match="quantization")
@@ -101,10 +154,10 @@ def test_policies_references_and_servers_agree_on_what_passes(
 
 
 def test_a_policy_on_plain_numbers_does_not_pass_in_silence(model, caplog):
-    require_policys_quantization.cache_clear()
+    policies._require_model.cache_clear()
     policy = Policy.fit([1.0, 1e6], defer=0.1, signal="score")
     assert policy.decide(trace_of(model)) and policy.decide(2.0) and not caplog.text
-    with pytest.raises(ValueError, match="this model's is gguf-Q8_0"):
+    with pytest.raises(ValueError, match="its quantization is gguf-Q8_0"):
         policy.decide(trace_of(model, "gguf-Q8_0"))
     assert all(policy.decide(trace_of(model, "awq-4bit")) for _ in range(2))
     assert caplog.text.count("The policy names no quantization") == 1
@@ -112,7 +165,7 @@ def test_a_policy_on_plain_numbers_does_not_pass_in_silence(model, caplog):
 
 def test_a_policy_from_a_table_with_no_space_holds_to_its_quantization(model):
     policy = Policy.fit([Summary(score=1.0, has_nan=False, quantization="fp8")], defer=0.1)
-    with pytest.raises(ValueError, match="for the quantization fp8"):
+    with pytest.raises(ValueError, match="its quantization is none, and not fp8"):
         policy.decide(trace_of(model))
     assert policy.decide(0.5)
 

@@ -166,7 +166,7 @@ def test_a_saved_reference_opens_whole(tmp_path):
 @pytest.mark.parametrize(
     "damage",
     [
-        *({"version": 2}, {"format": "ulens_fast.policy"}, {"readout_at": None}),
+        *({"version": 3}, {"format": "ulens_fast.policy"}, {"readout_at": None}),
         *({"scores": bad} for bad in ([], [1], [2, 1], [1, None], [1, 10**400], "12", None)),
         *({"deviations": bad} for bad in ({}, dict.fromkeys(KINDS, 0), [1], None)),
         *({"means": {"north": 0}}, {"provenance": None}, {"space_sketch": 1}),

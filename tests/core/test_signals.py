@@ -94,12 +94,19 @@ def test_the_simulation_sees_a_policy_that_is_certified_on_what_it_learned(monke
     shape = {**USELESS, "width": 60}
     assert simulate(20, ["combined"], **shape)[0] <= 0.1
 
-    def leaking(answers, wrong):
+    def leaking(answers, wrong, usable, is_first):
         learned = columns_of([*map(features_of, answers)])
-        return Combination.fit(learned, wrong), answers, wrong
+        return Combination.fit(learned, wrong), usable
 
     monkeypatch.setattr(policies, "learn_from_half", leaking)
     assert simulate(20, ["combined"], **shape)[0] > 0.5
+
+
+def test_a_question_that_certifies_was_not_learned_from_in_another_sample():
+    answers, wrong = draw(80, offset=0.0)
+    aim = {"max_error": 0.5, "signal": "combined", "questions": [*range(80)] * 2}
+    fitted = Policy.fit(answers * 2, [*wrong, *wrong], **aim)
+    assert Policy.fit(answers * 2, [*wrong, *~wrong], **aim).combination == fitted.combination
 
 
 def test_no_label_both_teaches_and_certifies():

@@ -33,17 +33,19 @@ def test_the_same_weights_are_fitted_once(fits):
     assert len(fits) == 1
 
 
-def test_a_full_fit_goes_before_a_sampled_one_and_stays_full_when_damaged(model, cache, fits):
-    sampled, full = fit(model), fit(model, full=True)
-    assert (sampled.provenance["estimator"], full.provenance["estimator"]) == ("sampled", "full")
-    assert fit(model).provenance == full.provenance
-    assert len(fits) == 2
-    (cache / f"{full.provenance['key']}.safetensors").write_bytes(b"")
-    assert fit(model).provenance == full.provenance
+@pytest.mark.parametrize("full", [False, True], ids=["sampled", "full"])
+def test_the_first_fit_stays_the_default_and_keeps_its_kind_when_damaged(model, cache, fits, full):
+    first = fit(model, full=full)
+    assert first.provenance["estimator"] == ("full" if full else "sampled")
+    assert fit(model, full=True).provenance["estimator"] == "full"
+    assert fit(model).provenance == first.provenance
+    assert len(fits) == (1 if full else 2)
+    (cache / f"{first.provenance['key']}.safetensors").write_bytes(b"")
+    assert fit(model).provenance == first.provenance
 
 
 def test_full_and_exact_fits_keep_the_keys_of_version_0_6(model):
-    recipe = replace(Recipe.of(model, tiny.tokenizer(), tiny.WORDS, tiny.CORPUS), weights="fixed")
+    recipe = replace(Recipe.of(model, tiny.tokenizer(), tiny.WORDS, tiny.CORPUS), model="fixed")
     assert replace(recipe, full=True).key == "1cd9db0d132a1c3e87b3a17402372326"
     assert replace(recipe, exact=True).key == replace(recipe, exact=True, full=True).key
     assert replace(recipe, exact=True).key == "87515499def360c501676dc27774e369"

@@ -39,7 +39,7 @@ class Pulled:
     def fit(self):
         prompts = [[number] for number in range(len(self.passages))]
         [total], [record] = convergence.converged_mean(self, self.passages[0], prompts)
-        return space_along(total, list("abcd"), 0, record)
+        return space_along(total, list("abcd"), 0, record | {"recipe": "one"})
 
 
 TRUTH = torch.eye(4, 256, dtype=torch.float64)
