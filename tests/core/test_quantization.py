@@ -105,6 +105,16 @@ def test_mistrals_own_format_names_no_architecture():
         Settings(space).require_match(SimpleNamespace(model_type="llama", **sizes))
 
 
+def test_a_quantized_cache_of_transformers_is_named(model, lens):
+    class CoarseQuantizedLayer(tf.DynamicLayer):
+        nbits = 4
+
+    cache = tf.QuantizedCache.__new__(tf.QuantizedCache)  # whose own back ends are further packages
+    tf.Cache.__init__(cache, layers=[CoarseQuantizedLayer() for _ in range(tiny.DEPTH)])
+    model.generate(**tiny.batch("Hi"), past_key_values=cache, max_new_tokens=2)
+    assert lens.last[0].quantization == "none+kv-coarse4"
+
+
 def test_a_trace_records_its_models(model):
     assert trace_of(model).quantization == "none"
     model.config.quantization_config = {"quant_method": "gptq", "bits": 4}

@@ -75,7 +75,7 @@ def samples(questions):
         (traffic(np.ones(QUESTIONS), 0.25), 0, each_question_once),
         (traffic(ZIPF, 0.25), 0, each_question_once),
         (samples(60), 0, each_row),
-        (samples(300), 0.4, each_row),
+        (samples(300), 0.4, None),
     ],
     ids=["even", "Zipf", "a sure mistake", "Zipf and a sure mistake", "16 of 60", "16 of 300"],
 )

@@ -19,7 +19,7 @@ MODES = [{}, {"do_sample": True, "top_k": 1}, {"num_beams": 2}, {"prompt_lookup_
 
 class Reverse(tf.LogitsProcessor):
     def __call__(self, input_ids, scores):
-        return scores.neg_()
+        return scores.neg_().nan_to_num_(posinf=-torch.inf)
 
 
 @pytest.fixture
@@ -64,9 +64,7 @@ CASES = [
 @pytest.mark.parametrize(("banned", "token", "overrides"), CASES)
 @pytest.mark.parametrize("mode", MODES, ids=str)
 def test_a_ban_counts_beside_a_penalty_only_if_it_bites(echo, lens, mode, banned, token, overrides):
-    settings = {"repetition_penalty": 1.05, "suppress_tokens": banned or None}
-    if token == 2:  # or the model's own choice would come back
-        settings["repetition_penalty"] = 3.0
+    settings = {"repetition_penalty": 9.0, "suppress_tokens": banned or None}
     echo.generate(**ONE, **mode, **settings, max_new_tokens=1)
     [trace] = lens.last
     assert (trace.token_ids[0], trace.overrides) == (token, overrides)
@@ -98,7 +96,9 @@ def test_a_penalty_costs_no_percentile_and_a_policy_allows_only_what_it_saw(mode
     )
 
     def answers(reference=None, **settings):
-        with attach(model, tiny.tokenizer(), space=tiny.space(), reference=reference) as lens:
+        with attach(
+            model, tiny.tokenizer(), space=tiny.space(), think_end=None, reference=reference
+        ) as lens:
             model.generate(**prompts, **settings, max_new_tokens=12)
         return [dataclasses.replace(trace, finish_reason="stop") for trace in lens.last]
 

@@ -29,9 +29,10 @@ def test_any_stop_that_matches_at_once_leaves_an_empty_answer(engine, way):
 def test_each_stage_is_named_beside_a_penalty(engine):
     from sglang.srt.sampling import custom_logit_processor as known
 
-    class Reverse(known.CustomLogitProcessor):
-        def __call__(self, logits, custom_param_list=None):
-            return -logits
+    # It is sent as a pickle, which must not name this module: the server cannot import it.
+    reverse = eval("lambda self, logits, params=None: -logits", {"__name__": "__main__"})
+    members = {"__call__": reverse, "__module__": "__main__"}
+    own = type(known.CustomLogitProcessor)("Reverse", (known.CustomLogitProcessor,), members)
 
     def overrides(prompt, ours=None, **extra):
         asked = {"max_tokens": 1, "presence_penalty": 0.1, "extra": extra, "ours": ours}
@@ -50,7 +51,7 @@ def test_each_stage_is_named_beside_a_penalty(engine):
         == overrides("2", banned, custom_logit_processor=ban)
         == ["ban"]
     )
-    assert overrides("2", custom_logit_processor=Reverse.to_str()) == ["Reverse"]
+    assert overrides("2", custom_logit_processor=own.to_str()) == ["Reverse"]
 
 
 def test_weights_that_replace_the_first_are_not_judged_by_its_policy(engine):

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from transformers import StaticCache, StoppingCriteriaList, StopStringCriteria
+from transformers import QuantizedCache, StaticCache, StoppingCriteriaList, StopStringCriteria
 
 from ...core.flags import id_list
 from ...core.overrides import CAUSES
+from ...core.quantization import with_cache
 from ...core.reading import Floats
-from ...core.rule import Answer
+from ...core.rule import Answer, Rule
 from ...core.trace import Trace
 from ...models.steering import STEERINGS, Steering, exempt_from
 from . import modes
@@ -158,11 +160,22 @@ class Call:
         # transformers may have run one step too many and dropped it, so its sequences decide.
         answers = list(self._answers(sequences, lengths, prompts))
         read = self._recorded if self._live else self._replayed
-        traces = list(map(self._scored.rule.trace, answers, read(sequences, answers, prompts)))
+        traces = list(map(self._rule().trace, answers, read(sequences, answers, prompts)))
         if not self._wants_dict:
             return sequences, traces
         output.ulens = traces
         return output, traces
+
+    def _rule(self) -> Rule:
+        """A quantized cache moves the scores as quantized weights do."""
+        rule, cache = self._scored.rule, modes.cache_of(self._model_kwargs or {})
+        if not isinstance(cache, QuantizedCache):
+            return rule
+        layer: Any = cache.layers[0]
+        backend = type(layer).__name__.removesuffix("QuantizedLayer").lower()
+        kind = backend if backend == "fp8" else f"{backend}{layer.nbits}"
+        model = rule.model._replace(quantization=with_cache(str(rule.model.quantization), kind))
+        return dataclasses.replace(rule, model=model, references=())
 
     def _answers(
         self, sequences: torch.Tensor, lengths: Sequence[int | None], prompts: Prompts
