@@ -198,8 +198,9 @@ def test_score_reads_each_form_alike(score, model):
         oracle.assert_teacher_forced(trace, model, tiny.space(), prompt, 2)
 
 
-def test_score_adds_no_end_of_turn_to_a_raw_or_cut_off_answer(score):
-    [raw] = score({"prompt": "a", "response": "b\n"}, options=["--raw", "--deepconf"])
+def test_score_adds_no_end_of_turn_to_a_cut_off_answer(score):
+    row = {"prompt": "a", "response": "b\n", "finish_reason": None}
+    [raw] = score(row, options=["--raw", "--deepconf"])
     assert (raw["trace"]["tokens"], raw["finish_reason"]) == (["b", "\n"], "unknown")
     assert "deepconf" in raw["baselines"]
     [cut] = score({"prompt": "a", "response": "e ", "finish_reason": "Length"})
@@ -249,7 +250,8 @@ def test_score_refuses_a_template_that_strips_the_reasoning(score, answer):
         ([1], "must be an object"),
         ({"prompt": "a"}, '"prompt" and "response"'),
         ({"prompt": "user: Why?<eos>\nassistant: ", "response": "So."}, "add --raw"),
-        ({"messages": [CHAT[0], {"role": "assistant", "tool_calls": [{}]}]}, "drops tool calls"),
+        ({"messages": [CHAT[0], {"role": "assistant", "tool_calls": [{}]}]}, 'needs a "name"'),
+        ({"prompt": "a", "tool_calls": [{"name": "f"}]}, "drops tool calls"),
         ({"messages": CHAT[::-1]}, "last message"),
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}, CHAT[1]]}, "only text"),
         ({"prompt_ids": [1], "response_ids": [999]}, "id 999"),
@@ -335,3 +337,42 @@ def test_score_drops_the_space_after_a_separator_if_the_header_has_it_too(run, t
 def test_score_keeps_the_users_own_grouping(score):
     rows = [{"id": n // 2, "seed": n, "prompt": f"Why {n}?", "response": "So."} for n in range(4)]
     assert [result["question_id"] for result in score(*rows)] == ["0", "0", "1", "1"]
+
+
+def test_score_takes_the_whole_prompt_for_the_question(score):
+    rows = [{"question": "Why?", "context": text, "response": "So."} for text in "aab"]
+    rows.append({"question": "a\n\nWhy?", "response": "No.", "id": "x", "seed": 3})
+    results = score(*rows)
+    first, second, third, fourth = (result["question_id"] for result in results)
+    assert first == second == fourth != third
+    assert (results[3]["id"], results[3]["seed"]) == ("x", 3)
+
+
+def test_score_takes_no_answer_for_finished_that_a_column_says_is_not(run, score, tmp_path):
+    endings = [{"finish_reason": None}, {"stop_reason": "max_tokens"}, {"status": "incomplete"}]
+    results = score(*({"prompt": "a", "response": "b", **ending} for ending in endings))
+    assert [result["finish_reason"] for result in results] == ["unknown", "length", "length"]
+    assert all(result["trace"]["tokens"] == ["b"] for result in results)
+    [nothing] = score({"prompt": "a", "response": "", "finish_reason": "length"})
+    assert (nothing["finish_reason"], nothing["flags"]) == ("length", ["empty"])
+
+    (tmp_path / "log.csv").write_text("prompt,response,Finish Reason\na,b,stop\na,b,\n")
+    results = map(json.loads, run("score", tmp_path / "log.csv").splitlines())
+    assert [result["finish_reason"] for result in results] == ["stop", "unknown"]
+
+
+def test_score_names_what_it_leaves_and_what_a_log_lacks(run, score, tmp_path, capsys):
+    def notices(template):
+        tiny.tokenizer(template=template).save_pretrained(tmp_path / "model")
+        options = ["--model", tmp_path / "model", "--space", tmp_path / "space"]
+        assert main(["score", *map(str, (tmp_path / "log.csv", *options))]) == 0
+        return capsys.readouterr().err
+
+    (tmp_path / "log.csv").write_text(
+        'id,prompt,response,wrong,tools,status,blank,\n1,a,b,no,"[{""name"": ""f""}]",200,,note\n'
+    )
+    printed = notices(tiny.TEMPLATE)
+    assert "does not see them: ['column 8', 'status', 'tools']" in printed
+    assert "lack" not in printed
+    thinking = tiny.TEMPLATE.replace("{{ m.content }}", "<think></think>{{ m.content }}")
+    assert "'<think></think>', which 1 of the responses lack" in notices(thinking)

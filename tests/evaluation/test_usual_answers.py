@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.support import FIXTURES, tiny
+from tests.support import FIXTURES, oracle, tiny
 from tests.support.made_up import write
-from ulens_fast import Policy, Reference, Space, attach
+from ulens_fast import Policy, Reference, Space, Trace, attach
+from ulens_fast.cli import main
 from ulens_fast.evaluation.usual_answers import EVERYDAY
 from ulens_fast.fitting.cache import BUNDLED
 
@@ -185,3 +186,37 @@ def test_every_bundled_chat_model_has_a_reference_through_its_space():
             r.readout_at for r in references if r.serves(space) and r.provenance["model"] == model
         }
         assert len(rules) == (0 if "gpt2" in model else 1 if "SmolLM2" in model else 2), model
+
+
+def test_one_row_gives_one_prompt_to_eval_score_and_fit(cli, model, capsys):
+    template = "{{ tools }}{{ mood }}" + tiny.TEMPLATE
+    tiny.tokenizer(template=template).save_pretrained("model")
+    shown = {"system": "S", "history": [["U", "A"]], "context": "C", "tools": [{"name": "f"}]}
+    shown |= {"chat_template_kwargs": {"mood": "M"}, "topic": "x", "notes": ""}
+    write("asked.jsonl", [{"question": question, **shown} for question in QUESTIONS])
+    write("log.jsonl", [{"question": q, "response": "ok", **shown} for q in QUESTIONS])
+    opening = "[{'name': 'f'}]Msystem: S<eos>\nuser: U<eos>\nassistant: A<eos>\nuser: C\n\n"
+    prompts = [tiny.ids(f"{opening}{question}<eos>\nassistant: ") for question in QUESTIONS]
+
+    def run(*words):
+        assert main(list(map(str, words))) == 0
+        printed = capsys.readouterr()
+        assert "does not see them: ['topic']" in printed.err
+        return printed.out
+
+    saving = ("--save-reference", "reference.json")
+    run(*FIT, "--reference", "log.jsonl", *saving)
+    from_log = Reference.load("reference.json")
+    scored = list(map(json.loads, run("score", "log.jsonl", *READ, "--trace").splitlines()))
+    assert from_log.scores == pytest.approx(sorted(record["score"] for record in scored))
+    run(*FIT, "--reference", "asked.jsonl", *SHORT, *saving)
+    from_questions = Reference.load("reference.json")
+    run("eval", *READ, "--data", "asked.jsonl", *SHORT, "--trace", "-o", "run")
+    assert_alike(fitted(cli, "run"), from_questions)
+
+    asked = list(map(json.loads, Path("run/answers.jsonl").read_text().splitlines()))
+    for record in (*scored, *asked):
+        prompt = prompts[int(record["id"] or record["line"]) - 1]
+        trace = Trace.from_dict(record["trace"])
+        if trace.readout_at == "prompt_end":
+            oracle.assert_teacher_forced(trace, model, Space.load("space"), prompt)

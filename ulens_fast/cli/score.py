@@ -12,9 +12,10 @@ from tqdm.auto import tqdm
 from ..core.marker import find_marker
 from ..core.reading import BATCH_TOKENS
 from ..core.spans import FORMS
-from ..evaluation.rescoring import scored_records
+from ..evaluation.rescoring import COPIED_COLUMNS, scored_records
+from ..files.tables import read_rows
 from ..models.loading import is_gguf
-from ..models.transcripts import read_transcripts
+from ..models.transcripts import LOG_COLUMNS, read_transcripts, report_omissions
 from .options import add_lens_arguments, positive, scored_model_of, tokenizer_of
 
 
@@ -46,7 +47,9 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError("llama.cpp scores only its own answers; give score the original model.")
     tokenizer, think_end = tokenizer_of(arguments), arguments.think_end
     marker = find_marker(think_end, tokenizer, len(tokenizer))
-    transcripts = read_transcripts(arguments.file, tokenizer, marker, arguments.raw)
+    rows = read_rows(arguments.file, LOG_COLUMNS)
+    transcripts = read_transcripts(rows, tokenizer, marker, arguments.raw)
+    report_omissions(transcripts, COPIED_COLUMNS)
     scored = scored_model_of(arguments, tokenizer, arguments.deepconf)
     added = arguments.trace, arguments.spans
     for record in scored_records(scored, transcripts, arguments.batch_tokens, *added):

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import hashlib
-import json
 import re
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import astuple, dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,17 @@ from ..extras import require_extra
 from ..files.tables import Row, read_rows
 from ..files.tensors import digest
 from ..files.text import Place
-from ..models.chat import checked_messages
+from ..models.conversations import (
+    INSTRUCTING_ROLES,
+    ONE_QUESTION,
+    PROMPT_COLUMNS,
+    Conversation,
+    conversation_in,
+    has_response,
+    question_index,
+    unused_columns,
+)
+from ..models.messages import Message
 from .grading.graders import LETTERS, grade_for, letter_of, looks_like_maths
 from .named_sets import NAMED_SETS
 
@@ -22,8 +31,6 @@ UNGRADED = "none"
 _MAY_BE_ANSWERS = re.compile(
     r"(^|_)(answers?|solutions?|targets?|gold|truth|expected|correct|aliases)($|_)|^(label|key)$"
 )
-_CONTEXTS = ("context", "contexts", "passage", "passages")
-_USED = ("id", "question", "messages", "answer", "aliases", "options", "choices", *_CONTEXTS)
 _OPTION_PREFIXES = ("", "option_", "choice_")
 
 
@@ -38,7 +45,9 @@ class Question:
     options: tuple[str, ...] = ()
     aliases: tuple[str, ...] = ()
     context: str = ""  # a passage that the model is shown before the question
-    history: tuple[tuple[str, str], ...] = ()  # the role and content of each earlier message
+    # The whole chat, in which the user's last message is blank and stands for the question.
+    turns: tuple[Message, ...] = field(default=ONE_QUESTION, hash=False)
+    template_options: Mapping[str, Any] = field(default_factory=dict, hash=False)  # tools too
 
     def is_wrong(self, response: str) -> bool | None:
         """None with no answer, or if the grader cannot tell. `response` follows any thinking."""
@@ -62,7 +71,7 @@ def read_questions(
         source: A file, or one of `NAMED_SETS`.
         grader: One of `GRADERS`, or "auto" to choose by the answers.
         limit: The size of a fixed random sample. A smaller one is part of a larger.
-        on_unused: Is told the columns of a file that have no meaning here, if there are any.
+        on_unused: Is told the columns that a file fills and that are not read, if there are any.
         keys: Whether to read the right answers, if the file has them.
     """
     if source.lower() in NAMED_SETS:
@@ -71,12 +80,7 @@ def read_questions(
         rows = [Row(Place(source, n, "row"), fields) for n, fields in enumerate(named.load(), 1)]
         grader = named.grader if grader == "auto" else grader
     elif Path(source).exists():
-        rows = read_rows(Path(source), ("question", "prompt", "messages", "answer"))
-        if not any(row.fields.keys() & {"question", "messages"} for row in rows):
-            rows = list(map(_with_prompt_as_question, rows))
-        filled = {n for row in rows for n in row.fields.keys() - _option_columns(row) if row.has(n)}
-        if unused := sorted(filled.difference(_USED)):
-            on_unused(unused)
+        rows = read_rows(Path(source), (*PROMPT_COLUMNS, "answer"))
     else:
         raise ValueError(f"{source} is neither a file nor one of {', '.join(NAMED_SETS)}.")
 
@@ -86,6 +90,7 @@ def read_questions(
     some_have_options = any(map(_has_options, rows))
     questions: dict[str, Question] = {}
     places: dict[str, Place] = {}
+    read: list[tuple[Row, set[str]]] = []
     for number, row in enumerate(rows, 1):
         name = str(number) if numbered else row.text("id")
         if name in places:
@@ -94,7 +99,12 @@ def read_questions(
         is_choice = grader == "auto" and (
             _has_options(row) or (keyed and some_have_options and _is_letter(row.text("answer")))
         )
-        questions[name] = _question(name, row, "choice" if is_choice else otherwise, keyed)
+        conversation = conversation_in(row)
+        question = _question(name, row, conversation, "choice" if is_choice else otherwise, keyed)
+        questions[name] = question
+        read.append((row, {*conversation.columns, *_graded_columns(row, question)}))
+    if source.lower() not in NAMED_SETS and (unused := unused_columns(read)):
+        on_unused(unused)
     # By a digest of the id, which gives the same sample in any order of rows, on any Python.
     order = sorted(questions, key=lambda name: hashlib.sha256(ascii(name).encode()).digest())
     return [questions[name] for name in order[:limit]]
@@ -102,12 +112,18 @@ def read_questions(
 
 def digest_of(questions: Sequence[Question]) -> str:
     """It changes if any question does."""
-    return digest([astuple(question) for question in questions], {})
+    return digest(list(map(_digested, questions)), {})
 
 
-def _with_prompt_as_question(row: Row) -> Row:
-    renamed = {"question" if name == "prompt" else name: v for name, v in row.fields.items()}
-    return replace(row, fields=renamed)
+def _digested(question: Question) -> list[object]:
+    """Stored runs hold the digest, so a question with no tools or options keeps this layout."""
+    q, asked = question, question_index(question.turns)
+    earlier = [(turn["role"], turn["content"]) for turn in q.turns[:asked]]
+    fields: list[object] = [q.id, q.text, q.grader, q.answer, q.options, q.aliases, q.context]
+    has_tool_turns = asked != len(q.turns) - 1 or any("tool_calls" in turn for turn in q.turns)
+    if has_tool_turns or q.template_options:
+        return [*fields, q.turns, q.template_options]
+    return [*fields, earlier]
 
 
 def _have_answers(rows: Sequence[Row], grader: str) -> bool:
@@ -151,9 +167,13 @@ def _option_columns(row: Row) -> list[str]:
     return names
 
 
-def _question(name: str, row: Row, grader: str, keyed: bool) -> Question:
-    text, history = _asked(row)
-    shown: dict[str, Any] = {"context": "\n\n".join(_passages(row)), "history": history}
+def _question(name: str, row: Row, chat: Conversation, grader: str, keyed: bool) -> Question:
+    text = _asked(row, chat)
+    shown: dict[str, Any] = {
+        "context": chat.context,
+        "turns": chat.turns,
+        "template_options": chat.options,
+    }
     if not keyed:
         options = _options(row) if grader == "choice" else []
         if len(options) > len(LETTERS):
@@ -177,33 +197,30 @@ def _question(name: str, row: Row, grader: str, keyed: bool) -> Question:
 def _options(row: Row) -> list[str]:
     if columns := _option_columns(row):
         return [row.text(column) for column in columns]
-    return row.texts("choices" if "choices" in row.fields else "options")
+    return row.texts(_listed_options(row))
 
 
-def _asked(row: Row) -> tuple[str, tuple[tuple[str, str], ...]]:
-    """The question's text, and the messages before it."""
-    if not row.has("messages") or (given := row.nested("messages")) == []:
-        return row.text("question"), ()
-    try:
-        messages = checked_messages(given)
-    except ValueError as error:
-        row.refuse(str(error).rstrip("."))
-    if any(message.get("tool_calls") for message in messages):
-        row.refuse("messages with tool calls cannot be asked; give their text as content")
-    history = [(message["role"], message["content"]) for message in messages]
-    asked = len(history) > 1 and row.has("question") and row.text("question") in history[-2][1]
-    if asked and history[-1][0] == "assistant":  # as in data for fine-tuning, where it is the key
-        history.pop()
-    texts = [history.pop()[1].strip()] if history[-1][0] == "user" else []
-    if row.has("question") and not any(row.text("question") in text for text in texts):
-        texts.append(row.text("question"))
-    if not any(texts):
+def _listed_options(row: Row) -> str:
+    return "choices" if "choices" in row.fields else "options"
+
+
+def _asked(row: Row, chat: Conversation) -> str:
+    """The question's text. It is trimmed, unless the row is from a log of what was sent."""
+    # A chat that ends with an answer may be whole, or may be waiting for a "question" column.
+    is_in_doubt = chat.closing is not None and not any(
+        map(row.has, ("question", "prompt", "response"))
+    )
+    awaits_answer = chat.turns[-1]["role"] not in ("assistant", *INSTRUCTING_ROLES)
+    if is_in_doubt or not awaits_answer or not chat.question.strip():
         row.refuse('"messages" must end with the user\'s question, or "question" must give it')
-    return "\n\n".join(texts), tuple(history)
+    return chat.question if has_response(row) else chat.question.strip()
 
 
-def _passages(row: Row) -> Iterator[str]:
-    for name in filter(row.has, _CONTEXTS):
-        given = row.fields[name]
-        for part in given if isinstance(given, list) else [given]:
-            yield part.strip() if isinstance(part, str) else json.dumps(part, ensure_ascii=False)
+def _graded_columns(row: Row, question: Question) -> list[str]:
+    """The columns that were read beside those of the conversation."""
+    columns = ["id"]
+    if question.options:
+        columns += _option_columns(row) or [_listed_options(row)]
+    if question.answer is not None:
+        columns += ["answer"] if question.options else ["answer", "aliases"]
+    return columns

@@ -10,15 +10,20 @@ from tqdm.auto import tqdm
 
 from ..core.rule import Answer
 from ..core.spans import plain_spans
-from ..engines.hf.given_answers import check_answer
+from ..engines.hf.given_answers import check_answer, end_tokens
 from ..engines.hf.scored_model import ScoredModel
 from ..engines.hf.teacher_forcing import traces_of
 from ..files.formats import plain_values
+from ..models.answer_text import AnswerText
+from ..models.answer_tokens import AnswerTokenizer
+from ..models.batches import checked_ids
 from ..models.transcripts import Transcript
 from .labelled import question_keys
 
 # Records come out in the file's order, so answers are sorted by length this many batches at a time.
 _BATCHES_PER_GROUP = 16
+_LABELS = ("seed", "wrong", "correct")
+COPIED_COLUMNS = ("id", "question_id", *_LABELS)
 
 
 def scored_records(
@@ -48,20 +53,31 @@ def scored_records(
 
 def checked_answers(scored: ScoredModel, transcripts: Sequence[Transcript]) -> list[Answer]:
     """The transcripts as answers that this model can read. Errors name the row."""
-    model = scored.anatomy, scored.rule.padding
-    return [
-        check_answer(*model, t.prompt, t.response, t.finish_reason, str(t.row.place))
-        for t in transcripts
-    ]
+    anatomy, padding = scored.anatomy, scored.rule.padding
+    tokenizer = AnswerTokenizer(scored.rule.tokenizer, end_tokens(anatomy), padding.pads)
+    answers = []
+    for logged in transcripts:
+        name, reason = str(logged.row.place), logged.finish_reason
+        stops = [] if logged.stop_string is None else [logged.stop_string]
+        if isinstance(logged.response, AnswerText):
+            ids = tokenizer.ids(logged.prompt, logged.response, reason == "stop" and not stops)
+        else:
+            ids = checked_ids(logged.response, f"The response of {name}", anatomy.vocabulary)
+            ids = tokenizer.without_padding(ids)
+        answer = check_answer(anatomy, padding, logged.prompt, ids, reason, name)
+        answers.append(dataclasses.replace(answer, stop_strings=stops))
+    return answers
 
 
 def _carried_over(transcripts: Sequence[Transcript]) -> Iterator[dict[str, Any]]:
     """Each row's labels, and what shows which answers are to the same question."""
-    rows = [
-        dataclasses.replace(t.row, fields={**t.row.fields, "prompt": str(t.prompt)})
-        for t in transcripts
-    ]
+    rows = []
+    for logged in transcripts:
+        fields = {**logged.row.fields, "prompt": str(logged.prompt)}
+        if "question" in logged.columns:  # the whole prompt has its context and history too
+            del fields["question"]
+        rows.append(dataclasses.replace(logged.row, fields=fields))
     for row, question in zip(rows, question_keys(rows) or (), strict=True):
         fields = {"line": row.place.number, "id": row.fields["id"] if row.has("id") else None}
-        fields |= {n: row.fields[n] for n in ("seed", "wrong", "correct") if n in row.fields}
+        fields |= {name: row.fields[name] for name in _LABELS if name in row.fields}
         yield plain_values({**fields, "question_id": question})

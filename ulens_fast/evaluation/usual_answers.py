@@ -29,8 +29,9 @@ from ..fitting.references import stamp_of, stamped
 from ..models.anatomy import Anatomy
 from ..models.chat import can_chat
 from ..models.checkpoints import checkpoint_fingerprint
+from ..models.conversations import report_unused
 from ..models.loading import is_gguf
-from ..models.transcripts import read_transcripts
+from ..models.transcripts import is_answered, read_transcripts, report_omissions
 from .labelled import is_ours, read_labelled
 from .prompts import chat_for
 from .questions import UNGRADED, Question, read_questions
@@ -83,13 +84,15 @@ class UsualAnswers:
             self._questions = [Question(str(n), q, UNGRADED, None) for n, q in enumerate(lines, 1)]
         elif self._run or any(map(_is_scored, rows := read_rows(source, _COLUMNS))):
             self._scored = read_labelled(source, needs_labels=False)
-        elif any(map(_is_answered, rows)):
+        elif any(map(is_answered, rows)):
             if isinstance(tokenizer, GgufTokenizer):
                 raise ValueError("llama.cpp scores only its own answers; give the questions alone.")
             marker = find_marker(think_end, tokenizer, len(tokenizer))
-            self._transcripts = _sample(read_transcripts(source, tokenizer, marker, False), limit)
+            transcripts = read_transcripts(rows, tokenizer, marker, raw=False)
+            report_omissions(transcripts, copied=["id"])
+            self._transcripts = _sample(transcripts, limit)
         else:
-            self._questions = read_questions(str(source), limit=limit, keys=False)
+            self._questions = read_questions(str(source), "auto", limit, report_unused, keys=False)
         if (count := len(self._scored or self._transcripts or self._questions)) < FEWEST_ANSWERS:
             raise ValueError(
                 f"A reference takes {FEWEST_ANSWERS} answers or more, and {source} gives {count}"
@@ -175,13 +178,6 @@ def _is_scored(row: Row) -> bool:
     """A "score" beside a prompt and its response, and nothing else of ours, is a judge's."""
     has_text = any(map(row.has, _TEXTS))
     return is_ours(row) or ("score" in row.fields and not has_text)
-
-
-def _is_answered(row: Row) -> bool:
-    chat = row.nested("messages") if row.has("messages") else None
-    last = chat[-1] if isinstance(chat, list) and chat else None
-    role = last.get("role") if isinstance(last, dict) else None
-    return row.has("response") or row.has("response_ids") or str(role).lower() == "assistant"
 
 
 def _sample(items: list[Any], limit: int) -> list[Any]:

@@ -30,10 +30,21 @@ class Row:
     place: Place
     fields: Mapping[str, Any]
     decimal_comma: bool = False
+    is_csv: bool = False
 
     def refuse(self, problem: str) -> NoReturn:
         """Raises ValueError, with the row's place."""
         raise ValueError(f"{self.place}: {problem}.")
+
+    @contextlib.contextmanager
+    def named_in_errors(self) -> Iterator[None]:
+        """Puts the row's place before any ValueError that does not have it yet."""
+        try:
+            yield
+        except ValueError as error:
+            if str(error).startswith(str(self.place)):
+                raise
+            raise ValueError(f"{self.place}: {error}") from error
 
     def has(self, name: str) -> bool:
         """Whether the field is there, and is neither null nor blank."""
@@ -41,6 +52,11 @@ class Row:
         if isinstance(value, float):
             return not math.isnan(value)  # as pandas marks an empty cell
         return value is not None and not (isinstance(value, str) and not value.strip())
+
+    def is_filled(self, name: str) -> bool:
+        """As `has`, but an empty list or object does not count, nor a cell that holds one."""
+        value = self.fields.get(name)
+        return self.has(name) and value not in ([], {}, "[]", "{}")
 
     def text(self, name: str) -> str:
         """A field that must be filled, trimmed."""
@@ -100,16 +116,18 @@ class Row:
         return str(value).strip()
 
 
-def read_rows(path: Path, columns: Sequence[str], exact: bool = False) -> list[Row]:
+def read_rows(path: Path, columns: Sequence[str]) -> list[Row]:
     """The rows of a table, less the blank ones. Each field goes by its `plain_name`.
+
+    Spaces at the start of a CSV cell are dropped, except in a log, which is a file with a
+    "response" column: a model may well begin its answer with one.
 
     Args:
         path: JSON Lines, a JSON array, or CSV with commas, semicolons or tabs.
         columns: Names of which a CSV file's header must hold one. That settles its separator.
-        exact: Whether spaces at the start of a cell are part of its text.
     """
     if path.suffix.lower() in (".csv", ".tsv"):
-        rows = list(_csv_rows(path, columns, exact))
+        rows = list(_csv_rows(path, columns))
     elif path.suffix.lower() in (".xlsx", ".xls", ".ods", ".parquet"):
         raise ValueError(f"{path} must be JSON Lines (.jsonl) or CSV (.csv, .tsv).")
     else:
@@ -119,13 +137,13 @@ def read_rows(path: Path, columns: Sequence[str], exact: bool = False) -> list[R
     return rows
 
 
-def _csv_rows(path: Path, columns: Sequence[str], exact: bool) -> Iterator[Row]:
+def _csv_rows(path: Path, columns: Sequence[str]) -> Iterator[Row]:
     text = read_text(path)
     csv.field_size_limit(MAX_TEXT_BYTES)
     for separator in _SEPARATORS:
         header: list[str] = []
         with contextlib.suppress(ValueError):  # quotes that are not valid under this separator
-            _, header = next(_filled_lines(path, text, separator, exact), (0, []))
+            _, header = next(_filled_lines(path, text, separator, False), (0, []))
         names = list(map(plain_name, header))
         if any(name in columns for name in names):
             break
@@ -137,12 +155,15 @@ def _csv_rows(path: Path, columns: Sequence[str], exact: bool) -> Iterator[Row]:
         )
     if twice := [name for name, count in Counter(names).items() if name and count > 1]:
         raise ValueError(f"{path}: the column {twice[0]!r:.60} appears twice.")
-    exact = exact and not any(cell.startswith(" ") for cell in header)  # or it is the file's style
+    _, header = next(_filled_lines(path, text, separator, "response" in names))
+    is_spaced = any(cell.startswith(" ") for cell in header)  # then that is the file's style
+    exact = "response" in names and not is_spaced
+    names = [name or f"column {number}" for number, name in enumerate(names, 1)]
     lines = list(_filled_lines(path, text, separator, exact))[1:]
     labels = Counter(next(filter(None, map(str.strip, cells))) for _, cells in lines)
     for place, (line, cells) in enumerate(lines, 1):
-        fields = {name: cell for name, cell in zip(names, cells, strict=False) if name}
-        row = Row(Place(path, line), fields, decimal_comma=separator == ";")
+        fields = dict(zip(names, cells, strict=False))
+        row = Row(Place(path, line), fields, decimal_comma=separator == ";", is_csv=True)
         if len(cells) > len(names):
             raise ValueError(
                 f"{row.place} has {len(cells)} cells under {len(names)} columns; "

@@ -4,15 +4,11 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from ..core.token_texts import added_tokens
-from ..files.text import with_plain_keys
-
-Message = dict[str, Any]  # with "role" and "content"
-
-REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+from .messages import Message
 
 
 def has_built_in_template(tokenizer: Any) -> bool:
@@ -39,7 +35,7 @@ def text_ids(tokenizer: Any, text: str) -> list[int]:
     if not has_built_in_template(tokenizer):
         return list(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
     # Mistral's tokenizers would spell a control token out, so each is looked up.
-    controls, pattern = _control_tokens(tokenizer)
+    controls, pattern = control_tokens(tokenizer)
     ids: list[int] = []
     for piece in filter(None, pattern.split(text)):
         known = piece in controls
@@ -48,10 +44,16 @@ def text_ids(tokenizer: Any, text: str) -> list[int]:
 
 
 @functools.lru_cache(maxsize=1)
-def _control_tokens(tokenizer: Any) -> tuple[dict[str, int], re.Pattern[str]]:
+def control_tokens(tokenizer: Any) -> tuple[dict[str, int], re.Pattern[str]]:
+    """Text -> id of the tokens that are never split, and a pattern that finds them."""
     controls = added_tokens(tokenizer)
-    longest_first = map(re.escape, sorted(controls, key=len, reverse=True))
-    return controls, re.compile(f"({'|'.join(longest_first)})")
+    return controls, any_of(controls)
+
+
+def any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    """A pattern of one group, which matches the longest of `texts` at a place."""
+    longest_first = map(re.escape, sorted(filter(None, texts), key=len, reverse=True))
+    return re.compile(f"({'|'.join(longest_first) or '(?!)'})")
 
 
 def prompt_ids(tokenizer: Any, text: str) -> list[int]:
@@ -67,25 +69,3 @@ def question_ids(tokenizer: Any, question: str) -> list[int]:
     if can_chat(tokenizer):
         return chat_ids(tokenizer, [{"role": "user", "content": question}])
     return prompt_ids(tokenizer, question)
-
-
-def checked_messages(given: Any) -> list[Message]:
-    """A user's chat, with each role in lower case and each content as one string."""
-    if not isinstance(given, list) or not given:
-        raise ValueError('"messages" must be a list of messages.')
-    messages = [with_plain_keys(message, "each message") for message in given]
-    for message in messages:
-        if not isinstance(message.get("role"), str):
-            raise ValueError('each message needs a "role".')
-        message["role"] = message["role"].strip().lower()
-        content = message.get("content")
-        if content is None and not message.keys() & {"tool_calls", *REASONING_FIELDS}:
-            raise ValueError('each message needs a "content".')
-        if isinstance(content, list):  # many templates would drop a list of parts in silence
-            if not all(isinstance(part, dict) and part.get("type") == "text" for part in content):
-                raise ValueError("only text content can be read.")
-            content = "".join(str(part.get("text") or "") for part in content)
-        if not isinstance(content, str | None):
-            raise ValueError(f"a message's content must be text, not {content!r:.60}.")
-        message["content"] = content or ""
-    return messages

@@ -1,169 +1,154 @@
-"""Turning saved prompts, responses and chats back into the tokens that the model saw."""
+"""A log of answers, as the prompts that the model saw and the text that it wrote."""
 
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
-from pathlib import Path
+import sys
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-from jinja2 import TemplateError
-
-from ..core.finish_reasons import finish_reason_of
-from ..core.marker import Marker
-from ..core.token_texts import decode
-from ..files.tables import Row, read_rows
-from .chat import (
-    REASONING_FIELDS,
-    Message,
-    can_chat,
-    chat_ids,
-    checked_messages,
-    has_built_in_template,
-    prompt_ids,
-    text_ids,
+from ..core.finish_reasons import (
+    FINISH_FIELDS,
+    finish_fields_in,
+    finish_reason_in,
+    stop_string_in,
 )
+from ..core.marker import Marker
+from ..files.tables import Row
+from .answer_text import AnswerText, answer_text
+from .chat import can_chat, prompt_ids
+from .conversations import (
+    Conversation,
+    LoggedAnswer,
+    answer_in,
+    conversation_in,
+    has_response,
+    report_unused,
+    unused_columns,
+)
+from .templating import TemplatedChat, probe
 
-_NESTED = ("messages", "prompt_ids", "response_ids", "tools", "chat_template_kwargs")
+LOG_COLUMNS = ("response", "messages", "response_ids", "tool_calls")
+_IDS = ("prompt_ids", "response_ids")
 
 
 @dataclass(frozen=True)
 class Transcript:
-    """One row of a file, with its prompt and response as token ids that are not yet checked."""
+    """One row of a log. Any token ids that the row gave are not yet checked.
+
+    Attributes:
+        row: Where it is from.
+        prompt: Token ids.
+        response: The answer's text, or its token ids.
+        finish_reason: One of `FINISH_REASONS`, or None for token ids with no reason given.
+        stop_string: The one that ended the answer in place of an end token, if any did.
+        columns: Those that were read.
+    """
 
     row: Row
-    prompt: Any
-    response: Any
+    prompt: Sequence[int]
+    response: AnswerText | Sequence[int]
     finish_reason: str | None
+    stop_string: str | None
+    columns: frozenset[str]
+
+
+def is_answered(row: Row) -> bool:
+    """Whether a row is from a log, and not a question that is still to be asked."""
+    if has_response(row) or row.has("response_ids"):
+        return True
+    return row.is_filled("messages") and conversation_in(row).closing is not None
 
 
 def read_transcripts(
-    path: Path, tokenizer: Any, marker: Marker | None, raw: bool
+    rows: Sequence[Row], tokenizer: Any, marker: Marker | None, raw: bool
 ) -> list[Transcript]:
     """Every row of a table of answers. With `raw`, no chat template is applied."""
+    reader = _LogReader(tokenizer, marker, raw or not can_chat(tokenizer))
+    # A CSV column that is blank throughout says nothing. Elsewhere a blank cell is a null.
+    blank = {n for n in FINISH_FIELDS if all(row.fields.get(n, "") == "" for row in rows)}
     transcripts = []
-    for row in read_rows(path, ("response", "messages", "response_ids"), exact=True):
-        nested = {name: row.nested(name) if row.has(name) else None for name in _NESTED}
-        reason = finish_reason_of(row.fields["finish_reason"]) if row.has("finish_reason") else None
-        try:
-            prompt, response = _tokenize({**row.fields, **nested}, reason, tokenizer, marker, raw)
-        except (ValueError, TypeError, TemplateError) as error:
-            raise ValueError(f"{row.place}: {error}") from None
-        transcripts.append(Transcript(row, prompt, response, reason))
+    for row in rows:
+        with row.named_in_errors():
+            fields = {name: value for name, value in row.fields.items() if name not in blank}
+            transcripts.append(reader.transcript(row, fields))
     return transcripts
 
 
-def _tokenize(
-    record: dict[str, Any], reason: str | None, tokenizer: Any, marker: Marker | None, raw: bool
-) -> tuple[Any, Any]:
-    given = {name for name, value in record.items() if value is not None}
-    if {"prompt_ids", "response_ids"} <= given:
-        return record["prompt_ids"], record["response_ids"]
-    prompt, response = record.get("prompt"), record.get("response")
-    reasoning = {name: record[name] for name in REASONING_FIELDS if record.get(name)}
-    if "messages" in given:
-        messages = checked_messages(record["messages"])
-        if response == "" and messages[-1]["role"] == "assistant":  # a blank cell
-            response = None
-    elif isinstance(prompt, str) and isinstance(response, str):
-        if (raw or not can_chat(tokenizer)) and not reasoning:
-            return prompt_ids(tokenizer, prompt), text_ids(tokenizer, response)
-        messages = [{"role": "user", "content": prompt}]
-        _require_untemplated(prompt, tokenizer)
-    else:
-        raise ValueError(
-            'it needs "prompt" and "response" as text, or "messages", or "prompt_ids" and '
-            f'"response_ids"; it has {sorted(given)!r:.80}.'
+def report_omissions(transcripts: Sequence[Transcript], copied: Collection[str] = ()) -> None:
+    """Says on stderr what a log holds that is neither read nor `copied`, and what it may lack."""
+    report_unused(unused_columns((t.row, {*t.columns, *copied}) for t in transcripts))
+    lacking = [
+        (t.row.place, t.response.lacks)
+        for t in transcripts
+        if isinstance(t.response, AnswerText) and t.response.lacks
+    ]
+    if lacking:
+        place, opening = lacking[0]
+        print(
+            f"The chat template opens an answer with {opening!r:.80}, which {len(lacking)} of the "
+            f"responses lack, first at {place}. Their scores are not the live ones if the log left "
+            'out the thinking, or "chat_template_kwargs" such as enable_thinking.',
+            file=sys.stderr,
         )
-    if raw or not can_chat(tokenizer):
-        raise ValueError('with no chat template, give all the text as "prompt" and "response".')
-    if isinstance(response, str):
-        if messages[-1]["role"] == "assistant":
-            raise ValueError('"messages" ends with an answer, and "response" gives another.')
-        messages.append({"role": "assistant", "content": response})
-    if len(messages) < 2 or messages[-1]["role"] != "assistant":
-        raise ValueError("the last message must be the assistant's answer to a prompt.")
 
-    options = dict(record.get("chat_template_kwargs") or {})
-    if "tools" in given:
-        options["tools"] = record["tools"]
-    history, answer = messages[:-1], {**messages[-1], **reasoning}
-    # In an answer that was cut off, the model never wrote the end of its turn.
-    finished = reason not in ("length", "aborted")
-    if has_built_in_template(tokenizer):
-        if any(answer.get(name) for name in ("tool_calls", *REASONING_FIELDS)):
+
+class _LogReader:
+    def __init__(self, tokenizer: Any, marker: Marker | None, raw: bool) -> None:
+        self._tokenizer, self._marker, self._raw = tokenizer, marker, raw
+
+    def transcript(self, row: Row, ending: Mapping[str, Any]) -> Transcript:
+        """`ending` has the fields that may say why the answer ended."""
+        if all(map(row.has, _IDS)):
+            columns = frozenset({*_IDS, *finish_fields_in(ending)})
+            prompt, response = map(row.nested, _IDS)
+            return Transcript(row, prompt, response, finish_reason_in(ending), None, columns)
+        conversation = conversation_in(row)
+        if (answer := answer_in(row, conversation)) is None:
             raise ValueError(
-                'with Mistral\'s tokenizer, give all the generated text as "response".'
+                'it has no answer. It needs "prompt" and "response", or "messages" whose last '
+                'message is the assistant\'s, or "prompt_ids" and "response_ids"; it has '
+                f"{[*filter(row.has, row.fields)]!r:.120}."
             )
-        text = answer["content"] + tokenizer.eos_token * finished
-    elif isinstance(response, str) and not reasoning:
-        text = response + _Chat(tokenizer, history, options).end_of_turn() if finished else response
-    else:
-        end = None if marker is None else marker.text
-        text = _Chat(tokenizer, history, options).generated_text(answer, end, finished)
-    return chat_ids(tokenizer, history, **options), text_ids(tokenizer, text)
+        ending = {**answer.message, **ending}
+        reason = finish_reason_in(ending) or "stop"
+        stop = stop_string_in(ending) if reason == "stop" else None
+        columns = conversation.columns | answer.columns | finish_fields_in(ending)
+        if self._raw:
+            prompt, text = self._untemplated(conversation, answer)
+            columns -= {"tools", "chat_template_kwargs"}
+        else:
+            chat = self._chat(conversation, answer)
+            prompt = chat.ids
+            text = answer_text(chat, answer, self._marker, reason == "stop" and stop is None)
+            if chat.ignores_tools:
+                columns -= {"tools"}
+        if stop is not None:  # a server removes it, but the model generated it
+            text = replace(text, text=text.text.removesuffix(stop) + stop)
+        return Transcript(row, prompt, text, reason, stop, columns)
 
-
-def _require_untemplated(prompt: str, tokenizer: Any) -> None:
-    if not can_chat(tokenizer):
-        return
-    asking = decode(tokenizer, chat_ids(tokenizer, [{"role": "user", "content": "?"}]))
-    if prompt.rstrip().endswith(asking.rpartition("?")[2].strip() or "\0"):
-        raise ValueError("the prompt is already in the chat template; add --raw.")
-
-
-class _Chat:
-    """Asks the chat template what follows a conversation, by planting a probe in the answer."""
-
-    _PROBE = "\ue000probe\ue001"
-
-    def __init__(self, tokenizer: Any, history: list[Message], options: dict[str, Any]) -> None:
-        self._render = functools.partial(tokenizer.apply_chat_template, tokenize=False, **options)
-        self._history = history
-        self.prompt = str(self._render(history, add_generation_prompt=True))
-
-    def end_of_turn(self) -> str:
-        probed = self._with({"role": "assistant", "content": self._PROBE})
-        return probed.partition(self._PROBE)[2].rstrip("\n")
-
-    def generated_text(self, answer: Message, marker: str | None, finished: bool) -> str:
-        """What the model wrote to give this message, its reasoning included."""
-        content = answer["content"]
-        reasoning = next((answer[name] for name in REASONING_FIELDS if answer.get(name)), "")
-        inline = marker is not None and marker in content
-
-        def message(content: str, reasoning: str) -> Message:  # templates use different names
-            fields = dict.fromkeys(REASONING_FIELDS if reasoning else (), reasoning)
-            return {**answer, **fields, "content": content}
-
-        whole = self._with(message(content, reasoning))
-        calls = answer.get("tool_calls")
-        if calls and whole == self._with({**message(content, reasoning), "tool_calls": []}):
-            raise ValueError('the chat template drops tool calls; give their text as "response".')
-        up_to_marker = ""
-        if reasoning or inline:
-            if reasoning:
-                probed = message(content, reasoning + self._PROBE)
-            else:
-                probed = message(content.replace(marker, f"{self._PROBE}{marker}", 1), "")
-            up_to_marker, survived, _ = self._with(probed).partition(self._PROBE)
-            if not survived:
-                raise ValueError(
-                    "the chat template strips the reasoning, and a score of the answer alone "
-                    'would be wrong. Give all the generated text as "response", or token ids.'
-                )
-        if not finished:
-            probed = message(content + self._PROBE, reasoning)
-            whole = self._with(probed).partition(self._PROBE)[0] if content else up_to_marker
-        text = whole[len(self.prompt) :]
-        invented = marker is not None and marker in text and not (reasoning or inline)
-        if invented or not whole.startswith(self.prompt):
+    def _untemplated(
+        self, conversation: Conversation, answer: LoggedAnswer
+    ) -> tuple[list[int], AnswerText]:
+        [*earlier, question] = conversation.messages
+        if earlier or "messages" in conversation.columns or not answer.is_verbatim:
             raise ValueError(
-                "the chat template does not write this answer as the model would have. Give its "
-                'reasoning, set "chat_template_kwargs" as in generation (such as enable_thinking), '
-                'or give the generated text as "response".'
+                'with no chat template, give all the text as "prompt" and "response". There is no '
+                "place for messages, a system prompt, a history, reasoning or tool calls."
             )
-        return text.rstrip("\n") if finished else text
+        text = answer.message["content"]
+        return prompt_ids(self._tokenizer, question["content"]), AnswerText(text, text)
 
-    def _with(self, answer: Message) -> str:
-        return str(self._render([*self._history, answer]))
+    def _chat(self, conversation: Conversation, answer: LoggedAnswer) -> TemplatedChat:
+        is_plain = "messages" not in conversation.columns
+        if is_plain and self._cue and conversation.question.rstrip().endswith(self._cue):
+            raise ValueError("the prompt is already in the chat template; add --raw to score it.")
+        messages, options = conversation.messages, conversation.options
+        return TemplatedChat(self._tokenizer, messages, options, answer.message)
+
+    @functools.cached_property
+    def _cue(self) -> str:
+        """What the template writes after a question."""
+        chat = TemplatedChat(self._tokenizer, [{"role": "user", "content": probe(0)}], {})
+        return chat.text.rpartition(probe(0))[2].strip()

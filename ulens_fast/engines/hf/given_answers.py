@@ -26,10 +26,13 @@ def check_answers(
             f"Each answer needs a prompt, a response and, if any are given, a finish reason; "
             f"got {len(prompt_ids)}, {len(response_ids)} and {finish_reasons!r:.60}."
         )
-    answers = [
-        check_answer(anatomy, padding, *given, f"answer {index}")
-        for index, given in enumerate(zip(prompt_ids, response_ids, reasons, strict=True))
-    ]
+    answers, ends = [], end_tokens(anatomy)
+    for index, given in enumerate(zip(prompt_ids, response_ids, reasons, strict=True)):
+        prompt, response, reason = given
+        name = f"answer {index}"
+        ids = checked_ids(response, f"The response of {name}", anatomy.vocabulary)
+        end = next((place for place, token in enumerate(ids, 1) if token in ends), None)
+        answers.append(check_answer(anatomy, padding, prompt, ids[:end], reason, name))
     if hasattr(prompt_ids, "shape") and any(
         rows := padding.padded_rows([a.prompt for a in answers])
     ):
@@ -40,21 +43,24 @@ def check_answers(
     return answers
 
 
+def end_tokens(anatomy: Anatomy) -> list[int]:
+    """The tokens at which the model's generation stops."""
+    return id_list(anatomy.model.generation_config.eos_token_id)
+
+
 def check_answer(
     anatomy: Anatomy, padding: Padding, prompt: Any, response: Any, reason: str | None, name: str
 ) -> Answer:
-    """One answer, cut at its first end token. Errors call it `name`."""
+    """One answer, whole but for any padding after it. Errors call it `name`."""
     prompt = checked_ids(prompt, f"The prompt of {name}", anatomy.vocabulary)
     response = checked_ids(response, f"The response of {name}", anatomy.vocabulary)
     require_unpadded(prompt, f"The prompt of {name}", padding)
-    closers = id_list(anatomy.model.generation_config.eos_token_id)
-    end = next((place for place, token in enumerate(response, 1) if token in closers), None)
-    response, pads = response[:end], {*padding.pads} - {*padding.closers}
-    while end is None and len(response) > 1 and response[-1] in pads:
+    pads = {*padding.pads} - {*padding.closers}
+    while len(response) > 1 and response[-1] in pads:
         response.pop()  # generate pads a row that a criterion has stopped
     length, limit = len(prompt) + len(response) - 1, min(anatomy.max_tokens, MAX_TOKENS)
     if length > limit:
         raise ValueError(f"Scoring {name} takes {length:,} positions; the limit is {limit:,}.")
-    return Answer(
-        prompt, response, finish_reason_of(reason) or ("stop" if end else "unknown"), bool(end)
-    )
+    has_end = response[-1] in end_tokens(anatomy)
+    reason = finish_reason_of(reason) or ("stop" if has_end else "unknown")
+    return Answer(prompt, response, reason, has_end)
