@@ -376,3 +376,5 @@ def test_score_names_what_it_leaves_and_what_a_log_lacks(run, score, tmp_path, c
     assert "lack" not in printed
     thinking = tiny.TEMPLATE.replace("{{ m.content }}", "<think></think>{{ m.content }}")
     assert "'<think></think>', which 1 of the responses lack" in notices(thinking)
+    (tmp_path / "log.csv").write_text("prompt,response,finish_reason\na,b,stop\na,b,stop.\n")
+    assert "line 3: {'finish_reason': 'stop.'}" in notices(tiny.TEMPLATE)

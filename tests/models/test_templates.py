@@ -12,7 +12,7 @@ from tests.support import templates, tiny
 from tests.support.made_up import write
 from ulens_fast import Trace, attach
 from ulens_fast.cli import main
-from ulens_fast.evaluation.prompts import Chat, Prompter
+from ulens_fast.evaluation.prompts import Chat, Prompter, request_fields
 from ulens_fast.models.templating import TemplatedChat
 
 
@@ -42,7 +42,7 @@ HARMONY_CALL = ' to=functions.sky<|channel|>commentary json<|message|>{"city": "
 ENDS = {
     "qwen": ["<|im_end|>"],
     "smol": ["<|im_end|>"],
-    "llam": ["<|eom_id|>", "<|eot_id|>"],
+    "llam": ["<|eot_id|>"],
     "gpto": ["<|return|>", "<|call|>"],
     "glm4": ["<|user|>", "<|observation|>"],
     "gemm": ["<end_of_turn>"],
@@ -97,7 +97,7 @@ def served(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
 
     def make(tokenizer, ends=()):
-        model = tiny.model(vocab_size=len(tokenizer))
+        model = tiny.model(vocab_size=len(tokenizer), pad_token_id=tokenizer.pad_token_id)
         model.generation_config.update(
             pad_token_id=tokenizer.pad_token_id,
             eos_token_id=[tokenizer.eos_token_id, *tokenizer.convert_tokens_to_ids(list(ends))],
@@ -210,7 +210,10 @@ def sentencepiece(scheme, template):
 TURNS = (
     "{% for m in messages %}{{ m.content + ('%s' if m.role == 'user' else '<eos>') }}{% endfor %}"
 )
-SPACED = "{% for m in messages %}{{ m.content + ']' if m.role == 'user' else ' ' + m.content + '<eos>' }}{% endfor %}"
+SPACED = (
+    "{% for m in messages %}"
+    "{{ m.content + ']' if m.role == 'user' else ' ' + m.content + '<eos>' }}{% endfor %}"
+)
 
 
 @pytest.mark.parametrize("scheme", ["first", "always"])
@@ -293,6 +296,15 @@ def test_a_questions_tools_and_options_reach_the_template(capsys):
     prompter = Prompter(templates.tokenizer("smollm2"), today)
     assert prompter.ids(chat) == prompter.ids(chat) == prompter.ids([USER])
     assert capsys.readouterr().err.count("no place for 'tools'") == 1
+
+
+def test_a_server_is_asked_in_openais_form():
+    chat = Chat([USER, said("assistant", "", tool_calls=[CALL]), RESULT], {"tools": TOOLS, "a": 1})
+    fields = request_fields(chat, NO_THINKING)
+    [call] = fields["messages"][1]["tool_calls"]
+    assert call["function"]["arguments"] == '{"city": "Liège"}'
+    assert (fields["tools"], fields["chat_template_kwargs"]) == (TOOLS, {**NO_THINKING, "a": 1})
+    assert request_fields([USER], {}) == {"messages": [USER]}
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from typing import Any
 from ..models.chat import can_chat, has_built_in_template, text_ids
 from ..models.conversations import with_question
 from ..models.messages import Message
-from ..models.templating import TemplatedChat
+from ..models.templating import TemplatedChat, with_arguments_as_text
 from .grading.graders import LETTERS
 from .questions import UNGRADED, Question
 
@@ -66,6 +66,17 @@ def template_options(chat: Sequence[Message], common: Mapping[str, Any]) -> dict
                 f"sets it to {common[name]!r:.60}. Remove one of them."
             )
     return {**common, **own}
+
+
+def request_fields(chat: Sequence[Message], common: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of a chat completion request that ask `chat`, under the run's template options."""
+    options = template_options(chat, common)
+    fields: dict[str, Any] = {"messages": with_arguments_as_text(chat)}
+    if "tools" in options and "tools" not in common:
+        fields["tools"] = options.pop("tools")
+    if options:
+        fields["chat_template_kwargs"] = options
+    return fields
 
 
 @dataclass(frozen=True)

@@ -105,7 +105,7 @@ def _checked_call(call: dict[str, Any]) -> dict[str, Any]:
     name = function.get("name")
     if not isinstance(name, str) or not name:
         raise ValueError(f'each tool call needs a "name"; one is {call!r:.80}.')
-    arguments = next((function[key] for key in _ARGUMENT_KEYS if function.get(key)), {})
+    arguments: object = next((function[key] for key in _ARGUMENT_KEYS if function.get(key)), {})
     if isinstance(arguments, str):
         with contextlib.suppress(ValueError, RecursionError):  # it is then refused as it stands
             arguments = json.loads(arguments)

@@ -155,8 +155,8 @@ def _with_usual_roles(messages: Sequence[Message]) -> list[Message]:
     return [{"role": "system", "content": "\n\n".join(filter(None, instructions))}, *others]
 
 
-def _with_arguments_as_text(messages: Sequence[Message]) -> list[Message]:
-    """DeepSeek's templates join a call's arguments to a string."""
+def with_arguments_as_text(messages: Sequence[Message]) -> list[Message]:
+    """Each call's arguments as a JSON string, as OpenAI's API and DeepSeek's templates want."""
     rewritten = []
     for message in map(dict, messages):
         if "tool_calls" in message:
@@ -175,7 +175,7 @@ def _with_content_as_parts(messages: Sequence[Message]) -> list[Message]:
     return [{**m, "content": [{"type": "text", "text": m["content"]}]} for m in messages]
 
 
-_REWRITES = (_with_usual_roles, _with_arguments_as_text, _with_content_as_parts)
+_REWRITES = (_with_usual_roles, with_arguments_as_text, _with_content_as_parts)
 # The messages as they are come first, and then with ever more rewrites.
 _FORMS: list[tuple[_Rewrite, ...]] = [
     form for count in range(len(_REWRITES) + 1) for form in itertools.combinations(_REWRITES, count)

@@ -79,19 +79,32 @@ def read_transcripts(
 def report_omissions(transcripts: Sequence[Transcript], copied: Collection[str] = ()) -> None:
     """Says on stderr what a log holds that is neither read nor `copied`, and what it may lack."""
     report_unused(unused_columns((t.row, {*t.columns, *copied}) for t in transcripts))
-    lacking = [
-        (t.row.place, t.response.lacks)
-        for t in transcripts
-        if isinstance(t.response, AnswerText) and t.response.lacks
-    ]
-    if lacking:
-        place, opening = lacking[0]
-        print(
-            f"The chat template opens an answer with {opening!r:.80}, which {len(lacking)} of the "
-            f"responses lack, first at {place}. Their scores are not the live ones if the log left "
-            'out the thinking, or "chat_template_kwargs" such as enable_thinking.',
-            file=sys.stderr,
-        )
+    for notice in filter(None, (_unknown_endings(transcripts), _missing_openings(transcripts))):
+        print(notice, file=sys.stderr)
+
+
+def _unknown_endings(transcripts: Sequence[Transcript]) -> str | None:
+    rows = [t.row for t in transcripts if t.finish_reason == "unknown"]
+    if not rows:
+        return None
+    said = {name: rows[0].fields[name] for name in FINISH_FIELDS if name in rows[0].fields}
+    return (
+        f"The finish reason is null or not known for {len(rows)} of the answers, which count as "
+        f"cut off. The first is at {rows[0].place}: {said!r:.120}."
+    )
+
+
+def _missing_openings(transcripts: Sequence[Transcript]) -> str | None:
+    texts = [(t.row, t.response) for t in transcripts if isinstance(t.response, AnswerText)]
+    lacking = [(row.place, text.lacks) for row, text in texts if text.lacks]
+    if not lacking:
+        return None
+    place, opening = lacking[0]
+    return (
+        f"The chat template opens an answer with {opening!r:.80}, which {len(lacking)} of the "
+        f"responses lack, first at {place}. Their scores are not the live ones if the log left "
+        'out the thinking, or "chat_template_kwargs" such as enable_thinking.'
+    )
 
 
 class _LogReader:
