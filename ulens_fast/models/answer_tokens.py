@@ -30,13 +30,14 @@ class AnswerTokenizer:
             token for token in [tokenizer.eos_token_id] if token is not None
         ]
         self._controls, self._any_control = control_tokens(tokenizer)
+        self._control_texts = {token: text for text, token in self._controls.items()}
         self._end_texts = {text for text, token in self._controls.items() if token in self._ends}
         self._any_end = any_of(self._end_texts)
         self._any_other = any_of(self._controls.keys() - self._end_texts)
         # SentencePiece takes any text for the start of a word, and gives it a space.
         self._letter = text_ids(tokenizer, "a")
-        self._adds_space = decode(tokenizer, self._letter * 2).endswith("a a")
-        self._drops_space = self._adds_space and decode(tokenizer, self._letter) == "a"
+        self._adds_space = decode(tokenizer, self._letter * 2, special=False).endswith("a a")
+        self._drops_space = self._adds_space and decode(tokenizer, self._letter, False) == "a"
 
     def ids(self, prompt: Sequence[int], answer: AnswerText, finished: bool) -> list[int]:
         """The answer's tokens. A `finished` one, or one with no text, has its end token last."""
@@ -87,14 +88,15 @@ class AnswerTokenizer:
 
     def _lost_its_space(self, prompt: Sequence[int], answer: AnswerText) -> bool:
         """Whether the answer began with a space, which SentencePiece drops as it decodes."""
-        if not self._drops_space:
+        if not self._drops_space or not prompt:
             return False
-        last = decode(self._tokenizer, [*self._letter, *prompt[-1:]])[1:]
+        after_letter = decode(self._tokenizer, [*self._letter, prompt[-1]], special=False)
+        last = self._control_texts.get(prompt[-1], after_letter[1:])
         if not last or last[-1].isspace():
             return False
         if answer.after_space:
             return True
-        if last.strip() in self._controls:  # older tokenizers start a word after each of these
+        if last in self._controls:  # older tokenizers start a word after each of these
             return text_ids(self._tokenizer, f"{last}a")[-len(self._letter) :] == self._letter
         is_raw = answer.after_space is None
         return is_raw and answer.text[0].isalnum() and bool(_BEFORE_A_SPACE.match(last[-1]))
