@@ -17,8 +17,9 @@ from ulens_fast.evaluation.questions import Question
 from ulens_fast.evaluation.records import random_basis
 from ulens_fast.fitting.basis import unit
 from ulens_fast.fitting.cache import BUNDLED
-from ulens_fast.fitting.references import stamp_of, stamped
+from ulens_fast.fitting.references import stamped
 from ulens_fast.models.anatomy import Anatomy
+from ulens_fast.models.identity import identity_of
 from ulens_fast.models.loading import load_model
 
 from .other_spaces import OTHERS
@@ -63,7 +64,8 @@ def main(name: str, triviaqa: str, work: str) -> None:
         [(rule, _)] = Counter(a.trace.readout_at for a in everyday).most_common(1)
         reference = Reference.fit(a.trace for a in everyday if a.trace.readout_at == rule)
         anatomy = Anatomy.of(load_model(subject.model, device="cpu"))
-        reference = stamped(reference, stamp_of(anatomy), Space.load(folder / "space.safetensors"))
+        space, model = Space.load(folder / "space.safetensors"), anatomy.provenance()["model"]
+        reference = stamped(reference, model, identity_of(anatomy), space)
         reference.save(BUNDLED / f"{stem}.{rule}.json")
 
 

@@ -38,8 +38,7 @@ class Run:
         return [
             a
             for a in self.answers
-            if (a.part, a.trace.readout_at) == (part, self.rule)
-            and not why_not_judged(a.trace, False)
+            if (a.part, a.trace.readout_at) == (part, self.rule) and not why_not_judged(a.trace, ())
         ]
 
 

@@ -48,10 +48,11 @@ CONFIG = SimpleNamespace(
 
 
 def request() -> Any:
-    params = {"temperature": 0.7, "max_new_tokens": 1024, "no_stop_trim": False, "stop_strs": []}
+    params = {"temperature": 0.7, "max_new_tokens": 1024, "no_stop_trim": False}
     return SimpleNamespace(
         sampling_params=SimpleNamespace(**params),
         beam_group=None,
+        custom_logit_processor=None,
         origin_input_ids=array.array("q", [1]),
         origin_input_ids_unpadded=array.array("q", [1]),
         output_ids_through_stop=array.array("q", ANSWER),
@@ -72,7 +73,7 @@ def worker(requests: list[Any], plugin: bool) -> tuple[Callable[[], Any], Any]:
         sampling_pipeline=SimpleNamespace(sampler=sampler),
         sample=lambda output, batch: sampler(output, batch.sampling_info),
     )
-    facts = SimpleNamespace(edits_logits=False, all_greedy=False)
+    facts = SimpleNamespace(edits_logits=False, penalties=False, all_greedy=False)
     info = SimpleNamespace(facts=facts, tokens=tokens)
     lengths = torch.zeros_like(tokens)
     positions = np.zeros(1, int)
@@ -99,7 +100,7 @@ class Manager:
     model_config, tokenizer, served_model_name, enable_metrics = CONFIG, None, "model", True
 
     def config_value(self, name: str) -> str | None:
-        return {"model_path": "/"}.get(name)
+        return None
 
 
 def stages() -> Stages:
@@ -123,7 +124,7 @@ def stages() -> Stages:
     front_end = FrontEnd(SETTINGS, manager)
 
     def receive() -> None:
-        require_options(asked)
+        require_options(asked, allow_traces=False)
         front_end.score(message, sent)
 
     def rewrite() -> None:

@@ -44,6 +44,10 @@ from .timing import (
 PLAIN_OUTPUT = RequestState._new_completion_output  # before the plugin wraps it
 
 
+class ThinkingBudgetState:
+    add_request = apply = None
+
+
 def worker(plugin: bool) -> Callable[[], Any]:
     batch = SimpleNamespace(
         logits_indices=torch.arange(REQUESTS, device=DEVICE),
@@ -56,7 +60,8 @@ def worker(plugin: bool) -> Callable[[], Any]:
     sampler = SimpleNamespace(
         may_mask_logits=np.zeros(REQUESTS, dtype=bool),
         logits_processors=[],
-        thinking_budget_state=SimpleNamespace(add_request=None),
+        thinking_budget_state=ThinkingBudgetState(),
+        sampling_states=SimpleNamespace(apply_temperature=None),
         add_request=None,
         sample=lambda *_: (None, None),
     )
@@ -64,6 +69,7 @@ def worker(plugin: bool) -> Callable[[], Any]:
         execute_model_state=SimpleNamespace(aux_hidden_states=[STATES], input_batch=batch),
         model_state=SimpleNamespace(compute_sample_logits=lambda _: LOGITS),
         sampler=sampler,
+        vllm_config=SimpleNamespace(model_config=SimpleNamespace(logits_processors=None)),
         rejection_sampler=None,
         masked_token_ids=None,
         model=SimpleNamespace(set_aux_hidden_state_layers=lambda layers: None),
@@ -100,9 +106,8 @@ def front_end() -> tuple[Any, FrontEnd]:
         model_config=SimpleNamespace(
             get_vocab_size=lambda: WIDTH,
             hf_text_config=None,
-            hf_config=None,
-            quantization=None,
-            model="model",
+            dtype=torch.float32,
+            logits_processors=None,
             served_model_name="model",
         ),
         structured_outputs_config=SimpleNamespace(reasoning_parser=""),

@@ -242,9 +242,9 @@ def test_a_released_run_opens_whole(cli):
 
 
 def test_a_resumed_run_keeps_the_date_in_its_prompts():
-    tokenizer = tiny.tokenizer(template="{{ strftime_now('%Y') }}")
+    tokenizer = tiny.tokenizer(template="{{ strftime_now('%Y') }}{{ messages[0].content }}")
     chat = [{"role": "user", "content": "?"}]
-    assert Prompter(tokenizer, datetime.date(1999, 1, 1)).ids(chat) == tiny.ids("1999")
+    assert Prompter(tokenizer, datetime.date(1999, 1, 1)).ids(chat) == tiny.ids("1999?")
 
 
 def test_the_papers_protocol_agrees_with_its_models():

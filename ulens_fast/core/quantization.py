@@ -47,9 +47,9 @@ def with_cache(quantization: str, cache_dtype: str | None) -> str:
     return f"{quantization}{_CACHE}{'fp8' if cache_dtype == 'fp8_e4m3' else cache_dtype}"
 
 
-def without_cache(quantization: str) -> str:
+def without_cache(quantization: str | None) -> str | None:
     """The part of a name that is about the weights."""
-    return quantization.partition(_CACHE)[0]
+    return None if quantization is None else quantization.partition(_CACHE)[0]
 
 
 def same_quantization(ours: str | None, theirs: str | None, detailed: bool) -> bool:

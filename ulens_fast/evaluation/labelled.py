@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core.baselines import BASELINES
-from ..core.finish_reasons import finish_reason_of
+from ..core.finish_reasons import finish_reason_in
 from ..core.flags import FLAGS
 from ..core.signals import COMBINED
 from ..core.summary import Summary
@@ -207,7 +207,6 @@ def _labelled(row: Row, question: str) -> LabelledAnswer:
         row.refuse(f'"readout_at" must be one of {READOUT_RULES}, not {readout_at!r:.60}')
     flags = row.texts("flags") if row.has("flags") else []
     flags = re.findall(r"\w+", " ".join(flags).lower()) + ["looping"] * bool(row.truth("looping"))
-    reason = finish_reason_of(_optional(row, "finish_reason"))
     referenced = row.has("kinds")  # without these, a "dominant" is only the largest share
     score, rivals = row.number("score"), _rivals(row)
     return LabelledAnswer(
@@ -222,7 +221,7 @@ def _labelled(row: Row, question: str) -> LabelledAnswer:
         is_ours=is_ours(row),
         percentile=row.number("percentile") if referenced and row.has("percentile") else None,
         texts=(_start_of(row, "question", "prompt"), _start_of(row, "response")),
-        finish_reason=reason or ("unknown" if "finish_reason" in row.fields else "stop"),
+        finish_reason=finish_reason_in(row.fields) or "stop",
         flags=tuple(sorted(FLAGS.keys() & flags)),
         space_id=_optional(row, "space_id"),
         overrides=tuple(sorted(filter(None, row.texts("overrides"))))

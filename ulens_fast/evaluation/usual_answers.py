@@ -6,30 +6,33 @@ import contextlib
 import datetime
 import random
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from tqdm.auto import tqdm
 
+from ..core.identity import UNKNOWN_WEIGHTS, Identity, why_differ
 from ..core.marker import MarkerLike, find_marker
-from ..core.quantization import same_quantization
+from ..core.quantization import without_cache
 from ..core.reading import BATCH_TOKENS
 from ..core.reference import FEWEST_ANSWERS, Reference
 from ..core.space import Space
 from ..core.summary import Judged, why_not_judged
 from ..engines.hf.scored_model import ScoredModel
 from ..engines.hf.teacher_forcing import traces_of
-from ..engines.llama_cpp.loading import stamp_of_gguf
+from ..engines.llama_cpp.identity import earlier_digest_of_llama, identity_of_llama
+from ..engines.llama_cpp.loading import load_llama
 from ..engines.llama_cpp.tokenizer import GgufTokenizer
 from ..files.tables import Row, read_rows
 from ..files.text import read_lines
 from ..fitting.corpus import DATA
-from ..fitting.references import stamp_of, stamped
+from ..fitting.earlier import digest_of_folder, digest_of_model
+from ..fitting.references import stamped
 from ..models.anatomy import Anatomy
 from ..models.chat import can_chat
-from ..models.checkpoints import checkpoint_fingerprint
 from ..models.conversations import report_unused
+from ..models.identity import checkpoint_folder, identity_of
 from ..models.loading import is_gguf
 from ..models.transcripts import is_answered, read_transcripts, report_omissions
 from .labelled import is_ours, read_labelled
@@ -104,9 +107,16 @@ class UsualAnswers:
 
         `model` is a transformers model, or the name of a GGUF file for llama.cpp to run.
         """
-        answers, stamp = self._answers(model, space)
-        self._require_read_alike(stamp, space)
-        rules = Counter(a.readout_at for a in answers if not why_not_judged(a, True, cut_off=True))
+        if not is_gguf(model):
+            space.require_match(Anatomy.of(model).shape)
+        name = Path(model).name if is_gguf(model) else str(Anatomy.of(model).model.name_or_path)
+        if self._scored:
+            self._require_space(space)
+            answers, identity = self._scored, self._identity_of_the_scored(model, name)
+        else:
+            answers = self._score(model, space) if self._transcripts else self._ask(model, space)
+            identity = Identity.of(answers[0])
+        rules = Counter(a.readout_at for a in answers if not why_not_judged(a, cut_off=True))
         groups = [
             [answer for answer in answers if answer.readout_at == rule]
             for rule, count in rules.most_common()
@@ -118,60 +128,55 @@ class UsualAnswers:
                 f"A reference takes {FEWEST_ANSWERS} unflagged answers under one readout rule. "
                 f"Of these {len(answers)}, {dict(rules)} can be used, and the flags are {flags}."
             )
-        return [stamped(Reference.fit(group), stamp, space) for group in groups]
+        return [stamped(Reference.fit(group), name, identity, space) for group in groups]
 
-    def _require_read_alike(self, stamp: Mapping[str, str], space: Space) -> None:
+    def _identity_of_the_scored(self, model: Any, name: str) -> Identity:
         """Answers that were scored elsewhere become this model's default, so they must be its."""
+        if is_gguf(model):
+            with contextlib.closing(load_llama(model, 1, "cpu")) as llm:
+                own, earlier = identity_of_llama(llm), [earlier_digest_of_llama(llm)]
+        else:
+            anatomy, folder = Anatomy.of(model), checkpoint_folder(name, None, None)
+            own, earlier = identity_of(anatomy), [digest_of_model(anatomy)]
+            if folder is not None:
+                earlier.append(digest_of_folder(folder))
+        sources = set(map(Identity.of, self._scored))
+        # Only the header of an earlier release's run says whose it is.
+        if self._run is not None and self._run.model.weights not in earlier:
+            sources.add(Identity(self._run.model.weights or UNKNOWN_WEIGHTS, own.quantization))
+        for weights, quantization in sources:
+            # A server may have quantized its cache, which the model that is loaded here cannot.
+            if difference := why_differ(Identity(weights, without_cache(quantization)), own):
+                raise ValueError(
+                    f"The answers are from another model than this one: {difference}. Give the "
+                    "--model that they came from."
+                )
+        recorded = (answer.quantization for answer in self._scored if answer.weights)
+        return own._replace(quantization=next(recorded, own.quantization))
+
+    def _require_space(self, space: Space) -> None:
         known = {None, space.id}
-        if self._run is not None:
-            files = checkpoint_fingerprint(stamp["model"], None, None)  # as a server knows them
-            if self._run.header["settings"].get("weights") not in {stamp["weights"], files} - {
-                None
-            }:
-                raise ValueError(
-                    f"The run in {self._run.folder} is of other weights than this model's. Give "
-                    "the --model and --dtype that it had."
-                )
-            if (own := self._run.space) and own.sketch.matches(space.sketch):
-                known.add(own.id)
-        for answer in self._scored:
-            if not same_quantization(answer.quantization, stamp["quantization"]):
-                raise ValueError(
-                    f"The answers are from a model with the quantization {answer.quantization}, "
-                    f"and this one's is {stamp['quantization']}."
-                )
+        if self._run and (own := self._run.space) and own.sketch.matches(space.sketch):
+            known.add(own.id)
         if others := {answer.space_id for answer in self._scored} - known:
             raise ValueError(
                 f"The answers are from space {others.pop()}, and not {space.id}. Give theirs as "
                 "--space, or the --model, --words and --block that it was fitted with."
             )
 
-    def _answers(self, model: Any, space: Space) -> tuple[Sequence[Judged], dict[str, str]]:
-        """The answers, and what a reference records of their model."""
-        if is_gguf(model):
-            if self._scored:
-                return self._scored, stamp_of_gguf(model)
-            answers, known = self._ask(model, space)  # which spares loading the file once more
-            stamp = {key: known[key] for key in ("weights", "quantization")}
-            return answers, {"model": Path(model).name, **stamp}
-        space.require_match((anatomy := Anatomy.of(model)).shape)
-        stamp = stamp_of(anatomy)
-        if self._transcripts:
-            think_end = self._settings.think_end
-            scored = ScoredModel(model, self._tokenizer, space, think_end, reference=None)
-            checked = checked_answers(scored, self._transcripts)
-            return traces_of(scored, checked, BATCH_TOKENS), stamp
-        return self._scored or self._ask(model, space)[0], stamp
+    def _score(self, model: Any, space: Space) -> Sequence[Judged]:
+        think_end = self._settings.think_end
+        scored = ScoredModel(model, self._tokenizer, space, think_end, reference=None)
+        return traces_of(scored, checked_answers(scored, self._transcripts), BATCH_TOKENS)
 
-    def _ask(self, model: Any, space: Space) -> tuple[Sequence[Judged], Mapping[str, Any]]:
-        """The answers to the questions, and the identity of the engine that gave them."""
+    def _ask(self, model: Any, space: Space) -> Sequence[Judged]:
         tokenizer, settings = self._tokenizer, self._settings
         chats = {question.id: chat_for(question, "", None) for question in self._questions}
         engine = engine_for(model, tokenizer, settings, chats, space, datetime.date.today())
         with contextlib.closing(engine):
             outcomes = engine.answer([(name, 0) for name in chats], lambda tokens: None)
             shown = tqdm(outcomes, "Answering", len(chats), unit="answer")
-            return [one.trace for one in shown], engine.identity
+            return [one.trace for one in shown]
 
 
 def _is_scored(row: Row) -> bool:
