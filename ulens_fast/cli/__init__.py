@@ -6,11 +6,15 @@ import argparse
 import io
 import os
 import sys
+import traceback
 from collections.abc import Sequence
+from pathlib import Path
 
 from .. import __version__
 from ..view.text import printable
 from . import ask, calibrate, doctor, eval, fit, score, serve, view
+
+DEBUG_VARIABLE = "ULENS_FAST_DEBUG"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -19,6 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         prog="ulens-fast",
         description="How likely a language model's answer is to be wrong, and what kind of doubt "
         "lies behind it.",
+        epilog=f"Set {DEBUG_VARIABLE}=1 to see the traceback of an error.",
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -39,6 +44,22 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (OSError, ValueError, TypeError, RuntimeError) as error:
-        print(f"ulens-fast: {printable(str(error))}", file=sys.stderr)
+        message = str(error)
+        if os.environ.get(DEBUG_VARIABLE, "") not in ("", "0"):
+            print(printable(traceback.format_exc()), file=sys.stderr)
+        elif _may_be_a_bug(error):
+            message += f" (This may be a bug. {DEBUG_VARIABLE}=1 shows the traceback.)"
+        print(f"ulens-fast: {printable(message)}", file=sys.stderr)
         return 1
     return 0
+
+
+def _may_be_a_bug(error: Exception) -> bool:
+    """False for an error of the system, and for a refusal that this package worded itself."""
+    if isinstance(error, OSError):
+        return False
+    if type(error) is TypeError:  # the commands choose the types of what they pass
+        return True
+    origin = traceback.extract_tb(error.__traceback__)[-1]
+    is_ours = Path(origin.filename).is_relative_to(Path(__file__).parents[1])
+    return not (is_ours and (origin.line or "").startswith("raise "))

@@ -79,15 +79,16 @@ def run(arguments: argparse.Namespace) -> None:
             )
         show(arguments.scored, report_for(arguments.scored))
         return
-    failures = []
+    failures: dict[Path, ValueError] = {}
     for evaluation in _evaluations(arguments):
         if evaluation.answer():
             try:
                 show(evaluation.folder, evaluation.report())
             except ValueError as error:  # labels of one class must not hold up the other runs
-                failures.append(f"{evaluation.folder}: {error}")
+                failures[evaluation.folder] = error
     if failures:
-        raise ValueError("\n".join(failures))
+        lines = [f"{folder}: {error}" for folder, error in failures.items()]
+        raise ValueError("\n".join(lines)) from next(iter(failures.values()))
 
 
 def _evaluations(arguments: argparse.Namespace) -> list[Evaluation]:

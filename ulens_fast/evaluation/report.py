@@ -68,7 +68,7 @@ def report_on(answers: Sequence[LabelledAnswer]) -> dict[str, Any]:
         left_out, verdict = _view(graded, rivals, judge=True)
         counted_wrong = left_out if len(graded) == len(answers) else _view(answers, rivals)[0]
     ranked = [verdict["best"], *verdict["leads"]] if verdict else []
-    flags = Counter(flag for answer in answers for flag in answer.flags)
+    flags, read = Counter(flag for answer in answers for flag in answer.flags), _read(answers)
     percentiles = [answer.percentile for answer in answers if answer.percentile is not None]
     return {
         **FORMAT.stamp,
@@ -83,14 +83,12 @@ def report_on(answers: Sequence[LabelledAnswer]) -> dict[str, Any]:
         "nan_scores": sum(math.isnan(answer.score) for answer in answers),
         "readout_at": dict(Counter(a.readout_at for a in answers if a.readout_at)),
         "incomplete_methods": sorted(
-            name
-            for name, n in Counter(n for a in answers for n in a.signals).items()
-            if n < len(answers)
+            name for name, n in Counter(n for a in read for n in a.signals).items() if n < len(read)
         ),
         "median_percentile": float(np.median(percentiles)) if percentiles else None,
         "dominant": _dominant(graded if has_keys else answers),
-        "tokens_per_answer": _mean([answer.signals.get("length") for answer in answers]),
-        "seconds_per_answer": _mean([answer.seconds for answer in answers]),
+        "tokens_per_answer": _mean([answer.signals.get("length") for answer in read]),
+        "seconds_per_answer": _mean([answer.seconds for answer in read]),
         "confidence": CONFIDENCE,
         "resamples": RESAMPLES,
         "left_out": left_out,
@@ -99,10 +97,16 @@ def report_on(answers: Sequence[LabelledAnswer]) -> dict[str, Any]:
 
 
 def rivals_of(answers: Sequence[LabelledAnswer]) -> list[str]:
-    """The methods beside the score that every answer has."""
-    thinks = any(answer.signals.get("thinking_length") for answer in answers)
-    shared = [name for name in answers[0].signals if all(name in a.signals for a in answers)]
+    """The methods beside the score that every answer has, if it has any tokens."""
+    read = _read(answers)
+    thinks = any(answer.signals.get("thinking_length") for answer in read)
+    shared = [name for name in read[0].signals if all(name in a.signals for a in read)]
     return [name for name in shared if thinks or name != "thinking_length"]
+
+
+def _read(answers: Sequence[LabelledAnswer]) -> Sequence[LabelledAnswer]:
+    """Leaves out those with no token and no score, such as a server's refusals, unless all are."""
+    return [a for a in answers if a.signals.get("length") != 0 or not a.has_nan] or answers
 
 
 def scores_of(answers: Sequence[LabelledAnswer], rivals: Iterable[str]) -> dict[str, Values]:
@@ -118,7 +122,7 @@ def scores_of(answers: Sequence[LabelledAnswer], rivals: Iterable[str]) -> dict[
         with contextlib.suppress(ValueError):
             combined[read] = cross_validated(features, wrong, questions)
             columns[COMBINED] = combined
-    columns |= {name: np.array([answer.signals[name] for answer in answers]) for name in rivals}
+    columns |= {name: np.array([a.signals.get(name, np.nan) for a in answers]) for name in rivals}
     return {name: np.where(np.isnan(column), np.inf, column) for name, column in columns.items()}
 
 

@@ -26,7 +26,7 @@ from .records import record_of
 from .report import report_for
 from .run_folder import Key, RunFolder
 from .runners import engine_for, name_of
-from .runners.engine import Chats, Engine
+from .runners.engine import Chats, Engine, Refusal
 from .runners.server import is_url
 from .settings import Settings
 
@@ -156,6 +156,9 @@ class Evaluation:
         with _Progress(total, len(stored.done()), shown=this_process().rank == 0) as progress:
             for outcome in engine.answer(keys, progress.add_tokens):
                 question = self._questions[outcome.key[0]]
+                if isinstance(outcome, Refusal):
+                    note = f"Stored as unfinished, with no score: {outcome.reason!r}"
+                    progress.write(note, file=sys.stderr)
                 record = record_of(question, outcome, self._settings.trace)
                 completed |= stored.add({**record, "question_id": same_as[question.id]})
                 progress.update(len(stored.done()) - progress.n)

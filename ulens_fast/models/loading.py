@@ -20,7 +20,6 @@ DTYPES = ("auto", "float32", "bfloat16", "float16")
 def load_tokenizer(name: str, revision: str | None = None) -> Any:
     """The model's tokenizer. An adapter that has none takes its base model's."""
     from transformers import AutoTokenizer
-    from transformers.utils import find_adapter_config_file
 
     _require_loadable(name)
     if is_gguf(name):
@@ -31,12 +30,9 @@ def load_tokenizer(name: str, revision: str | None = None) -> Any:
             raise ValueError(f"{name} has no tokenizer; save one beside the model.")
         return tokenizer
     except (OSError, ValueError):
-        if (adapter := find_adapter_config_file(name, revision=revision)) is None:
+        if (base := _base_of(name, revision, "tokenizer")) is None:
             raise
-    config = json.loads(Path(adapter).read_text("utf-8"))
-    if (base := config.get("base_model_name_or_path")) in (None, "", name):
-        raise ValueError(f"The adapter {name} has no tokenizer, and names no base model.")
-    return load_tokenizer(base, config.get("revision"))
+    return load_tokenizer(*base)
 
 
 def load_model(
@@ -54,9 +50,42 @@ def load_model(
         model = _from_gguf(AutoModelForCausalLM, name, revision, dtype=chosen)
         model.name_or_path = name  # and not its folder's
         return model.to(place)
-    return AutoModelForCausalLM.from_pretrained(
-        name, revision=revision, dtype=chosen, trust_remote_code=False
-    ).to(place)
+    options = {"revision": revision, "dtype": chosen, "trust_remote_code": False}
+    return _auto_class(name, revision).from_pretrained(name, **options).to(place)
+
+
+def _auto_class(name: str, revision: str | None) -> Any:
+    """Many models that also read images, such as Mistral3, have no class for text alone."""
+    import transformers
+
+    try:
+        config = transformers.AutoConfig.from_pretrained(
+            name, revision=revision, trust_remote_code=False
+        )
+    except (OSError, ValueError):
+        if (base := _base_of(name, revision, "config.json")) is None:
+            raise
+        return _auto_class(*base)
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForCausalLM
+    if type(config) in transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING:
+        return transformers.AutoModelForMultimodalLM
+    raise ValueError(
+        f"{name} is of the type {config.model_type!r}; only decoder-only models that generate "
+        "text can be read."
+    )
+
+
+def _base_of(name: str, revision: str | None, lacking: str) -> tuple[str, str | None] | None:
+    """The name and revision of an adapter's base model, or None if this is no adapter."""
+    from transformers.utils import find_adapter_config_file
+
+    if (adapter := find_adapter_config_file(name, revision=revision)) is None:
+        return None
+    config = json.loads(Path(adapter).read_text("utf-8"))
+    if (base := config.get("base_model_name_or_path")) in (None, "", name):
+        raise ValueError(f"The adapter {name} has no {lacking}, and names no base model.")
+    return base, config.get("revision")
 
 
 def is_gguf(model: Any) -> bool:

@@ -24,12 +24,20 @@ class Outcome:
     trace: Trace
     response: str  # the text after any thinking
     state: Floats | None  # [D], the one that the score read; a server does not give it
-    prompt_tokens: int
+    prompt_tokens: int | None  # None if a server does not say
     seconds: float
 
 
+@dataclass(frozen=True)
+class Refusal:
+    """A question that a server would not take, though it takes others."""
+
+    key: Key
+    reason: str
+
+
 class Engine(Protocol):
-    """It is made for a set of chats, and refuses there and then any that it cannot ask."""
+    """It is made for a set of chats, and refuses there and then any that it knows it cannot ask."""
 
     @property
     def space(self) -> Space:
@@ -39,7 +47,9 @@ class Engine(Protocol):
     def identity(self) -> dict[str, Any]:
         """Whatever else decides its answers, as JSON values. A run resumes only under the same."""
 
-    def answer(self, keys: Sequence[Key], on_tokens: Callable[[int], object]) -> Iterator[Outcome]:
+    def answer(
+        self, keys: Sequence[Key], on_tokens: Callable[[int], object]
+    ) -> Iterator[Outcome | Refusal]:
         """Yields the outcomes in any order, and tells `on_tokens` how many it has generated."""
 
     def close(self) -> None:

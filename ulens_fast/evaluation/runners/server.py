@@ -2,30 +2,28 @@
 
 from __future__ import annotations
 
-import os
+import contextlib
 import threading
 import time
-import urllib.parse
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.pool import ThreadPool
 from typing import Any, NamedTuple
 
 from ...core.space import Space
 from ...core.trace import Trace
-from ...extras import require_extra
-from ...models.chat import Message
 from ...models.loading import default_budget
 from ..prompts import formatted
 from ..run_folder import Key
 from ..settings import Settings
-from .engine import Chats, Outcome, seed_of
+from .connection import AbsentError, Address, Connection, Json, RefusedError, ServerError
+from .engine import Chats, Outcome, Refusal, seed_of
 
-KEY_VARIABLE = "ULENS_FAST_API_KEY"  # not OPENAI_API_KEY, which is a secret for another host
-RETRIES = 6  # with the client's pauses, they outlast some 20 seconds of failures
-_ANSWER_SECONDS, _CONNECT_SECONDS = 3600, 10
 _NO_TOP_K = 2**30  # the servers disagree on whether 0 or -1 means no limit
 _OF_THE_SERVER = ("revision", "dtype", "device", "space", "block", "reference", "think_end")
 _RESUME = "What was answered is kept, and the same command resumes."
+_MOST_PROBES = 3  # a server that refuses this many of the shortest questions is at fault itself
+_BUDGETS = ("max_completion_tokens", "max_tokens")
+_TOKENIZERS = ("tokenize", "../tokenize")  # SGLang's and vLLM's
 
 
 def is_url(model: Any) -> bool:
@@ -33,53 +31,47 @@ def is_url(model: Any) -> bool:
     return isinstance(model, str) and model.lower().startswith(("http://", "https://"))
 
 
-class Address(NamedTuple):
-    """A server's URL, which may name one of its models after a #."""
-
-    base: str
-    model: str | None
-    shown: str  # without any password
-
-    @classmethod
-    def of(cls, url: str) -> Address:
-        """A bare host stands for its /v1."""
-        parts = urllib.parse.urlsplit(url)
-        bare = parts._replace(path=parts.path.rstrip("/") or "/v1", fragment="")
-        shown = bare._replace(netloc=parts.netloc.rpartition("@")[2], fragment=parts.fragment)
-        return cls(bare.geturl(), urllib.parse.unquote(parts.fragment) or None, shown.geturl())
+class _Reply(NamedTuple):
+    ulens: Json
+    finish_reason: str | None  # in the server's words
+    prompt_tokens: int | None
 
 
 class ServerEngine:
-    """An `Engine` that asks `batch_size` questions at once. The server fills in the rest."""
+    """An `Engine` that asks `batch_size` questions at once. The server fills in the rest.
+
+    A probe is a request for one token of an answer. It shows whether the server takes a question.
+    """
 
     def __init__(self, address: Address, settings: Settings, chats: Chats) -> None:
         defaults = Settings()
         if taken := [n for n in _OF_THE_SERVER if getattr(settings, n) != getattr(defaults, n)]:
             raise ValueError(f"The server decides {' and '.join(taken)}; set that where it starts.")
         settings.require_varied_seeds(settings.temperature)
-        require_extra("eval", "openai")
-        import openai
-
-        self._shown, self._settings = address.shown, settings
-        self._prompts = {name: self._prompt(chat) for name, chat in chats.items()}
-        self._client = openai.OpenAI(
-            base_url=address.base,
-            api_key=os.environ.get(KEY_VARIABLE) or "none",
-            max_retries=RETRIES,
-            timeout=openai.Timeout(_ANSWER_SECONDS, connect=_CONNECT_SECONDS),
-        )
-        self._model = self._chosen_model(address.model)
-        ulens, _ = self._ask(next(iter(chats)), {"max_tokens": 1}, ulens_space=True)
-        self.space, self._served = Space.from_dict(ulens["space"]), ulens["model"]
-        self._budget = settings.max_new_tokens or default_budget(bool(self._served["marker"]))
+        self._shown, self._settings, self._chats = address.shown, settings, chats
+        self._texts: dict[str, str] = {}
+        if (form := settings.prompt_format) is not None:
+            self._texts = {name: formatted(form, chat) for name, chat in chats.items()}
+        self._path = "completions" if self._texts else "chat/completions"
+        self._server = Connection(address)
+        self._model, self._context = self._chosen_model(address.model)
+        shortest = sorted(chats, key=lambda name: len(str(chats[name])))[:_MOST_PROBES]
+        self._tokenizer = self._find_tokenizer(self._texts[shortest[0]]) if self._texts else None
+        self._control, probe = self._first_taken(shortest)
+        self.space, self._served = Space.from_dict(probe.ulens["space"]), probe.ulens["model"]
+        self._budget = _budget_of(settings, thinks=bool(self._served["marker"]))
         self.identity = {**self._served, "model": self._model, "budget": self._budget}
         self.identity["extra_body"] = settings.extra_body
+        # Another chat template shows in the length of the same question's prompt.
+        self.identity["templated_prompt_tokens"] = probe.prompt_tokens
 
-    def answer(self, keys: Sequence[Key], on_tokens: Callable[[int], object]) -> Iterator[Outcome]:
+    def answer(
+        self, keys: Sequence[Key], on_tokens: Callable[[int], object]
+    ) -> Iterator[Outcome | Refusal]:
         """See `Engine`. After a failure no more is asked, but what is under way is yielded."""
         failures: list[Exception] = []
 
-        def attempt(key: Key) -> Outcome | None:
+        def attempt(key: Key) -> Outcome | Refusal | None:
             try:
                 return None if failures or left.is_set() else self._outcome(key)
             except Exception as error:
@@ -90,99 +82,181 @@ class ServerEngine:
         pool, left = ThreadPool(min(self._settings.batch_size, len(keys))), threading.Event()
         try:
             for outcome in filter(None, pool.imap_unordered(attempt, keys)):
-                on_tokens(len(outcome.trace))
+                if isinstance(outcome, Outcome):
+                    on_tokens(len(outcome.trace))
                 yield outcome
         finally:
             left.set()
             pool.close()
-        if failures:
-            kind = ConnectionError if isinstance(failures[0], OSError) else RuntimeError
-            raise kind(f"{failures[0]} {_RESUME}") from failures[0]
+        if not failures:
+            return
+        if not isinstance(first := failures[0], OSError | ServerError):
+            raise first
+        kind = ConnectionError if isinstance(first, OSError) else ServerError
+        raise kind(f"{first} {_RESUME}") from first
 
     def close(self) -> None:
         """Closes the connections."""
-        self._client.close()
+        self._server.close()
 
-    def _prompt(self, chat: Sequence[Message]) -> dict[str, Any]:
-        if (form := self._settings.prompt_format) is None:
-            return {"messages": list(chat)}
-        return {"prompt": formatted(form, chat)}
+    def _chosen_model(self, wanted: str | None) -> tuple[str, int | None]:
+        """Its name, and how many tokens it takes if the server says."""
+        listed = _objects(self._server.reply("models", "its list of models").get("data"))
+        contexts = {str(model.get("id")): model.get("max_model_len") for model in listed}
+        if wanted is None and len(contexts) == 1:
+            [wanted] = contexts
+        if wanted is None or wanted not in contexts:
+            raise ValueError(
+                f"{self._server.name} has the models {[*contexts]!r:.300}. Put one after a # in "
+                "its URL, which should otherwise end in /v1."
+            )
+        return wanted, contexts[wanted]
 
-    def _chosen_model(self, wanted: str | None) -> str:
-        listed = self._call(self._client.models.list, "its list of models")
-        names = [str(model.id) for model in getattr(listed, "data", None) or ()]
-        if wanted in names or (wanted is None and len(names) == 1):
-            return wanted or names[0]
-        raise ValueError(
-            f"The server at {self._shown} has the models {names!r:.300}. Put one after a # in its "
-            "URL, which should otherwise end in /v1."
-        )
+    def _find_tokenizer(self, text: str) -> str | None:
+        """The path that gives a text's ids, or None if the prompts must go as text."""
+        for path in _TOKENIZERS:
+            with contextlib.suppress(AbsentError, PermissionError):
+                self._tokens(path, text)
+                return path
+        # llama-cpp-python takes no ids, and always adds the opening token that its model has.
+        with contextlib.suppress(AbsentError, PermissionError):
+            opening, ids = (self._tokens("../extras/tokenize", t) for t in ("", text))
+            if opening and ids[:2] == [opening[0], opening[0]]:
+                raise ValueError(
+                    f"{self._server.name} adds the model's opening token to every prompt, so take "
+                    f"it off the start of --prompt-format, {self._settings.prompt_format!r:.60}."
+                )
+        return None
 
-    def _outcome(self, key: Key) -> Outcome:
-        settings, start = self._settings, time.monotonic()
-        sampling = {"temperature": settings.temperature, "top_p": settings.top_p}
-        options = {name: value for name, value in sampling.items() if value is not None}
-        options |= {"max_tokens": self._budget, "seed": seed_of(key)}
-        ulens, response = self._ask(key[0], options)
+    def _tokens(self, path: str, text: str) -> list[int]:
+        field = "prompt" if path in _TOKENIZERS else "input"
+        body = {"model": self._model, field: text, "add_special_tokens": False}
+        reply = self._server.reply(path, "tokenizing a prompt", body)
+        if not isinstance(tokens := reply.get("tokens"), list):
+            raise ServerError(f"{self._server.name} gives no tokens, but {reply!r:.200}.")
+        return tokens
+
+    def _first_taken(self, names: Sequence[str]) -> tuple[str, _Reply]:
+        """The first of these questions that the server takes, with its probe and the space."""
+        *others, last = names
+        for name in others:
+            with contextlib.suppress(RefusedError):
+                return name, self._probe(name, ulens_space=True)
+        return last, self._probe(last, ulens_space=True)
+
+    def _outcome(self, key: Key) -> Outcome | Refusal:
+        try:
+            return self._answered(key, self._budget)
+        except (RefusedError, _BrokenStreamError) as error:
+            failure = error  # llama-cpp-python refuses a streamed request by breaking it off
+        try:
+            prompt_tokens = self._probe(key[0]).prompt_tokens
+        except RefusedError as refusal:
+            self._probe(self._control)  # a fault that hits every question raises here
+            return Refusal(key, str(refusal))
+        if isinstance(failure, RefusedError):
+            room = self._budget
+            if self._context and prompt_tokens:
+                room = min(room, self._context - prompt_tokens)
+            for budget in falling_budgets(room):
+                with contextlib.suppress(RefusedError):
+                    return self._answered(key, budget)
+        raise failure
+
+    def _answered(self, key: Key, budget: int) -> Outcome:
+        start, name = time.monotonic(), key[0]
+        body = {"seed": seed_of(key), **self._body(name), "max_tokens": budget}
+        body["stream_options"] = {"include_usage": True}
+        broke_off = f"{self._server.name} broke off question {name!r}."
+        choice, usage = None, None
+        try:
+            for event in self._server.events(self._path, f"question {name!r}", body):
+                ended = [one for one in _objects(event.get("choices")) if one.get("finish_reason")]
+                choice, usage = ended[0] if ended else choice, event.get("usage") or usage
+        except ConnectionError as error:
+            raise _BrokenStreamError(str(error)) from error
+        if choice is None:
+            raise _BrokenStreamError(broke_off)
+        ulens, reason, prompt_tokens = self._reply(name, choice, usage)
         if changed := [
             name for name, was in self._served.items() if ulens["model"].get(name) != was
         ]:
-            raise RuntimeError(
+            raise ServerError(
                 f"The model at {self._shown} changed during the run: it has other "
                 f"{' and '.join(changed)!r:.100}. Serve the first one again."
             )
         trace = Trace.from_dict(ulens["trace"])
         # What the server broke off is to be asked again, unless the answer itself was the cause.
-        own_fault = response.choices[0].finish_reason in ("repetition", "content_filter")
-        if trace.finish_reason == "aborted" and not own_fault:
-            raise RuntimeError(f"The server at {self._shown} broke off question {key[0]!r}.")
-        seconds = (time.monotonic() - start) / settings.batch_size
-        return Outcome(key, trace, ulens["response"], None, response.usage.prompt_tokens, seconds)
+        if trace.finish_reason == "aborted" and reason not in ("repetition", "content_filter"):
+            raise ServerError(broke_off)
+        seconds = (time.monotonic() - start) / self._settings.batch_size
+        return Outcome(key, trace, ulens["response"], None, prompt_tokens, seconds)
 
-    def _ask(self, name: str, options: Mapping[str, Any], **ours: bool) -> tuple[Any, Any]:
-        """The answer's `ulens` object, and the whole response."""
-        settings, prompt = self._settings, self._prompts[name]
-        ours["ulens_trace"] = True
-        body = dict(settings.extra_body)
+    def _probe(self, name: str, **ours: bool) -> _Reply:
+        """It is not streamed, since only then does every server say why it refuses."""
+        body = self._body(name, **ours) | {"max_tokens": 1}
+        reply = self._server.reply(self._path, f"question {name!r}", body)
+        [choice, *_] = _objects(reply.get("choices")) or [{}]
+        return self._reply(name, choice, reply.get("usage"))
+
+    def _body(self, name: str, **ours: bool) -> Json:
+        settings = self._settings
+        sampling = {"temperature": settings.temperature, "top_p": settings.top_p}
+        body: Json = {field: value for field, value in sampling.items() if value is not None}
+        body |= {"model": self._model, **self._prompt(name)}
+        body |= {field: v for field, v in settings.extra_body.items() if field not in _BUDGETS}
         for field in ("vllm_xargs", "custom_params"):  # each server ignores the other's
-            body[field] = {**body.get(field, {}), **ours}
+            body[field] = {**settings.extra_body.get(field, {}), **ours, "ulens_trace": True}
         if settings.top_k is not None:
             body["top_k"] = settings.top_k or _NO_TOP_K
         if settings.chat_template_kwargs:
             body["chat_template_kwargs"] = settings.chat_template_kwargs
-        api: Any = (
-            self._client.chat.completions if "messages" in prompt else self._client.completions
-        )
-        asked = {"model": self._model, **prompt, **options, "extra_body": body}
-        response = self._call(lambda: api.create(**asked), f"question {name!r}")
-        [choice, *_] = getattr(response, "choices", None) or [None]
-        if (ulens := getattr(choice, "ulens", {})) is None:
-            raise RuntimeError(
-                f"The server at {self._shown} could not score question {name!r}; see its log."
-            )
+        return body
+
+    def _prompt(self, name: str) -> Json:
+        if not self._texts:
+            return {"messages": list(self._chats[name])}
+        if self._tokenizer is None:  # as for vLLM behind a proxy that passes only /v1
+            return {"prompt": self._texts[name], "add_special_tokens": False}
+        return {"prompt": self._tokens(self._tokenizer, self._texts[name])}
+
+    def _reply(self, name: str, choice: Json, usage: Json | None) -> _Reply:
+        server = self._server.name
+        if (ulens := choice.get("ulens", {})) is None:
+            raise ServerError(f"{server} could not score question {name!r}; see its log.")
         if not (isinstance(ulens, dict) and ulens.keys() >= {"trace", "model", "response"}):
-            raise RuntimeError(
-                f"The server at {self._shown} gives no trace, so it does not run the plugin of "
-                "this release of ulens_fast. docs/serving.md says how to start it."
+            raise ServerError(
+                f"{server} gives no trace, so it does not run the plugin of this release of "
+                "ulens_fast. docs/serving.md says how to start it."
             )
         if ulens["response"] is None:
-            raise RuntimeError(f"The server at {self._shown} has no tokenizer, and so no text.")
-        return ulens, response
+            raise ServerError(f"{server} has no tokenizer, and so no text.")
+        # llama-cpp-python's streams have no usage.
+        return _Reply(ulens, choice.get("finish_reason"), (usage or ulens).get("prompt_tokens"))
 
-    def _call(self, request: Callable[[], Any], what: str) -> Any:
-        import openai
 
-        try:
-            return request()
-        except openai.APIConnectionError as error:
-            raise ConnectionError(
-                f"The server at {self._shown} does not answer: {error.__cause__ or error}."
-            ) from None
-        except openai.AuthenticationError:
-            raise PermissionError(
-                f"The server at {self._shown} wants a key; put it in {KEY_VARIABLE}."
-            ) from None
-        except (openai.APIError, AttributeError, ValueError) as error:  # or a reply of another form
-            raise RuntimeError(
-                f"The server at {self._shown} failed at {what}: {str(error)[:400]}"
-            ) from None
+class _BrokenStreamError(ServerError):
+    """A streamed answer did not reach its end."""
+
+
+def _budget_of(settings: Settings, thinks: bool) -> int:
+    """One in `extra_body` goes first, as it would at the server, and is clipped like any other."""
+    given = [*map(settings.extra_body.get, _BUDGETS), settings.max_new_tokens]
+    return int(next(filter(None, given), default_budget(thinks)))
+
+
+def falling_budgets(room: int) -> Iterator[int]:
+    """From `room` down to 1, in steps that double, and never by more than half.
+
+    A server may keep back a few tokens of the context that it lists, or list none.
+    """
+    budget, step = room, 1
+    while budget > 1:
+        yield budget
+        budget, step = max(room - step, budget // 2), 2 * step
+    yield 1
+
+
+def _objects(listed: object) -> list[Json]:
+    """The JSON objects in what should be a list of them."""
+    return [item for item in listed if isinstance(item, dict)] if isinstance(listed, list) else []
