@@ -11,7 +11,8 @@ those that were cut off: 118 to TriviaQA (1.7B), 60 and 41 to ARC-Easy (1.7B and
 33 to GSM8K (1.7B and 360M). The model that wrote the graders labelled each, or the end of a long
 sum, before seeing any grade. A third were for tuning. Some rules are newer than most of that
 reading: one, for prose inside a box, turns a None into a False that agrees with the label, and the
-others change no count. The control is `git show d1a48c8:ulens_fast/evaluation/graders.py`.
+others change no count. Those on run-ons, units and mentions in passing change no grade in either
+split. The control is `git show d1a48c8:ulens_fast/evaluation/graders.py`.
 """
 
 from __future__ import annotations

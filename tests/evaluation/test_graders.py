@@ -2,6 +2,8 @@
 
 import doctest
 import importlib.util
+import json
+import random
 import signal
 import subprocess
 import sys
@@ -12,7 +14,7 @@ import pytest
 from tests.support.made_up import REPEATABLE
 from ulens_fast.evaluation.grading import equality, graders
 from ulens_fast.evaluation.grading.graders import grade, looks_like_maths
-from ulens_fast.evaluation.questions import Question
+from ulens_fast.evaluation.questions import Question, read_questions
 
 COLOURS = Question("q1", "Red; or, blue?", "choice", "B", ("dark red", "blue, I say", "red"))
 
@@ -477,3 +479,153 @@ CITIES = {"options": ["Paris", "Lyon", "Nice", "Lille"]}
 )
 def test_signs_remarks_and_checks_are_not_taken_for_the_answer(response, answer, options, right):
     assert grade(response, answer, **options) is right
+
+
+WORKED = "She has 16 - 3 - 4 = <<16-3-4=9>>9 eggs.\nThey bring 9 * 2 = $<<9*2=18>>18.\n#### 18"
+
+
+@pytest.mark.parametrize(
+    ("key", "right", "wrong"),
+    [
+        (WORKED, "18", "9"),
+        (WORKED.replace("\n", " ") + "\n", "18.0", "16"),
+        (WORKED.replace("\n", "\r\n") + "\r\nThe answer is: 18", "18", "9"),
+        ("Twice 600 is 1,200.\n#### 1,200", "1200", "600"),
+        ("It falls by 3.\n####-3", "-3", "3"),
+        (r"Half of $1$ is $\boxed{\frac{1}{2}}$, as 2 halves show.", "0.5", "2"),
+        (r"First $\boxed{3}$ is found. Twice that is $\boxed{6}$.", "6", "3"),
+        (r"The roots are $\boxed{1}$ and $\boxed{2}$.", "2, 1", "2"),
+        ("#### 1. Add\nThe sum is \\boxed{4}.\n#### Remark\nIt is even.", "4", "1"),
+    ],
+)
+def test_a_key_that_is_a_worked_solution_stands_for_its_result(key, right, wrong):
+    assert looks_like_maths(key)
+    check(rf"So \boxed{{{right}}}", key, True, "math")
+    check(rf"So \boxed{{{wrong}}}", key, False, "math")
+    assert grade(key, key) is True
+
+
+def test_a_file_of_worked_solutions_is_graded_as_maths(tmp_path):
+    rows = [{"question": "How much?", "answer": WORKED}, {"question": "And?", "answer": "#### 7"}]
+    (tmp_path / "test.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    questions = {q.id: q for q in read_questions(str(tmp_path / "test.jsonl"))}
+    assert [question.grader for question in questions.values()] == ["math", "math"]
+    assert [questions[name].is_wrong("She makes $18.") for name in "12"] == [False, True]
+    assert not looks_like_maths("It lies on the Seine.\n#### Paris")
+    assert grade("Paris.", "It lies on the Seine.\n#### Paris") is True
+
+
+STATEMENTS = ["#### {}", r"So \boxed{{{}}}.", "The answer is {}.", "Answer: {}"]
+LABELS = ["Question:", "Q:", "**Question 2:**", "### Problem\n", "[Question]", "User:", "Q2."]
+
+
+def test_a_made_up_next_question_never_decides():
+    draw = random.Random(0)
+    kinds = [("18", "7", {}), ("Paris", "Lyon", {}), ("A", "B", CITIES)]
+    for _ in range(300):
+        own, other, options = draw.choice(kinds)
+        form = draw.choice(STATEMENTS if own == "18" else STATEMENTS[1:])
+        label, gap = draw.choice([*LABELS, ""]), draw.choice(["\n", "\n\n"])
+        response = f"{form.format(own)}{gap}{label} And what comes next?\n{form.format(other)}"
+        grades = [grade(response, key, **options) for key in (own, other)]
+        assert grades == ([True, False] if label else [None, None]), response
+
+
+@pytest.mark.parametrize(
+    ("response", "own", "other", "options"),
+    [
+        ("#### 18\nFind the sum of 3 and 4.\n#### 7", "18", "7", {}),
+        ("#### 18\nFind the sum of 3 and 4. The answer is 7.", "18", "7", {}),
+        ("#### 18. Add 3 and 4. #### 7", "18", "7", {}),
+        ("It was 1965. In 1966 he died.", "1965", "1966", {}),
+        ("#### 18 Question: What is 3 + 4? #### 7", "18", "7", {}),
+        ("She makes $18.\n\nQ: What is 3 + 4?\nA: It is 7.", "18", "7", {}),
+        ("18\n\nWhat is 3 + 4?\nThe answer is 7.", "18", "7", {}),
+        ("Paris\nQ: And the second city?\nA: Lyon", "Paris", "Lyon", {}),
+        ("Paris<|im_start|>user\nAnd the second? Answer: Lyon", "Paris", "Lyon", {}),
+        ("A\n\nWhich is the second city?\nAnswer: B", "A", "B", CITIES),
+    ],
+)
+def test_a_less_plain_run_on_is_never_taken_for_the_answer(response, own, other, options):
+    assert grade(response, own, **options) is not False
+    assert grade(response, other, **options) is not True
+
+
+@pytest.mark.parametrize(
+    "response",
+    [
+        "Question: How much does she make?\nShe makes 9 * 2 = 18.",
+        "Let us see.\n**Problem:** How much does she make?\nIt is \\boxed{18}.",
+        "#### 1. Eggs\nThere are 9.\n#### 2. Money\nIt is \\boxed{18}.",
+        "How many are left? 9.\nWhat do they bring? 18.\n#### 18",
+        "The answer is 18. Is that right? Yes: 9 * 2 = \\boxed{18}.",
+        "The answer is 18. Shall I go on?",
+    ],
+)
+def test_headings_and_a_responses_own_questions_are_no_run_on(response):
+    assert Question("q", "How much does she make?", "math", "18").is_wrong(response) is False
+
+
+@pytest.mark.parametrize(
+    ("response", "right"),
+    [
+        ("The capital is Sydney. It lies north of Canberra.", None),
+        ("The capital is Rio. Canberra is far from it.", None),
+        ("**Sydney.** A smaller city is Canberra.", None),
+        ("Sydney\nCanberra is smaller.", None),
+        ("The capital is Sydney; Canberra is smaller.", None),
+        ("The capital is Sydney, which replaced Canberra.", None),
+        ("It is Sydney, north of Canberra.", None),
+        ("The capital is Canberra. It lies south of Sydney.", True),
+        ("The capital, which was chosen in 1908, is Canberra.", True),
+        ("Sure! The capital is Canberra.", True),
+        ("The capital is:\nCanberra", True),
+        ("What is the capital? It is Canberra.", True),
+        ("Sydney is larger. The answer is Canberra.", True),
+        ("Parliament left Melbourne in 1927. So the capital is Canberra.", True),
+        ("Mr. W. B. Griffin planned Canberra.", True),
+    ],
+)
+def test_an_answer_that_is_named_in_passing_does_not_pass(response, right):
+    assert grade(response, "Canberra") is right
+
+
+@pytest.mark.parametrize(
+    ("answer", "response"),
+    [
+        ("5 m", "5 km"),
+        ("5 m", r"\boxed{5 \text{ km}}"),
+        ("5 m", r"It is \boxed{5.0} cm."),
+        ("5 m", "It is 5 m^2."),
+        ("5 m", "It is five miles."),
+        (r"5\,\mathrm{kg}", r"\boxed{5\,\mathrm{g}}"),
+        (r"\frac{1}{2} \text{ m}", r"\boxed{0.5 \text{ km}}"),
+        ("5 hours", "It takes 5 minutes."),
+        ("5 mW", "5 MW"),
+        ("5 m/s", "5 km/h"),
+        ("5 meters", "5 meters per second"),
+        ("5 square meters", r"\boxed{5 \text{ square km}}"),
+        ("20 \u00b0C", "It is 20 \u00b0F."),
+        ("$5", "It costs \u20ac5."),
+    ],
+)
+def test_the_right_number_in_another_unit_does_not_pass(answer, response):
+    for grader in ("auto", "math", "short"):
+        assert grade(response, answer, grader=grader) is not True, grader
+        assert grade(f"It is {answer}." if "\\" not in answer else answer, answer) is True
+
+
+@pytest.mark.parametrize(
+    ("answer", "response"),
+    [
+        (r"5 \text{ m}", r"\boxed{5}"),
+        (r"5 \text{ m}", r"\boxed{5 \text{ meters}}"),
+        (r"30^\circ", r"It is \boxed{30} degrees."),
+        ("5 hours", "It takes 5 hours in all."),
+        ("5", "It is 5 km."),
+        (r"5 \text{ km/h}", r"\boxed{5} kilometers per hour"),
+        ("2n", r"With 2 rows, it is \boxed{2n}."),
+    ],
+)
+def test_the_same_unit_or_none_passes(answer, response):
+    assert grade(response, answer, grader="math") is True

@@ -373,6 +373,15 @@ def test_a_question_that_cannot_be_asked_is_recorded_and_the_run_goes_on(server,
     assert len(server.asked) == asked + 1
 
 
+def test_a_run_with_a_refusal_gives_a_reference(server, tmp_path):
+    scripted.model().save_pretrained("model")
+    server.weights, server.context = checkpoint_fingerprint("model", None, None), 100
+    lengthen(0)
+    run(server.url, seeds=[1, 2, 3], max_new_tokens=12)
+    usual = UsualAnswers(tmp_path / "run", server.tokenizer)
+    assert usual.references(AutoModelForCausalLM.from_pretrained("model"), server.lens.space)
+
+
 def test_a_refusal_is_said_and_the_shortest_question_may_be_the_one(server, capsys):
     server.fault = lambda number, _: server.prompts[-1][0] == server.prompts[0][0] and 422
     assert run(server.url)["cut_off"] == 1

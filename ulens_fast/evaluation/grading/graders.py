@@ -7,13 +7,15 @@ from collections.abc import Iterable, Sequence
 from numbers import Number
 
 from .choice import LETTERS, grade_choice
-from .maths import grade_math
+from .maths import boxed_result, grade_math
+from .run_ons import find_run_on
 from .short import grade_short
+from .units import has_other_unit
 
 __all__ = ["GRADERS", "LETTERS", "VERSION", "grade", "grade_for", "letter_of", "looks_like_maths"]
 
 GRADERS = ("choice", "short", "math")
-VERSION = 2  # a run resumes only under the same: raise it when a response may get another grade
+VERSION = 3  # a run resumes only under the same: raise it when a response may get another grade
 _READ_AT_EACH_END = 25_000  # characters
 
 _MATHS = re.compile(r"[\d\s.,/()+*=%\u2212-]+([eE][-+\u2212]?\d+)?|.*[\\^$].*", re.DOTALL)
@@ -28,6 +30,8 @@ _NOT_ALGEBRA = re.compile(r"[A-Z][\w .,']+|[^\W\d_]{2}(?:[^\W_]|[ .,'])*|\d+ [A-
 _ALGEBRA = re.compile(r"(?=.*\d)(?:[\d ()+*/=-]|[a-z](?![a-z]))+")
 # LaTeX, a fraction or a power of ten, in which one value has many spellings.
 _NOTATION = re.compile(r"\\|\d[eE/][-+\u2212]?\d|10(?:\^|[\u207b\u00b9\u00b2\u00b3\u2074-\u2079])")
+# GSM8K's mark of a result. Before words, and not on the last line, it would open a heading.
+_HASHED = re.compile(r"(?<!\S)#### ?([^\s#][^\n#]{0,200}\Z|-?\$?[\d.,/]{1,40}(?=\s*\n))")
 _CONTROLS = re.compile(r"\x1b\[[\d;]*[A-Za-z]|[\x00-\x08\x0e-\x1f\x7f-\x9f\u200b\ufeff]")
 
 
@@ -44,7 +48,8 @@ def grade(
     Args:
         response: What the model wrote. Thinking that ends in `</think>` is left out.
         answer: The right answer. With `options`, its letter or its text; a letter is read as a
-            position, even if it is also an option's text.
+            position, even if it is also an option's text. A worked solution stands for the result
+            after its `####`, or in its last box.
         options: The 2 to 26 texts that the model chose from, in the order A, B, C...
         aliases: Other right answers, for a question without options.
         grader: "choice", "short" or "math". "auto" takes "choice" if there are options, "math" if
@@ -92,9 +97,23 @@ def grade_for(
     is_cut = len(text) > 2 * _READ_AT_EACH_END
     if is_cut:
         text = f"{text[:_READ_AT_EACH_END]}\n{text[-_READ_AT_EACH_END:]}"
+    keys = [_result_of(key) for key in keys]
+    run_on = find_run_on(text, question)
+    right = _verdict(grader, text[: run_on.start] if run_on else text, keys, options, question)
+    is_open = run_on is not None and not run_on.is_certain
+    if is_open and right != _verdict(grader, text, keys, options, question):
+        return None
+    # The answer may be in the part left out, and a ratio may be written as a fraction.
+    may_be_ratio = re.fullmatch(r"\d+:\d+", keys[0]) and re.search(r"frac|\d/\d", text)
+    return None if (is_cut or may_be_ratio) and not right else right
+
+
+def _verdict(
+    grader: str, text: str, keys: Sequence[str], options: Sequence[str], question: str
+) -> bool | None:
     if grader == "choice":
-        right = grade_choice(text, keys[0], options, question)
-    elif _compares_values(grader, keys, text):
+        return grade_choice(text, keys[0], options, question)
+    if _compares_values(grader, keys, text):
         right = grade_math(text, keys, question)
         if (
             right is None
@@ -105,13 +124,19 @@ def grade_for(
             right = grade_short(text, keys, question)  # a formula in prose, such as O(n)
     else:
         right = grade_short(text, keys, question)
-    # The answer may be in the part left out, and a ratio may be written as a fraction.
-    may_be_ratio = re.fullmatch(r"\d+:\d+", keys[0]) and re.search(r"frac|\d/\d", text)
-    return None if (is_cut or may_be_ratio) and not right else right
+    return None if right and all(has_other_unit(text, key) for key in keys) else right
+
+
+def _result_of(key: str) -> str:
+    """The result of a key that is a worked solution, or else the key itself."""
+    if hashed := _HASHED.findall(key.strip()):
+        key = hashed[-1]
+    return boxed_result(key) or key
 
 
 def looks_like_maths(answer: str) -> bool:
     """Whether an answer is a number or LaTeX, and not a range, date or name."""
+    answer = _result_of(answer)
     return bool(_MATHS.fullmatch(answer) or _RELATION.fullmatch(answer)) and not _is_text(answer)
 
 

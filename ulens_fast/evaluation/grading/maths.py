@@ -41,6 +41,9 @@ _JOINED = re.compile(
 _SUM_IN_PROSE = re.compile(r"\b[a-z]{3,} .*= ?(-?\d[\d.,]*(?: [a-z]{2,})+)\.?$")
 _SCALED = re.compile(r"\b[\d.]{1,13} (?:dozen|hundred|thousand|[mb]illion|trillion)")
 _SENTENCE_END = re.compile(r"[.!?](?=\s|$)|\n|;|, and (?=[a-z])")
+_OPENING_ANSWER = re.compile(
+    r"(?:[^.\n]{0,200}\b(?:is|was|in) )?[*$]{0,3}\d[\d.,]{0,20}\**\.\s[A-Z]"
+)
 _CHECK = re.compile(r"(?i)(?<=[.\n]) ?\**(?:check|verification|to (?:check|verify))\**[:,]")
 _RANGE = re.compile(r"(\d[\d.,]*) ?- ?(\d[\d.,]*)")
 _SUPERSCRIPT = re.compile(r"[\u207b\u2070\u00b9\u00b2\u00b3\u2074-\u2079]+")
@@ -84,11 +87,21 @@ def grade_math(text: str, answers: Sequence[str], question: str) -> bool | None:
     last = _sentence(text, values, values[-1])
     right = _judge(_results(text, last, keys, question), keys)
     concludes = re.search(r"(?i)=|\b(?:so|thus|therefore|hence|total)\b", text)
-    if right is False and not concludes:  # "A spider has 8 legs. An insect has 6."
-        first = _sentence(text, values, values[0])
-        if first != last and _judge(_results(text, first, keys, question), keys) is not False:
-            return None
-    return right
+    first = _sentence(text, values, values[0])
+    if concludes or first == last:
+        return right
+    # The first sentence may be the answer: "A spider has 8 legs. An insect has 6." It casts doubt
+    # on a right ending only if it reads as one: "It was 1965. In 1966 he died."
+    if right and not _OPENING_ANSWER.match(text):
+        return right
+    return right if _judge(_results(text, first, keys, question), keys) is right else None
+
+
+def boxed_result(solution: str) -> str:
+    """What the last box holds, with any boxes that are listed beside it, or "" without one."""
+    boxes = [value for value in _values(solution) if value.boxed] if _BOX.search(solution) else []
+    listed = _with_neighbours(solution, boxes, boxes[-1]) if boxes else []
+    return ", ".join(box.latex for box in listed)
 
 
 def _notation(text: str) -> str:

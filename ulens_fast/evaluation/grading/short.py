@@ -17,7 +17,21 @@ _VERDICT = re.compile(
 )
 _BOTH_VERDICTS = re.compile(r"\b(yes|no|true|false) (?:, )?(?:or|and|maybe) (?:yes|no|true|false)")
 _STATED = re.compile(r"(?i)\b(?:(?:the|my|final|correct) answer is(?! based)|answer\**:)|\\boxed\{")
-_SENTENCE_END = re.compile(r"(?<=[^\s.]{4})[.!?]\s|\n")  # not after "Mr." or an initial
+_SENTENCE_END = re.compile(
+    r"(?<!\b[A-Za-z])(?<!\b(?:Mr|Ms|Dr|St|Mt|Ft|Jr|Sr|Lt|No|vs))(?<!\b(?:Mrs|Rev|Gen|Col|Sgt))"
+    r"(?<!\b(?:Capt|Prof))(?<!^\d)[.!?][\"')*]{0,3}\s|[;\n]"
+)
+# What may come before the sentence that answers: a heading, a question or a stock opening.
+_PREAMBLE = re.compile(
+    r"(?i)(?:[\s*:]|#[^\n]{0,80}\n|[^.!?\n]{1,300}(?::\**\n|\?\s)"
+    r"|(?:sure|certainly|of course|ok(?:ay)?|yes|no|(?:good|great) question|let(?: me|'s) \w+)"
+    r"[.!]\s){0,20}"
+)
+_CONCLUSION = re.compile(r"(?:^|[.!?\n] ?)(?=(?:So|Thus|Therefore|Hence)\b)")
+_ASIDE = re.compile(
+    r" , (?:which|who|whose|where|while|whereas|(?:al)?though|because|and it)\b[^,]*$"
+    r"| (?:near|far from|(?:next|close) to|(?:north|south)?(?:north|south|east|west) of)(?: the)?$"
+)
 # Each is a name or a chemical symbol in one letter case, and an everyday word in another.
 _EVERYDAY = re.compile(r"(?i)a|i|am|an|as|at|be|he|in|is|it|me|or|us|who")
 
@@ -43,9 +57,9 @@ def grade_short(text: str, answers: Sequence[str], question: str) -> bool | None
     asked = words(question)
     stances = _stances(words(stated), keys, asked)
     if "asserted" in stances:
-        # In "The answer is Lyon. Paris is larger", the later mention is only a remark.
-        first = _SENTENCE_END.split(stated.lstrip(" *:\n"), 1)[0]
-        if stated != final and not _stances(words(first), keys, asked):
+        # In "It is Lyon. Paris is larger", the later mention is only a remark.
+        parts = {stated, _CONCLUSION.split(stated)[-1] if stated == final else stated}
+        if not any(_opens_with_answer(part, keys, asked) for part in parts):
             return None
         return True if stances[-1] != "denied" and "hedged" not in stances else None
     if stances:
@@ -56,6 +70,14 @@ def grade_short(text: str, answers: Sequence[str], question: str) -> bool | None
         return False if is_plain and not re.search(r"\b(?:Yes|Correct|Right)\b", stated) else None
     is_unclear_date = re.fullmatch(r"\d\d? ~ \d\d? ~ \d{4}", keys[0]) and re.search(MONTH, said)
     return None if is_unclear_date or not whole else False
+
+
+def _opens_with_answer(text: str, keys: Sequence[str], asked: str) -> bool:
+    """Whether the first sentence asserts the answer, with or without what leads up to it."""
+    preamble = _PREAMBLE.match(text)
+    end = _SENTENCE_END.search(text, preamble.end() if preamble else 0)
+    limit = len(words(text[: end.start()])) if end else None
+    return "asserted" in _stances(words(text), keys, asked, limit)
 
 
 def _ended(text: str) -> str:
@@ -74,7 +96,8 @@ def _yes_or_no(said: str, truth: bool) -> bool | None:
     return values[-1] == truth
 
 
-def _stances(said: str, keys: Sequence[str], asked: str) -> list[Stance]:
+def _stances(said: str, keys: Sequence[str], asked: str, limit: int | None = None) -> list[Stance]:
+    """The stance of each mention, or of those that start before `limit`."""
     # A response often repeats the question, which shows nothing about an alias that stands there.
     usable = [keys[0], *(key for key in keys[1:] if not spans(asked, key))]
     places, doubtful = [], set()
@@ -87,6 +110,8 @@ def _stances(said: str, keys: Sequence[str], asked: str) -> list[Stance]:
     negative, in_question = bool(NEGATIVE_QUESTION.search(asked)), bool(spans(asked, keys[0]))
     stances: list[Stance] = []
     for mention in mentions(said, places):
+        if limit is not None and mention.start >= limit:
+            break
         name = said[mention.start : mention.end]
         is_unclear = (
             (mention.start, mention.end) in doubtful
@@ -94,7 +119,9 @@ def _stances(said: str, keys: Sequence[str], asked: str) -> list[Stance]:
             or _is_part_of_name(said, mention)
             or (in_question and _repeats_question(name, mention, asked, keys[0]))
         )
-        stances.append("unclear" if is_unclear else mention.stance(negative))
+        stance = mention.stance(negative)
+        in_passing = stance == "asserted" and _ASIDE.search(mention.before)
+        stances.append("unclear" if is_unclear or in_passing else stance)
     return stances
 
 
