@@ -43,6 +43,7 @@ CONFIG = SimpleNamespace(
     dtype=torch.float32,
     vocab_size=WIDTH,
     model_path="model",
+    get_default_sampling_params=dict,
     **dict.fromkeys(["hf_config", "hf_text_config", "quantization"]),
 )
 

@@ -107,6 +107,7 @@ def front_end() -> tuple[Any, FrontEnd]:
             get_vocab_size=lambda: WIDTH,
             hf_text_config=None,
             dtype=torch.float32,
+            get_diff_sampling_param=dict,
             logits_processors=None,
             served_model_name="model",
         ),

@@ -78,7 +78,7 @@ def streaming(ulens: Any) -> dict[str, float]:
             async for _ in source:
                 yield "data: {}\n\n"
 
-        source = fill_stream(frames(outputs()), {}) if plugin else frames(outputs())
+        source = fill_stream(frames(outputs()), {}, 0) if plugin else frames(outputs())
 
         async def take() -> None:
             for _ in IDS:
@@ -92,7 +92,9 @@ def streaming(ulens: Any) -> dict[str, float]:
 
     return {
         "front end: passing frames": added(stream(True), stream(False)),
-        "front end: rewriting last frames": added(lambda: filled_frame(LAST_FRAME, {0: ulens}))
+        "front end: rewriting last frames": added(
+            lambda: filled_frame(LAST_FRAME, {0: ulens}, set())
+        )
         * ENDS,
     }
 

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import dataclasses
 import http.server
 import json
 import random
@@ -13,12 +14,14 @@ from transformers import AutoModelForCausalLM
 from tests.support import scripted
 from ulens_fast import Policy, attach, evaluation
 from ulens_fast.cli import main
+from ulens_fast.core.identity import Identity
 from ulens_fast.core.serving.scorer import Scorer, ServedModel
 from ulens_fast.core.serving.settings import Settings, requested
 from ulens_fast.evaluation.runners import connection
 from ulens_fast.evaluation.runners.server import falling_budgets
 from ulens_fast.evaluation.usual_answers import UsualAnswers
-from ulens_fast.models.checkpoints import checkpoint_fingerprint
+from ulens_fast.fitting.earlier import digest_of_folder, digest_of_model
+from ulens_fast.models.anatomy import Anatomy
 
 QUESTIONS = 8
 TOKENIZERS = {"vllm": "/tokenize", "sglang": "/v1/tokenize", "llama.cpp": "/extras/tokenize"}
@@ -44,11 +47,7 @@ class Server(http.server.ThreadingHTTPServer):
             attach(scripted.model(), self.tokenizer, space=space),
             threading.Lock(),
         )
-        model = ServedModel(
-            tokenizer=self.tokenizer,
-            vocabulary=len(self.tokenizer),
-            identity=lambda: {"weights": self.weights},
-        )
+        model = ServedModel(tokenizer=self.tokenizer, vocabulary=len(self.tokenizer))
         self.scorer = Scorer(Settings(space), model)
 
     def encode(self, text, body):
@@ -76,7 +75,9 @@ class Server(http.server.ThreadingHTTPServer):
             script = scripted.SCRIPTS[self.tokenizer.decode(prompt[-1:])]
             ids = self.tokenizer.encode(script)[: body["max_tokens"]]
             [trace] = self.lens.score([prompt], [ids])
-            ulens = self.scorer.served(trace, prompt, False, **requested(body["vllm_xargs"]))
+            self.scorer.start(Identity(self.weights, "none"), lambda *_: ())
+            trace = dataclasses.replace(trace, weights=self.weights)
+            ulens = self.scorer.served(trace, prompt, False, **requested(body["vllm_xargs"], True))
         choice = {"index": 0, "finish_reason": "stop", "ulens": ulens}
         status = self.fault(number, choice) or 200
         return status, {"choices": [choice], "usage": {"prompt_tokens": len(prompt)}}
@@ -179,15 +180,29 @@ def test_a_run_has_the_servers_answers_and_space_and_leaves_sampling_to_it(serve
     assert main(["view", "run", "-o", "page.html"]) == 0
 
 
+def weights_of(server):
+    return server.lens.score([[1]], [[1]])[0].weights
+
+
 def test_a_run_gives_a_reference_for_the_files_that_were_served(server, tmp_path):
     scripted.model().save_pretrained("model")
     model, space = AutoModelForCausalLM.from_pretrained("model"), server.lens.space
-    for weights, folder in [(checkpoint_fingerprint("model", None, None), "own"), ("x", "other")]:
+    for weights, folder in [(weights_of(server), "own"), ("x", "other")]:
         server.weights = weights
         evaluation.run(server.url, "q.jsonl", folder, instruction="", seeds=[1, 2, 3])
     assert len(UsualAnswers(tmp_path / "own", server.tokenizer).references(model, space)) == 2
-    with pytest.raises(ValueError, match="is of other weights"):
+    with pytest.raises(ValueError, match="from another model"):
         UsualAnswers(tmp_path / "other", server.tokenizer).references(model, space)
+
+    # As release 0.7 wrote them: a digest in the header, and no weights in the records.
+    answers, header = tmp_path / "own/answers.jsonl", tmp_path / "own/run.json"
+    answers.write_text(answers.read_text().replace(f'"weights": "{weights_of(server)}", ', ""))
+    assert "weights" not in answers.read_text()
+    written = header.read_text()
+    for earlier in (digest_of_folder(tmp_path / "model"), digest_of_model(Anatomy.of(model)), "0"):
+        header.write_text(written.replace(weights_of(server), earlier))
+        with pytest.raises(ValueError) if earlier == "0" else contextlib.nullcontext():
+            assert UsualAnswers(tmp_path / "own", server.tokenizer).references(model, space)
 
 
 def test_what_is_set_is_sent(server):
@@ -268,7 +283,7 @@ def test_what_was_under_way_at_a_failure_is_kept(server):
 
 def test_other_weights_are_refused_on_resuming_and_a_dead_server_still_reports(server, capsys):
     report, server.weights = run(server.url), "second"
-    with pytest.raises(ValueError, match="weights was 'first', and is now 'second'"):
+    with pytest.raises(ValueError, match="its weights are second, and not first"):
         run(server.url)
     server.shutdown(), server.server_close()
     assert run(server.url) == report
@@ -366,6 +381,7 @@ def test_a_question_that_cannot_be_asked_is_recorded_and_the_run_goes_on(server,
     assert report["seconds_per_answer"] is not None
     assert "2 cut off" in cli("eval", "--scored", "run", "--full")
     cli("view", "run")
+    cli("view", "run/answers.jsonl")
     for aim in ("--defer=0.5", "--max-error=0.5"):
         cli("calibrate", "run", aim, "--readout-at=think_end")
     asked = len(server.asked)
@@ -375,7 +391,7 @@ def test_a_question_that_cannot_be_asked_is_recorded_and_the_run_goes_on(server,
 
 def test_a_run_with_a_refusal_gives_a_reference(server, tmp_path):
     scripted.model().save_pretrained("model")
-    server.weights, server.context = checkpoint_fingerprint("model", None, None), 100
+    server.weights, server.context = weights_of(server), 100
     lengthen(0)
     run(server.url, seeds=[1, 2, 3], max_new_tokens=12)
     usual = UsualAnswers(tmp_path / "run", server.tokenizer)

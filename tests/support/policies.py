@@ -18,4 +18,4 @@ def served(trace, adapted=False, **options):
     scorer = Scorer(
         Settings(tiny.space(), think_end=None), ServedModel(tokenizer=None, vocabulary=1)
     )
-    return scorer.served(trace, adapted, **options)
+    return scorer.served(trace, [], adapted, **options)

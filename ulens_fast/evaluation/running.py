@@ -18,6 +18,7 @@ from ..extras import require_extra
 from ..files.atomic import write_atomically
 from ..files.text import read_text
 from ..launcher import this_process
+from ..models.conversations import report_unused
 from ..models.loading import is_gguf
 from .grading import graders
 from .prompts import INSTRUCTIONS, chat_for
@@ -205,8 +206,7 @@ class Evaluation:
         )
         graded = ", ".join(f"{count} {treatment}" for treatment, count in counts.items())
         _say(f"Questions: {graded}. Answers go to {str(self.folder)!r}.")
-        if self._unused:
-            _say(f"These columns are not used, and the model does not see them: {self._unused}.")
+        report_unused(self._unused)
 
 
 def _say(text: str) -> None:

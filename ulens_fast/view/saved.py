@@ -17,7 +17,7 @@ def read_traces(source: Path, ids: Sequence[str] | None = None) -> list[tuple[st
     titled, found, tokens, run = [], set(), 0, RunFolder.at(source)
     for place, record in run.records(whole=False) if run else read_records(source):
         name = str(record.get("line", "") if record.get("id") is None else record["id"])
-        if ids is not None and name not in ids:
+        if "refused" in record or (ids is not None and name not in ids):
             continue
         trace = _trace_in(record, place)
         require_few_enough(tokens := tokens + len(trace))

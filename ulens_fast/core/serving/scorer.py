@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...files.formats import plain_values
+from ...files.tensors import digest
 from ..flags import FLAGS, Padding
 from ..identity import UNKNOWN_WEIGHTS, Identity, why_differ
 from ..policy import Decision
@@ -43,6 +44,7 @@ class ServedModel:
         vocabulary: How many logits it has.
         config: Anything else that has its `pad_token_id`, `bos_token_id` or `eos_token_id`.
         dtype: That in which it is run, if the engine says.
+        sampling_defaults: What the server takes for a request that does not set it.
         reasoning_parser: The server's, if it has one.
     """
 
@@ -50,6 +52,7 @@ class ServedModel:
     vocabulary: int
     config: Any = None
     dtype: str | None = None
+    sampling_defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     reasoning_parser: str | None = None
 
 
@@ -132,7 +135,9 @@ class Scorer:
                     raise RuntimeError(
                         f"{read} steps were read for {len(answer.token_ids)} tokens."
                     )
-                result = self.served(self.rule.trace(answer, record), adapted, **options)
+                result = self.served(
+                    self.rule.trace(answer, record), answer.prompt, adapted, **options
+                )
             finally:
                 if observe is not None:
                     observe(result)
@@ -143,6 +148,7 @@ class Scorer:
     def served(
         self,
         answer: Trace,
+        prompt: Sequence[int],
         adapted: bool,
         *,
         steps: bool = False,
@@ -170,6 +176,7 @@ class Scorer:
         if trace:
             result["trace"] = answer.to_dict()
             result["response"] = response_of(answer, self.rule)
+            result["prompt_tokens"] = len(prompt)
             result["model"] = self.model()
         if space:
             result["space"] = _without_paths(self.rule.space).to_dict()
@@ -183,6 +190,8 @@ class Scorer:
         return {
             **self.rule.model._asdict(),
             "weights_dtype": self._model.dtype,
+            "sampling_defaults": dict(self._model.sampling_defaults),
+            "chat_template": digest(getattr(self.rule.tokenizer, "chat_template", None), {})[:16],
             "marker": marker and list(marker.ids),
             "space_id": self.rule.space.id,
         }

@@ -144,9 +144,8 @@ class LlamaLens(BaseLens):
         try:
             trace = recording.trace(reason, arguments.get("max_tokens"), stops)
             if call.completions == 1:  # no one trace describes an answer that is made of several
-                call.request.result = self._scored.scorer.served(
-                    trace, False, **call.request.options
-                )
+                served, options = self._scored.scorer.served, call.request.options
+                call.request.result = served(trace, recording.prompt, False, **options)
         except Exception:
             _log.exception("An answer could not be scored.")
             call.failed = True

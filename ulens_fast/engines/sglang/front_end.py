@@ -35,6 +35,7 @@ class FrontEnd:
             vocabulary=config.vocab_size,
             config=config.hf_text_config,
             dtype=str(config.dtype).removeprefix("torch."),
+            sampling_defaults=config.get_default_sampling_params(),
             reasoning_parser=manager.config_value("reasoning_parser"),
         )
         self._scorer = Scorer(settings, served)

@@ -30,6 +30,7 @@ class FrontEnd:
             vocabulary=model.get_vocab_size(),
             config=model.hf_text_config,
             dtype=str(model.dtype).removeprefix("torch."),
+            sampling_defaults=model.get_diff_sampling_param(),
             reasoning_parser=config.structured_outputs_config.reasoning_parser,
         )
         self._scorer = Scorer(settings, served)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from ...core.space import Space
 from ...core.trace import Trace
 from ...models.loading import default_budget
-from ..prompts import formatted
+from ..prompts import formatted, request_fields
 from ..run_folder import Key
 from ..settings import Settings
 from .connection import AbsentError, Address, Connection, Json, RefusedError, ServerError
@@ -209,13 +209,11 @@ class ServerEngine:
             body[field] = {**settings.extra_body.get(field, {}), **ours, "ulens_trace": True}
         if settings.top_k is not None:
             body["top_k"] = settings.top_k or _NO_TOP_K
-        if settings.chat_template_kwargs:
-            body["chat_template_kwargs"] = settings.chat_template_kwargs
         return body
 
     def _prompt(self, name: str) -> Json:
         if not self._texts:
-            return {"messages": list(self._chats[name])}
+            return request_fields(self._chats[name], self._settings.chat_template_kwargs)
         if self._tokenizer is None:  # as for vLLM behind a proxy that passes only /v1
             return {"prompt": self._texts[name], "add_special_tokens": False}
         return {"prompt": self._tokens(self._tokenizer, self._texts[name])}
