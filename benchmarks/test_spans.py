@@ -12,6 +12,24 @@ from ulens_fast.core.token_texts import token_texts
 _AWKWARD = [
     *("[", "[ ", "[1", "[1,", "[[1] ", ": [", "{}", '{"', '{"a', '{"a":', '["', '"', "\\", '\\"'),
     *("/*", "//", "{ //", "<", "<a", "<|a", "<think", "中。", "🇫🇷", "«a. ", "`", ".*", "\t"),
+    *("'", "['", "{'a", "{a:", "{a", "[a", "[f(", "f(a=", "\nf(a=1)", "(a=", "call:", "call:f{"),
+    *("<function=f>", "<parameter=a>", "</parameter>", "<arg_key>", "<tool_call>", "<tool_call>f"),
+    *(
+        '<|"|>',
+        "<escape>",
+        "<a>",
+        "{}\n",
+        "[1]",
+        ".[1]",
+        ". [",
+        ".\u3010",
+        "]",
+        "}",
+        "# ",
+        ",",
+        ">",
+    ),
+    *("<|channel|>", "<|start|>assistant", " to=", "[//", "[/*", "\u201c", "[\u201c", '["a"] '),
 ]
 
 
@@ -46,7 +64,7 @@ def test_time_is_in_proportion_to_the_answer(by, report):
     _seconds(record, by)
     report("µs a token", 1e6 * _seconds(record * 4000, by) / (len(record) * 4000))
     growth = {}
-    for opening in ("", '{"a": ', '{"a": x'):
+    for opening in ("", '{"a": ', '{"a": x', '{"a": 1}', "<parameter=a>"):
         for piece in (*_AWKWARD, *made_up.REPEATABLE):
             short, long = (_seconds([opening, *[piece * 8] * n], by) for n in (500, 2000))
             growth[opening, piece] = long / max(short, 0.01)

@@ -109,7 +109,6 @@ def test_json_values_are_those_of_a_parser_even_when_cut_off(document, indent, e
             [(("a",), "12 kg"), (("b",), "None")],
         ),
         ('{"u": http://a.b/c /* } */, "v": 1}', [(("u",), "http://a.b/c"), (("v",), "1")]),
-        ('{"a": 1, {"x": 2}, "b": 3}', [(("a",), "1"), (("b",), "3")]),
         ('```\n{"a": 1\n```\nHere "b": 2, or {"c": 3}', [(("a",), "1"), (("c",), "3")]),
         ('<tool_call>{"a": 1</tool_call>{"a": 2}', [(("a",), "1"), (("a",), "2")]),
         ('[TOOL_CALLS][{"f": {"x": "</b>"}}]', [((0, "f", "x"), "</b>")]),
@@ -136,7 +135,6 @@ def test_json_as_models_write_it(text, want):
         "[1] Smith (2020)\n- [ ] a task\n[a link](url)",
         'x = row["name"] + a[0]; d = {a: 1}; p {color: red}',
         'The set {1, 2} and \\boxed{"x"}, with "quotes": here',
-        "{}",
         "Domain: [0, 1) and so, 5.\nRange: [0, \\infty), so\nSource: [1]",
         '["A title"](url) and [" ".join(w) for w in ws]',
     ],
@@ -153,10 +151,39 @@ def test_an_answer_without_json_has_no_such_spans(text):
         ["# Title\n", "1. It is big.\r\n", "12. It is old.\n\n", "- no full stop\n", "1997."],
         ["It is B\u202f. ", "So it is.\n", "∞"],
         ["**Mind this.** ", "**Paris** is big."],
+        ["Kim et al.[1] say so. ", "[1, 2] is the interval."],
+        ["东京是首都。\u30101\u3011", "\u3010标题\u3011很大。"],
+        ["**It is old.**[1]\n", "[1] Smith, Bridges"],
     ],
 )
 def test_sentences(sentences):
     assert texts("".join(sentences), "sentence") == [sentence.strip() for sentence in sentences]
+
+
+@pytest.mark.parametrize("space", ["", " "])
+@pytest.mark.parametrize(
+    "citation",
+    [
+        *(
+            "[^a]",
+            "[1]",
+            "[1, 2]",
+            "[1][2]",
+            "[1], [2]",
+            "[3-5]",
+            "[[1]](http://a.b/c.d)",
+            "[doc2]",
+        ),
+        *("\u30101\u3011", "\u30104:0†a.pdf\u3011", "(Smith et al., 2020)", "<sup>1</sup>", "¹²"),
+    ],
+)
+def test_a_citation_ends_the_sentence_before_it(space, citation):
+    want = [
+        f"It opened in 1931.{space}{citation}",
+        f"It has six lanes {citation}.",
+        f'They ask "Why?"{space}{citation}',
+    ]
+    assert texts(" ".join(want * 60), "sentence") == want * 60  # more than one window
 
 
 def test_a_sentences_opening_counts_half_unless_it_is_all_there_is():
@@ -226,6 +253,24 @@ def test_a_tool_call_may_end_a_thinking(call):
     trace = answered([f'<think>{{"no": 0}}{call}{{"a": 1}}<eos>'])
     assert "unclosed_thinking" in trace.flags
     assert [(span.path, span.text) for span in trace.spans("json")] == [(("a",), "1")]
+
+
+def test_gpt_osss_headers_are_in_no_sentence():
+    call = "<|start|>assistant to=functions.f<|channel|>commentary json<|message|>{}"
+    assert texts(f"I will look.<|end|>{call}", "sentence") == ["I will look."]
+
+
+@pytest.mark.parametrize("by", ["sentence", "word", "json", [(0, 1)]])
+def test_a_hidden_thinking_or_stop_string_lends_no_doubt(by):
+    trace = made_up.trace(["", "", "7", "", ""], thinking=2, entropy=[9, 9, 1, 9, 9])
+    trace = dataclasses.replace(trace, logprob=np.zeros(5, np.float32))
+    assert [(span.text, span.doubt) for span in trace.spans(by)] == [("7", 1)]
+
+
+@pytest.mark.parametrize("by", ["sentence", "word", "json"])
+@pytest.mark.parametrize("thinking", [0, 2, 3])
+def test_tokens_without_text_have_no_spans(by, thinking):
+    assert made_up.trace([""] * 3, thinking=thinking).spans(by) == []
 
 
 def test_a_panic_in_the_splitter_leaves_the_line_whole(monkeypatch):

@@ -1,5 +1,8 @@
 """The thinking is found in the decoded text, however its tags are spelled."""
 
+import copy
+import string
+
 import pytest
 import torch
 from hypothesis import given
@@ -110,6 +113,91 @@ def test_other_families(tokens, thought):
     finder, thinking = ThinkingFinder("auto", tokenizer, tiny.VOCABULARY), tokenizer.encode(thought)
     assert finder.find([], [*thinking, 1]).steps == len(thinking)
     assert finder.response([], thinking + tokenizer.encode("{}")) == "{}"
+
+
+def ends_seen_live(finder, ids):
+    return [n for n in range(1, len(ids) + 1) if finder.just_ended([], ids[:n])]
+
+
+NEXT = "<|end|><|start|>assistant"
+CALL_HEADERS = [
+    "<|channel|>commentary to=functions.book<|message|>",
+    "<|channel|>commentary to=functions.book <|constrain|>json<|message|>",
+    f"<|channel|>commentary to=functions.{string.ascii_letters}<|constrain|>json<|message|>",
+    " to=functions.book<|channel|>commentary json<|message|>",
+    " to=functions.book<|channel|>commentary <|constrain|> json<|message|>",
+    "<|channel|>analysis to=browser.search code<|message|>",
+    " to=python<|channel|>analysis<|message|>",
+]
+
+
+@pytest.mark.parametrize("header", CALL_HEADERS)
+def test_gpt_osss_thinking_ends_at_the_header_of_a_call(header):
+    model, tokenizer = tiny.model(), tokenizer_with(*HARMONY)
+    thinking, call = tokenizer.encode(ANALYSIS + header), tokenizer.encode('{"city": "Ghent"}<eos>')
+    with attach(model, tokenizer, space=tiny.space()) as lens:
+        [trace] = lens.score([[1]], [thinking + call])
+    oracle.assert_teacher_forced(trace, model, lens.space, [1], len(thinking) - 1)
+    assert trace.flags == ()
+    assert [(span.path, span.text) for span in trace.spans("json")] == [(("city",), "Ghent")]
+
+    finder = ThinkingFinder("auto", tokenizer, tiny.VOCABULARY)
+    assert ends_seen_live(finder, thinking + call) == [len(thinking)]
+    assert finder.response([], thinking + call) == '{"city": "Ghent"}'
+    assert finder.find([], thinking[:-1]).unclosed
+    without_thinking = finder.find([], tokenizer.encode(header) + call)
+    assert (without_thinking.steps, without_thinking.unclosed) == (0, False)
+
+
+@pytest.mark.parametrize(
+    ("rest", "response"),
+    [
+        (f"{NEXT}{CALL_HEADERS[1]}{{}}", "Wait.\n{}"),
+        (f"{NEXT}{CALL_HEADERS[3]}{{}}", "Wait.\n{}"),
+        (f"{NEXT}<|channel|>final<|message|>So", "Wait.\nSo"),
+        (f"{NEXT}{ANALYSIS}<|channel|>final<|message|>So", "So"),
+        (f"{NEXT}<|channel|>analysis<|message|>hm", ""),
+    ],
+)
+def test_gpt_osss_remark_to_the_user_ends_its_thinking_and_a_second_analysis_does_not(
+    rest, response
+):
+    tokenizer = copy.deepcopy(tokenizer_with(*HARMONY))
+    tokenizer.add_tokens(list(HARMONY), special_tokens=True)
+    thinking = tokenizer.encode(f"{ANALYSIS}{ANALYSIS}<|channel|>commentary<|message|>")
+    finder = ThinkingFinder("auto", tokenizer, tiny.VOCABULARY)
+    ids = thinking + tokenizer.encode(f"Wait.{rest}")
+    assert ends_seen_live(finder, ids) == [finder.find([], ids).steps] == [len(thinking)]
+    assert finder.response([], ids) == response
+
+
+@pytest.mark.parametrize(
+    ("tags", "call"),
+    [
+        (("<think>", "</think>", "<tool_call>"), '\n{"a": 1}\n</tool_call>'),
+        (("<think>", "</think>", "<tool_call>"), "<arg_key>a</arg_key><arg_value>1</tool_call>"),
+        (("<|channel>", "<channel|>", "<|tool_call>"), "call:f{a:1}<tool_call|>"),
+        (("[THINK]", "[/THINK]", "[TOOL_CALLS]"), '[{"a": 1}]'),
+    ],
+)
+def test_a_whole_tool_call_ends_a_thinking_that_has_no_marker(tags, call):
+    (opening, marker, call_tag), model, tokenizer = tags, tiny.model(), tokenizer_with(*tags)
+    thinking = tokenizer.encode(f'{opening}{{"no": 0}}{call_tag}')
+    ids = thinking + tokenizer.encode(f"{call}<eos>")
+    with attach(model, tokenizer, space=tiny.space()) as lens:
+        [trace] = lens.score([[1]], [ids])
+    oracle.assert_teacher_forced(trace, model, lens.space, [1], len(thinking) - 1)
+    assert trace.flags == ()
+    assert [span.text for span in trace.spans("json") if span.path != ("name",)] == ["1"]
+
+    finder = ThinkingFinder("auto", tokenizer, tiny.VOCABULARY)
+    assert ends_seen_live(finder, ids) == [len(thinking)]
+    assert finder.response([], ids) == call_tag + call
+    assert finder.find([], tokenizer.encode(f"{opening}\n{call_tag}{call}")).blank
+    drafted = thinking + tokenizer.encode(f"{call} or perhaps")
+    assert finder.find([], drafted).unclosed
+    closed = drafted + tokenizer.encode(marker)
+    assert finder.find([], closed + ids[len(thinking) - 1 :]).steps == len(closed)
 
 
 def test_a_thinking_that_phrases_set_apart():

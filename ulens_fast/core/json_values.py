@@ -1,100 +1,152 @@
-"""Where the values of any JSON in a text lie.
+"""Where the values of the JSON and the tool calls in an answer lie: all of them, or none.
 
-JSON parsers give no positions, or stop at the first fault. A model's JSON stands amid prose, and
-may be cut off or have a stray comma, a comment or an unquoted value. Its values are wanted anyway.
-A document that is never closed ends at a code fence, a closing tag or a form feed.
-Only a quote that should have been escaped can hide the values after it.
+A caller checks each value that it is given, so one that is left out would pass unchecked. If a
+document is broken, or a piece of one lies in the prose around it, the answer has no values at all.
 """
 
 from __future__ import annotations
 
-import json
-from collections.abc import Generator, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 
 import regex
 
-Path = tuple[str | int, ...]
-Value = tuple[int, int, Path]
-
-LONGEST_PATH = 100
-
-_CHARACTERS = r'(?:[^"\\]|\\.)*+'
-_LITERAL = r"(?:-?\d++(?:\.\d++)?(?:[eE][-+]?\d++)?|true|false|null)"
-_COMMENT = r"//[^\n]{0,500}+|/\*.{0,500}?\*/"
-_OBJECT = rf'\{{(?:\s|{_COMMENT}){{0,200}}+"{_CHARACTERS}"\s*+:'
-_ARRAYS = rf"\[(?:[\s\[\],]|\{{\}}|{_COMMENT}){{0,200}}+"
-_ITEM = rf'(?:"{_CHARACTERS}(?:"|\\?\Z)|{_LITERAL})(?=\s*+(?:[,\]/]|\Z))\s*+'
-_ITEMS = rf"{_ITEM}(?:\](?!\()|\Z|/|,\s*+(?:{_ITEM}|[\[\]{{/]|\Z))"
-# Prose, maths and code have brackets too: row["name"], [0, 1), "as [1] shows". So an array with no
-# object needs sound first items, and one of numbers must open a line or follow a colon.
-_OPENING = regex.compile(
-    rf'(?:{_ARRAYS})?{_OBJECT}|(?<![A-Za-z0-9_\])]){_ARRAYS}(?="){_ITEMS}'
-    rf"|(?=\[)(?<=(?:^|[:\uff1a`>\f])[ \t*]*)(?!\[\d+\]){_ARRAYS}{_ITEMS}"
-    r"|(?=\[\d+\][ \t]*(?:$|\f))(?<=(?:^|\f)[ \t]*)",
-    regex.DOTALL | regex.MULTILINE,
+from .bracketed import (
+    CHARACTERS,
+    FUNCTION,
+    LITERAL,
+    NUMBER,
+    QUOTES,
+    Document,
+    Value,
+    read_bracketed,
 )
+from .tagged_calls import ARGUMENT_END, CALL_OPENING, read_tagged_call
+
+_WRAPPING = r"(?:\s|<[^<>\s=]{2,50}>)*+"  # <answer> and the like, but not <parameter=city>
 _ALONE = regex.compile(
-    rf'\s*+(?:```json\s*+)?(?:"(?P<value>{_CHARACTERS})"|(?P<value>{_LITERAL}))[\s`]*+',
+    rf'{_WRAPPING}(?:```json\s*+)?(?:"(?P<value>{CHARACTERS})"|(?P<value>{NUMBER}|true|false|null))'
+    rf"[\s`]*+{_WRAPPING}",
     regex.DOTALL,
 )
-_TOKEN = regex.compile(
-    rf'"(?P<value>{_CHARACTERS})(?:"|\\?\Z)(?P<key>\s*+:)?|{_COMMENT}|(?P<end>```|</\w|\f)'
-    r'|(?P<mark>[][{},])|(?P<value>[^][{},"\s](?:[ \t]*+(?!(?<=\s)/[/*]|```|</)[^][{},"\s])*+)',
-    regex.DOTALL,
+# Whatever may open a document. Prose, maths and code have brackets too, so some are dropped later.
+_OPENING = regex.compile(
+    rf"""(?P<object>\{{(?=\s*+(?:['}}]|/[/*]|\#[ ])|[^][{{}}();]{{0,200}}?[:"\u201c\u201d]))"""
+    r"|(?P<array>(?<![A-Za-z0-9_\])])\[|\[(?=[\s[]{0,200}+\{))"
+    rf"|(?=<)(?P<tagged>{CALL_OPENING})"
+    rf"|\bcall:(?P<gemma>{FUNCTION})(?=\{{)"
+    rf"|(?P<python>\((?=\s*+[^\W\d]\w*+\s*+=(?!=))(?<=(?:^|[>\f])[ \t]*(?P<name>[\w.]+)\())",
+    regex.MULTILINE,
+)
+_AFTER_A_BREAK = r"(?<=(?:^|[:\uff1a`>\f])[ \t*]*)"
+_EMPTY = r"(?:\{\s*+\}|\[[][{},\s]{0,200}\])"
+# Without a string, these alone tell data from "as [1, 2] show", "- [ ] a task" and "p {top: 0}".
+_PLAINLY_DATA = regex.compile(
+    rf"{_AFTER_A_BREAK}(?!\[\d++\]|\{{\s*+\}})"
+    rf"(?:\{{|\[[][,\s]{{0,200}}+(?:\{{|/[/*]|{FUNCTION}\(|{LITERAL}(?:\s*+(?:[],/]|\Z)|\s++\d)))"
+    r"|(?<=(?:^|[>\f])[ \t]*)\[\d++\][ \t]*+(?:$|[<\f])"
+    rf"|(?:{_AFTER_A_BREAK}|(?<=\p{{L}} )){_EMPTY}[ \t]*+(?:$|[.`*<\f\r])"
+    rf"|(?<=\[ARGS\]){_EMPTY}"
+    r"|\[(?=[][{},\s]{0,200}+\w)[][,\s]*+\{\}"
+    rf"|\[(?:[[,\s]|{NUMBER}){{0,200}}+(?:true|false|null)\s*+[],]",
+    regex.MULTILINE,
 )
 
+_QUOTED = rf"[{QUOTES}][^{QUOTES}\n]{{0,200}}[{QUOTES}]"
+_STARTS_A_VALUE = rf"(?:[{QUOTES}[{{]|{LITERAL}(?!\w))"
+_SPARE_CLOSINGS = regex.compile(r"[]})\s]*+")
+# A document that was closed too early is followed by more keys, items or calls.
+_GOES_ON = regex.compile(
+    rf"(?:,\s*+{_QUOTED}\s*+:|(?:,\s*+\w++|{_QUOTED})\s*+[:=]\s*+{_STARTS_A_VALUE}"
+    rf"|,\s*+(?:{_QUOTED}|{LITERAL})\s*+[],]|{FUNCTION}\({_STARTS_A_VALUE})"
+)
+# One whose outer bracket is missing, or was not recognised, follows a key or an item.
+_BEGAN_EARLIER = regex.compile(
+    rf"(?<=(?:(?:^|[,{{\f])\s*{_QUOTED}\s*:|(?:{_QUOTED}|[[,:]\s*{LITERAL})\s*,|[(,]\s*\w+=)\s*)",
+    regex.MULTILINE,
+)
+_ARGUMENT_END = regex.compile(ARGUMENT_END)
+_BRACKET = regex.compile(r"[][{}]")
 
-@dataclass
-class _Open:
-    """An object or an array that has not been closed."""
 
-    start: int
-    is_array: bool
-    path: Path | None  # None if it is a stray one, with no key
-    next: str | int | None  # the key or index of the value that is due
-    is_empty: bool = True
-
-    def take(self) -> Path | None:
-        """The path of the value that is due, if one is."""
-        due, self.is_empty = self.next, False
-        self.next = due + 1 if isinstance(due, int) else None
-        return None if self.path is None or due is None else (*self.path, due)[:LONGEST_PATH]
-
-
-def json_values(text: str) -> Iterator[Value]:
-    """(start, end, path) of each value that holds no other. A string's quotes are left out."""
+def json_values(text: str) -> list[Value]:
+    """Each value that holds no other, in order. The list is empty if any might be missing."""
     if alone := _ALONE.fullmatch(text):
-        yield alone.start("value"), alone.end("value"), ()
-        return
+        return [Value(*alone.span("value"), ())]
+    documents, any_is_certain = [], False
+    for document, is_certain in _documents(text):
+        if document.is_broken:
+            return []
+        documents.append(document)
+        any_is_certain = any_is_certain or is_certain
+    if not any_is_certain or _prose_has_pieces(text, documents):
+        return []
+    return [value for document in documents for value in document.values]
+
+
+def _documents(text: str) -> Iterator[tuple[Document, bool]]:
+    """Each document, and whether it is certainly one. `{a: 1}` amid a sentence is not."""
     at = 0
     while opening := _OPENING.search(text, at):
-        at = yield from _document(text, opening.start())
+        start = opening.start()
+        if opening["tagged"]:
+            document = read_tagged_call(text, start)
+            yield document, True
+        elif opening["gemma"]:
+            document = read_bracketed(text, opening.end(), ("arguments",))
+            document.start = start
+            document.values.insert(0, Value(*opening.span("gemma"), ("name",)))
+            yield document, True
+        elif opening["python"] and opening.start("name") >= at:
+            document = read_bracketed(text, opening.start("name"))
+            yield document, True
+        else:
+            document = read_bracketed(text, start)
+            is_certain = document.has_quotes or bool(_PLAINLY_DATA.match(text, start))
+            is_faulty_object = bool(opening["object"]) and document.is_broken
+            is_data = is_certain or document.has_keys or is_faulty_object
+            if is_data and not _is_link_or_interval(text, document):
+                yield document, is_certain
+        at = max(document.end, start + 1)
 
 
-def _document(text: str, start: int) -> Generator[Value, None, int]:
-    """Yields the values, and returns where the document ends."""
-    stack: list[_Open] = []
-    for token in _TOKEN.finditer(text, start):
-        mark = token["mark"]
-        if mark in ("{", "["):
-            path = stack[-1].take() if stack else ()
-            stack.append(_Open(token.start(), mark == "[", path, 0 if mark == "[" else None))
-        elif mark in ("}", "]"):
-            closed = stack.pop()
-            if closed.is_empty and closed.path:
-                yield closed.start, token.end(), closed.path
-        elif token["key"] and not stack[-1].is_array:
-            stack[-1].next = _unescaped(token["value"])
-        elif token["value"] is not None and (path := stack[-1].take()) is not None:
-            yield token.start("value"), token.end("value"), path
-        if token["end"] or not stack:
-            return int(token.end())
-    return len(text)
+def _is_link_or_interval(text: str, document: Document) -> bool:
+    """As in `["A title"](url)` and `[0, 1)`."""
+    if document.has_keys or text[document.start] != "[":
+        return False
+    if document.is_broken:
+        return text[document.end - 1] == ")" and not document.has_quotes
+    return text.startswith("(", document.end) and len(document.values) == 1
 
 
-def _unescaped(key: str) -> str:
-    try:
-        return str(json.loads(f'"{key}"', strict=False))
-    except ValueError:  # an escape that JSON does not have
-        return key
+def _prose_has_pieces(text: str, documents: list[Document]) -> bool:
+    """Whether the text around the documents holds what should have been in one of them."""
+    parts, at = [], 0
+    for document in documents:
+        parts.append(text[at : document.start])
+        at = _SPARE_CLOSINGS.match(text, document.end).end()
+    parts.append(text[at:])
+    if any(_BEGAN_EARLIER.match(part, len(part)) for part in parts[:-1] if part):
+        return True
+    if any(_GOES_ON.match(part) for part in parts[1:] if part):
+        return True
+    prose = "\n".join(parts)
+    return bool(_ARGUMENT_END.search(prose)) or _closes_what_it_never_opened(prose)
+
+
+def _closes_what_it_never_opened(prose: str) -> bool:
+    """A square bracket counts only after a quote, since intervals such as (0, 1] end in one."""
+    braces = squares = 0
+    for bracket in _BRACKET.finditer(prose):
+        if bracket[0] == "{":
+            braces += 1
+        elif bracket[0] == "[":
+            squares += 1
+        elif bracket[0] == "}":
+            if not braces:
+                return True
+            braces -= 1
+        elif squares:
+            squares -= 1
+        elif prose[max(bracket.start() - 20, 0) : bracket.start()].rstrip().endswith(tuple(QUOTES)):
+            return True
+    return False

@@ -14,9 +14,29 @@ from .token_texts import added_tokens, decode
 
 MarkerLike = str | int | Sequence[int] | None
 
-# gpt-oss changes channel instead of closing a tag. Its header may name the answer's format too.
+# gpt-oss closes no tag, but starts another message. The header of any message that is not a further
+# analysis ends the thinking: the final answer, a remark to the user, or a call. A call names its
+# recipient before or after its channel, which for a built-in tool is "analysis".
 _HARMONY = "<|channel|>final<|message|>"
-_HARMONY_SPELLINGS = r"<\|channel\|> ?final[^<]{0,24}(?:<\|constrain\|>[^<]{0,24})?<\|message\|>"
+_RECIPIENT = r"to=[^<\s]{1,100}"
+_HEADER_END = r"[^<]{0,120}(?:<\|constrain\|>[^<]{0,120})?<\|message\|>"
+_HARMONY_SPELLINGS = (
+    rf"(?:{_RECIPIENT} ?<\|channel\|>|<\|channel\|> ?(?:final|commentary|analysis {_RECIPIENT}))"
+    rf"{_HEADER_END}"
+)
+# All that stands between two of its messages. Some of that is in ordinary tokens.
+HARMONY_HEADER = re.compile(rf"(?:<\|start\|>assistant ?)?(?:{_HARMONY_SPELLINGS})")
+# Several families may go from a thinking straight into a tool call, which their servers take for
+# its end. These tokens open such a call, and these texts close it.
+TOOL_CALL_TAGS = {
+    "<tool_call>": "</tool_call>",  # Qwen, GLM, Nemotron
+    "<seed:tool_call>": "</seed:tool_call>",
+    "<minimax:tool_call>": "</minimax:tool_call>",
+    "<|tool_call>": "<tool_call|>",  # Gemma 4
+    "<|tool_calls_section_begin|>": "<|tool_calls_section_end|>",  # Kimi K2
+    "<\uff5ctool\u2581calls\u2581begin\uff5c>": "<\uff5ctool\u2581calls\u2581end\uff5c>",  # DeepSeek
+    "[TOOL_CALLS]": "}",  # Mistral
+}
 _CLOSING_TAG = re.compile(
     r"[<\[]\W?(/|end_?)[\w:]*(think|thought|reason)\w*\W?[>\]]", re.IGNORECASE
 )
@@ -53,6 +73,11 @@ class Marker:
     def tags(self) -> tuple[str, ...]:
         """Its openings, and itself."""
         return (*self.openings, self.text)
+
+    @property
+    def is_header(self) -> bool:
+        """Whether it is gpt-oss's, which stands for any header that ends a thinking."""
+        return self.text == _HARMONY and self.text_counts != "never"
 
     @cached_property
     def pattern(self) -> re.Pattern[str]:

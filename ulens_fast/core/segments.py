@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 import re
 from collections.abc import Callable, Iterator
 
@@ -18,12 +19,43 @@ _ODD_SPACE = re.compile(r"[^\S\r\n\f ]")  # sentencex panics at one between an i
 # The dot of a list's number ends no sentence, and the stars that close emphasis begin none.
 _LIST_DOT = re.compile(r"((?<![^\n\f])[ \t#*]{0,12}\d{1,3})\.(?=\** +\S)")
 _CLOSING_STARS = re.compile("([.!?\u3002])(\\*+)")
+_LINE_END = re.compile(r"[\r\n\f]")
+_IN_BRACKETS = r"[^][\r\n\f]{0,100}+"
+_LINK = r"(?:\([^()\s]{1,500}+\))?"
+_CITATION = "|".join(
+    (
+        rf"\^?\[\[?(?=[\^@]|[^][\d]{{0,40}}+\d){_IN_BRACKETS}\]\]?{_LINK}",  # [^a], [1, 2], [doc3]
+        rf"(?<! )\^?\[{_IN_BRACKETS}\]{_LINK}",  # with no space before it, any label
+        r"\u3010(?=[^\u3011\d]{0,40}+\d)[^\u3011\r\n\f]{1,100}+\u3011",  # in lenticular brackets
+        r"\([^()\r\n\f]{1,100}, \d{4}[a-z]?\)",  # (Smith, 2020)
+        r"<sup>[^<\r\n\f]{1,100}+</sup>",
+        r"[\u00b9\u00b2\u00b3\u2070\u2074-\u2079]++",  # raised digits
+    )
+)
+# One that stands apart and before a word in lower case is the subject of the next sentence.
+_CITATIONS_AFTER_A_STOP = regex.compile(
+    r"""[.!?\u3002\uff01\uff1f]["')*\u201d\u2019\u300d]{0,4}+"""
+    rf"\K(?P<apart> )?(?:{_CITATION})(?:[,;]? ?(?:{_CITATION})){{0,50}}+\**+(?(apart)(?! \p{{Ll}}))"
+)
 
 
-def sentences(text: str) -> Iterator[Range]:
-    """The end of a line ends one too, since headings and the items of lists have no full stop."""
-    text = _CLOSING_STARS.sub(r"\2\1", _LIST_DOT.sub(r"\1:", _ODD_SPACE.sub(" ", text)))
-    return _segments(text, _split_sentences)
+def sentences(text: str) -> list[Range]:
+    """The end of a line ends one too, since headings and the items of lists have no full stop.
+
+    A citation after a full stop belongs to the sentence before it.
+    """
+    text = _ODD_SPACE.sub(" ", text)
+    citations = {citation.span() for citation in _CITATIONS_AFTER_A_STOP.finditer(text)}
+    if citations:
+        text = _CITATIONS_AFTER_A_STOP.sub(lambda citation: " " * len(citation[0]), text)
+    text = _CLOSING_STARS.sub(r"\2\1", _LIST_DOT.sub(r"\1:", text))
+    found: list[Range] = []
+    for start, end in heapq.merge(_segments(text, _split_sentences), sorted(citations)):
+        if found and (start, end) in citations and not _LINE_END.search(text, found[-1][1], start):
+            found[-1] = found[-1][0], max(end, found[-1][1])
+        else:
+            found.append((start, end))
+    return found
 
 
 def _split_sentences(text: str) -> list[str]:

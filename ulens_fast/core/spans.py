@@ -5,29 +5,32 @@ from __future__ import annotations
 import dataclasses
 import operator
 import re
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ..files.formats import plain_values
+from .bracketed import Path
 from .flags import WRAPPING_TAGS
-from .json_values import Path, json_values
+from .json_values import json_values
+from .marker import HARMONY_HEADER, TOOL_CALL_TAGS
 from .reading import Floats, by_name
 from .segments import Range, sentences, words
 
-_FINDERS: dict[str, Callable[[str], Iterator[Any]]] = {
-    "sentence": sentences,
-    "word": words,
-    "json": json_values,
-}
-FORMS = tuple(_FINDERS)
+if TYPE_CHECKING:
+    from .trace import Trace
+
+FORMS = ("sentence", "word", "json")
 # A saved trace does not say which tokens are special, but no other single token looks like this.
 _SPECIAL_TOKEN = re.compile(r"<[^<>\s]{2,}>|\[/?[A-Z_]{3,}\]")
 _OPENING = re.compile(r"(?:[#* ]*\d{1,3}[.)]\** )?\W*\w?")  # any list number, and the first letter
 _BARE_ANSWER = 6  # tokens; so short a sentence has no opening to speak of
-# It may end a thinking with no marker, as gpt-oss's always does.
-_TOOL_CALL = re.compile(r"<tool_call>|\[TOOL_CALLS\]| to=[^{\n]{1,200}?<\|message\|>")
+# Where the answer starts in a thinking that is flagged as unclosed, but ended in a tool call.
+_TOOL_CALL = re.compile(
+    "|".join(f"(?={re.escape(tag)})" for tag in TOOL_CALL_TAGS)
+    + r"|(?=<\uff5cDSML\uff5c)| to=[^{\n]{1,200}?<\|message\|>"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +39,7 @@ class Span:
 
     Attributes:
         path: A JSON value's keys and indices, up to the first 100. None for any other span.
+            A tool call in tags or in Python's syntax has ("name",) and ("arguments", key).
         text: `"".join(trace.tokens)[start:end]`. A JSON string has its escapes, and no quotes.
         doubt: The largest entropy among its tokens, in nats. A very unlikely token, such as a
             forced one, counts by half its -log p, where that is larger.
@@ -66,13 +70,13 @@ def token_doubts(entropy: Floats, logprob: Floats) -> Floats:
     return np.where(np.isnan(entropy), np.inf, np.fmax(entropy, -logprob / 2))
 
 
-def doubts_of(trace: Any) -> Floats:
+def doubts_of(trace: Trace) -> Floats:
     """[T]. What cannot be judged is infinite, since NaN would slip under a limit."""
     doubts = token_doubts(trace.entropy, trace.logprob)
     return np.full_like(doubts, np.inf) if "padded" in trace.flags else doubts
 
 
-def located_spans(trace: Any, by: str | Iterable[Range]) -> Located:
+def located_spans(trace: Trace, by: str | Iterable[Range]) -> Located:
     """See `Trace.spans`."""
     if isinstance(by, str) and by not in FORMS:
         raise ValueError(f"by must be one of {FORMS} or (start, end) pairs, not {by!r:.60}.")
@@ -80,12 +84,13 @@ def located_spans(trace: Any, by: str | Iterable[Range]) -> Located:
         raise ValueError("Spans need the tokens' text, and this trace was made with no tokenizer.")
     text = "".join(trace.tokens)
     if isinstance(by, str):
-        found = list(_FINDERS[by](_answer_alone(trace)))
+        found = _parts(trace, trace.tokens, by)
     else:
         found = [_checked(pair, len(text)) for pair in by]
-    doubts, steps = doubts_of(trace), steps_of(trace.tokens, found)
+    first = _answer_start(trace)[0]
+    doubts, steps = doubts_of(trace), steps_of(trace.tokens, found, first)
     if isinstance(by, str) and by == "sentence":
-        doubts = doubts * _openings_halved(trace.tokens, text, found, steps)
+        doubts = doubts * _openings_halved(trace.tokens, text, found, steps, first)
     located = []
     for (start, end, *path), part in zip(found, steps, strict=True):
         peak = part.start + int(doubts[part].argmax())
@@ -95,7 +100,7 @@ def located_spans(trace: Any, by: str | Iterable[Range]) -> Located:
     return located
 
 
-def plain_spans(trace: Any, by: str | None) -> dict[str, Any]:
+def plain_spans(trace: Trace, by: str | None) -> dict[str, Any]:
     """What a result gains if spans are asked for: they, and the text that they count in."""
     if by is None:
         return {}
@@ -108,41 +113,70 @@ def plain_spans(trace: Any, by: str | None) -> dict[str, Any]:
     return {"text": "".join(trace.tokens), "spans": spans}
 
 
-def steps_of(tokens: list[str], ranges: Iterable[tuple[Any, ...]]) -> list[slice]:
-    """The steps that wrote any byte of each range, or for an empty one, of its two neighbours."""
+def steps_of(
+    tokens: list[str], ranges: Iterable[tuple[Any, ...]], answer_step: int = 0
+) -> list[slice]:
+    """The steps that wrote any byte of each range, or for an empty one, of its two neighbours.
+
+    `answer_step` is the first after the thinking, whose tokens have no text if it is hidden.
+    """
     ends = np.cumsum([len(token) for token in tokens])
     starts, stops = np.array([pair[:2] for pair in ranges], np.int64).reshape(-1, 2).T
     characters = np.clip([starts - (starts == stops), stops - (starts < stops)], 0, ends[-1] - 1)
     first, last = ends.searchsorted(characters, "right")
     # The first bytes of a character are in the tokens before, which have no text of their own.
     begins = np.r_[0, ends[:-1]]
-    return list(map(slice, begins.searchsorted(begins[first]).tolist(), (last + 1).tolist()))
+    earliest = np.where(first >= answer_step, answer_step, 0)
+    first = np.maximum(begins.searchsorted(begins[first]), earliest)
+    return list(map(slice, first.tolist(), (last + 1).tolist()))
 
 
 def _openings_halved(
-    tokens: list[str], text: str, found: list[Range], steps: list[slice]
+    tokens: list[str], text: str, found: Sequence[Range], steps: list[slice], answer_step: int
 ) -> Floats:
     """Weights [T]. How a sentence opens is often a matter of style, and sometimes the answer."""
     weights = np.ones(len(tokens), np.float32)
     openings = [match.span() for s in found if (match := _OPENING.match(text, *s))]
-    for opening, sentence in zip(steps_of(tokens, openings), steps, strict=True):
+    for opening, sentence in zip(steps_of(tokens, openings, answer_step), steps, strict=True):
         if sentence.stop - sentence.start > _BARE_ANSWER:
             weights[opening] = 0.5
     return weights
 
 
-def _answer_alone(trace: Any) -> str:
-    """The text with form feeds over its thinking, tags and special tokens, so that none moves."""
-    first, overhang = trace._answer_start or (trace.thinking_steps, 0)
-    start = max(sum(map(len, trace.tokens[:first])) - overhang, 0)
+def _answer_start(trace: Trace) -> tuple[int, int]:
+    """The answer's first step, and its first character."""
+    step, overhang = trace._answer_start or (trace.thinking_steps, 0)
+    character = max(sum(map(len, (trace.tokens or [])[:step])) - overhang, 0)
+    return (step - 1 if overhang else step), character
+
+
+def _parts(trace: Trace, tokens: list[str], by: str) -> Sequence[tuple[Any, ...]]:
+    """What is not to be searched is covered with form feeds, so that no character moves."""
+    text, start = "".join(tokens), _answer_start(trace)[1]
     if "unclosed_thinking" in trace.flags:
-        call = _TOOL_CALL.search("".join(trace.tokens), start)
+        call = _TOOL_CALL.search(text, start)
         if call is None or trace.finish_reason != "stop":
-            return ""
+            return []
         start = call.end()
-    text = "".join("\f" * len(t) if _SPECIAL_TOKEN.fullmatch(t) else t for t in trace.tokens)
-    answer = WRAPPING_TAGS.sub(lambda tag: "\f" * len(tag[0]), text[start:]).rstrip("\f")
-    return "\f" * start + re.sub("[\ud800-\udfff]", "\ufffd", answer)
+    if by == "json":
+        # Tags may be the syntax of a call, or part of a string, so only the end token goes.
+        last = next(filter(None, reversed(tokens)), "")
+        answer = text[start:].removesuffix(last if _SPECIAL_TOKEN.fullmatch(last) else "")
+        return json_values("\f" * start + answer)
+    plain = "".join("\f" * len(t) if _SPECIAL_TOKEN.fullmatch(t) else t for t in tokens)
+    answer = _covered(plain, HARMONY_HEADER.finditer(text, start), start)
+    answer = WRAPPING_TAGS.sub(lambda tag: "\f" * len(tag[0]), answer)
+    answer = re.sub("[\ud800-\udfff]", "\ufffd", answer)
+    return sentences(answer) if by == "sentence" else list(words(answer))
+
+
+def _covered(text: str, matches: Iterable[re.Match[str]], start: int) -> str:
+    """The text with form feeds over the matches, and over all that comes before `start`."""
+    pieces = ["\f" * start]
+    for match in matches:
+        pieces += text[start : match.start()], "\f" * len(match[0])
+        start = match.end()
+    return "".join(pieces) + text[start:]
 
 
 def _checked(pair: Any, length: int) -> Range:

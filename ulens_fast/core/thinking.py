@@ -5,11 +5,11 @@ from __future__ import annotations
 import bisect
 import contextlib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from .marker import KNOWN_MARKERS, Marker, MarkerLike, find_marker
+from .marker import HARMONY_HEADER, KNOWN_MARKERS, TOOL_CALL_TAGS, Marker, MarkerLike, find_marker
 from .token_texts import added_tokens, decode
 
 # In tokens: an opening tag with the white space before it; the same with an empty thinking; and
@@ -29,6 +29,7 @@ class Thinking:
     Attributes:
         opened: Whether the prompt or the answer's first tokens opened one.
         end: How many tokens there are up to and including the one that completes the marker, or 0.
+            If a tool call ends the thinking, the call's first token serves as the marker.
         blank: Whether only tags and white space stand before the marker.
         prefilled: Whether much of it stood in the prompt, where no step was read.
         unclosed: Whether one was opened, first or right after another, and no marker came.
@@ -73,6 +74,9 @@ class ThinkingFinder:
             for text, token in added.items()
             if _CONTROL_TOKEN.fullmatch(text) and text not in tags
         }
+        self._call_endings = {
+            added[tag]: end for tag, end in TOOL_CALL_TAGS.items() if tag in added
+        }
         self._last_characters = {"\ufffd", *(marker.text[-1:] for marker in self._markers)} - {""}
         self._could_complete: dict[int, bool] = {}
 
@@ -81,9 +85,9 @@ class ThinkingFinder:
         if not self._markers:
             return _NO_THINKING
         if self.tokenizer is None:
-            start = _index_of(self._markers[0].ids, token_ids)
-            end = 0 if start is None else start + len(self._markers[0].ids)
-            return Thinking(end=end, blank=start == 0, response_start=end)
+            ids = self._markers[0].ids
+            end = _end_of(ids, token_ids)
+            return Thinking(end=end, blank=end == len(ids), response_start=end)
         turn, head = self._last_turn(prompt), decode(self.tokenizer, token_ids[:_OPENING])
         for marker in self._markers:
             thinking = self._find(marker, turn, head, token_ids)
@@ -95,7 +99,10 @@ class ThinkingFinder:
         return _NO_THINKING
 
     def just_ended(self, prompt: Sequence[int], token_ids: Sequence[int]) -> Thinking | None:
-        """The thinking, if the last token completes its marker. Most tokens cost one look-up."""
+        """The thinking, if the last token completes its marker. Most tokens cost one look-up.
+
+        The token that opens a tool call counts too, although the marker may yet come after it.
+        """
         if (could := self._could_complete.get(last := token_ids[-1])) is None:
             text = "" if self.tokenizer is None else decode(self.tokenizer, [last])
             could = self._could_complete[last] = not self._last_characters.isdisjoint(text)
@@ -103,6 +110,8 @@ class ThinkingFinder:
             tail = decode(self.tokenizer, token_ids[-_WINDOW:])
             could = any(marker.pattern.search(tail) for marker in self._markers)
         could = could or (self.marker is not None and last == self.marker.ids[-1])
+        if last in self._call_endings:
+            could = could or token_ids.index(last) == len(token_ids) - 1
         thinking = self.find(prompt, token_ids) if could else None
         return thinking if thinking and thinking.end == len(token_ids) else None
 
@@ -110,12 +119,37 @@ class ThinkingFinder:
         """The text after any thinking. It is empty if a thinking was opened and never closed."""
         if (thinking := self.find(prompt, token_ids)).unclosed:
             return ""
-        rest = decode(self.tokenizer, token_ids[thinking.response_start :], special=False)
+        messages = self._messages(token_ids[thinking.response_start :])
+        rest = "\n".join(decode(self.tokenizer, message, special=False) for message in messages)
         return (thinking.overhang + rest).strip()
 
     def is_tag(self, text: str) -> bool:
         """Whether a special token's text is part of the tags around the model's thinking."""
         return any(text in tag for tag in self.marker.tags) if self.marker else False
+
+    def _messages(self, token_ids: Sequence[int]) -> Iterator[Sequence[int]]:
+        """The tokens between gpt-oss's headers, or all the tokens of any other model."""
+        start = 0
+        if self.marker is not None and self.marker.is_header:
+            for header in self._headers(self.marker, token_ids):
+                yield token_ids[start : header.start]
+                start = header.stop
+        yield token_ids[start:]
+
+    def _headers(self, marker: Marker, token_ids: Sequence[int]) -> Iterator[range]:
+        """The tokens of each of gpt-oss's headers, which all end in the marker's last token."""
+        previous = 0
+        for last in _places_of(marker.ids[-1:], token_ids):
+            window = range(max(previous, last - _WINDOW), last + 1)
+            previous = window.stop
+            text = decode(self.tokenizer, token_ids[window.start : window.stop])
+            if header := HARMONY_HEADER.search(text):
+                before = bisect.bisect_right(
+                    window,
+                    header.start(),
+                    key=lambda n: len(decode(self.tokenizer, token_ids[window.start : n + 1])),
+                )
+                yield window[before:]
 
     def _last_turn(self, prompt: Sequence[int]) -> str:
         """The prompt after its last control token, which leaves out what a user or system said."""
@@ -127,15 +161,19 @@ class ThinkingFinder:
     def _with_sequels(
         self, thinking: Thinking, marker: Marker, token_ids: Sequence[int]
     ) -> Thinking:
-        """A model may open another thinking at once. The score reads the first all the same."""
+        """A model may open another thinking at once, and gpt-oss after a remark to the user too.
+
+        The score reads the first all the same.
+        """
         for _ in range(_MOST_SEQUELS if thinking.end else 0):
             rest = token_ids[thinking.response_start :]
             head = thinking.overhang + decode(self.tokenizer, rest[:_OPENING])
-            if not head.lstrip().startswith(marker.openings):
+            resumes = marker.is_header and marker.openings[0] in decode(self.tokenizer, rest)
+            if not resumes and not head.lstrip().startswith(marker.openings):
                 break
-            if (sequel := self._find(marker, "", head, rest)).unclosed:
+            if not (sequel := self._find(marker, "", head, rest)).end:
                 return replace(thinking, unclosed=True)
-            start = thinking.response_start + sequel.end
+            start = thinking.response_start + sequel.response_start
             thinking = replace(thinking, response_start=start, overhang=sequel.overhang)
         return thinking
 
@@ -160,20 +198,46 @@ class ThinkingFinder:
         if closer.search(given) or (bare and not opened):
             return _NO_THINKING  # the prompt closed it, so a marker in the answer is a mention
 
-        end, overhang = 0, ""
-        if marker.fixed and (at := _index_of(marker.ids, token_ids)) is not None:
-            end = at + len(marker.ids)
-        elif in_text:
+        end, overhang = self._in_tokens(marker, token_ids), ""
+        if not end and in_text:
             end, overhang = self._in_text(marker, token_ids)
+        response_start = end
+        if opened and not end and (call := self._final_call(token_ids)) is not None:
+            end, response_start = call + 1, call
         blank = prefilled = False
         if given or 0 < end <= _LONGEST_EMPTY_THINKING:
-            thought = closer.split(decode(self.tokenizer, token_ids[: end or None]), 1)[0]
+            thought_ids = token_ids[:response_start] if end else token_ids
+            thought = closer.split(decode(self.tokenizer, thought_ids), 1)[0]
             prefilled = len(given) > _PREFILLED_SHARE * (len(given) + len(thought))
             thought = "".join(thought.split())
             for tag in (*marker.openings, *marker.framing):
                 thought = thought.replace("".join(tag.split()), "", 1)
             blank = not thought
-        return Thinking(opened, end, blank, prefilled, opened and not end, end, overhang)
+        return Thinking(opened, end, blank, prefilled, opened and not end, response_start, overhang)
+
+    def _in_tokens(self, marker: Marker, token_ids: Sequence[int]) -> int:
+        """The number of tokens up to the end of the marker's own, or 0."""
+        if not marker.fixed:
+            return 0
+        if marker.is_header:
+            return next((header.stop for header in self._headers(marker, token_ids)), 0)
+        return _end_of(marker.ids, token_ids)
+
+    def _final_call(self, token_ids: Sequence[int]) -> int | None:
+        """Where the tool calls begin, if the answer ends with a whole one or with their first token.
+
+        A thinking that only speaks of a call, or drafts one and is then cut off, has not ended.
+        """
+        for opening, ending in self._call_endings.items():
+            if opening not in token_ids:
+                continue
+            start = token_ids.index(opening)
+            tail = token_ids[start + 1 :][-_OPENING:]
+            _, found, after = decode(self.tokenizer, tail).rpartition(ending)
+            after = after.removesuffix(decode(self.tokenizer, tail[-1:]))  # the end token
+            if not tail or (found and not after.strip("] \n")):
+                return start
+        return None
 
     def _in_text(self, marker: Marker, token_ids: Sequence[int]) -> tuple[int, str]:
         """The number of tokens up to the one that completes the marker, and that one's rest."""
@@ -192,11 +256,15 @@ class ThinkingFinder:
         return 0, ""
 
 
-def _index_of(ids: tuple[int, ...], token_ids: Sequence[int]) -> int | None:
+def _end_of(ids: tuple[int, ...], token_ids: Sequence[int]) -> int:
+    """The number of tokens up to the end of the first run of `ids`, or 0."""
+    return next((start + len(ids) for start in _places_of(ids, token_ids)), 0)
+
+
+def _places_of(ids: tuple[int, ...], token_ids: Sequence[int]) -> Iterator[int]:
     start = -1
     with contextlib.suppress(ValueError):
         while True:
             start = token_ids.index(ids[0], start + 1)
             if tuple(token_ids[start : start + len(ids)]) == ids:
-                return start
-    return None
+                yield start
