@@ -127,6 +127,8 @@ def test_every_value_has_a_span(text, want):
         '"John Doe", {"a": 1}]',
         '["a"], "John Doe"]',
         '["27" wide", "John Doe"]',
+        '[John Doe", "a"]',
+        '{[ceo": "John Doe", "a": "b"}',
         "[1 2 3]",
         'book("John Doe", where={"a": 1})',
         '[book(screen="27" wide", ceo="John Doe")]',
@@ -167,6 +169,7 @@ def test_no_slip_of_the_pen_leaves_one_value_out():
         at = rng.choice([m.start() for m in re.finditer(r"[^\w\s]", text)])
         slip = rng.choice(["", *"\"'\u201d{}[],:\\"])
         text = text[:at] + slip + text[at + rng.randint(0, 1) :]
+        text = rng.choice(["%s", '{"sound": 1}\n%s', '%s\n{"sound": 1}']) % text
         if spans := spans_of(text):
             with_spans += 1
             assert re.findall(r"v\d", " ".join(s.text for s in spans)) == re.findall(r"v\d", text)

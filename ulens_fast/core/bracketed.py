@@ -153,7 +153,7 @@ class _Reader:
         if bracket != _CLOSING[self._text[closed.start]]:
             raise _FaultError
         if not closed.items:
-            self._add(closed.start, self.document.end, closed.path)
+            self._add((closed.start, self.document.end), closed.path)
 
     def _read_item(self, between: regex.Match[str]) -> None:
         inside, at = self._stack[-1], self.document.end
@@ -184,7 +184,7 @@ class _Reader:
         if key["colon"]:
             self.document.has_keys = True
             return key["bare"].rstrip() if key["bare"] else _unescaped(key["string"])
-        if "}" in key[0]:  # its closing quote is missing, and it has swallowed its value
+        if any(mark in key[0].rstrip() for mark in "]}\n"):  # it has swallowed what came after it
             raise _FaultError
         return None
 
@@ -197,17 +197,17 @@ class _Reader:
             self.document.has_quotes = True
             if value["cut_off"] is not None and _WRONG_CLOSING_QUOTE.search(value["string"]):
                 raise _FaultError
-            self._add(*value.span("string"), path)
+            self._add(value.span("string"), path)
         elif value["bare"]:
-            self._add(*value.span("bare"), path)
+            self._add(value.span("bare"), path)
         elif value["opening"]:
             self._stack.append(_Open(value.end() - 1, path))
         elif value["function"]:
-            self._add(*value.span("function"), (*path, "name"))
+            self._add(value.span("function"), (*path, "name"))
             self._stack.append(_Open(value.end() - 1, (*path, "arguments"), is_call=True))
 
-    def _add(self, start: int, end: int, path: Path) -> None:
-        self.document.values.append(Value(start, end, path[:LONGEST_PATH]))
+    def _add(self, place: tuple[int, int], path: Path) -> None:
+        self.document.values.append(Value(*place, path[:LONGEST_PATH]))
 
 
 def _unescaped(key: str) -> str:

@@ -53,25 +53,29 @@ _PLAINLY_DATA = regex.compile(
 
 _QUOTED = rf"[{QUOTES}][^{QUOTES}\n]{{0,200}}[{QUOTES}]"
 _STARTS_A_VALUE = rf"(?:[{QUOTES}[{{]|{LITERAL}(?!\w))"
+_CLOSING_QUOTE = regex.compile(r'(?<=\S)"')
 _SPARE_CLOSINGS = regex.compile(r"[]})\s]*+")
 # A document that was closed too early is followed by more keys, items or calls.
 _GOES_ON = regex.compile(
-    rf"(?:,\s*+{_QUOTED}\s*+:|(?:,\s*+\w++|{_QUOTED})\s*+[:=]\s*+{_STARTS_A_VALUE}"
-    rf"|,\s*+(?:{_QUOTED}|{LITERAL})\s*+[],]|{FUNCTION}\({_STARTS_A_VALUE})"
+    rf'(?:,\s*+"|\w++"|(?:,\s*+\w++|{_QUOTED})\s*+[:=]\s*+{_STARTS_A_VALUE}'
+    rf"|(?:(?:,\s*+)?{_QUOTED}|,\s*+{LITERAL})\s*+[],]|{FUNCTION}\({_STARTS_A_VALUE})"
 )
 # One whose outer bracket is missing, or was not recognised, follows a key or an item.
 _BEGAN_EARLIER = regex.compile(
     rf"(?<=(?:(?:^|[,{{\f])\s*{_QUOTED}\s*:|(?:{_QUOTED}|[[,:]\s*{LITERAL})\s*,|[(,]\s*\w+=)\s*)",
     regex.MULTILINE,
 )
-_ARGUMENT_END = regex.compile(ARGUMENT_END)
+# The end of an argument in tags, of an object, or of an array of strings.
+_LOOSE_END = regex.compile(
+    rf"{ARGUMENT_END}|{_QUOTED}\s*+:\s*+(?:{_QUOTED}|{LITERAL})\s*+\}}|,\s*+{_QUOTED}\s*+\](?!\()"
+)
 _BRACKET = regex.compile(r"[][{}]")
 
 
 def json_values(text: str) -> list[Value]:
     """Each value that holds no other, in order. The list is empty if any might be missing."""
     if alone := _ALONE.fullmatch(text):
-        return [Value(*alone.span("value"), ())]
+        return [Value(alone.start("value"), alone.end("value"), ())]
     documents, any_is_certain = [], False
     for document, is_certain in _documents(text):
         if document.is_broken:
@@ -94,7 +98,7 @@ def _documents(text: str) -> Iterator[tuple[Document, bool]]:
         elif opening["gemma"]:
             document = read_bracketed(text, opening.end(), ("arguments",))
             document.start = start
-            document.values.insert(0, Value(*opening.span("gemma"), ("name",)))
+            document.values.insert(0, Value(opening.start("gemma"), opening.end(), ("name",)))
             yield document, True
         elif opening["python"] and opening.start("name") >= at:
             document = read_bracketed(text, opening.start("name"))
@@ -102,8 +106,9 @@ def _documents(text: str) -> Iterator[tuple[Document, bool]]:
         else:
             document = read_bracketed(text, start)
             is_certain = document.has_quotes or bool(_PLAINLY_DATA.match(text, start))
-            is_faulty_object = bool(opening["object"]) and document.is_broken
-            is_data = is_certain or document.has_keys or is_faulty_object
+            # An array may break before its first string, if that lacks its opening quote.
+            is_suspect = opening["object"] or _CLOSING_QUOTE.match(text, document.end)
+            is_data = is_certain or document.has_keys or (document.is_broken and is_suspect)
             if is_data and not _is_link_or_interval(text, document):
                 yield document, is_certain
         at = max(document.end, start + 1)
@@ -130,7 +135,7 @@ def _prose_has_pieces(text: str, documents: list[Document]) -> bool:
     if any(_GOES_ON.match(part) for part in parts[1:] if part):
         return True
     prose = "\n".join(parts)
-    return bool(_ARGUMENT_END.search(prose)) or _closes_what_it_never_opened(prose)
+    return bool(_LOOSE_END.search(prose)) or _closes_what_it_never_opened(prose)
 
 
 def _closes_what_it_never_opened(prose: str) -> bool:

@@ -34,7 +34,8 @@ TOOL_CALL_TAGS = {
     "<minimax:tool_call>": "</minimax:tool_call>",
     "<|tool_call>": "<tool_call|>",  # Gemma 4
     "<|tool_calls_section_begin|>": "<|tool_calls_section_end|>",  # Kimi K2
-    "<\uff5ctool\u2581calls\u2581begin\uff5c>": "<\uff5ctool\u2581calls\u2581end\uff5c>",  # DeepSeek
+    # DeepSeek
+    "<\uff5ctool\u2581calls\u2581begin\uff5c>": "<\uff5ctool\u2581calls\u2581end\uff5c>",
     "[TOOL_CALLS]": "}",  # Mistral
 }
 _CLOSING_TAG = re.compile(

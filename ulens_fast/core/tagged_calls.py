@@ -54,7 +54,7 @@ def read_tagged_call(text: str, start: int) -> Document:
     """Reads the call at `start`, where `CALL_OPENING` matches."""
     call = Document(start, start)
     if name := _CALL_NAME.match(text, start):
-        call.values.append(Value(*name.span("name"), ("name",)))
+        call.values.append(Value(name.start("name"), name.end("name"), ("name",)))
         call.end = name.end()
     while argument := _ARGUMENT.match(text, call.end):
         # A value is not escaped, so it may hold its own closing tag. The last one counts.

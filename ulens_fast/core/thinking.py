@@ -224,7 +224,7 @@ class ThinkingFinder:
         return _end_of(marker.ids, token_ids)
 
     def _final_call(self, token_ids: Sequence[int]) -> int | None:
-        """Where the tool calls begin, if the answer ends with a whole one or with their first token.
+        """Where the tool calls begin, if the answer ends with a whole one, or right there.
 
         A thinking that only speaks of a call, or drafts one and is then cut off, has not ended.
         """
