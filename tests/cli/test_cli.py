@@ -281,7 +281,7 @@ def test_score_reads_a_csv_file_and_calibrate_takes_its_labels(run, score, tmp_p
     options = ["--space", tmp_path / "space", "--max-error", 0.5, "-o", tmp_path / "p", "--json"]
     assert main(["calibrate", *map(str, (tmp_path / "scores.jsonl", *options))]) == 0
     result = json.loads(capsys.readouterr().out)
-    assert (result["questions"], result["calibration"]["usable_wrong"]) == (5, 1)
+    assert (result["questions"], result["calibration"]["usable_wrong"]) == (5, 2)
     assert Policy.load(tmp_path / "p").space.id == tiny.space().id
 
 

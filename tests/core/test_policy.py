@@ -13,6 +13,7 @@ from scipy.stats import binomtest
 
 from tests.support import FIXTURES, tiny
 from tests.support.fits import uncached
+from tests.support.released import as_today
 from ulens_fast import Decision, Policy, Space, Trace, attach
 
 SAVED = Trace.from_dict(json.loads((FIXTURES / "trace-v1.json").read_text()))
@@ -294,18 +295,12 @@ def test_version_2_policies_open_whole(tmp_path):
     policy.save(tmp_path / "again.json")
     added = {
         "version": 5,
-        "weights": None,
-        "overrides": ["forced"],
         "quantization": None,
         "signal": "score",
         "combination": None,
         "defer": None,
     }
-    again = json.loads((tmp_path / "again.json").read_text())
-    assert again.pop("space_sketch")["directions"] == saved["space_sketch"]["directions"]
-    assert again == {
-        k: v for k, v in (saved | added).items() if k not in ("allows_forced", "space_sketch")
-    }
+    assert json.loads((tmp_path / "again.json").read_text()) == as_today(saved) | added
     saved["space"]["block"] += 1
     (tmp_path / "again.json").write_text(json.dumps(saved))
     with pytest.raises(ValueError, match="its space is"):

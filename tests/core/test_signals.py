@@ -15,6 +15,7 @@ from sklearn.metrics import roc_auc_score
 
 from tests.support import FIXTURES
 from tests.support.made_up import reading
+from tests.support.released import as_today
 from ulens_fast import Policy, Trace
 from ulens_fast.core import policy as policies
 from ulens_fast.core.signals import Combination, columns_of, features_of
@@ -248,8 +249,8 @@ def test_version_3_policies_open_whole(tmp_path):
     saved = json.loads((FIXTURES / "policy-v3.json").read_text())
     policy = Policy.load(FIXTURES / "policy-v3.json")
     policy.save(tmp_path / "again.json")
-    assert json.loads((tmp_path / "again.json").read_text()) == saved | {
-        "version": 4,
+    assert json.loads((tmp_path / "again.json").read_text()) == as_today(saved) | {
+        "version": 5,
         "quantization": None,
     }
     trace = json.loads((FIXTURES / "trace-v3.json").read_text())

@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support import FIXTURES, oracle, tiny
+from tests.support.released import as_today
 from ulens_fast import Trace, attach
 from ulens_fast.core.token_texts import token_texts
 
@@ -26,7 +27,7 @@ def test_version_1_traces_open_whole():
     assert math.isnan(trace.entropy[2])
     assert trace.logprob[2] == -math.inf
     again = trace.to_dict()
-    assert (again.pop("version"), trace.flags) == (5, ())
+    assert (again.pop("version"), trace.flags) == (6, ())
     for name, value in SAVED.items():
         if name in ("alignment", "readout_alignment", "cone", "readout_cone"):
             np.testing.assert_allclose(again[name], value, rtol=1e-7)
@@ -52,7 +53,7 @@ def test_worked_shares(alignment, shares):
     ("change", "message"),
     [
         ({"format": "other"}, "not a ulens_fast trace"),
-        ({"version": 6}, "version 6.*upgrade"),
+        ({"version": 7}, "version 7.*upgrade"),
         ({"entropy": [1.0]}, "entropy has shape"),
         ({"token_ids": ["a", "b", "c"]}, "token_ids"),
         ({"thinking_steps": 4}, "thinking_steps"),
@@ -144,7 +145,10 @@ def test_version_2_traces_open_whole():
     want = oracle.steps(tiny.model(), tiny.space(block=0), tiny.ids("?"), tiny.ids("hm</think>"))
     assert trace.extra["low"].readout_alignment == pytest.approx(want["alignment"][3], abs=1e-4)
     assert saved["dominant"] == max(trace.readout_shares, key=trace.readout_shares.get)
-    assert {n: trace.to_dict()[n] for n in saved} == saved | {"version": 5, "dominant": None}
+    assert {n: trace.to_dict()[n] for n in saved} == as_today(saved) | {
+        "version": 6,
+        "dominant": None,
+    }
 
 
 def test_version_3_traces_open_whole():
@@ -154,7 +158,7 @@ def test_version_3_traces_open_whole():
     assert trace.dominant == max(saved["kinds"], key=saved["kinds"].get)
     again = trace.to_dict()
     assert again.pop("peak_alignment") == pytest.approx(saved.pop("peak_alignment"))
-    assert {name: again[name] for name in saved} == saved | {"version": 5}
+    assert {name: again[name] for name in saved} == as_today(saved) | {"version": 6}
     for damage in ({"percentile": 7}, {"percentile": "1"}, {"kinds": None}, {"dominant": "up"}):
         with pytest.raises(ValueError, match="damaged"):
             Trace.from_dict(saved | damage)

@@ -295,7 +295,7 @@ def test_python_runs_what_the_command_does_on_a_name_or_a_loaded_model(cli, mode
 def test_a_finished_run_is_not_reported_for_new_weights(cli):
     cli(*OPTIONS, "-o", "run")
     tiny.model(seed=1).save_pretrained("model")
-    assert "weights was" in cli(*OPTIONS, "-o", "run", fails=True)
+    assert "its weights are" in cli(*OPTIONS, "-o", "run", fails=True)
 
 
 @pytest.mark.parametrize("given", [True, False], ids=["a refitted file", "no cache"])

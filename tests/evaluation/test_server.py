@@ -206,7 +206,10 @@ def test_a_run_gives_a_reference_for_the_files_that_were_served(server, tmp_path
 
 
 def test_what_is_set_is_sent(server):
-    options = {"temperature": 0.5, "top_k": 3, "top_p": 0.9, "chat_template_kwargs": {"a": 1}}
+    evaluation.run(server.url, "q.jsonl", "chats", instruction="", chat_template_kwargs={"a": 1})
+    assert server.asked[-1]["chat_template_kwargs"] == {"a": 1}
+    server.asked.clear()
+    options = {"temperature": 0.5, "top_k": 3, "top_p": 0.9}
     more = {"prompt_format": "Q: {question}", "max_new_tokens": 9, "seeds": [1, 2]}
     run(server.url, **options, **more, extra_body='{"min_p": 0.1, "vllm_xargs": {"a": 1}}')
     options |= {"min_p": 0.1, "vllm_xargs": {"a": 1, "ulens_trace": True}}

@@ -67,6 +67,8 @@ def test_logs_of_text_or_of_scores_give_one_reference_for_each_rule(cli):
     ]
     write("log.jsonl", rows)
     reference = fitted(cli, "log.jsonl")
+    assert '"percentile": 0' not in cli("score", "log.jsonl", *READ)  # a file is no default
+    cli(*FIT, "--reference", "log.jsonl")
     Path("scores.jsonl").write_text(cli("score", "log.jsonl", *READ))
     records = [*map(json.loads, Path("scores.jsonl").read_text().splitlines())]
     assert reference.scores == pytest.approx(sorted(record["score"] for record in records[:20]))
@@ -93,6 +95,8 @@ def test_the_everyday_questions_make_the_default_for_these_weights_alone(cli, mo
     ask = ("ask", "Why?", *READ, *SHORT)
     assert "No percentile without a reference" in cli(*ask)
     reference = fitted(cli, *SHORT)
+    assert "No percentile without a reference" in cli(*ask)
+    cli(*FIT, "--reference", *SHORT)
     assert reference.answers > len(EVERYDAY.read_text().splitlines()) / 2
     answer = json.loads(cli(*ask, "--json"))
     assert answer["percentile"] == np.mean(np.array(reference.scores) < answer["score"])
@@ -138,7 +142,7 @@ def test_a_run_of_other_weights_does_not_become_this_models_default(cli, cache):
     tiny.model(seed=1).save_pretrained("tuned")
     tiny.tokenizer().save_pretrained("tuned")
     cli("eval", *READ, "--model", "tuned", "--data", "questions.jsonl", *SHORT, "-o", "run")
-    assert "other weights" in cli(*FIT, "--reference", "run", fails=True)
+    assert "its weights are" in cli(*FIT, "--reference", "run", fails=True)
     assert not list(cache.glob("*.json"))
 
 
@@ -155,7 +159,7 @@ def test_no_output_overwrites_the_source_or_the_space(cli):
 
 
 def test_from_questions_with_no_answers_to_a_policy_and_a_page(cli):
-    fitted(cli, *SHORT)
+    cli(*FIT, "--reference", *SHORT)
     printed = cli("eval", *READ, "--data", "questions.jsonl", "--max-new-tokens", 30, "-o", "run")
     assert printed.startswith("No signal can be called best")
     assert "The median answer is more doubtful than" in printed

@@ -22,3 +22,12 @@ def model():
 
 def answers(lens, count=12):
     return lens.score([[n + 1] for n in range(count)], [tiny.ids("ok<eos>")] * count)
+
+
+def as_today(saved):
+    """A trace or policy of a release up to 0.7, with the fields that have since changed form."""
+    sketch = {name: saved["space_sketch"][name] for name in ("layout", "directions")}
+    today = saved | {"space_sketch": sketch | {"recipe": None}}
+    if "allows_forced" in today:
+        today |= {"overrides": ["forced"] if today.pop("allows_forced") else [], "weights": None}
+    return today

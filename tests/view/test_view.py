@@ -190,7 +190,7 @@ def test_every_way_of_saving_a_trace_gives_the_same_page(view):
         ('{"name": "package"}', "not a ulens_fast trace"),
         ('{"format": "ulens_fast.report"}', "run's folder"),
         ('{"score": 1.2}', "--trace"),
-        (json.dumps({**TRACE, "version": 6}), "upgrade ulens_fast"),
+        (json.dumps({**TRACE, "version": 7}), "upgrade ulens_fast"),
         (json.dumps({**TRACE, "entropy": [1]}), "damaged: entropy has shape"),
         (json.dumps({**TRACE, "names": ["a"] * 4}), "damaged: names"),
         (json.dumps({**TRACE, "extra": {"x": 1}}), "damaged"),

@@ -6,7 +6,7 @@ import dataclasses
 import operator
 import re
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -17,9 +17,6 @@ from .json_values import json_values
 from .marker import HARMONY_HEADER, TOOL_CALL_TAGS
 from .reading import Floats, by_name
 from .segments import Range, sentences, words
-
-if TYPE_CHECKING:
-    from .trace import Trace
 
 FORMS = ("sentence", "word", "json")
 # A saved trace does not say which tokens are special, but no other single token looks like this.
@@ -70,13 +67,13 @@ def token_doubts(entropy: Floats, logprob: Floats) -> Floats:
     return np.where(np.isnan(entropy), np.inf, np.fmax(entropy, -logprob / 2))
 
 
-def doubts_of(trace: Trace) -> Floats:
+def doubts_of(trace: Any) -> Floats:
     """[T]. What cannot be judged is infinite, since NaN would slip under a limit."""
     doubts = token_doubts(trace.entropy, trace.logprob)
     return np.full_like(doubts, np.inf) if "padded" in trace.flags else doubts
 
 
-def located_spans(trace: Trace, by: str | Iterable[Range]) -> Located:
+def located_spans(trace: Any, by: str | Iterable[Range]) -> Located:
     """See `Trace.spans`."""
     if isinstance(by, str) and by not in FORMS:
         raise ValueError(f"by must be one of {FORMS} or (start, end) pairs, not {by!r:.60}.")
@@ -100,7 +97,7 @@ def located_spans(trace: Trace, by: str | Iterable[Range]) -> Located:
     return located
 
 
-def plain_spans(trace: Trace, by: str | None) -> dict[str, Any]:
+def plain_spans(trace: Any, by: str | None) -> dict[str, Any]:
     """What a result gains if spans are asked for: they, and the text that they count in."""
     if by is None:
         return {}
@@ -143,28 +140,34 @@ def _openings_halved(
     return weights
 
 
-def _answer_start(trace: Trace) -> tuple[int, int]:
+def _answer_start(trace: Any) -> tuple[int, int]:
     """The answer's first step, and its first character."""
     step, overhang = trace._answer_start or (trace.thinking_steps, 0)
     character = max(sum(map(len, (trace.tokens or [])[:step])) - overhang, 0)
     return (step - 1 if overhang else step), character
 
 
-def _parts(trace: Trace, tokens: list[str], by: str) -> Sequence[tuple[Any, ...]]:
-    """What is not to be searched is covered with form feeds, so that no character moves."""
-    text, start = "".join(tokens), _answer_start(trace)[1]
+def answer_range(trace: Any) -> Range:
+    """Where the answer lies in the tokens' text: after any thinking, and before any stop string."""
+    text, start = "".join(trace.tokens), _answer_start(trace)[1]
+    end = max(len(text) - trace._hidden_tail, 0)
     if "unclosed_thinking" in trace.flags:
         call = _TOOL_CALL.search(text, start)
-        if call is None or trace.finish_reason != "stop":
-            return []
-        start = call.end()
+        start = end if call is None or trace.finish_reason != "stop" else call.end()
+    return min(start, end), end
+
+
+def _parts(trace: Any, tokens: list[str], by: str) -> Sequence[tuple[Any, ...]]:
+    """What is not to be searched is covered with form feeds, so that no character moves."""
+    start, end = answer_range(trace)
+    text = "".join(tokens)[:end]
     if by == "json":
         # Tags may be the syntax of a call, or part of a string, so only the end token goes.
         last = next(filter(None, reversed(tokens)), "")
         answer = text[start:].removesuffix(last if _SPECIAL_TOKEN.fullmatch(last) else "")
         return json_values("\f" * start + answer)
     plain = "".join("\f" * len(t) if _SPECIAL_TOKEN.fullmatch(t) else t for t in tokens)
-    answer = _covered(plain, HARMONY_HEADER.finditer(text, start), start)
+    answer = _covered(plain[:end], HARMONY_HEADER.finditer(text, start), start)
     answer = WRAPPING_TAGS.sub(lambda tag: "\f" * len(tag[0]), answer)
     answer = re.sub("[\ud800-\udfff]", "\ufffd", answer)
     return sentences(answer) if by == "sentence" else list(words(answer))

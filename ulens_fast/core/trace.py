@@ -205,7 +205,8 @@ class Trace:
         Args:
             by: "sentence", "word" or "json", which cover the answer after any thinking, or
                 (start, end) pairs of characters in `"".join(trace.tokens)`. "json" gives each
-                value that holds no other, in any JSON that the answer has, even if cut off.
+                value that holds no other, in any JSON or tool call that the answer has, even if
+                cut off. If any value might be missed, it gives none.
                 A thinking that never ended has no answer, unless it ended in a tool call.
 
         Raises:

@@ -22,7 +22,7 @@ from ..summary import why_not_judged
 from ..thinking import ThinkingFinder
 from ..trace import Trace
 from .settings import Settings
-from .shown import response_of, shown_spans
+from .shown import shown_response, shown_spans
 
 Result = dict[str, Any]  # a `ulens` object, in plain JSON values
 # Finds the references that are bundled or cached, through a space and for a model.
@@ -175,13 +175,14 @@ class Scorer:
             result["steps"] = plain_values({name: getattr(answer, name) for name in _STEP_READINGS})
         if trace:
             result["trace"] = answer.to_dict()
-            result["response"] = response_of(answer, self.rule)
+            result["response"] = shown_response(answer, prompt, self.rule.thinking)
             result["prompt_tokens"] = len(prompt)
             result["model"] = self.model()
         if space:
             result["space"] = _without_paths(self.rule.space).to_dict()
         if spans:
-            result |= shown_spans(answer, spans, self.rule, bool(self._model.reasoning_parser))
+            has_parser = bool(self._model.reasoning_parser)
+            result |= shown_spans(answer, spans, self.rule.thinking.marker, has_parser)
         return result
 
     def model(self) -> dict[str, Any]:

@@ -2,30 +2,30 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
-from ..rule import Rule
-from ..spans import plain_spans
-from ..token_texts import decode
+from ..marker import Marker
+from ..spans import answer_range, plain_spans
+from ..thinking import ThinkingFinder
 from ..trace import Trace
 
 
-def shown_spans(trace: Trace, by: str, rule: Rule, has_parser: bool) -> dict[str, Any]:
+def shown_spans(trace: Trace, by: str, marker: Marker | None, has_parser: bool) -> dict[str, Any]:
     """As `plain_spans`, with a text that holds no thinking and no stop string.
 
     Args:
         trace: The answer's.
         by: The form of the spans.
-        rule: That which scored it.
+        marker: That of the model's thinking.
         has_parser: Whether the server takes thinking out of an answer, and so may hide it.
     """
     found = plain_spans(trace, by)
     if found["text"] is None:
         return found
     start, end = answer_range(trace)
-    text, marker = found["text"][start:end], rule.thinking.marker
-    # The parser may find a thinking where the lens found none, or a second one.
-    if has_parser and (marker is None or any(tag in text for tag in marker.tags)):
+    text = found["text"][start:end]
+    if has_parser and _may_hold_thinking(text, marker):
         return {"text": None, "spans": None}
     for span in found["spans"]:
         span["start"] -= start
@@ -33,25 +33,17 @@ def shown_spans(trace: Trace, by: str, rule: Rule, has_parser: bool) -> dict[str
     return {"text": text, "spans": found["spans"]}
 
 
-def response_of(trace: Trace, rule: Rule) -> str | None:
-    """That text without its special tokens, for a grader. It is None without a tokenizer."""
+def shown_response(trace: Trace, prompt: Sequence[int], thinking: ThinkingFinder) -> str | None:
+    """As `ThinkingFinder.response`, without a stop string. It is None with no tokenizer."""
     if trace.tokens is None:
         return None
-    if "unclosed_thinking" in trace.flags:
-        return ""
-    (start, end), pieces, at = answer_range(trace), [], 0
-    for token, text in zip(trace.token_ids.tolist(), trace.tokens, strict=True):
-        piece = text[max(start - at, 0) : max(end - at, 0)]
-        if piece and decode(rule.tokenizer, [token], special=False):
-            pieces.append(piece)
-        at += len(text)
-    return "".join(pieces).strip()
+    cut_off = "".join(trace.tokens)[answer_range(trace)[1] :]
+    response = thinking.response(prompt, trace.token_ids.tolist())
+    return response.removesuffix(cut_off.strip()).rstrip()
 
 
-def answer_range(trace: Trace) -> tuple[int, int]:
-    tokens = trace.tokens or []
-    first, overhang = trace._answer_start or (trace.thinking_steps, 0)
-    end = sum(map(len, tokens)) - trace._hidden_tail
-    return end if "unclosed_thinking" in trace.flags else max(
-        sum(map(len, tokens[:first])) - overhang, 0
-    ), end
+def _may_hold_thinking(text: str, marker: Marker | None) -> bool:
+    """A server's parser may find a thinking where the lens found none, or a second one."""
+    if marker is None:
+        return True
+    return any(tag in text for tag in (marker.openings if marker.is_header else marker.tags))
