@@ -125,7 +125,7 @@ class Space:
                 a .jsonl file with a "text" field. Those under 18 tokens are skipped.
             block: By default, the one two thirds of the way up.
             full: Read every passage, and measure every word's norm on the longest. The bundled
-                spaces are such fits. Once one is cached, it is also what the default gives.
+                spaces are such fits. The default gives one too, if it was cached first.
             exact: Pull every word back through every passage, in 45 times the passes of `full`.
 
         Raises:

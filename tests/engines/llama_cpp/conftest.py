@@ -24,7 +24,7 @@ def smol(tmp_path_factory):
 
     subject = smol_lm(tmp_path_factory.mktemp("smol"))
     return with_gguf(
-        subject, cached_file(subject.name, "config.json").removesuffix("config.json"), "f16"
+        subject, cached_file(subject.name, "config.json").removesuffix("config.json"), "f32"
     )
 
 

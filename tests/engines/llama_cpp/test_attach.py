@@ -25,6 +25,8 @@ from ulens_fast.engines.llama_cpp import identity, tap
 from ulens_fast.engines.llama_cpp.tokenizer import GgufTokenizer
 from ulens_fast.files.tensors import unpack_floats
 from ulens_fast.fitting import gguf
+from ulens_fast.models.anatomy import Anatomy
+from ulens_fast.models.identity import identity_of
 from ulens_fast.models.patch import Patch
 from ulens_fast.models.weights import name_of
 
@@ -216,6 +218,15 @@ def test_spans_leave_out_the_stop_string(llama):
     trace = complete(llama, attached(llama), "2", stop=["OK"])
     for same in (trace, Trace.from_dict(trace.to_dict())):
         assert [span.text for span in same.spans("word")] == ["No"]
+
+
+@pytest.mark.parametrize("kind", ["f16", "bf16"])
+def test_a_file_in_half_precision_is_its_checkpoint(smol, worded, tmp_path, kind):
+    model, _ = worded
+    model.save_pretrained(tmp_path), smol.tokenizer.save_pretrained(tmp_path)
+    file = identity.identity_of_llama(load(converted(tmp_path, tmp_path / "m.gguf", kind)))
+    assert why_differ(identity_of(Anatomy.of(model)), file) is None
+    assert why_differ(Identity(smol.weights, "none"), file)
 
 
 def test_a_quantized_cache_is_another_quantization(llama):

@@ -70,11 +70,11 @@ def test_an_empty_stop_string_leaves_an_empty_answer(engine, stream):
 
 def test_a_real_model_scores_as_in_transformers_and_says_the_same_without_the_lens(smol):
     asked = [{"chat": True}, {"stream": True, "temperature": 0.9, "seed": 3}]
-    with serve(smol, {"space": smol.space, "allow_traces": True}) as served:
+    with serve(smol, {"space": smol.space, "allow_traces": True}, *EXACT) as served:
         for options in asked:
             checked(served, "Who wrote Middlemarch?", **options)
         with_it = [served.choices("Name a fruit.", **options)[0] for options in asked]
-    with serve(smol, {}, plugin=False) as plain:
+    with serve(smol, {}, *EXACT, plugin=False) as plain:
         without = [plain.choices("Name a fruit.", **options)[0] for options in asked]
     assert [{**choice, "ulens": None} for choice in with_it] == [
         c | {"ulens": None} for c in without

@@ -10,7 +10,7 @@ SOURCE = Path(sys.prefix, "source", "vendor", "llama.cpp")  # where `make` unpac
 
 
 def converted(folder, path, kind, *options):
-    """`kind` is "f16" or "f32"."""
+    """`kind` is "f16", "bf16" or "f32"."""
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(SOURCE)
         import convert_hf_to_gguf

@@ -28,7 +28,6 @@ from .loading import library
 from .tap import array_at
 
 _CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
-_CALLERS = "(null)"  # the name in the chain of the one sampler that runs the caller's processors
 _TYPICAL = "TypicalLogitsWarper"  # as in transformers; it may cut off the model's first choice
 
 
@@ -43,12 +42,7 @@ class WatchedSampler:
         """`sampler` is what `Llama._init_sampler` has made from `options`."""
         own = [_cause_of(processor) for processor in options.get("logits_processor") or ()]
         self.causes = list(dict.fromkeys([*CAUSES, _TYPICAL, *own]))
-        by_name = {
-            "penalties": [PENALTY],
-            "grammar": [GRAMMAR],
-            "typical": [_TYPICAL],
-            _CALLERS: own,
-        }
+        by_name = {"penalties": [PENALTY], "grammar": [GRAMMAR], "typical": [_TYPICAL]}
         if options.get("temp", 1) > 1:
             by_name["temp"] = [TEMPERATURE]
         llama_cpp, chain = library(), sampler.sampler
@@ -56,9 +50,14 @@ class WatchedSampler:
         links = [llama_cpp.llama_sampler_chain_remove(chain, 0) for _ in range(count)]
         self._bits: list[int] = []  # of each stage
         self._left: dict[int, NDArray[Any]] = {}  # the candidates that each left, at this step
-        for link in links:
-            # One that is set to do nothing has a "?" before its name.
-            if causes := by_name.get(llama_cpp.llama_sampler_name(link).decode()):
+        # The link that runs the caller's processors has no name, and asking for it would crash.
+        callers = [place for place, _ in sampler.custom_samplers]
+        for place, link in enumerate(links):
+            if place in callers:
+                causes = own
+            else:  # one that is set to do nothing has a "?" before its name
+                causes = by_name.get(llama_cpp.llama_sampler_name(link).decode(), [])
+            if causes:
                 if self._bits:
                     sampler.add_custom(functools.partial(self._note, len(self._bits) - 1))
                 self._bits.append(sum({bit_of(cause, self.causes) for cause in causes}))
