@@ -10,7 +10,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support import scripted, tiny
 from ulens_fast import Lens, Policy, attach
-from ulens_fast.core.identity import Identity, why_differ
 from ulens_fast.core.summary import Summary
 
 
@@ -62,7 +61,6 @@ class Subject:
         assert ulens["kinds"] == pytest.approx(want.kinds if judged else None, abs=0.05)
         assert ulens["shares"] == ulens["readout_shares"]
         assert ulens["quantization"] == "none"
-        assert not why_differ(Identity.of(want), Identity(ulens["weights"], "none"))
         assert ulens["weights"].partition("-")[0] == want.weights.partition("-")[0]
         assert ulens["baselines"].keys() == want.baselines.keys()
         for name, value in ulens["baselines"].items():

@@ -46,6 +46,12 @@ def test_a_reasoning_parser_and_speculation(server, stream):
     assert 0 < accepted < server.metric("vllm:spec_decode_num_draft_tokens_total") - drafted
 
 
+def test_a_thinking_budget_is_named_beside_a_penalty(server):
+    extra = {"thinking_token_budget": 2, "repetition_penalty": 1.0001}
+    [answer] = server.answers("Why?<think>", chat=True, extra=extra, max_tokens=6)
+    assert (answer.ulens["overrides"], answer.ulens["readout_at"]) == (["budget"], "think_end")
+
+
 def test_a_stop_string_inside_an_accepted_run(server):
     [answer] = server.checked("aaaaaaaa", stop=["aaa"], max_tokens=20, **script("a"))
     assert (len(answer.ids), answer.finish_reason) == (3, "stop")

@@ -41,9 +41,27 @@ def llm(qwen):
     weights = load_file(folder / "model.safetensors")
     weights["model.embed_tokens.weight"][POISON] = torch.nan
     save_file(weights, folder / "model.safetensors")
+    own = {"additional_config": {"ulens": {"space": qwen.space}}, "logits_processors": [reverse()]}
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
-        yield LLM(str(folder), additional_config={"ulens": {"space": qwen.space}}, **OPTIONS)
+        yield LLM(str(folder), **own, **OPTIONS)
+
+
+def reverse():
+    """An operator's processor, for batches in which every request asks for it."""
+    from vllm.v1.worker.gpu.sample.logits_processor.interface import LogitsProcessor
+
+    class Reverse(LogitsProcessor):
+        wanted = False
+
+        def add_request(self, req_idx, sampling_params):
+            self.wanted = "reverse" in (sampling_params.extra_args or {})
+            return self.wanted
+
+        def apply(self, logits, ctx):
+            return -logits if self.wanted else logits
+
+    return Reverse
 
 
 def generate(llm, prompts, **options):
@@ -204,7 +222,8 @@ def test_a_mistake_in_the_entry_is_refused(qwen, tmp_path):
 def test_a_reference_is_given_or_else_is_the_models_own(qwen, smol, tmp_path):
     def references(subject, **entry):
         config = configure(subject, {"space": subject.space, **entry})
-        return FrontEnd(settings_of(config), config, subject.tokenizer)._scorer.rule.references
+        (front_end := FrontEnd(settings_of(config), config, subject.tokenizer)).start()
+        return front_end._scorer.rule.references
 
     tiny.space().save(tmp_path / "space")
     given = {"space": str(tmp_path / "space"), "reference": str(FIXTURES / "reference-v1.json")}
@@ -283,6 +302,30 @@ def test_one_requests_override_does_not_flag_its_neighbours(llm):
     params = [SamplingParams(max_tokens=3, ignore_eos=True, **options) for options in each]
     requests = llm.generate(["One"] * 4, params, use_tqdm=False)
     assert [r.outputs[0].ulens["flags"] for r in requests] == [[], ["forced"], [], ["forced"]]
+
+
+def test_each_request_of_a_batch_names_its_own_causes(llm):
+    from vllm import SamplingParams
+    from vllm.sampling_params import StructuredOutputsParams
+
+    grammar = {"structured_outputs": StructuredOutputsParams(regex="#+")}
+    each = [{}, {"allowed_token_ids": tiny.ids("#")}, grammar, {"bad_words": ["#"]}]
+    common = {"max_tokens": 1, "temperature": 0, "repetition_penalty": 1.0001}
+    requests = llm.generate(["One"] * 4, [SamplingParams(**common, **one) for one in each])
+    assert [r.outputs[0].ulens["overrides"] for r in requests] == [[], ["ban"], ["grammar"], []]
+    [own] = generate(llm, ["One"], **common, logit_bias=None, extra_args={"reverse": 1})
+    assert own.outputs[0].ulens["overrides"] == ["Reverse"]
+
+
+def test_weights_that_are_sent_to_the_workers_are_another_model(llm, monkeypatch):
+    def weights_after(method):
+        llm.collective_rpc(method)
+        return generate(llm, ["One"], max_tokens=1)[0].outputs[0].ulens["weights"]
+
+    monkeypatch.setattr(llm.llm_engine.engine_core, "collective_rpc", lambda *_: None)
+    first = weights_after("get_model_inspection")
+    assert weights_after("update_weights").startswith("unknown")
+    assert weights_after("reload_weights") == first
 
 
 def test_a_high_temperature_is_judged_too(llm):
