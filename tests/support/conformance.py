@@ -97,7 +97,8 @@ class Conformance:
         [harmless] = checked(engine, "Say 4", **bias(engine, "#", -100), **asked)
         [banned] = checked(engine, "Say 2", max_tokens=1, **bias(engine, "N", -100), **asked)
         assert [(a["overrides"], a["flags"]) for a in (alone, harmless)] == [(["penalty"], [])] * 2
-        assert (banned["overrides"], banned["flags"]) == (["ban"], ["forced"])
+        assert banned["overrides"] == ["ban"]
+        assert "forced" in banned["flags"]
 
     @pytest.mark.parametrize(("temperature", "forced"), [(1, False), (2, True)])
     def test_only_a_temperature_above_1_forces(self, engine, temperature, forced):

@@ -18,6 +18,7 @@ from transformers import AutoModelForCausalLM
 
 from tests.support import scripted, tiny
 from tests.support.llama_cpp.convert import SOURCE, converted
+from tests.support.subjects import retrained_copy
 from ulens_fast import Policy, Space, Trace, UnsupportedModelError, attach, evaluation
 from ulens_fast.cli import main
 from ulens_fast.core.identity import Identity, why_differ
@@ -422,7 +423,7 @@ def test_ask(subject, capsys):
 
 
 @pytest.mark.parametrize("loaded", [False, True])
-def test_eval_resumes_and_sees_other_weights(llama, smollm3, tmp_path, loaded):
+def test_eval_resumes_and_sees_other_weights(llama, tmp_path, loaded):
     rows = [{"question": f"{n} say {n % 2 + 1}", "answer": "Yes"} for n in range(4)]
     (data := tmp_path / "q.jsonl").write_text("\n".join(map(json.dumps, rows)))
     path, answers = (
@@ -445,6 +446,6 @@ def test_eval_resumes_and_sees_other_weights(llama, smollm3, tmp_path, loaded):
         state = torch.tensor(unpack_floats(record["state"]))
         alignment = state / state.norm() @ llama.lens.space.basis
         np.testing.assert_allclose(alignment, want.readout_alignment, 0, 1e-3)
-    shutil.copy(smollm3.gguf, tmp_path / "next.gguf").replace(path)
+    Path(converted(retrained_copy(llama), tmp_path / "next.gguf", "f32")).replace(path)
     with pytest.raises(ValueError, match="its weights are"):
         run()

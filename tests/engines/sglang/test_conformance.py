@@ -7,10 +7,13 @@ from tests.support.conformance import ServerConformance, bias, checked, every_wa
 from tests.support.sglang.server import serve
 from tests.support.subjects import everything, retrained_copy
 
+ADMIN_KEY = "of-the-tests"
+
 
 @pytest.fixture(scope="module")
 def engine(llama):
-    with serve(llama, everything(llama), "--enable-custom-logit-processor") as served:
+    options = "--enable-custom-logit-processor", "--admin-api-key", ADMIN_KEY
+    with serve(llama, everything(llama), *options) as served:
         yield served
 
 
@@ -57,10 +60,8 @@ def test_each_stage_is_named_beside_a_penalty(engine):
 def test_weights_that_replace_the_first_are_not_judged_by_its_policy(engine):
     def decision_after_loading(folder):
         body = json.dumps({"model_path": str(folder)}).encode()
-        url, headers = (
-            f"{engine.url}/update_weights_from_disk",
-            {"Content-Type": "application/json"},
-        )
+        url = f"{engine.url}/update_weights_from_disk"
+        headers = {"Content-Type": "application/json", "Authorization": f"Bearer {ADMIN_KEY}"}
         urllib.request.urlopen(urllib.request.Request(url, body, headers)).close()
         return engine.ask("2")[0]["defer_reason"]
 
