@@ -99,6 +99,7 @@ def log_with_a_popular_mistake():
         lambda rows: rows,
         lambda rows: [row | {"id": n} for n, row in enumerate(rows)],
         lambda rows: [row | {"seed": n} for n, row in enumerate(rows)],
+        lambda rows: [row | {"id": row["prompt"], "seed": n} for n, row in enumerate(rows)],
         lambda rows: [row | {"seed": seed} for row in rows for seed in range(3)],
         lambda rows: [
             row | {"id": n, "question_id": row["prompt"], "seed": seed}
@@ -106,7 +107,14 @@ def log_with_a_popular_mistake():
             for seed in range(3)
         ],
     ],
-    ids=["plain", "ids", "a seed for each request", "three seeds", "as a run has them"],
+    ids=[
+        "plain",
+        "ids",
+        "a seed for each request",
+        "the same, with the question's id",
+        "three seeds",
+        "as a run has them",
+    ],
 )
 def test_calibrate_counts_a_popular_question_as_often_as_it_was_asked(cli, tmp_path, shaped):
     write(log := tmp_path / "log.jsonl", shaped(log_with_a_popular_mistake()))

@@ -24,7 +24,7 @@ def in_memory(model):
 
 
 def in_files(folder, quantization="none"):
-    return identity_of_checkpoint(folder, tiny.DEPTH, quantization)
+    return identity_of_checkpoint(str(folder), folder, tiny.DEPTH, quantization)
 
 
 def trained(model, pattern, size=0.02):
@@ -36,7 +36,7 @@ def trained(model, pattern, size=0.02):
 
 
 def test_the_name_of_some_weights_never_changes():
-    assert in_memory(released.model()) == ("s.66edb763dcb9-688d83.1d1f24b4-806f81.e147c0dd", "none")
+    assert in_memory(released.model()) == ("s.9d95ce096ccb-0fa62e.1d1f24b4-6f3bce.e147c0dd", "none")
 
 
 @pytest.mark.parametrize("architecture", tiny.CONFIGS)
@@ -68,6 +68,24 @@ def test_training_any_one_part_shows_against_the_files(model, tmp_path, dtype, p
     model.bfloat16().save_pretrained(tmp_path)
     assert why_differ(in_files(tmp_path), in_memory(model.to(dtype))) is None
     assert why_differ(in_files(tmp_path), in_memory(trained(model, part, 0.01).bfloat16()))
+
+
+@pytest.mark.parametrize("part", ["lm_head", "embed_tokens"])
+def test_a_new_head_or_new_embeddings_show_in_any_layout(model, part):
+    other = trained(model, part)
+    other.resize_token_embeddings(tiny.VOCABULARY + 8, mean_resizing=False)
+    assert why_differ(in_memory(model), in_memory(other))
+    tied = tiny.model(tie_word_embeddings=True)
+    untied = copy.deepcopy(tied)
+    untied.lm_head.weight = torch.nn.Parameter(tied.lm_head.weight.clone())
+    assert why_differ(in_memory(tied), in_memory(untied)) is None
+    assert why_differ(in_memory(tied), in_memory(trained(untied, part)))
+
+
+def test_shards_with_no_index_are_read(model, tmp_path):
+    model.save_pretrained(tmp_path, max_shard_size="40KB")
+    (tmp_path / "model.safetensors.index.json").unlink()
+    assert in_files(tmp_path) == in_memory(model)
 
 
 def test_mistrals_own_format_is_the_same_model(tmp_path):
@@ -115,11 +133,32 @@ def test_a_quantized_checkpoint_is_known_in_any_packing(model, tmp_path):
     assert why_differ(packed, save(trained(model, "v_proj")))
 
 
+def test_scales_tell_apart_quantized_tunes_that_share_their_embeddings(model):
+    def name(model, packed_by):
+        tensors = dict(model.state_dict())
+        for key in [key for key in tensors if "proj" in key]:
+            tensors[f"{key}_scale"] = tensors[key].abs().amax(1, keepdim=True)
+        return Identity(name_of(tensors, tiny.DEPTH, packed_by))
+
+    assert why_differ(name(model, "transformers"), name(model, "files")) is None
+    assert why_differ(name(model, "transformers"), name(trained(model, "v_proj"), "files"))
+
+
 def test_each_adapter_is_another_model(model):
     base, adapted = in_memory(model), tiny.with_adapters(model)
     first = in_memory(adapted)
     adapted.set_adapter("other")
     assert why_differ(base, first) and why_differ(first, in_memory(adapted))
+
+
+def test_only_the_adapters_that_act_count_and_not_by_their_names(model, tmp_path):
+    from peft import PeftModel
+
+    base, adapted = in_memory(model), tiny.with_adapters(tiny.model())
+    with adapted.disable_adapter():
+        assert in_memory(adapted) == base
+    adapted.save_pretrained(tmp_path, selected_adapters=["default"])
+    assert in_memory(PeftModel.from_pretrained(model, tmp_path, "mine")) == in_memory(adapted)
 
 
 def test_only_a_sample_of_a_large_checkpoint_is_read():
@@ -139,3 +178,4 @@ def test_a_hub_model_is_found_in_the_cache_and_one_with_no_files_is_unknown(mode
     (folder / "model.safetensors").write_bytes(b"damaged")
     for unread in (in_files(None), in_files(folder)):
         assert "its weights are unknown" in why_differ(in_memory(model), unread)
+    assert why_differ(in_files(None), in_files(folder))

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 
 from .quantization import same_quantization
 
-# The weights of a server whose checkpoint cannot be read. They are the same as no named ones.
+# How the name begins of weights that could not be read. It is the same as no other name.
 UNKNOWN_WEIGHTS = "unknown"
 
 

@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import logging
 import math
-import numbers
 import os
 import sys
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -18,27 +17,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..files.formats import Fields, Format
-from .calibration import (
-    Repeats,
-    certified_threshold,
-    checked_labels,
-    first_answers,
-    threshold_accepting,
-)
 from .identity import Identity, why_differ
 from .overrides import FORCED, checked_causes, forces
+from .policy_fit import fitted_fields, require_fraction
 from .quantization import UNQUANTIZED
-from .signals import (
-    COMBINED,
-    SIGNALS,
-    Combination,
-    features_of,
-    learn_from_half,
-    single_signal,
-)
+from .signals import COMBINED, SIGNALS, Combination, Number, as_judged, signal_of
 from .sketch import Sketch
 from .space import Space
-from .summary import Judged, Sample, Summary, read_through, same_space, why_not_judged
+from .summary import Judged, read_through, same_space, why_not_judged
 from .trace import READOUT_RULES
 
 
@@ -73,10 +59,6 @@ _NESTED: dict[str, Callable[[Any], object]] = {
 }
 
 _log = logging.getLogger("ulens_fast")
-
-
-class _Number(Summary):
-    """A plain number that was given in place of a trace."""
 
 
 class Decision(NamedTuple):
@@ -178,14 +160,8 @@ class Policy:
                 samples for one question. The bound then holds whether a question that repeats is
                 popular or was only sampled again.
         """
-        policy = fit_policy(
-            answers,
-            wrong,
-            questions,
-            max_error=max_error,
-            confidence=confidence,
-            signal=signal,
-            defer=defer,
+        policy = cls(
+            **fitted_fields(answers, wrong, questions, max_error, confidence, signal, defer)
         )
         if policy.threshold == -math.inf:
             lowest = policy.calibration.get("lowest_max_error", 1)
@@ -216,7 +192,7 @@ class Policy:
                 f"This policy takes a Trace, not {type(trace).__name__}: a number alone does not "
                 "show its space, or whether the answer was cut off."
             )
-        value, reason = self._read(_as_judged(trace, self.signal))
+        value, reason = self._read(as_judged(trace, self.signal))
         if reason is not None:
             return Decision(False, reason, None)
         accept, chance = bool(value <= self.threshold), self.curve and self.probability(value)
@@ -286,8 +262,8 @@ class Policy:
 
     def __post_init__(self) -> None:
         if self.defer is None:
-            _require_fraction("max_error", self.max_error)
-            _require_fraction("confidence", self.confidence)
+            require_fraction("max_error", self.max_error)
+            require_fraction("confidence", self.confidence)
             _require_curve(self.curve)
         elif (self.max_error, self.curve) != (None, None):
             raise ValueError("a policy with defer has no max_error and no curve.")
@@ -311,20 +287,20 @@ class Policy:
 
     def _read(self, answer: Judged) -> tuple[float, str | None]:
         """The answer's signal, or else NaN and the reason why its signal does not decide."""
-        if self.signal is None and not isinstance(answer, _Number):
+        if self.signal is None and not isinstance(answer, Number):
             raise TypeError(
                 "This policy was fitted on plain numbers, and does not know which of a trace's "
                 'they were. Pass that number, or fit again with a signal, such as signal="score".'
             )
         if not self.serves(answer):
             raise self._mismatch("space_id", answer)
-        if not isinstance(answer, _Number):
+        if not isinstance(answer, Number):
             self.require_model(Identity.of(answer))
         if reason := why_not_judged(answer, self.overrides):
             return math.nan, reason
         if self.readout_at not in (None, answer.readout_at):
             return math.nan, "other rule"
-        value = _value(answer, self.signal, self.combination)
+        value = signal_of(answer, self.signal, self.combination)
         return (value, None) if math.isfinite(value) else (math.nan, "no score")
 
     def _mismatch(self, name: str, answer: object) -> ValueError:
@@ -335,67 +311,6 @@ class Policy:
             f"{getattr(answer, name)!r}. Their scores are on different scales; fit a policy on "
             f"answers like this one{remedy}."
         )
-
-
-def fit_policy(
-    answers: Iterable[Judged | float],
-    wrong: ArrayLike | None,
-    questions: Sequence[Hashable] | None,
-    *,
-    max_error: float | None = None,
-    confidence: float = 0.9,
-    signal: str | None = None,
-    defer: float | None = None,
-) -> Policy:
-    """`Policy.fit`, for a caller that says in its own words when nothing is accepted."""
-    _require_one_aim(wrong, max_error, defer, signal)
-    given = [_as_judged(answer, signal) for answer in answers]
-    sample = Sample.of(given, "policy")
-    labels = None if wrong is None else checked_labels(wrong, len(given))
-    asked, is_first = first_answers(questions, len(given))
-    if signal is None and not any(isinstance(answer, _Number) for answer in given):
-        signal = "score"
-    places, combination = np.array(sample.places), None
-    if labels is not None and signal == COMBINED:
-        combination, places = learn_from_half(given, labels, places, is_first)
-    values = np.array([_value(given[place], signal, combination) for place in places])
-    if not np.isfinite(values).all():
-        raise ValueError(f"{(~np.isfinite(values)).sum()} answers have no number as {signal}.")
-    counts = {
-        "answers": len(given),
-        "overridden": sample.overrides,
-        "left_out": sample.left_out,
-        "trained": len(sample.places) - len(places),
-        "usable": len(places),
-    }
-    curve = None
-    if defer is not None:
-        threshold = threshold_accepting(values, round((1 - defer) * len(given)))
-    else:
-        assert labels is not None and max_error is not None
-        _require_fraction("confidence", confidence)
-        repeats = None if is_first.all() else Repeats(asked[places], is_first[places])
-        threshold, curve, found = certified_threshold(
-            values, labels[places], max_error, confidence, repeats
-        )
-        counts |= found
-    return Policy(
-        threshold=threshold,
-        max_error=None if max_error is None else float(max_error),
-        confidence=None if max_error is None else float(confidence),
-        space_id=sample.first.space_id,
-        readout_at=sample.first.readout_at,
-        calibration={**counts, "accepted": int((values <= threshold).sum())},
-        curve=curve,
-        overrides=tuple(sample.overrides),
-        signal=signal,
-        defer=None if defer is None else float(defer),
-        combination=combination,
-        space_sketch=sample.first.space_sketch,
-        space=sample.first.space,
-        weights=sample.model.weights,
-        quantization=sample.model.quantization,
-    )
 
 
 @functools.lru_cache(maxsize=64)  # so that a warning comes once, and not with each answer
@@ -413,43 +328,7 @@ def _require_model(fitted: Identity, met: Identity, is_of_traces: bool) -> None:
         _log.warning("The policy names no weights, so it cannot refuse another model. %s", remedy)
 
 
-def _as_judged(given: Any, signal: str | None) -> Judged:
-    if isinstance(given, Judged):
-        return given
-    number = given.item() if getattr(given, "ndim", None) == 0 else given
-    if not isinstance(number, numbers.Real):
-        raise TypeError(f"An answer must be a Trace or a score, not {given!r:.60}.")
-    if signal == COMBINED:
-        raise TypeError("The combined signal takes traces, since it reads more than one number.")
-    return _Number(score=float(number), has_nan=not math.isfinite(number))
-
-
-def _value(answer: Judged, signal: str | None, combination: Combination | None) -> float:
-    if combination is not None:
-        return float(combination(features_of(answer)))
-    return single_signal(answer, "score" if isinstance(answer, _Number) else signal or "score")
-
-
-def _require_one_aim(wrong: Any, max_error: Any, defer: Any, signal: Any) -> None:
-    if signal not in (None, *SIGNALS):
-        raise ValueError(f"signal must be one of {', '.join(SIGNALS)}, not {signal!r:.60}.")
-    bounds_errors = wrong is not None and max_error is not None and defer is None
-    defers_a_share = wrong is None and max_error is None and defer is not None
-    if not (bounds_errors or defers_a_share):
-        raise ValueError("Give wrong and max_error, or with no labels give defer alone.")
-    _require_fraction(*(("max_error", max_error) if defer is None else ("defer", defer)))
-    if defer is not None and signal == COMBINED:
-        raise ValueError(
-            "The combined signal learns from labels; to defer a share, choose another."
-        )
-
-
 def _require_curve(curve: Any) -> None:
     knots, chances = np.array([curve["score"], curve["probability"]], dtype=float)
     if not (len(knots) and (np.diff(knots) > 0).all() and (abs(chances - 0.5) <= 0.5).all()):
         raise ValueError("curve must pair rising scores with probabilities.")
-
-
-def _require_fraction(name: str, value: Any) -> None:
-    if not isinstance(value, numbers.Real) or not 0 < cast(float, value) < 1:
-        raise ValueError(f"{name} must lie between 0 and 1, such as 0.1, not {value!r:.60}.")

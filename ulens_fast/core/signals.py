@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
+import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from ..extras import require_extra
 from .baselines import BASELINES
 from .calibration import Labels, Places, Values
-from .summary import Judged
+from .summary import Judged, Summary
 
 COMBINED = "combined"
 SIGNALS = ("score", "cone", "entropy", *BASELINES, COMBINED)
@@ -109,6 +111,29 @@ class Combination:
                 raise ValueError("each curve of combination must pair rising knots with numbers.")
         if not self.curves:
             raise ValueError("combination is empty.")
+
+
+class Number(Summary):
+    """A plain number that was given in place of a trace."""
+
+
+def as_judged(given: Any, signal: str | None) -> Judged:
+    """A trace or a summary as it is, and a plain number as a `Number`."""
+    if isinstance(given, Judged):
+        return given
+    number = given.item() if getattr(given, "ndim", None) == 0 else given
+    if not isinstance(number, numbers.Real):
+        raise TypeError(f"An answer must be a Trace or a score, not {given!r:.60}.")
+    if signal == COMBINED:
+        raise TypeError("The combined signal takes traces, since it reads more than one number.")
+    return Number(score=float(number), has_nan=not math.isfinite(number))
+
+
+def signal_of(answer: Judged, signal: str | None, combination: Combination | None) -> float:
+    """What a policy with this signal, and with any combination, holds against its threshold."""
+    if combination is not None:
+        return float(combination(features_of(answer)))
+    return single_signal(answer, "score" if isinstance(answer, Number) else signal or "score")
 
 
 def learn_from_half(

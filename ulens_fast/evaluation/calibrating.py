@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..core.policy import Policy, fit_policy
+from ..core.policy import Policy
+from ..core.policy_fit import fitted_fields
 from ..core.signals import COMBINED
 from ..core.space import Space
 from ..core.summary import why_not_judged
@@ -94,9 +95,12 @@ def rules_of(answers: Sequence[LabelledAnswer]) -> list[str | None]:
 
 
 def policy_for(answers: Sequence[LabelledAnswer], **aim: Any) -> Policy:
-    """`Policy.fit` on a calibration set. An answer with no label counts as wrong."""
+    """As `Policy.fit` on a calibration set, but the caller says if it accepts nothing.
+
+    An answer with no label counts as wrong.
+    """
     if aim.get("defer") is not None:
-        return fit_policy(answers, None, None, **aim)
+        return Policy(**fitted_fields(answers, None, None, **aim))
     if aim.get("signal") == COMBINED and not all(answer.is_ours for answer in answers):
         raise ValueError(
             "The combined signal is computed from traces, and nothing shows that these scores came "
@@ -105,7 +109,7 @@ def policy_for(answers: Sequence[LabelledAnswer], **aim: Any) -> Policy:
     if all(answer.wrong is None for answer in answers):
         raise ValueError(f"None of the {len(answers)} answers has a label; --defer needs none.")
     wrong = [answer.counts_as_wrong for answer in answers]
-    return fit_policy(answers, wrong, [answer.question for answer in answers], **aim)
+    return Policy(**fitted_fields(answers, wrong, [answer.question for answer in answers], **aim))
 
 
 def share_of(policy: Policy, accepted: int) -> float:

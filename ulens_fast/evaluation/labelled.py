@@ -86,22 +86,20 @@ def read_labelled(source: Path, needs_labels: bool = True) -> list[LabelledAnswe
 
 
 def _with_draws(answers: Sequence[LabelledAnswer], rows: Sequence[Row]) -> list[LabelledAnswer]:
-    """Marks the further seeds: of one `id`, or of questions that all have the same seeds.
+    """Marks the further seeds, if every question was asked with the same seeds.
 
     Any other question that repeats may be a popular one, so each of its answers is a draw.
     """
     seeds: dict[str, set[int]] = {}
     for answer, row in zip(answers, rows, strict=True):
         seeds.setdefault(answer.question, set()).add(_seed(row))
-    same_seeds = len(seeds) > 1 and len(set(map(frozenset, seeds.values()))) == 1
-    seen, marked = set(), []
-    for answer, row in zip(answers, rows, strict=True):
-        asked = answer.question, _optional(row, "id")
-        same_id = row.has("id") and asked in seen
-        further_seed = same_seeds and _seed(row) > min(seeds[answer.question])
-        marked.append(dataclasses.replace(answer, is_draw=not (same_id or further_seed)))
-        seen.add(asked)
-    return marked
+    if len(set(map(frozenset, seeds.values()))) > 1:
+        return list(answers)
+    lowest = min(seeds[answers[0].question])
+    return [
+        dataclasses.replace(answer, is_draw=_seed(row) == lowest)
+        for answer, row in zip(answers, rows, strict=True)
+    ]
 
 
 def _questions(rows: Sequence[Row]) -> list[str]:
@@ -112,7 +110,7 @@ def _questions(rows: Sequence[Row]) -> list[str]:
         if (first := places.setdefault(key, row.place)) is not row.place:
             row.refuse(
                 f"the id {key[1]!r:.60} is also on {first.unit} {first.number}; delete a row that "
-                'stands twice, or give each answer to one question a "seed" of its own'
+                'stands twice, or name the column "question_id" if it is that of the question'
             )
     return question_keys(rows) or [""] * len(rows)
 

@@ -65,7 +65,7 @@ def served_checkpoint(
         return all(_modified(file) <= _modified(path) for file in files)
 
     stored = functools.partial(stored_references, is_its_own=is_its_own)
-    return identity_of_checkpoint(folder, depth, quantization), stored
+    return identity_of_checkpoint(name, folder, depth, quantization), stored
 
 
 def stamped(reference: Reference, name: str, model: Identity, space: Space) -> Reference:

@@ -15,7 +15,8 @@ from torch import nn
 
 from ..core.identity import UNKNOWN_WEIGHTS, Identity
 from ..core.quantization import UNQUANTIZED, quantization_of, without_cache
-from .adapters import adapter_settings
+from ..files.tensors import digest
+from .adapters import adapter_settings, adapters_in_use
 from .anatomy import Anatomy
 from .passes import finish_loading
 from .weights import name_of
@@ -37,19 +38,21 @@ def identity_of(anatomy: Anatomy) -> Identity:
     quantization = quantization_of(anatomy.model.config)
     tensors = {name: tensor for name, _, tensor in weights_of(anatomy.model, tied=False)}
     packed_by = None if quantization == UNQUANTIZED else "transformers"
-    adapters = adapter_settings(anatomy.model)
+    tensors, adapters = adapters_in_use(anatomy.model, tensors)
     return Identity(name_of(tensors, anatomy.depth, packed_by, adapters), quantization)
 
 
-def identity_of_checkpoint(folder: Path | None, depth: int, quantization: str) -> Identity:
-    """For a server, whose front end has only the files. Without them its weights are unknown."""
+def identity_of_checkpoint(
+    name: str, folder: Path | None, depth: int, quantization: str
+) -> Identity:
+    """For a server, whose front end has only the files. Without them, it goes by the `name`."""
     try:
         tensors = {} if folder is None else _tensors_in(folder)
     except (OSError, ValueError, RuntimeError, pickle.PickleError, safetensors.SafetensorError):
         _log.exception("The weights in %s could not be read.", folder)
         tensors = {}
     if not tensors:
-        return Identity(UNKNOWN_WEIGHTS, quantization)
+        return Identity(UNKNOWN_WEIGHTS + digest(name, {})[:12], quantization)
     packed_by = None if without_cache(quantization) == UNQUANTIZED else "files"
     return Identity(name_of(tensors, depth, packed_by), quantization)
 
@@ -101,7 +104,7 @@ def weights_of(model: nn.Module, tied: bool) -> Iterator[tuple[str, nn.Module, t
             if name not in module._non_persistent_buffers_set and (tied or id(tensor) not in seen):
                 seen.add(id(tensor))
                 stored = _offloaded(model, path, name) if tensor.is_meta else tensor
-                yield f"{path}.{name}".replace("._orig_mod", ""), module, stored.detach()
+                yield f"{path}.{name}", module, stored.detach()
 
 
 def _offloaded(model: nn.Module, path: str, name: str) -> torch.Tensor:
@@ -120,11 +123,14 @@ def _offloaded(model: nn.Module, path: str, name: str) -> torch.Tensor:
 def _weight_files(folder: Path) -> list[Path]:
     """Those of the first checkpoint that the folder holds whole."""
     for name in _CHECKPOINTS:
-        files = [folder / name]
-        if not files[0].exists() and (index := folder / f"{name}.index.json").exists():
+        whole, index = folder / name, folder / f"{name}.index.json"
+        if whole.exists():
+            return [whole]
+        files = sorted(folder.glob(f"{whole.stem}*{whole.suffix}"))
+        if index.exists():
             shards = set(json.loads(index.read_text("utf-8"))["weight_map"].values())
             files = [folder / shard for shard in sorted(shards)]
-        if all(file.exists() for file in files):
+        if files and all(file.exists() for file in files):
             return files
     return []
 

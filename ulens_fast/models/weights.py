@@ -1,13 +1,14 @@
 """Naming a model's weights from a sample of them, alike in memory and in any checkpoint's files.
 
 Loading renames, fuses and rounds tensors, so no one digest can be both sensitive and the same
-everywhere. A name has three, each with the scope within which it can be compared:
+everywhere. A name has several, each with the scope within which it can be compared:
 
-1. The signs in the first row of each block's matrices. No float dtype changes a sign, and no
-   layout moves that row. Engines unpack quantized matrices each in their own way, so the token
-   embeddings stand in for those.
+1. The signs in the first row of each block's matrices, and in the first rows of the embeddings and
+   the head. No float dtype changes a sign, and no layout moves those rows. Engines unpack quantized
+   matrices each in their own way, so a quantized model has only a sample of its embeddings here.
 2. Values from every tensor, rounded to bfloat16. Its scope is the tensors' names and shapes.
 3. The same values as they are. Its scope is also the precision that each tensor's values have.
+4. For a quantized model, as the second, but only for those scales that no engine unpacks.
 """
 
 from __future__ import annotations
@@ -15,20 +16,53 @@ from __future__ import annotations
 import hashlib
 import re
 from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 import torch
 
 # A few contiguous runs touch few pages, which matters when weights are memory-mapped.
 _RUNS, _RUN_LENGTH = 16, 64
 _READ_WHOLE_UP_TO = 16384
-_SIGNS = 1024  # of a row
+_SIGNS, _TOKENS = 1024, 16  # of a row; and the rows of the embeddings and the head
 _SMALLEST = 2.0**-14  # below this, float16 cannot hold every bfloat16 value
 
 _BLOCK = re.compile(r"(?:^|\.)(?:layers?|h|blk|blocks)\.(\d+)\.")
-_EMBEDDINGS = re.compile(r"(embed_tokens|embed_in|embeddings|token_embd|wte)\.weight$")
+_EMBEDDINGS = re.compile(
+    r"\b(embed_tokens|embed_in|(word_|tok_)?embeddings|token_embd|wte)\.weight$"
+)
+_HEAD = re.compile(r"\b(lm_head|embed_out|output)\.weight$")
+_SCALES = re.compile(r"\.weight_scale(_inv)?$")  # of compressed-tensors and of FP8
 # Some engines leave these out, stack them, or give them another shape.
 _NOT_EVERYWHERE = re.compile(r"vision|visual|audio|projector|merger|mtp|conv|expert|exps|shexp")
 _PLAIN_FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+
+
+class _Sample(NamedTuple):
+    """What the digests take from one tensor."""
+
+    layout: str
+    precision: str
+    rounded: str
+    exact: str
+
+    @classmethod
+    def of(cls, name: str, tensor: torch.Tensor) -> _Sample:
+        values = sample_of(tensor).to("cpu", torch.float32).flatten()
+        values = torch.where(values.bfloat16().abs() < _SMALLEST, 0, values)
+        coarse = values.bfloat16().float()
+        if coarse.equal(values):
+            precision = "bf16"
+        else:
+            precision = "f16" if values.half().float().equal(values) else "f32"
+        # Rounding twice, through float16, may not give what rounding once does.
+        rounded_twice = tensor.dtype is torch.float16 and precision != "bf16"
+        place = repr((_BLOCK.findall(name), name.split(".")[-2:], tuple(tensor.shape)))
+        return cls(
+            layout=f"{place} {rounded_twice}",
+            precision=f"{place} {precision}",
+            rounded=_digest([place, coarse.numpy().tobytes()]),
+            exact=_digest([place, values.numpy().tobytes()]),
+        )
 
 
 def name_of(
@@ -45,28 +79,21 @@ def name_of(
         packed_by: For a quantized model, what laid its tensors out, such as "transformers".
         adapters: Anything whose `repr` tells apart the adapters that are in use, if any are.
     """
-    layout, precisions, rounded, exact = [], [], [], []
-    for name, tensor in tensors.items():
-        values = sample_of(tensor).to("cpu", torch.float32).flatten()
-        values = torch.where(values.bfloat16().abs() < _SMALLEST, 0, values)
-        coarse = values.bfloat16().float()
-        precision = "bf16" if coarse.equal(values) else "f16" if _fits_half(values) else "f32"
-        # Rounding twice, through float16, may not give what rounding once does.
-        rounded_twice = tensor.dtype is torch.float16 and precision != "bf16"
-        place = _BLOCK.findall(name), name.split(".")[-2:], tuple(tensor.shape)
-        layout.append(repr((place, rounded_twice)))
-        precisions.append(repr((place, precision)))
-        rounded.append(_digest([repr(place), coarse.numpy().tobytes()]))
-        exact.append(_digest([repr(place), values.numpy().tobytes()]))
+    samples = {name: _Sample.of(name, tensor) for name, tensor in tensors.items()}
+    layout = [str(packed_by), *(sample.layout for sample in samples.values())]
+    rounded = [sample.rounded for sample in samples.values()]
     signs = _signs(tensors, depth, quantized=packed_by is not None)
     if adapters:
         signs += [repr(adapters), *rounded]
-    scope = [*layout, str(packed_by)]
-    return (
-        f"s.{_digest(signs)[:12]}"
-        f"-{_digest(scope)[:6]}.{_digest(rounded)[:8]}"
-        f"-{_digest([*scope, *precisions])[:6]}.{_digest(exact)[:8]}"
-    )
+    precisions = [sample.precision for sample in samples.values()]
+    parts = [
+        f"s.{_digest(signs)[:12]}",
+        _part(layout, rounded),
+        _part([*layout, *precisions], [sample.exact for sample in samples.values()]),
+    ]
+    if scales := [sample for name, sample in samples.items() if _is_shared_scale(name, depth)]:
+        parts.append(_part([one.layout for one in scales], [one.rounded for one in scales]))
+    return "-".join(parts)
 
 
 def in_any_dtype(name: str) -> str:
@@ -100,19 +127,29 @@ def _signs(tensors: Mapping[str, torch.Tensor], depth: int, quantized: bool) -> 
         if quantized and not block and _EMBEDDINGS.search(name):
             parts.append(sample_of(tensor))
         elif not quantized and block and int(block[1]) < depth:
-            parts.append(_first_row(tensor))
+            parts.append(_first_rows(tensor, 1))
+        elif not quantized and not block and (_EMBEDDINGS.search(name) or _HEAD.search(name)):
+            parts.append(_first_rows(tensor, _TOKENS))
     # Under names that are not known here, at least the same layout gives the same signs.
     parts = parts or list(map(sample_of, tensors.values()))
     signs = (part.signbit() if part.dtype in _PLAIN_FLOATS else part.float() for part in parts)
+    # As a set, so that a tied head counts once, whether or not a checkpoint holds it.
     return sorted({_digest([part.cpu().numpy().tobytes()]) for part in signs})
 
 
-def _first_row(matrix: torch.Tensor) -> torch.Tensor:
-    return sample_of(matrix) if hasattr(matrix, "__tensor_flatten__") else matrix[0, :_SIGNS]
+def _first_rows(matrix: torch.Tensor, count: int) -> torch.Tensor:
+    return sample_of(matrix) if hasattr(matrix, "__tensor_flatten__") else matrix[:count, :_SIGNS]
 
 
-def _fits_half(values: torch.Tensor) -> bool:
-    return values.half().float().equal(values)
+def _is_shared_scale(name: str, depth: int) -> bool:
+    if not _SCALES.search(name) or _NOT_EVERYWHERE.search(name):
+        return False
+    block = _BLOCK.search(name)
+    return block is not None and int(block[1]) < depth
+
+
+def _part(scope: Iterable[str], values: Iterable[str]) -> str:
+    return f"{_digest(scope)[:6]}.{_digest(values)[:8]}"
 
 
 def _digest(parts: Iterable[str | bytes]) -> str:

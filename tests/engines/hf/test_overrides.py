@@ -51,6 +51,7 @@ def test_each_cause_has_its_name(model, ranked, mode, penalty):
     assert overrides(sequence_bias=[[ranked[-1:], 50.0]]) == ("ban",)
     assert overrides(prefix_allowed_tokens_fn=lambda *_: ranked[100:102]) == ("grammar",)
     assert overrides(forced_eos_token_id=tiny.EOS) == ("budget",)
+    assert overrides(min_new_tokens=2, eos_token_id=ranked[0]) == ("budget",)
     assert overrides(logits_processor=[Reverse()], suppress_tokens=ranked[50:51]) == ("Reverse",)
 
 
@@ -76,6 +77,11 @@ def test_evals_decoder_names_them_alike(echo, lens, banned, token, overrides):
     sampling = Sampling(repetition_penalty=3, suppress_tokens=tuple(banned))
     [reply] = Decoder(lens._attached(), sampling, [tiny.EOS]).answer([Request(PROMPT, "", 1)], 1)
     assert (reply.trace.token_ids[0], reply.trace.overrides) == (token, overrides)
+
+
+def test_a_block_on_repeats_is_no_licence_for_bans(echo, lens):
+    echo.generate(**ONE, no_repeat_ngram_size=1, max_new_tokens=1)
+    assert lens.last[0].overrides == ("NoRepeatNGramLogitsProcessor",)
 
 
 def test_continuous_batching_tells_a_ban_from_a_temperature(model, lens, ranked):

@@ -49,11 +49,8 @@ def test_each_stage_is_named_beside_a_penalty(engine):
         == overrides("2", regex="Y", **bias(engine, "#", -9))
         == ["grammar"]
     )
-    assert (
-        overrides("3", min_tokens=1)
-        == overrides("2", banned, custom_logit_processor=ban)
-        == ["ban"]
-    )
+    assert overrides("3", min_tokens=1) == ["budget"]
+    assert overrides("2", banned, custom_logit_processor=ban) == ["ban"]
     assert overrides("2", custom_logit_processor=own.to_str()) == ["Reverse"]
 
 

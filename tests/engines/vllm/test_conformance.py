@@ -81,6 +81,10 @@ def test_a_stop_token_that_matches_at_once_leaves_an_empty_answer(engine):
     assert (choice["text"], choice["ulens"]["defer_reason"]) == ("", "empty")
 
 
+def test_a_least_length_is_no_ban(engine):
+    assert engine.ask("3", max_tokens=1, extra={"min_tokens": 1})[0]["overrides"] == ["budget"]
+
+
 def test_what_a_reasoning_parser_hides_stays_hidden(llama):
     chat = [{"role": "user", "content": "2"}]
     with serve(llama, everything(llama), "--reasoning-parser", "deepseek_r1") as server:

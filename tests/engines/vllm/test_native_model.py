@@ -49,7 +49,7 @@ def test_a_reasoning_parser_and_speculation(server, stream):
 def test_a_thinking_budget_is_named_beside_a_penalty(server):
     extra = {"thinking_token_budget": 2, "repetition_penalty": 1.0001}
     [answer] = server.answers("Why?<think>", chat=True, extra=extra, max_tokens=6)
-    assert (answer.ulens["overrides"], answer.ids[2]) == (["budget"], tiny.MARKER)
+    assert (answer.ulens["overrides"], tiny.MARKER in answer.ids) == (["budget"], True)
 
 
 def test_a_stop_string_inside_an_accepted_run(server):

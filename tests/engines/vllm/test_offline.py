@@ -317,15 +317,18 @@ def test_each_request_of_a_batch_names_its_own_causes(llm):
     assert own.outputs[0].ulens["overrides"] == ["Reverse"]
 
 
-def test_weights_that_are_sent_to_the_workers_are_another_model(llm, monkeypatch):
-    def weights_after(method):
-        llm.collective_rpc(method)
+def test_weights_that_are_sent_to_the_workers_are_another_model(llm, qwen, monkeypatch):
+    def weights_after(method, **kwargs):
+        llm.collective_rpc(method, kwargs=kwargs)
         return generate(llm, ["One"], max_tokens=1)[0].outputs[0].ulens["weights"]
 
     monkeypatch.setattr(llm.llm_engine.engine_core, "collective_rpc", lambda *_: None)
     first = weights_after("get_model_inspection")
     assert weights_after("update_weights").startswith("unknown")
     assert weights_after("reload_weights") == first
+    assert weights_after("reload_weights", weights_path=qwen.name) == qwen.weights
+    assert weights_after("reload_weights") == qwen.weights != first
+    assert weights_after("reload_weights", weights_path=str(qwen.folder / "poisoned")) == first
 
 
 def test_a_high_temperature_is_judged_too(llm):

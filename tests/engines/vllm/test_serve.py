@@ -135,6 +135,15 @@ def test_a_batch_of_chats(server, smol):
         assert choice["ulens"]["score"] == pytest.approx(alone.ulens["score"], rel=1e-3)
 
 
+@pytest.mark.parametrize(("calls", "parallel"), [(1, False), (2, False), (2, True)])
+def test_tool_calls_that_the_client_does_not_get_have_no_spans(server, calls, parallel):
+    text = json.dumps([{"name": "f", "arguments": {"name": "x"}}] * calls)
+    extra = {"structured_outputs": {"choice": [text]}, "vllm_xargs": {"ulens_spans": "json"}}
+    asked = {"chat": True, "max_tokens": 60, "parallel_tool_calls": parallel, "extra": extra}
+    [answer] = server.answers("Hi", **asked)
+    assert answer.ulens["text"] == (text if calls == 1 or parallel else None)
+
+
 def test_the_counter_has_each_decision_and_flag(server):
     def counts():
         labels = [{"decision": "accept"}, {"decision": "defer", "flags": "empty,forced"}, {}]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from ..json_values import json_values
 from ..marker import Marker
 from ..spans import answer_range, plain_spans
 from ..thinking import ThinkingFinder
@@ -40,6 +41,14 @@ def shown_response(trace: Trace, prompt: Sequence[int], thinking: ThinkingFinder
     cut_off = "".join(trace.tokens)[answer_range(trace)[1] :]
     response = thinking.response(prompt, trace.token_ids.tolist())
     return response.removesuffix(cut_off.strip()).rstrip()
+
+
+def without_further_calls(ulens: dict[str, Any]) -> dict[str, Any]:
+    """For a server that gives its client only the first of several tool calls."""
+    paths = [path for _, _, path in json_values(ulens.get("text") or "")]
+    names = [path for path in paths if path[-1:] == ("name",) and len(path) <= 2]
+    calls = [path for path in names if len(path) == 1 or isinstance(path[0], int)]
+    return ulens | {"text": None, "spans": None} if len(calls) > 1 else ulens
 
 
 def _may_hold_thinking(text: str, marker: Marker | None) -> bool:

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from ...core.overrides import (
     BAN,
+    BUDGET,
     CAUSES,
     GRAMMAR,
     PENALTY,
@@ -89,4 +90,4 @@ class WatchedSampler:
 
 def _cause_of(processor: object) -> str:
     name = own_cause(processor)
-    return BAN if name in ("logit_bias_processor", "MinTokensLogitsProcessor") else name
+    return {"logit_bias_processor": BAN, "MinTokensLogitsProcessor": BUDGET}.get(name, name)

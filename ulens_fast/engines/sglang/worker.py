@@ -114,10 +114,10 @@ class Steps:
         return (joined,) if joined.shape[1] == self._width else joined.split(self._width, 1)
 
     def _enter_penalties(self, raw: torch.Tensor, info: Any) -> None:
-        """SGLang counts the ban on ending an answer too early among its penalties."""
+        """SGLang counts a least length among its penalties."""
         if any(map(_least_length_of, self.requests)):
             added, _ = info.penalties.logit_penalties()
-            self._reader.enter(bit_of(BAN), raw)
+            self._reader.enter(bit_of(BUDGET), raw)
             raw = raw if added is None else raw.masked_fill(added.isneginf(), -math.inf)
         self._reader.enter(bit_of(PENALTY), raw)
 

@@ -9,15 +9,16 @@ from typing import Any
 
 from ...core.finish_reasons import finish_reason_of
 from ...core.identity import Identity
-from ...core.overrides import BAN, bit_of
+from ...core.overrides import BAN, BUDGET, bit_of
 from ...core.quantization import quantization_of, with_cache
 from ...core.rule import Answer
 from ...core.serving.metrics import observe
 from ...core.serving.scorer import Scorer, ServedModel, Stored
 from ...core.serving.settings import Settings, requested
+from ...core.serving.shown import without_further_calls
 from ...core.steps import Columns
 from ...fitting.references import served_checkpoint
-from .settings import causes_of
+from .settings import FIRST_CALL_ONLY, causes_of
 
 
 class FrontEnd:
@@ -34,29 +35,30 @@ class FrontEnd:
             reasoning_parser=config.structured_outputs_config.reasoning_parser,
         )
         self._scorer = Scorer(settings, served)
-        self._causes = causes_of(config)
+        self._causes, self._source = causes_of(config), (model.model, model.revision)
         self.width = settings.columns.width
         self._observe = functools.partial(observe, model.served_model_name)
 
     def start(self) -> None:
         """Call it once the weights' files are there. Raises ValueError as `Scorer.start` does."""
-        self._scorer.start(*self._checkpoint(self._config.model_config.model))
+        self._scorer.start(*self._checkpoint())
         print(self._scorer.description(), file=sys.stderr)
 
     def note_call(self, method: object, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         """Takes a call that goes to the workers, some of which replace the weights."""
         if method == "reload_weights" and not args and kwargs.get("weights_iterator") is None:
-            source = kwargs.get("weights_path") or self._config.model_config.model
-            self._scorer.reload(*self._checkpoint(source))
+            if path := kwargs.get("weights_path"):  # which a worker keeps for later reloads too
+                self._source = path, None
+            self._scorer.reload(*self._checkpoint())
         elif method in ("reload_weights", "start_weight_update", "update_weights"):
             self._scorer.lose_weights()
 
-    def _checkpoint(self, name: str) -> tuple[Identity, Stored]:
+    def _checkpoint(self) -> tuple[Identity, Stored]:
         config, model = self._config, self._config.model_config
         weights = quantization_of(model.hf_config, model.quantization)
         quantization = with_cache(weights, config.cache_config.cache_dtype)
         depth, cache = model.hf_text_config.num_hidden_layers, config.load_config.download_dir
-        return served_checkpoint(name, model.revision, cache, depth, quantization)
+        return served_checkpoint(*self._source, cache, depth, quantization)
 
     def result(
         self,
@@ -80,6 +82,10 @@ class FrontEnd:
             stop: The stop string or token that ended the answer, if it was not the usual token.
             adapted: Whether a LoRA adapter generated it.
         """
+        causes = self._causes
+        bans = params.logit_bias or params.allowed_token_ids or params.bad_words
+        if params.min_tokens and not bans:  # vLLM keeps a least length in its stage of biases
+            causes = [BUDGET if cause == BAN else cause for cause in causes]
         trims = not params.include_stop_str_in_output
         answer = Answer(
             prompt=prompt,
@@ -88,7 +94,7 @@ class FrontEnd:
             end_token=reason == "stop" and not isinstance(stop, str),
             at_limit=len(token_ids) == params.max_tokens,
             stop_strings=[stop] if trims and isinstance(stop, str) else (),
-            causes=self._causes,
+            causes=causes,
             trims_stop=trims,
         )
         # vLLM makes requests of one token for its own ends, such as beam search.
@@ -99,4 +105,7 @@ class FrontEnd:
             unwanted = record[:, Columns.token_logit] < record[:, Columns.logit_max]
             record[:, Columns.overrides] = unwanted * bit_of(BAN)
         options = requested(params.extra_args, self._scorer.settings.allow_traces)
-        return self._scorer.result(answer, record, options, adapted, counted)
+        result = self._scorer.result(answer, record, options, adapted, counted)
+        if result is not None and FIRST_CALL_ONLY in (params.extra_args or {}):
+            return without_further_calls(result)
+        return result

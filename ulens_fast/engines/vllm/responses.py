@@ -12,7 +12,7 @@ from typing import Any
 
 from ...core.serving.choices import Results, fill_stream, for_client, shows_something
 from ...models.patch import Method, Patch, wrap_class
-from .settings import validate_options
+from .settings import FIRST_CALL_ONLY, validate_options
 
 _LAST_DELTA = "event: message_delta\ndata: "
 _SHOWN_BLOCK = re.compile(r'"type": ?"(text_delta|tool_use)"')
@@ -84,6 +84,8 @@ async def _create(original: Method, self: Any, request: Any, *args: Any, **kwarg
     """The engine's own check would come after a stream's status line."""
     hides_thinking = not getattr(request, "include_reasoning", True)
     validate_options(request.vllm_xargs, self.engine_client.vllm_config, hides_thinking)
+    if request.vllm_xargs and getattr(request, "parallel_tool_calls", None) is False:
+        request.vllm_xargs = {**request.vllm_xargs, FIRST_CALL_ONLY: 1}
     return await original(self, request, *args, **kwargs)
 
 

@@ -10,6 +10,8 @@ from ...core.overrides import CAUSES, own_cause
 from ...core.serving.settings import FILES, Settings, checked_entry, requested
 
 KEY = "ulens"
+# An endpoint puts this among a request's options if it will drop all tool calls but the first.
+FIRST_CALL_ONLY = "first_call_only_for_ulens"
 
 
 def settings_of(config: Any, judges: bool = True) -> Settings:
