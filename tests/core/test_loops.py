@@ -98,6 +98,10 @@ SOUND = {
     "chinese": json.dumps(
         [{"客户所在城市的完整名称": town, "类型": "地点"} for town in CHINESE], ensure_ascii=False
     ),
+    "twelve equal answers": table([n, "Yes"] for n in range(1, 13)),
+    "numbered files": json.dumps([f"images/img_{n}.png" for n in range(40)]),
+    "numbered goods": json.dumps([{"sku": f"AB-{n}", "sold": True} for n in range(100, 112)]),
+    "the days of a month": lines("2024-03-{:02},true", range(1, 32)),
     "sentences of one pattern": lines("The weather in {} is mild today.", TOWNS),
 }
 LOOPS = {
@@ -114,6 +118,10 @@ LOOPS = {
     "a padded id": lines("INV-{:04},bolt,2,4.50", range(95, 115)),
     "a counter in calls": lines('search(query="Ghent", page={})', range(20)),
     "a counter in prose": lines("Step {}: I will check the answer again.", range(1, 16)),
+    "five steps": lines("Step {}: Check the answer again.", range(1, 6)),
+    "an id in tens": json.dumps([{"id": n, **ENTITIES[0]} for n in range(10, 210, 10)]),
+    "every fourth year": lines("- {}: won the gold medal", range(1900, 2000, 4)),
+    "a counter and one word": table([n, "Paris"] for n in range(1, 21)),
     "a countdown": lines("Trying again, {} tries left", range(20, 0, -1)),
     "a counter in tens": lines(
         "In {} the town grew quickly and became a centre of trade.", range(1800, 2000, 10)

@@ -579,6 +579,9 @@ def test_headings_and_a_responses_own_questions_are_no_run_on(response):
         ("The capital is Canberra. It lies south of Sydney.", True),
         ("The capital, which was chosen in 1908, is Canberra.", True),
         ("Sure! The capital is Canberra.", True),
+        ("Hello! That's an easy one. The capital is Canberra.", True),
+        ("Sydney, about 280 km from Canberra.", None),
+        ("The lake is in the north of Canberra.", True),
         ("The capital is:\nCanberra", True),
         ("What is the capital? It is Canberra.", True),
         ("Sydney is larger. The answer is Canberra.", True),
@@ -607,6 +610,7 @@ def test_an_answer_that_is_named_in_passing_does_not_pass(response, right):
         ("5 square meters", r"\boxed{5 \text{ square km}}"),
         ("20 \u00b0C", "It is 20 \u00b0F."),
         ("$5", "It costs \u20ac5."),
+        ("$5", "It costs 5 cents."),
     ],
 )
 def test_the_right_number_in_another_unit_does_not_pass(answer, response):

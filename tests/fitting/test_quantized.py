@@ -1,5 +1,7 @@
 """Checkpoints from compressed-tensors and bitsandbytes are fitted rightly or refused."""
 
+from pathlib import Path
+
 import bitsandbytes as bnb
 import compressed_tensors as ct
 import pytest
@@ -10,6 +12,9 @@ from compressed_tensors import quantization
 from tests.support import oracle, tiny
 from tests.support.fits import fit
 from ulens_fast import Space, UnsupportedModelError, attach
+from ulens_fast.core.identity import why_differ
+from ulens_fast.models.anatomy import Anatomy
+from ulens_fast.models.identity import identity_of, identity_of_checkpoint
 
 CORPUS, PROMPT = ["The river bends north."], [5, 6, 7]
 FORMS = ["FP8_DYNAMIC", "W4A16", "4bit", "8bit"]
@@ -170,3 +175,16 @@ def test_a_fresh_checkpoint_whose_blocks_hold_tensors_of_their_own(tmp_path):
     with attach(model, tiny.tokenizer(), space=tiny.space()) as lens:
         generate(model)
     assert len(lens.last[0]) == 2
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("form", FORMS[:2])
+def test_a_compressed_checkpoint_is_one_model_in_memory_and_in_its_files(load, form, dtype):
+    model = load(form, dtype=dtype)
+    anatomy = Anatomy.of(model)
+    loaded = identity_of(anatomy)
+    folder = Path(model.name_or_path)
+    stored = identity_of_checkpoint(form, folder, anatomy.depth, loaded.quantization)
+    assert why_differ(loaded, stored) is None
+    generate(model)
+    assert why_differ(identity_of(anatomy), stored) is None

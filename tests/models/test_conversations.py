@@ -4,7 +4,7 @@ import csv
 import json
 
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from ulens_fast.core.finish_reasons import finish_reason_in, stop_string_in
@@ -100,6 +100,7 @@ TEXTS = st.text(min_size=1).filter(str.strip)
 
 @given(st.lists(st.tuples(TEXTS, TEXTS), max_size=3), TEXTS, TEXTS, TEXTS)
 def test_columns_and_messages_say_the_same_to_the_character(pairs, system, prompt, response):
+    assume([(u.strip(), a.strip()) for u, a in pairs[-1:]] != [(prompt.strip(), response.strip())])
     history = [m for u, a in pairs for m in (said("user", u), said("assistant", a))]
     messages = [said("system", system), *history, said("user", prompt)]
     for row in (
@@ -121,6 +122,13 @@ def test_columns_and_messages_say_the_same_to_the_character(pairs, system, promp
             "Use C. Q",
             ["context", "question"],
         ),
+        ({"prompt": "C.\nD. Q", "context": "C. D."}, "C.\nD. Q", ["context"]),
+        (
+            {"prompt": "Use this. Q", "context": [{"page_content": "Use this.", "source": "a"}]},
+            "Use this. Q",
+            ["context"],
+        ),
+        ({"prompt": "Q", "history": [["Q", "R"]]}, "Q", []),
         (
             {"prompt": "Q", "context": [9906, 13], "options": {"seed": 1}},
             "Q",
@@ -140,6 +148,10 @@ def test_what_a_log_keeps_beside_the_prompt_is_left_and_named(fields, prompt, le
     answer = answer_in(row, conversation)
     assert (conversation.messages, answer.is_verbatim) == ([said("user", prompt)], True)
     assert unused_columns([(row, conversation.columns | answer.columns)]) == left
+
+
+def test_a_question_that_got_another_answer_before_stays_in_the_history():
+    assert conversation_in(row_of(history=[Q, A], prompt="Q", response="R")).messages == [Q, A, Q]
 
 
 def test_a_list_of_passages_in_a_logs_cell_is_a_list(tmp_path):

@@ -1,6 +1,7 @@
 """One checkpoint has one identity in memory and in its files, and other weights have another."""
 
 import copy
+import dataclasses
 import json
 import re
 
@@ -142,6 +143,14 @@ def test_scales_tell_apart_quantized_tunes_that_share_their_embeddings(model):
 
     assert why_differ(name(model, "transformers"), name(model, "files")) is None
     assert why_differ(name(model, "transformers"), name(trained(model, "v_proj"), "files"))
+
+
+def test_compiling_a_part_leaves_the_model_the_same(model):
+    before = in_memory(model)
+    model.lm_head = torch.compile(model.lm_head)
+    model.model.layers[0] = torch.compile(model.model.layers[0])
+    anatomy = dataclasses.replace(Anatomy.of(tiny.model()), model=model)
+    assert identity_of(anatomy) == before
 
 
 def test_each_adapter_is_another_model(model):

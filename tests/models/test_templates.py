@@ -191,6 +191,8 @@ def test_an_answer_that_quotes_its_end_token_is_whole(served):
         assert logged.finish_reason == "stop"
     [logged] = score([{"prompt_ids": [1], "response_ids": [2, end, 3, end, tiny.PAD, tiny.EOS]}])
     assert logged.token_ids.tolist() == [2, end, 3, end]
+    [logged] = score([{"prompt": "a", "response": "b<|im_end|>\n<|im_start|>"}])
+    assert logged.token_ids.tolist() == [*tiny.ids("b"), end]
 
 
 def sentencepiece(scheme, template):

@@ -13,7 +13,7 @@ _SYNONYMS = {
     "length": "max_tokens max_output_tokens model_length model_context_window_exceeded "
     "incomplete limit",
     "aborted": "abort cancelled canceled error failed timeout in_progress repetition "
-    "content_filter refusal safety",
+    "content_filter content_filtered guardrail_intervened refusal safety recitation",
     "unknown": "",
 }
 FINISH_REASONS = tuple(_SYNONYMS)

@@ -69,6 +69,11 @@ _BEGAN_EARLIER = regex.compile(
 _LOOSE_END = regex.compile(
     rf"{ARGUMENT_END}|{_QUOTED}\s*+:\s*+(?:{_QUOTED}|{LITERAL})\s*+\}}|,\s*+{_QUOTED}\s*+\](?!\()"
 )
+_CALL = regex.compile(rf"\w\((?:\s*+\w++\s*+=|{_STARTS_A_VALUE}|\))")
+# An array may be one field of a record in YAML or XML, whose other fields are bare text.
+_YAML_KEY = r"^[ \t-]*[a-z_]\w*: "
+_AFTER_A_KEY = regex.compile(rf"(?<={_YAML_KEY}|<\w+>)\[", regex.MULTILINE)
+_RECORD = regex.compile(rf"{_YAML_KEY}\S|<\w++>\s*+<\w++>", regex.MULTILINE)
 _BRACKET = regex.compile(r"[][{}]")
 
 
@@ -135,6 +140,13 @@ def _prose_has_pieces(text: str, documents: list[Document]) -> bool:
     if any(_GOES_ON.match(part) for part in parts[1:] if part):
         return True
     prose = "\n".join(parts)
+    has_calls = any(
+        text.startswith("(", value.end) for one in documents for value in one.values[:1]
+    )
+    if has_calls and _CALL.search(prose):
+        return True
+    if any(_AFTER_A_KEY.match(text, one.start) for one in documents) and _RECORD.search(prose):
+        return True
     return bool(_LOOSE_END.search(prose)) or _closes_what_it_never_opened(prose)
 
 

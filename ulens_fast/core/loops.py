@@ -24,7 +24,9 @@ Mask = NDArray[np.bool_]
 # Copies of a passage, back to back. With a few different words, they are a loop anywhere.
 _COPIES, _FEWEST_TOKENS, _FEWEST_WORDS = 4, 32, 3
 _LONG = 256  # tokens, over which three copies are enough
-_MANY_COPIES = 10  # of fewer words, or of a passage with a counter
+_MANY_COPIES = 10  # of fewer words
+# With a counter, the fewest copies of a sentence, of a record, and of a row of one or two words.
+_COUNTED_SENTENCES, _COUNTED_RECORDS, _COUNTED_ROWS = 5, _MANY_COPIES, 16
 _RUNAWAY = 512  # tokens, which few rules of dashes or rows of zeros reach
 _LONGEST_TRIED = 256  # of the longer passages, only the likeliest length is tried
 
@@ -49,6 +51,7 @@ _UNIT = re.compile(
     """,
     re.VERBOSE | re.MULTILINE,
 )
+_NAME = re.compile(r"[A-Za-z0-9]+(?:[_./:-][A-Za-z0-9]+)*")  # such as img_7.png or 2024-03-07
 _FILLER = re.compile(r"[01](\.0+)?|null|none|nan|true|false|n/a", re.IGNORECASE)
 # A line's end, a quote, a cell's border or a tag ends a field. An apostrophe does not.
 _FIELD = re.compile(r"""(?:[^\n"|>']|\b')+""")
@@ -68,6 +71,7 @@ class _Units(NamedTuple):
 
     values: Ids  # a whole number is itself, and each other text has a negative number of its own
     tokens: Ids  # [U + 1], the token in which each starts, and then T
+    names: Ids  # the character at which each starts, or at which the name that holds it does
     is_word: Mask  # a word or a number
     is_content: Mask  # one that is no filler, such as 0 or null
     in_sentence: Mask
@@ -125,17 +129,23 @@ def _has_copies(units: _Units, thinking_steps: int) -> bool:
     values, steps = units.values, units.tokens[-1]
     for start, stop, period in _counting_runs(values):
         passage = slice(start, start + period)
-        constant = values[passage] == values[start + period : start + 2 * period]
-        words = set(values[passage][constant & units.is_content[passage]])
+        counts = values[passage] != values[start + period : start + 2 * period]
+        names = units.names[passage]
+        stays = units.is_content[passage] & ~np.isin(names, names[counts])
+        words = len(set(values[passage][stays]))
         first = units.tokens[start]
         length, copies = units.tokens[stop] - first, (stop - start) // period
-        if len(words) >= _FEWEST_WORDS and constant.all():
+        part = thinking_steps if first < thinking_steps else steps - thinking_steps
+        fills = length >= min(part / 2, _RUNAWAY)
+        if counts.any():
+            fewest = _COUNTED_RECORDS if words >= _FEWEST_WORDS else _COUNTED_ROWS
+            if np.count_nonzero(stays & units.in_sentence[passage]) > _FEWEST_WORDS:
+                fewest = _COUNTED_SENTENCES
+            enough = copies >= fewest and fills
+        elif words >= _FEWEST_WORDS:
             enough = length >= (_FEWEST_TOKENS if copies >= _COPIES else _LONG)
-        elif len(words) > 1 and constant.all():
-            enough = copies >= _MANY_COPIES
-        else:  # a single value or a counter, such as a stretch of equal labels among others
-            part = thinking_steps if first < thinking_steps else steps - thinking_steps
-            enough = copies >= _MANY_COPIES and length >= min(part / 2, _RUNAWAY)
+        else:  # a single value may be a stretch of equal labels among others
+            enough = copies >= _MANY_COPIES and (words > 1 or fills)
         if words and enough:
             return True
     return False
@@ -144,16 +154,16 @@ def _has_copies(units: _Units, thinking_steps: int) -> bool:
 def _counting_runs(values: Ids) -> Iterator[_Run]:
     """The runs of three or more copies that are equal but for counters.
 
-    A counter moves by the same step in each copy, and the text holds a number that is next to it.
+    Counters are whole numbers, all of which move by the same amount from each copy to the next.
     """
-    whole = values[values >= 0]
-    may_count = (values >= 0) & (np.isin(values - 1, whole) | np.isin(values + 1, whole))
+    is_whole = values >= 0
     for period in _periods(values, len(values) // 3):
         step = values[period:] - values[:-period]
-        allowed = (step == 0) | (may_count[period:] & may_count[:-period])
+        allowed = (step == 0) | (is_whole[period:] & is_whole[:-period])
         steady = (step[period:] == step[:-period]) & allowed[period:]
         for start, stop in _stretches(steady, max(period, _PHRASE)):
-            yield _Run(start, stop + 2 * period, period)
+            if len(set(np.abs(step[start : start + period])) - {0}) <= 1:
+                yield _Run(start, stop + 2 * period, period)
 
 
 def _sentences_repeat(units: _Units, thinking_steps: int) -> bool:
@@ -180,9 +190,13 @@ def _units_of(pieces: list[str]) -> _Units:
     for field in _FIELD.finditer(text):
         if sentences := _UP_TO_LAST_STOP.match(text, field.start(), field.end() + 1):
             in_sentence[sentences.start() : sentences.end()] = True
+    name_starts = np.arange(len(text))
+    for name in _NAME.finditer(text):
+        name_starts[name.start() : name.end()] = name.start()
     return _Units(
         values=np.array(values, dtype=np.int64),
         tokens=np.append(np.searchsorted(ends_of_tokens, starts, side="right"), len(pieces)),
+        names=name_starts[starts],
         is_word=is_word,
         is_content=is_word & ~is_filler,
         in_sentence=in_sentence[starts],

@@ -46,7 +46,9 @@ def adapters_in_use(
 def _active_in(layer: Any) -> list[str]:
     if layer.disable_adapters or getattr(layer, "merged", False):
         return []
-    return list(layer.active_adapters)
+    hooks = [layer._forward_pre_hooks[key] for key in _hooks_by_row(layer)]
+    by_row = sorted({name for hook in hooks for name in hook.keywords["adapter_names"]})
+    return by_row or list(layer.active_adapters)
 
 
 def _paths_to(name: str) -> Iterator[str]:

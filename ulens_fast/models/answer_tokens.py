@@ -72,7 +72,7 @@ class AnswerTokenizer:
             piece = pieces[place]
             if piece in self._end_texts:
                 kept, end = place, self._controls[piece]
-            elif piece.strip() and self._controls.get(piece) not in self._pads:
+            elif piece.strip() and piece not in self._controls:
                 break
         return "".join(pieces[:kept]), end
 

@@ -143,6 +143,8 @@ class _Reader:
         name, text = self._question(has_messages=bool(messages))
         closing = messages.pop() if self._ends_with_answer(messages, name, text) else None
         self._is_log |= closing is not None
+        if not messages:
+            history = self._before_this_turn(history, text)
         turns = [*history, *messages]
         if name is not None:
             turns = self._continued(turns, name, text, is_whole=bool(messages))
@@ -181,6 +183,15 @@ class _Reader:
             else:
                 messages.append(item)
         return checked_messages(messages, name)
+
+    def _before_this_turn(self, history: list[Message], question: str) -> list[Message]:
+        """If it was logged after the answer, a history ends with the row's own turn."""
+        response = self._row.fields.get("response")
+        if not isinstance(response, str):
+            return history
+        own = [("user", question.strip()), ("assistant", response.strip())]
+        last = [(turn["role"], turn["content"].strip()) for turn in history[-2:]]
+        return history[:-2] if last == own else history
 
     def _question(self, has_messages: bool) -> tuple[str | None, str]:
         """Its column and its text. In a log, a "prompt" beside a "question" is what was sent."""
@@ -248,12 +259,11 @@ class _Reader:
         passages: list[str] = []
         for name in filter(self._row.has, _CONTEXTS):
             parts = self._parts(name)
-            texts = [_passage(part) for part in parts]
             is_token_ids = len(parts) > 1 and all(type(part) is int for part in parts)  # Ollama's
-            if self._is_log and (is_token_ids or _is_quoted(texts, shown)):
+            if self._is_log and (is_token_ids or _is_quoted(parts, shown)):
                 continue
             self._used.add(name)
-            passages += texts
+            passages += map(_passage, parts)
         return "\n\n".join(passages)
 
     def _parts(self, name: str) -> list[object]:
@@ -295,9 +305,20 @@ def _passage(part: object) -> str:
     return part.strip() if isinstance(part, str) else json.dumps(part, ensure_ascii=False)
 
 
-def _is_quoted(passages: Sequence[str], prompt: str) -> bool:
-    """A log often keeps the passages in a column as well as in the prompt that was sent."""
-    return any(passage in prompt for passage in passages[:_SOUGHT_PASSAGES] if passage)
+def _is_quoted(parts: Sequence[object], prompt: str) -> bool:
+    """A log often keeps the passages in a column as well as in the prompt that was sent.
+
+    Of an object, the longest text is taken for the passage. White space may differ.
+    """
+    prompt = " ".join(prompt.split())
+    for part in parts[:_SOUGHT_PASSAGES]:
+        texts = [_passage(part)]
+        if isinstance(part, dict):
+            strings = [value for value in part.values() if isinstance(value, str)]
+            texts.append(max(strings, key=len, default=""))
+        if any(" ".join(text.split()) in prompt for text in texts if text.strip()):
+            return True
+    return False
 
 
 def _answer(row: Row, closing: Message | None) -> LoggedAnswer | None:

@@ -39,6 +39,8 @@ def identity_of(anatomy: Anatomy) -> Identity:
     tensors = {name: tensor for name, _, tensor in weights_of(anatomy.model, tied=False)}
     packed_by = None if quantization == UNQUANTIZED else "transformers"
     tensors, adapters = adapters_in_use(anatomy.model, tensors)
+    # torch.compile wraps a module in another.
+    tensors = {name.replace("._orig_mod", ""): tensor for name, tensor in tensors.items()}
     return Identity(name_of(tensors, anatomy.depth, packed_by, adapters), quantization)
 
 

@@ -24,13 +24,14 @@ _SENTENCE_END = re.compile(
 # What may come before the sentence that answers: a heading, a question or a stock opening.
 _PREAMBLE = re.compile(
     r"(?i)(?:[\s*:]|#[^\n]{0,80}\n|[^.!?\n]{1,300}(?::\**\n|\?\s)"
-    r"|(?:sure|certainly|of course|ok(?:ay)?|yes|no|(?:good|great) question|let(?: me|'s) \w+)"
-    r"[.!]\s){0,20}"
+    r"|(?:sure|certainly|absolutely|of course|hello|hi(?: there)?|ok(?:ay)?|yes|no"
+    r"|(?:that's an? )?(?:good|great|easy) (?:question|one)|let(?: me|'s) \w+)[.!]\s){0,20}"
 )
 _CONCLUSION = re.compile(r"(?:^|[.!?\n] ?)(?=(?:So|Thus|Therefore|Hence)\b)")
 _ASIDE = re.compile(
     r" , (?:which|who|whose|where|while|whereas|(?:al)?though|because|and it)\b[^,]*$"
-    r"| (?:near|far from|(?:next|close) to|(?:north|south)?(?:north|south|east|west) of)(?: the)?$"
+    r"| (?:near|(?:far|km|miles?|kilomet\w+) from|(?:next|close) to)(?: the)?$"
+    r"|(?<! the) (?:north|south)?(?:north|south|east|west) of(?: the)?$"
 )
 # Each is a name or a chemical symbol in one letter case, and an everyday word in another.
 _EVERYDAY = re.compile(r"(?i)a|i|am|an|as|at|be|he|in|is|it|me|or|us|who")

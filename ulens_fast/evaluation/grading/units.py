@@ -34,12 +34,15 @@ _QUANTITY = re.compile(rf"{_NUMBER}(?:[ -]{{0,3}}({_UNIT}))?")
 _KEY = re.compile(rf"(?:[\W\d]|\\[a-z]{{2,6}}){{0,40}}?{_NUMBER} {{0,3}}({_UNIT})")
 _ENDINGS = ("st", "nd", "rd", "th")
 _CURRENCY = re.compile(r"[$\u00a3\u20ac\u00a5\u20b9](?= ?\d)")
+_SMALL_CHANGE = re.compile(r"\d (?:cents?|pence)\W*$")
 
 
 def has_other_unit(text: str, key: str) -> bool:
     """False if either gives no unit. Units are never converted."""
     wanted, given = (set(_CURRENCY.findall(one)) for one in (key, text))
     if wanted and given and wanted.isdisjoint(given) and not key.endswith("$"):
+        return True
+    if wanted and not given and _SMALL_CHANGE.search(text):
         return True
     quantity = _KEY.fullmatch(_plain(key))
     # "12 Monkeys", "20 July" and "3rd" are no quantities.
