@@ -67,14 +67,24 @@ class Sampler(nn.Module):
 
 def worker(requests: list[Any], plugin: bool) -> tuple[Callable[[], Any], Any]:
     sampler, tokens = Sampler(), torch.full((REQUESTS,), 7, device=DEVICE)
+    names = ("apply_grammar_mask", "apply_logit_bias", "_custom_logit_processor_stage")
+    stages = dict.fromkeys([*names, "_adjust_before_watermark"], lambda logits, info: None)
+    pipeline = SimpleNamespace(**stages)
+
+    def sample(output: Any, batch: Any) -> Any:
+        for stage in vars(pipeline).values():
+            stage(LOGITS, batch.sampling_info)
+        return sampler(output, batch.sampling_info)
+
     runner = SimpleNamespace(
         device=DEVICE.type,
         gpu_id=0,
         model_config=CONFIG,
         sampling_pipeline=SimpleNamespace(sampler=sampler),
-        sample=lambda output, batch: sampler(output, batch.sampling_info),
+        sample=sample,
     )
-    facts = SimpleNamespace(edits_logits=False, penalties=False, all_greedy=False)
+    edits = ("penalties", "grammar", "logit_bias", "custom_logit_processor", "watermark")
+    facts = SimpleNamespace(edits_logits=False, all_greedy=False, **dict.fromkeys(edits, False))
     info = SimpleNamespace(facts=facts, tokens=tokens)
     lengths = torch.zeros_like(tokens)
     positions = np.zeros(1, int)
@@ -84,7 +94,7 @@ def worker(requests: list[Any], plugin: bool) -> tuple[Callable[[], Any], Any]:
         seq_lens=lengths,
     )
     output = SimpleNamespace(materialize_logits=lambda: LOGITS, hidden_states=STATES)
-    steps = Steps(runner, SETTINGS) if plugin else None
+    steps = Steps(runner, pipeline, SETTINGS) if plugin else None
 
     def step() -> Any:
         positions[0] += 1

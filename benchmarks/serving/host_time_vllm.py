@@ -109,6 +109,8 @@ def front_end() -> tuple[Any, FrontEnd]:
             dtype=torch.float32,
             get_diff_sampling_param=dict,
             logits_processors=None,
+            model="model",
+            revision=None,
             served_model_name="model",
         ),
         structured_outputs_config=SimpleNamespace(reasoning_parser=""),

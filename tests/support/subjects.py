@@ -47,8 +47,8 @@ class Subject:
     def trace(self, prompt, response, finish_reason=None):
         return self.lens.score([list(prompt)], [list(response)], [finish_reason])[0]
 
-    def check(self, ulens, prompt, response, finish_reason):
-        """Returns the teacher-forced trace."""
+    def check(self, ulens, prompt, response, finish_reason, weights=None):
+        """Returns the teacher-forced trace. `weights` names those of an edited copy."""
         want = self.trace(prompt, response, finish_reason)
         assert len(want) == len(response)
         for name in ("score", "mean_entropy", "readout_cone", "readout_shares"):
@@ -61,7 +61,7 @@ class Subject:
         assert ulens["kinds"] == pytest.approx(want.kinds if judged else None, abs=0.05)
         assert ulens["shares"] == ulens["readout_shares"]
         assert ulens["quantization"] == "none"
-        assert ulens["weights"].partition("-")[0] == want.weights.partition("-")[0]
+        assert ulens["weights"].partition("-")[0] == (weights or want.weights).partition("-")[0]
         assert ulens["baselines"].keys() == want.baselines.keys()
         for name, value in ulens["baselines"].items():
             assert value == pytest.approx(want.baselines[name], rel=1e-3), name

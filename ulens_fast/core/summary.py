@@ -15,8 +15,8 @@ from .sketch import Sketch
 from .space import Space
 from .trace import Trace
 
-# A service that overrides this share of its answers by one cause does so
-# by design, with a grammar or a budget.
+# A service that overrides this share of its answers by one cause, such as a grammar, does so by
+# design.
 _FORCED_BY_DESIGN = 0.1
 
 

@@ -205,6 +205,7 @@ def _labelled(row: Row, question: str) -> LabelledAnswer:
         row.refuse(f'"readout_at" must be one of {READOUT_RULES}, not {readout_at!r:.60}')
     flags = row.texts("flags") if row.has("flags") else []
     flags = re.findall(r"\w+", " ".join(flags).lower()) + ["looping"] * bool(row.truth("looping"))
+    overrides = row.texts("overrides") if row.has("overrides") else []
     referenced = row.has("kinds")  # without these, a "dominant" is only the largest share
     score, rivals = row.number("score"), _rivals(row)
     return LabelledAnswer(
@@ -222,9 +223,7 @@ def _labelled(row: Row, question: str) -> LabelledAnswer:
         finish_reason=finish_reason_in(row.fields) or "stop",
         flags=tuple(sorted(FLAGS.keys() & flags)),
         space_id=_optional(row, "space_id"),
-        overrides=tuple(sorted(filter(None, row.texts("overrides"))))
-        if row.has("overrides")
-        else (),
+        overrides=tuple(sorted(filter(None, overrides))),
         weights=_optional(row, "weights") if is_ours(row) else None,
         quantization=_optional(row, "quantization"),
         readout_at=readout_at,

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 
 from tests.support import FIXTURES, tiny
 from ulens_fast import Policy, Reference, Space
@@ -18,6 +19,8 @@ from ulens_fast.core.summary import Summary
 from ulens_fast.engines.vllm import refusals, worker
 from ulens_fast.engines.vllm.front_end import FrontEnd
 from ulens_fast.engines.vllm.settings import settings_of
+from ulens_fast.models.anatomy import Anatomy
+from ulens_fast.models.identity import identity_of
 
 OPTIONS = {
     "dtype": "float32",
@@ -72,8 +75,10 @@ def generate(llm, prompts, **options):
 
 
 def check(qwen, request):
+    poisoned = AutoModelForCausalLM.from_pretrained(qwen.folder / "poisoned")
+    weights, prompt = identity_of(Anatomy.of(poisoned)).weights, request.prompt_token_ids
     for answer in request.outputs:
-        qwen.check(answer.ulens, request.prompt_token_ids, answer.token_ids, answer.finish_reason)
+        qwen.check(answer.ulens, prompt, answer.token_ids, answer.finish_reason, weights)
 
 
 def test_each_output_has_its_score_and_a_step_is_one_launch(llm, qwen, monkeypatch):

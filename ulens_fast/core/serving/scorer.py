@@ -130,19 +130,16 @@ class Scorer:
             return None
         result = None
         try:
-            try:
-                if (read := len(record)) < len(answer.token_ids):
-                    raise RuntimeError(
-                        f"{read} steps were read for {len(answer.token_ids)} tokens."
-                    )
-                result = self.served(
-                    self.rule.trace(answer, record), answer.prompt, adapted, **options
-                )
-            finally:
-                if observe is not None:
-                    observe(result)
+            if (read := len(record)) < len(answer.token_ids):
+                raise RuntimeError(f"{read} steps were read for {len(answer.token_ids)} tokens.")
+            result = self.served(self.rule.trace(answer, record), answer.prompt, adapted, **options)
         except Exception:
             _log.exception("An answer could not be scored.")
+        if observe is not None:
+            try:
+                observe(result)
+            except Exception:
+                _log.exception("An answer could not be counted.")
         return result
 
     def served(

@@ -49,13 +49,14 @@ def _wrap_arguments(settings: Settings) -> None:
 def _wrap_scheduler(settings: Settings) -> None:
     from sglang.srt.managers.tp_worker import TpModelWorker
     from sglang.srt.model_executor.model_runner import ModelRunner
+    from sglang.srt.sampling import sampling_pipeline
 
     @wrap_class(ModelRunner, "init_attention_backends")
     def start(original: Method, self: Any) -> None:
         original(self)  # which has told the model its layers; no graph has been captured yet
         arguments.require_captured(self.model, settings.blocks)
         if not hasattr(self, "ulens_steps"):
-            self.ulens_steps = Steps(self, settings)
+            self.ulens_steps = Steps(self, sampling_pipeline, settings)
             send_rows(self.ulens_steps)
 
     @wrap_class(TpModelWorker, "forward_batch_generation")

@@ -40,9 +40,8 @@ class Steps:
         requests: Those of the batch that is being run.
     """
 
-    def __init__(self, runner: Any, settings: Settings) -> None:
-        from sglang.srt.sampling import sampling_pipeline
-
+    def __init__(self, runner: Any, sampling_pipeline: Any, settings: Settings) -> None:
+        """`sampling_pipeline` is SGLang's module of that name."""
         device = torch.device(
             "cpu" if runner.device == "cpu" else f"{runner.device}:{runner.gpu_id}"
         )
