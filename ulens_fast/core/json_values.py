@@ -69,6 +69,7 @@ _BEGAN_EARLIER = regex.compile(
 _LOOSE_END = regex.compile(
     rf"{ARGUMENT_END}|{_QUOTED}\s*+:\s*+(?:{_QUOTED}|{LITERAL})\s*+\}}|,\s*+{_QUOTED}\s*+\](?!\()"
 )
+# Beside a call in Python's syntax, this is another one, which was taken for prose.
 _CALL = regex.compile(rf"\w\((?:\s*+\w++\s*+=|{_STARTS_A_VALUE}|\))")
 # An array may be one field of a record in YAML or XML, whose other fields are bare text.
 _YAML_KEY = r"^[ \t-]*[a-z_]\w*: "
@@ -140,14 +141,16 @@ def _prose_has_pieces(text: str, documents: list[Document]) -> bool:
     if any(_GOES_ON.match(part) for part in parts[1:] if part):
         return True
     prose = "\n".join(parts)
-    has_calls = any(
-        text.startswith("(", value.end) for one in documents for value in one.values[:1]
-    )
-    if has_calls and _CALL.search(prose):
+    if _CALL.search(prose) and any(_is_python_call(text, one) for one in documents):
         return True
     if any(_AFTER_A_KEY.match(text, one.start) for one in documents) and _RECORD.search(prose):
         return True
     return bool(_LOOSE_END.search(prose)) or _closes_what_it_never_opened(prose)
+
+
+def _is_python_call(text: str, document: Document) -> bool:
+    """Its first value is then the function's name."""
+    return bool(document.values) and text.startswith("(", document.values[0].end)
 
 
 def _closes_what_it_never_opened(prose: str) -> bool:

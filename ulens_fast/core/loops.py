@@ -138,10 +138,8 @@ def _has_copies(units: _Units, thinking_steps: int) -> bool:
         part = thinking_steps if first < thinking_steps else steps - thinking_steps
         fills = length >= min(part / 2, _RUNAWAY)
         if counts.any():
-            fewest = _COUNTED_RECORDS if words >= _FEWEST_WORDS else _COUNTED_ROWS
-            if np.count_nonzero(stays & units.in_sentence[passage]) > _FEWEST_WORDS:
-                fewest = _COUNTED_SENTENCES
-            enough = copies >= fewest and fills
+            in_sentences = int(np.count_nonzero(stays & units.in_sentence[passage]))
+            enough = fills and copies >= _fewest_counted_copies(words, in_sentences)
         elif words >= _FEWEST_WORDS:
             enough = length >= (_FEWEST_TOKENS if copies >= _COPIES else _LONG)
         else:  # a single value may be a stretch of equal labels among others
@@ -149,6 +147,13 @@ def _has_copies(units: _Units, thinking_steps: int) -> bool:
         if words and enough:
             return True
     return False
+
+
+def _fewest_counted_copies(words: int, in_sentences: int) -> int:
+    """For a passage with a counter, by how many different words stay, and how many in sentences."""
+    if in_sentences > _FEWEST_WORDS:
+        return _COUNTED_SENTENCES
+    return _COUNTED_RECORDS if words >= _FEWEST_WORDS else _COUNTED_ROWS
 
 
 def _counting_runs(values: Ids) -> Iterator[_Run]:

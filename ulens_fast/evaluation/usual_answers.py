@@ -107,9 +107,12 @@ class UsualAnswers:
 
         `model` is a transformers model, or the name of a GGUF file for llama.cpp to run.
         """
-        if not is_gguf(model):
-            space.require_match(Anatomy.of(model).shape)
-        name = Path(model).name if is_gguf(model) else str(Anatomy.of(model).model.name_or_path)
+        if is_gguf(model):
+            name = Path(model).name
+        else:
+            anatomy = Anatomy.of(model)
+            space.require_match(anatomy.shape)
+            name = str(anatomy.model.name_or_path)
         if self._scored:
             self._require_space(space)
             answers, identity = self._scored, self._identity_of_the_scored(model, name)
