@@ -19,6 +19,7 @@ LAYERS = [
     *("evaluation", "view", "__init__", "cli", "__main__"),
 ]
 CONVENIENCES = {
+    "ulens_fast.core.grounding": {"fit"},
     "ulens_fast.core.space": {"fit_blocks", "from_lens", "read"},
     "ulens_fast.core.trace": {"to_html", "plot"},
 }

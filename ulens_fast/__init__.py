@@ -10,6 +10,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from .attaching import attach
+from .core.grounding import Grounding
 from .core.policy import Decision, Policy
 from .core.reference import Reference
 from .core.space import Space
@@ -30,6 +31,7 @@ __version__ = "0.8.0"
 
 __all__ = [
     "Decision",
+    "Grounding",
     "JacobianLens",
     "Lens",
     "Policy",

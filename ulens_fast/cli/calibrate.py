@@ -7,9 +7,9 @@ import json
 import sys
 from pathlib import Path
 
+from ..core.reading import READOUT_RULES
 from ..core.signals import SIGNALS
 from ..core.space import Space
-from ..core.trace import READOUT_RULES
 from ..evaluation.calibrating import calibrate, shares_accepted
 from ..view.policy_text import outcome_lines, policy_lines
 from ..view.report_text import unlabelled_advice

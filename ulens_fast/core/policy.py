@@ -17,15 +17,16 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..files.formats import Fields, Format
+from .grounding import Grounding
 from .identity import Identity, why_differ
 from .overrides import FORCED, checked_causes, forces
 from .policy_fit import fitted_fields, require_fraction
 from .quantization import UNQUANTIZED
+from .reading import READOUT_RULES
 from .signals import COMBINED, SIGNALS, Combination, Number, as_judged, signal_of
 from .sketch import Sketch
 from .space import Space
 from .summary import Judged, read_through, same_space, why_not_judged
-from .trace import READOUT_RULES
 
 
 def _from_version_1(saved: Fields) -> Fields:
@@ -51,11 +52,12 @@ def _from_version_4(saved: Fields) -> Fields:
 
 
 _MIGRATIONS = (_from_version_1, _from_version_2, _from_version_3, _from_version_4)
-FORMAT = Format("policy", 5, dict(enumerate(_MIGRATIONS, 1)))
+FORMAT = Format("policy", 5, dict(enumerate(_MIGRATIONS, 1)), ("grounding_id", "grounding"))
 _NESTED: dict[str, Callable[[Any], object]] = {
     "space": Space.from_dict,
     "space_sketch": Sketch.from_dict,
     "combination": Combination,
+    "grounding": Grounding.from_dict,
 }
 
 _log = logging.getLogger("ulens_fast")
@@ -105,6 +107,9 @@ class Policy:
             answers did not carry it.
         weights: Those of the model that gave the answers, or None if they did not say.
         quantization: Likewise.
+        grounding_id: The grounding behind the answers' `ungrounded`, if its signal reads that.
+        grounding: That grounding itself, for `attach(model, grounding=policy.grounding)`. It is
+            None if the answers did not carry it.
 
     Example:
         policy = Policy.fit(traces, wrong, max_error=0.1, signal="max_entropy")
@@ -127,6 +132,8 @@ class Policy:
     space: Space | None = field(default=None, repr=False, compare=False)
     weights: str | None = None
     quantization: str | None = None
+    grounding_id: str | None = None
+    grounding: Grounding | None = field(default=None, repr=False, compare=False)
 
     @classmethod
     def fit(
@@ -151,9 +158,10 @@ class Policy:
             wrong: For each, True if it is wrong. Labels need the `eval` extra.
             max_error: The share of accepted answers that may be wrong, such as 0.1.
             confidence: The chance that this bound holds.
-            signal: "score", which is the default for traces; its factor "cone" or "entropy"; a
-                baseline's name; or "combined", which learns from a random half of the answers and
-                is certified on the other half. With plain numbers, it says what they are.
+            signal: "score", which is the default for traces; its factor "cone" or "entropy";
+                "ungrounded"; a baseline's name; or "combined", which learns from a random half of
+                the answers and is certified on the other half. With plain numbers, it says what
+                they are.
             defer: In place of `wrong` and `max_error`: the share of like answers to defer, those
                 that are always deferred included. No error rate is claimed.
             questions: For each answer, a key of its question. Give it if several answers may be
@@ -184,8 +192,8 @@ class Policy:
             trace: The answer. A policy that was fitted on plain numbers takes one of those.
 
         Raises:
-            ValueError: If the answer was read through another space, is from a model with other
-                weights or another quantization, or lacks the signal.
+            ValueError: If the answer was read through another space or grounding, is from a model
+                with other weights or another quantization, or lacks the signal.
         """
         if self.space_id is not None and not isinstance(trace, Judged):
             raise TypeError(
@@ -238,10 +246,11 @@ class Policy:
             "combination": self.combination and self.combination.curves,
             "space_sketch": self.space_sketch and dataclasses.asdict(self.space_sketch),
             "space": self.space and self.space.to_dict(),
+            "grounding": self.grounding and self.grounding.to_dict(),
         }
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes one JSON file that holds the space too, whole or not at all."""
+        """Writes one JSON file that holds the space and any grounding too, whole or not at all."""
         FORMAT.write(Path(path), self.to_dict())
 
     @classmethod
@@ -254,7 +263,10 @@ class Policy:
                 the policy was fitted on. No error rate is then guaranteed.
         """
         policy = FORMAT.load(Path(path), cls, _NESTED, threshold=-math.inf)
-        return dataclasses.replace(policy, weights=allow_weights) if allow_weights else policy
+        if not allow_weights:
+            return policy
+        grounding = policy.grounding and policy.grounding.for_weights(allow_weights)
+        return dataclasses.replace(policy, weights=allow_weights, grounding=grounding)
 
     def require_model(self, model: Identity) -> None:
         """Raises ValueError if it is for another model, and warns if it cannot tell."""
@@ -284,6 +296,10 @@ class Policy:
                 raise ValueError(f"{name} must be a name, not {value!r:.60}.")
         if self.space is not None and self.space.id != self.space_id:
             raise ValueError(f"its space is {self.space.id}, and not {self.space_id!r:.60}.")
+        if self.grounding is not None and self.grounding.id != self.grounding_id:
+            raise ValueError(
+                f"its grounding is {self.grounding.id}, not {self.grounding_id!r:.60}."
+            )
 
     def _read(self, answer: Judged) -> tuple[float, str | None]:
         """The answer's signal, or else NaN and the reason why its signal does not decide."""
@@ -300,6 +316,8 @@ class Policy:
             return math.nan, reason
         if self.readout_at not in (None, answer.readout_at):
             return math.nan, "other rule"
+        if self.grounding_id not in (None, answer.grounding_id):
+            raise self._mismatch("grounding_id", answer)
         value = signal_of(answer, self.signal, self.combination)
         return (value, None) if math.isfinite(value) else (math.nan, "no score")
 

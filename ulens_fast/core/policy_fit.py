@@ -17,8 +17,16 @@ from .calibration import (
     first_answers,
     threshold_accepting,
 )
-from .signals import COMBINED, SIGNALS, Number, as_judged, learn_from_half, signal_of
-from .summary import Judged, Sample
+from .signals import (
+    COMBINED,
+    SIGNALS,
+    Number,
+    as_judged,
+    learn_from_half,
+    reads_grounding,
+    signal_of,
+)
+from .summary import Judged, Sample, one_grounding
 
 
 def fitted_fields(
@@ -44,6 +52,9 @@ def fitted_fields(
     values = np.array([signal_of(given[place], signal, combination) for place in places])
     if not np.isfinite(values).all():
         raise ValueError(f"{(~np.isfinite(values)).sum()} answers have no number as {signal}.")
+    grounding_id = grounding = None
+    if reads_grounding(signal, combination):
+        grounding_id, grounding = one_grounding([given[p] for p in sample.places], "policy")
     counts = {
         "answers": len(given),
         "overridden": sample.overrides,
@@ -78,6 +89,8 @@ def fitted_fields(
         "space": sample.first.space,
         "weights": sample.model.weights,
         "quantization": sample.model.quantization,
+        "grounding_id": grounding_id,
+        "grounding": grounding,
     }
 
 

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 Floats = NDArray[np.float32]
 Text = str | Sequence[int]  # a text, or its token ids
 
+READOUT_RULES = ("think_end", "prompt_end")
 BATCH_TOKENS = 8192  # in one forward pass over text that is given
 _PEAK_STEPS = 3
 
@@ -89,6 +90,7 @@ class Standing(NamedTuple):
     percentile: float | None
     kinds: dict[str, float] | None
     dominant: str | None
+    ungrounded_percentile: float | None = None
 
 
 UNKNOWN = Standing(None, None, None)

@@ -16,11 +16,10 @@ import numpy as np
 from ..files.formats import Fields, Format
 from .identity import Identity, why_differ
 from .overrides import FORCED, PENALTY, checked_causes
-from .reading import UNKNOWN, Standing
+from .reading import READOUT_RULES, UNKNOWN, Standing
 from .sketch import Sketch
 from .space import Space
 from .summary import Judged, Sample, read_through, same_space, why_not_judged
-from .trace import READOUT_RULES
 
 EARLIER_WEIGHTS = "earlier_weights"  # in `provenance`
 

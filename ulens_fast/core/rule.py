@@ -12,12 +12,14 @@ import numpy as np
 
 from .baselines import mean
 from .flags import Padding, is_empty
+from .grounding import Grounding
 from .identity import Identity
 from .overrides import CAUSES, causes_in, forces
+from .probe import LONGEST_DECLINE, GroundingReading, only_declines
 from .reading import UNKNOWN, AnswerReading, Floats
 from .reference import Reference, require_serving
 from .space import Space
-from .steps import Columns
+from .steps import Columns, spaces_read
 from .thinking import Thinking, ThinkingFinder
 from .token_texts import decode, token_texts
 from .trace import Trace
@@ -66,6 +68,7 @@ class Rule:
         deepconf: Whether the record holds the largest logits.
         references: What is usual, for no readout rule, one or both.
         model: Which model it is.
+        grounding: What gives `ungrounded`, as long as the model has its weights.
     """
 
     space: Space
@@ -75,6 +78,7 @@ class Rule:
     deepconf: bool = False
     references: Sequence[Reference] = ()
     model: Identity = field(default_factory=Identity)
+    grounding: Grounding | None = None
 
     def __post_init__(self) -> None:
         require_serving(self.references, self.space, self.model)
@@ -87,7 +91,7 @@ class Rule:
     @cached_property
     def columns(self) -> Columns:
         """The layout of the step records that it scores."""
-        return Columns([self.space, *self.extra.values()], self.deepconf)
+        return Columns(spaces_read(self.space, self.extra, self.grounding), self.deepconf)
 
     def needs_last_token_read(self, prompt: Sequence[int], token_ids: Sequence[int]) -> bool:
         """Whether the answer ends on its marker, so that the score needs one step more."""
@@ -125,6 +129,7 @@ class Rule:
         cut_off = at_the_end and forces(causes_in(series[at.overrides, -1:], answer.causes))
         rule = "think_end" if steps else "prompt_end"
         usual = (known.standing for known in self.references if known.readout_at == rule)
+        grounded = self._grounded(series, shown, thinking, rule, flags)
         logsumexp, count = series[at.logsumexp], series[at.logit_count]
         with np.errstate(all="ignore"):  # a row of NaN or of -inf gives NaN, as it should
             return Trace(
@@ -145,11 +150,13 @@ class Rule:
                 overrides=overrides,
                 extra={
                     label: AnswerReading(s.names, s.id, series[part].T.copy(), readout[part])
-                    for (label, s), part in zip(self.extra.items(), at.further, strict=True)
+                    for (label, s), part in zip(self.extra.items(), at.further, strict=False)
                 },
                 space=self.space,
                 weights=self.model.weights,
                 quantization=self.model.quantization,
+                grounding=None if grounded is None else self.grounding,
+                _grounded=grounded,
                 _answer_start=(thinking.response_start, len(thinking.overhang)),
                 _hidden_tail=hidden_tail if answer.trims_stop else 0,
                 _standing=next(usual, UNKNOWN),
@@ -157,6 +164,28 @@ class Rule:
                 if self.tokenizer is None
                 else partial(token_texts, self.tokenizer, ids),
             )
+
+    def _grounded(
+        self,
+        series: Floats,
+        shown: Sequence[int],
+        thinking: Thinking,
+        rule: str,
+        flags: tuple[str, ...],
+    ) -> GroundingReading | None:
+        """`shown` are the tokens of the answer's text, as `_ending` gives them."""
+        if self.grounding is None or self.grounding.why_not_for(self.model):
+            return None
+        if thinking.unclosed or "padded" in flags:
+            probe = None
+        elif (probe := self.grounding.probes.get(rule)) is None:
+            return None
+        response, declines = shown[thinking.response_start :], False
+        if self.tokenizer is not None and len(response) <= LONGEST_DECLINE:
+            text = thinking.overhang + decode(self.tokenizer, response, special=False)
+            declines = only_declines(text)
+        alignment = series[self.columns.further[-1]].T.copy()
+        return GroundingReading(self.grounding.id, probe, alignment, declines)
 
     def _ending(self, answer: Answer) -> tuple[Sequence[int], int]:
         """The tokens of the answer's text, and how many of their characters a stop string takes."""

@@ -11,6 +11,7 @@ import numpy as np
 from ..files.formats import Fields, Format, plain_values
 from ..ops.result import MAX_DIRECTIONS
 from .finish_reasons import FINISH_REASONS
+from .probe import GroundingReading
 from .reading import UNKNOWN, AnswerReading, Floats, Standing
 from .sketch import Sketch
 
@@ -48,7 +49,7 @@ def _from_version_5(saved: Fields) -> Fields:
 
 
 _MIGRATIONS = (_from_version_1, _from_version_2, _from_version_3, _from_version_4, _from_version_5)
-FORMAT = Format("trace", 6, dict(enumerate(_MIGRATIONS, 1)))
+FORMAT = Format("trace", 6, dict(enumerate(_MIGRATIONS, 1)), ("grounded", "ungrounded_percentile"))
 
 
 def saved_form(trace: Any) -> Fields:
@@ -58,6 +59,8 @@ def saved_form(trace: Any) -> Fields:
     saved["space_sketch"] = trace.space_sketch and dataclasses.asdict(trace.space_sketch)
     saved["answer_start"] = trace._answer_start
     saved["hidden_tail"] = trace._hidden_tail
+    if trace._grounded is not None:
+        saved["grounded"] = trace._grounded.to_dict()
     if trace.extra:
         saved["extra"] = {
             label: {name: getattr(reading, name) for name in _OF_A_READING}
@@ -91,7 +94,7 @@ def _checked(saved: Fields) -> Fields:
             raise ValueError(f"{name} is {saved[name]!r:.60}")
     if type(saved["hidden_tail"]) is not int or saved["hidden_tail"] < 0:
         raise ValueError(f"hidden_tail is {saved['hidden_tail']!r:.60}")
-    extra = dict(saved.get("extra", {}))
+    extra, grounded = dict(saved.get("extra", {})), saved["grounded"]
     return {
         **{name: _floats(saved, name, steps) for name in _SERIES},
         **_reading(saved, steps),
@@ -108,6 +111,7 @@ def _checked(saved: Fields) -> Fields:
         "flags": tuple(_texts(saved, "flags", len(saved["flags"]))),
         "overrides": tuple(_texts(saved, "overrides", len(saved["overrides"]))),
         "extra": {str(k): AnswerReading(**_reading(part, steps)) for k, part in extra.items()},
+        "_grounded": None if grounded is None else GroundingReading.from_dict(grounded, steps),
         "_sketch": None if sketch is None else Sketch.from_dict(sketch),
         "_answer_start": _answer_start(saved["answer_start"], steps),
         "_standing": _standing(saved),
@@ -124,12 +128,15 @@ def _answer_start(pair: Any, steps: int) -> tuple[int, int] | None:
 
 
 def _standing(saved: Fields) -> Standing:
-    percentile, kinds, dominant = (saved[name] for name in Standing._fields)
+    percentile, kinds, dominant, of_ungrounded = (saved[name] for name in Standing._fields)
     if percentile is None:
         return UNKNOWN
     if not 0 <= percentile <= 1 or dominant not in (None, *saved["names"]):
         raise ValueError(f"percentile is {percentile!r:.30} and dominant is {dominant!r:.60}")
-    return Standing(float(percentile), {n: float(kinds[n]) for n in saved["names"]}, dominant)
+    if of_ungrounded is not None and not 0 <= of_ungrounded <= 1:
+        raise ValueError(f"ungrounded_percentile is {of_ungrounded!r:.30}")
+    by_name = {name: float(kinds[name]) for name in saved["names"]}
+    return Standing(float(percentile), by_name, dominant, of_ungrounded)
 
 
 def _reading(saved: Mapping[str, Any], steps: int) -> Fields:

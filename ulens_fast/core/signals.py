@@ -15,10 +15,15 @@ from .baselines import BASELINES
 from .calibration import Labels, Places, Values
 from .summary import Judged, Summary
 
-COMBINED = "combined"
-SIGNALS = ("score", "cone", "entropy", *BASELINES, COMBINED)
+COMBINED, UNGROUNDED = "combined", "ungrounded"
+SIGNALS = ("score", "cone", "entropy", UNGROUNDED, *BASELINES, COMBINED)
 # Answers in a server's log may lack these, so the combined signal does without them.
 _NOT_COMBINED = [name for name, rival in BASELINES.items() if "logprob" in rival.reads]
+
+_REMEDIES = {
+    "deepconf": "; it takes deepconf=True, or score --deepconf",
+    UNGROUNDED: "; it takes a grounding for its readout rule, from grounding= or --grounding",
+}
 
 FEWEST_OF_A_CLASS = 5  # right answers, and wrong ones, to learn from
 _KNOTS = np.linspace(0, 1, 21)
@@ -32,7 +37,7 @@ def single_signal(answer: Judged, name: str) -> float:
     if name == "score":
         return answer.score
     if name not in (signals := answer.signals):
-        remedy = "; it takes deepconf=True, or score --deepconf" * (name == "deepconf")
+        remedy = _REMEDIES.get(name, "")
         has = ", ".join(known for known in SIGNALS if known in {"score", *signals})
         raise ValueError(f"An answer does not have the signal {name}, only {has}{remedy}.")
     return signals[name]
@@ -134,6 +139,11 @@ def signal_of(answer: Judged, signal: str | None, combination: Combination | Non
     if combination is not None:
         return float(combination(features_of(answer)))
     return single_signal(answer, "score" if isinstance(answer, Number) else signal or "score")
+
+
+def reads_grounding(signal: str | None, combination: Combination | None) -> bool:
+    """Whether a policy with this signal, and with any combination, needs `ungrounded`."""
+    return signal == UNGROUNDED or (combination is not None and UNGROUNDED in combination.curves)
 
 
 def learn_from_half(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import operator
 import re
 from collections.abc import Iterable, Sequence
@@ -15,6 +16,7 @@ from .bracketed import Path
 from .flags import WRAPPING_TAGS
 from .json_values import json_values
 from .marker import HARMONY_HEADER, TOOL_CALL_TAGS
+from .probe import LONGEST_DECLINE, only_declines
 from .reading import Floats, by_name
 from .segments import Range, sentences, words
 
@@ -45,6 +47,8 @@ class Span:
         start: Its first character.
         end: The character after its last.
         shares: Name -> share, in the state that produced its most doubtful token.
+        ungrounded: As `Trace.ungrounded`, over its own steps. For a `null`, higher means that the
+            sources more likely do give a value. It is None without a grounding.
     """
 
     path: Path | None
@@ -53,6 +57,7 @@ class Span:
     start: int
     end: int
     shares: dict[str, float] = dataclasses.field(repr=False)
+    ungrounded: float | None = None
 
 
 Located = list[tuple[Span, int]]  # each with its most doubtful step
@@ -84,7 +89,7 @@ def located_spans(trace: Any, by: str | Iterable[Range]) -> Located:
         found = _parts(trace, trace.tokens, by)
     else:
         found = [_checked(pair, len(text)) for pair in by]
-    first = _answer_start(trace)[0]
+    first = answer_start(trace)[0]
     doubts, steps = doubts_of(trace), steps_of(trace.tokens, found, first)
     if isinstance(by, str) and by == "sentence":
         doubts = doubts * _openings_halved(trace.tokens, text, found, steps, first)
@@ -92,7 +97,9 @@ def located_spans(trace: Any, by: str | Iterable[Range]) -> Located:
     for (start, end, *path), part in zip(found, steps, strict=True):
         peak = part.start + int(doubts[part].argmax())
         doubt, shares = float(doubts[peak]), by_name(trace.names, trace.shares[peak])
-        span = Span(path[0] if path else None, text[start:end], doubt, start, end, shares)
+        said = text[start:end]
+        ungrounded = _ungrounded(trace, part, said)
+        span = Span(path[0] if path else None, said, doubt, start, end, shares, ungrounded)
         located.append((span, peak))
     return located
 
@@ -104,7 +111,10 @@ def plain_spans(trace: Any, by: str | None) -> dict[str, Any]:
     if trace.tokens is None:
         return {"text": None, "spans": None}
     spans = [
-        plain_values(vars(span)) | {"doubt": span.doubt if span.doubt < np.inf else None}
+        {
+            name: None if value == np.inf else plain_values(value)
+            for name, value in vars(span).items()
+        }
         for span in trace.spans(by)
     ]
     return {"text": "".join(trace.tokens), "spans": spans}
@@ -128,6 +138,15 @@ def steps_of(
     return list(map(slice, first.tolist(), (last + 1).tolist()))
 
 
+def _ungrounded(trace: Any, steps: slice, text: str) -> float | None:
+    """What cannot be judged is infinite, as its doubt is."""
+    if trace._grounded is None:
+        return None
+    declines = steps.stop - steps.start <= LONGEST_DECLINE and only_declines(text)
+    value: float = trace._grounded.of_part(trace.entropy, steps, declines)
+    return math.inf if math.isnan(value) else value
+
+
 def _openings_halved(
     tokens: list[str], text: str, found: Sequence[Range], steps: list[slice], answer_step: int
 ) -> Floats:
@@ -140,7 +159,7 @@ def _openings_halved(
     return weights
 
 
-def _answer_start(trace: Any) -> tuple[int, int]:
+def answer_start(trace: Any) -> tuple[int, int]:
     """The answer's first step, and its first character."""
     step, overhang = trace._answer_start or (trace.thinking_steps, 0)
     character = max(sum(map(len, (trace.tokens or [])[:step])) - overhang, 0)
@@ -149,7 +168,7 @@ def _answer_start(trace: Any) -> tuple[int, int]:
 
 def answer_range(trace: Any) -> Range:
     """Where the answer lies in the tokens' text: after any thinking, and before any stop string."""
-    text, start = "".join(trace.tokens), _answer_start(trace)[1]
+    text, start = "".join(trace.tokens), answer_start(trace)[1]
     end = max(len(text) - trace._hidden_tail, 0)
     if "unclosed_thinking" in trace.flags:
         call = _TOOL_CALL.search(text, start)

@@ -11,10 +11,19 @@ import torch
 from ..ops import Inputs, Readout, read_step, resolve_backend, result
 from ..ops.checks import plain_basis
 from ..ops.cpu import DirectReader
+from .grounding import Grounding
 from .reading import Floats
 from .space import Space
 
 States = Mapping[int, torch.Tensor]  # block -> its output [B, D] at the positions that are read
+
+
+def spaces_read(
+    scored: Space, extra: Mapping[str, Space], grounding: Grounding | None
+) -> list[Space]:
+    """All that a step reads, in the order of their columns."""
+    spaces = [scored, *extra.values()]
+    return spaces if grounding is None else [*spaces, grounding.space]
 
 
 class Columns:

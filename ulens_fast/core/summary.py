@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from .flags import FLAGS
+from .grounding import Grounding
 from .identity import Identity, why_differ
 from .overrides import FORCED, PENALTY, forces, is_allowed
 from .sketch import Sketch
@@ -36,6 +37,8 @@ class Summary:
     space_id: str | None = None
     space_sketch: Sketch | None = None
     space: Space | None = None
+    grounding_id: str | None = None
+    grounding: Grounding | None = None
     weights: str | None = None
     quantization: str | None = None
 
@@ -90,6 +93,17 @@ def _one_model(answers: Sequence[Judged], fit: str) -> Identity:
                 f"{difference}. Fit one for each."
             )
     return model
+
+
+def one_grounding(answers: Sequence[Judged], fit: str) -> tuple[str | None, Grounding | None]:
+    """The id of the grounding behind any answer's `ungrounded`, and that itself if one has it."""
+    ids = sorted({answer.grounding_id for answer in answers if answer.grounding_id})
+    if len(ids) > 1:
+        raise ValueError(
+            f"A {fit} serves one grounding, and these answers have {ids!r:.200}. Fit one for each."
+        )
+    carried = (answer.grounding for answer in answers if answer.grounding)
+    return next(iter(ids), None), next(carried, None)
 
 
 def causes_of(answer: Judged) -> tuple[str, ...]:

@@ -14,14 +14,15 @@ from numpy.typing import NDArray
 
 from ..files.formats import plain_values
 from .baselines import BASELINES, mean
+from .grounding import Grounding
 from .loops import is_looping
+from .probe import GroundingReading
 from .reading import UNKNOWN, AnswerReading, Floats, Standing, by_name, peaks_of, shares_of
 from .saved_trace import fields_from, saved_form
 from .sketch import Sketch
 from .space import Space
-from .spans import Span, located_spans
+from .spans import Span, answer_start, located_spans
 
-READOUT_RULES = ("think_end", "prompt_end")
 SMOOTHING = 10  # tokens, in pictures
 
 _SUMMARY = (
@@ -29,6 +30,8 @@ _SUMMARY = (
     "dominant",
     "kinds",
     "score",
+    "ungrounded",
+    "ungrounded_percentile",
     "mean_entropy",
     "readout_at",
     "readout_cone",
@@ -40,6 +43,7 @@ _SUMMARY = (
     "overrides",
     "looping",
     "space_id",
+    "grounding_id",
     "weights",
     "quantization",
     "baselines",
@@ -72,6 +76,7 @@ class Trace:
             them but "penalty" gives the flag "forced".
         extra: Label -> the reading of each further space.
         space: The space that was read. It is None once the trace has been through `to_dict`.
+        grounding: Likewise the grounding, if one was read.
         weights: The name of the model's weights, which is made from a sample of them. It is None
             in a trace that was saved without it.
         quantization: The model's, such as "none", "awq-4bit" or "gguf-Q8_0-8.50bpw", or likewise
@@ -102,6 +107,8 @@ class Trace:
     space: Space | None = None
     weights: str | None = None
     quantization: str | None = None
+    grounding: Grounding | None = None
+    _grounded: GroundingReading | None = None
     _sketch: Sketch | None = None
     _texts: Callable[[], list[str]] | None = None
     # The first token after all thinking, and the answer's characters in the token before it.
@@ -134,6 +141,11 @@ class Trace:
         """The kind of doubt that stands out, if one does. Only a thinking shows it."""
         return self._stands.dominant
 
+    @property
+    def ungrounded_percentile(self) -> float | None:
+        """As `percentile`, for `ungrounded`. It takes a reference fitted with the same grounding."""
+        return self._stands.ungrounded_percentile
+
     @cached_property
     def _stands(self) -> Standing:
         return self._standing(self) if callable(self._standing) else self._standing
@@ -145,6 +157,23 @@ class Trace:
         A NaN or +inf logit in a step that counts makes it NaN.
         """
         return self.readout_cone * self.mean_entropy
+
+    @cached_property
+    def ungrounded(self) -> float | None:
+        """Higher means that the prompt's sources less likely support the answer.
+
+        It ranks answers to prompts that hold their sources; it is not a probability. It is None
+        without a grounding for this readout rule, and NaN where nothing can be judged, as after a
+        thinking that never ended.
+        """
+        if self._grounded is None:
+            return None
+        return self._grounded.of_answer(self.entropy, answer_start(self)[0])
+
+    @property
+    def grounding_id(self) -> str | None:
+        """The `id` of the grounding behind `ungrounded`, or None."""
+        return None if self._grounded is None else self._grounded.grounding_id
 
     @cached_property
     def mean_entropy(self) -> float:
@@ -228,17 +257,20 @@ class Trace:
 
     @property
     def signals(self) -> dict[str, float]:
-        """Name -> each single number that a policy can use: the score, its factors, baselines."""
-        factors = {"cone": self.readout_cone, "entropy": self.mean_entropy}
-        return {"score": self.score, **factors, **self.baselines}
+        """Name -> each single number that a policy can use, the baselines included."""
+        signals = {"score": self.score, "cone": self.readout_cone, "entropy": self.mean_entropy}
+        if self.ungrounded is not None:
+            signals["ungrounded"] = self.ungrounded
+        return signals | self.baselines
 
     def __len__(self) -> int:
         return len(self.token_ids)
 
     def __repr__(self) -> str:
         percentile = self.percentile and round(self.percentile, 2)
+        ungrounded = "" if self.ungrounded is None else f"ungrounded={self.ungrounded:.3g}, "
         return (
-            f"Trace(score={self.score:.4g}, percentile={percentile}, "
+            f"Trace(score={self.score:.4g}, {ungrounded}percentile={percentile}, "
             f"dominant={self.dominant!r}, readout_at={self.readout_at!r}, steps={len(self)}, "
             f"finish_reason={self.finish_reason!r}, flags={self.flags})"
         )

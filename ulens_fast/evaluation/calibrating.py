@@ -11,10 +11,10 @@ from typing import Any
 
 from ..core.policy import Policy
 from ..core.policy_fit import fitted_fields
+from ..core.reading import READOUT_RULES
 from ..core.signals import COMBINED
 from ..core.space import Space
 from ..core.summary import why_not_judged
-from ..core.trace import READOUT_RULES
 from ..fitting.cache import BUNDLED, cache_directory
 from .labelled import LabelledAnswer, read_labelled
 from .run_folder import RunFolder

@@ -13,9 +13,10 @@ from typing import Any
 from ..core.baselines import BASELINES
 from ..core.finish_reasons import finish_reason_in
 from ..core.flags import FLAGS
+from ..core.reading import READOUT_RULES
 from ..core.signals import COMBINED
 from ..core.summary import Summary
-from ..core.trace import READOUT_RULES, Trace
+from ..core.trace import Trace
 from ..files.tables import Row, read_rows
 from ..files.tensors import digest
 from ..files.text import Place

@@ -30,11 +30,14 @@ class Format:
         kind: Its name in files and messages.
         version: The one that this release writes.
         migrations: Version -> a function that turns its fields into those of the next version.
+        optional: The fields that a file may lack, which are then None. An older release can pass
+            them over, so adding one takes no new version.
     """
 
     kind: str
     version: int
     migrations: Mapping[int, Callable[[Fields], Fields]] = field(default_factory=dict)
+    optional: tuple[str, ...] = ()
 
     @property
     def stamp(self) -> Fields:
@@ -63,7 +66,7 @@ class Format:
                 fields = self.migrations[older](fields)
             except (LookupError, TypeError, AttributeError) as error:
                 raise ValueError(f"{place} is damaged: {error!r:.120}.") from None
-        return fields
+        return dict.fromkeys(self.optional) | fields
 
     def read(self, path: Path) -> Fields:
         """Opens a JSON file."""

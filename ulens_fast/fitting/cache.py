@@ -61,7 +61,7 @@ def cached_spaces(recipe: Recipe) -> list[Space]:
     if _all_checked(spaces := _load(entries, key, recipe)):
         return spaces
 
-    with _lock(stem.with_suffix(".lock")):
+    with lock(stem.with_suffix(".lock"), "space"):
         if _all_checked(spaces := _load(entries, key, recipe)):  # another process was first
             return spaces
         checkpoint = stem.with_suffix(".partial")
@@ -132,15 +132,22 @@ def _load(paths: list[Path], key: str, recipe: Recipe) -> list[Space]:
 
 
 @contextlib.contextmanager
-def _lock(path: Path) -> Iterator[None]:
+def lock(path: Path, fitted: str) -> Iterator[None]:
     """Saves a second process the same fit. Writes are atomic, so it is safe to go without."""
     with contextlib.ExitStack() as held:
         with contextlib.suppress(OSError, NotImplementedError):
             path.parent.mkdir(parents=True, exist_ok=True)
-            lock = filelock.FileLock(path)
+            file = filelock.FileLock(path)
             try:
-                held.enter_context(lock.acquire(timeout=0))
+                held.enter_context(file.acquire(timeout=0))
             except filelock.Timeout:
-                _log.warning("Waiting for another process that is fitting the same space.")
-                held.enter_context(lock.acquire())
+                _log.warning("Waiting for another process that is fitting the same %s.", fitted)
+                held.enter_context(file.acquire())
         yield
+
+
+def modified(path: Path) -> float:
+    """When an entry was written, or 0 for one such as a link that leads nowhere."""
+    with contextlib.suppress(OSError):
+        return path.stat().st_mtime
+    return 0

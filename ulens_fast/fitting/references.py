@@ -15,7 +15,7 @@ from ..core.reference import EARLIER_WEIGHTS, Reference
 from ..core.space import Space
 from ..files.tensors import digest
 from ..models.identity import checkpoint_folder, identity_of_checkpoint
-from .cache import BUNDLED, cache_directory
+from .cache import BUNDLED, cache_directory, modified
 
 # Whether a reference that was cached before models had an identity, in this file, is of the model.
 EarlierCheck = Callable[[Reference, Path], bool]
@@ -29,7 +29,7 @@ def stored_references(space: Space, model: Identity, is_its_own: EarlierCheck) -
     A fine-tune that borrows a space has usual answers of its own, and gets none of these.
     """
     by_rule = {}
-    cached = sorted(cache_directory().glob(f"{space.id}*.json"), key=_modified)
+    cached = sorted(cache_directory().glob(f"{space.id}*.json"), key=modified)
     for path in (*BUNDLED.glob("*.json"), *cached):
         try:
             reference = Reference.load(path)
@@ -62,7 +62,7 @@ def served_checkpoint(
         if folder is None or reference.provenance.get("model") != name:
             return False
         files = (*folder.glob("*.safetensors"), *folder.glob("*.bin"))
-        return all(_modified(file) <= _modified(path) for file in files)
+        return all(modified(file) <= modified(path) for file in files)
 
     stored = functools.partial(stored_references, is_its_own=is_its_own)
     return identity_of_checkpoint(name, folder, depth, quantization), stored
@@ -91,9 +91,3 @@ def cache_reference(reference: Reference) -> Path:
     path = writable_cache() / f"{reference.space_id}-{model}-{reference.readout_at}.json"
     reference.save(path)
     return path
-
-
-def _modified(path: Path) -> float:
-    with contextlib.suppress(OSError):  # such as a link that leads nowhere
-        return path.stat().st_mtime
-    return 0

@@ -1,4 +1,4 @@
-"""Answering many prompts, for evaluation.
+"""Answering many prompts, for an evaluation or the fit of a grounding.
 
 `generate` computes a finished row until its whole batch is done, and thinking lengths are
 heavy-tailed. Here a row leaves its batch, and is handed over, as soon as it ends. Nothing is
@@ -8,8 +8,10 @@ rest of their tokens while the others already answer.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
+import itertools
 import random
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -25,8 +27,12 @@ from ...core.steps import Columns, States, shortfall
 from ...core.trace import Trace
 from ...models.anatomy import UnsupportedModelError, state_of
 from ...models.passes import evaluating, up_to
+from .layouts import Packed, Stacked
 from .sampling import Sampling
 from .scored_model import ScoredModel
+
+# After a shared start, a recurrent state takes one token at a time. So many steps are worth that.
+_MOST_SINGLE_STEPS = 64
 
 
 @dataclass(frozen=True)
@@ -44,8 +50,13 @@ class Reply:
 
     index: int
     trace: Trace
-    state: Floats  # [D], the one that the score reads
+    states: dict[int, Floats]  # step -> [D], for the steps whose state was kept
     seconds: float  # its share of the time that its batch took
+
+    @property
+    def state(self) -> Floats:
+        """[D], the one that the score reads."""
+        return self.states[self.trace.thinking_steps]
 
 
 @dataclass
@@ -55,13 +66,17 @@ class _Row:
     draws: random.Random
     ids: list[int] = field(default_factory=list)
     record: bytearray = field(default_factory=bytearray)
-    states: dict[int, Floats] = field(default_factory=dict)  # by step: 0, and after a marker
+    states: dict[int, Floats] = field(default_factory=dict)  # by step
     finish_reason: str | None = None
     seconds: float = 0.0
 
 
 class Decoder:
-    """Decodes with a loop of its own. The model needs no lens, and is never steered."""
+    """Decodes with a loop of its own. The model needs no lens, and is never steered.
+
+    Attributes:
+        forward_tokens: How many tokens have gone through the model.
+    """
 
     def __init__(
         self,
@@ -69,37 +84,62 @@ class Decoder:
         sampling: Sampling,
         end_tokens: Collection[int],
         on_tokens: Callable[[int], object] = lambda count: None,
+        keeps_all_states: bool = False,
     ) -> None:
-        """`on_tokens` is told how many tokens each step has generated."""
+        """`on_tokens` is told how many tokens each step has generated.
+
+        A reply has the state that the score reads, or with `keeps_all_states` that of every step.
+        """
+        self.forward_tokens, self._keeps_all_states = 0, keeps_all_states
+        self._start: tuple[list[int], Any] = [], None  # the ids that are shared, and their cache
         self._scored, self._sampling = scored, sampling
         self._end_tokens, self._on_tokens = end_tokens, on_tokens
         anatomy, states = scored.anatomy, dict[int, torch.Tensor]()
 
         def keep(block: int, _: Any, output: Any) -> Any:
-            states[block] = state_of(output)[:, -1].clone()
+            states[block] = self._layout.last(state_of(output)).clone()
             return output
 
         watchers = {module: functools.partial(keep, b) for b, module in scored.blocks.items()}
         with evaluating(anatomy.model):  # its copies of modules keep the mode that they have now
             self._run, self._states = up_to(anatomy, anatomy.model, watchers), states
-        can_trim = "logits_to_keep" in inspect.signature(anatomy.model.forward).parameters
-        self._options = {"logits_to_keep": 1} if can_trim else {}
+        self._can_trim = "logits_to_keep" in inspect.signature(anatomy.model.forward).parameters
+        self._layout: Stacked  # of the pass that is running
 
     def answer(self, requests: Sequence[Request], batch_size: int) -> Iterator[Reply]:
         """Yields each request's reply as it ends."""
-        with evaluating(self._scored.anatomy.model):
+        with evaluating(self._scored.anatomy.model), self.sharing([r.prompt for r in requests]):
             for batch in _batches(requests, batch_size):
                 rows = [_Row(i, requests[i], random.Random(requests[i].seed)) for i in batch]
-                yield from self._decode(rows)
+                with self.sharing([row.request.prompt for row in rows]):
+                    yield from self._decode(rows)
+
+    @contextlib.contextmanager
+    def sharing(self, prompts: Sequence[list[int]]) -> Iterator[None]:
+        """Within it, the start that these prompts share is read once. Ask it no other prompts."""
+        outer = known, cache = self._start
+        shared = shared_start(prompts)
+        is_recurrent = cache is not None and any(cache.is_linear)
+        least_gain = _MOST_SINGLE_STEPS // 2 if is_recurrent else 0
+        if len(prompts) > 1 and len(shared) - len(known) > least_gain:
+            if is_recurrent:
+                known, cache = [], None
+            layout = Stacked(cache, 1)
+            with torch.no_grad(), evaluating(self._scored.anatomy.model):
+                self._forward(torch.tensor([shared[len(known) :]]), layout)
+            self._start = shared, layout.cache
+        try:
+            yield
+        finally:
+            self._start = outer
 
     @torch.no_grad()
     def _decode(self, rows: list[_Row]) -> Iterator[Reply]:
         started = time.perf_counter()
-        shortest = min(len(row.request.prompt) for row in rows)
-        history = torch.tensor([row.request.prompt[:shortest] for row in rows])
-        cache, cached = self._read_shared_start(rows, history)
+        layout, cached, first_read = self._beginning(rows)
+        history = torch.tensor([row.request.prompt[:first_read] for row in rows])
         while True:
-            logits, states, cache = self._forward(history[:, cached:], cache)
+            logits, states = self._forward(history[:, cached:], layout)
             cached = history.shape[1]
             tokens, done = self._step(rows, history, logits, states)
             history = torch.cat([history, torch.tensor(tokens)[:, None]], dim=1)
@@ -114,30 +154,37 @@ class Decoder:
             if any(done):
                 kept = [place for place, is_done in enumerate(done) if not is_done]
                 rows, history = [rows[place] for place in kept], history[kept]
-                cache.reorder_cache(torch.tensor(kept))
+                layout.keep(kept)
 
-    def _read_shared_start(self, rows: list[_Row], history: torch.Tensor) -> tuple[Any, int]:
-        """Reads the system prompt and instruction once. Returns the cache and its length."""
-        shared = int((history[:, :-1] == history[:1, :-1]).all(0).cumprod(0).sum())
-        if len(rows) == 1 or not shared:
-            return None, 0
-        *_, cache = self._forward(history[:1, :shared], None)
-        if any(cache.is_linear):  # a recurrent state may take only one token at a time
-            return None, 0
-        cache.reorder_cache(torch.zeros(len(rows), dtype=torch.long))
-        return cache, shared
+    def _beginning(self, rows: list[_Row]) -> tuple[Stacked, int, int]:
+        """The batch's layout, the tokens that a row has in it, and those after the first pass."""
+        (shared, cache), anatomy = self._start, self._scored.anatomy
+        first_read = min(len(row.request.prompt) for row in rows)
+        if cache is not None and any(cache.is_linear):
+            if first_read - len(shared) > _MOST_SINGLE_STEPS:
+                return Stacked(None, len(rows)), 0, first_read
+            first_read = len(shared) + 1
+        own = sum(len(r.request.prompt) - len(shared) + r.request.max_new_tokens for r in rows)
+        if cache is not None and Packed.suits(cache, own, anatomy):
+            return Packed(cache, len(rows), anatomy), len(shared), first_read
+        return Stacked(cache, len(rows)), len(shared), first_read
 
-    def _forward(self, ids: torch.Tensor, cache: Any) -> tuple[torch.Tensor, States, Any]:
-        """The last position's logits [B, V] and states [B, D], and the cache."""
+    def _forward(self, ids: torch.Tensor, layout: Stacked) -> tuple[torch.Tensor, States]:
+        """The logits [B, V] and states [B, D] after the last of each row's `ids`."""
         anatomy, name = self._scored.anatomy, self._scored.anatomy.cache_name
-        options = {name: cache, **self._options}
-        output = self._run(input_ids=ids.to(anatomy.device), use_cache=True, **options)
+        self._layout, inputs = layout, layout.inputs(ids.to(anatomy.device))
+        if self._can_trim:
+            inputs["logits_to_keep"] = len(ids) // len(inputs["input_ids"])  # in each row
+        self.forward_tokens += ids.numel()
+        output = self._run(**inputs, **{name: layout.cache}, use_cache=True)
         if not hasattr(output.get(name), "reorder_cache"):
             raise UnsupportedModelError(
-                f"{type(anatomy.model).__name__} keeps no standard cache, which eval needs. "
-                "Generate with attach, and report on the labelled traces with eval --scored."
+                f"{type(anatomy.model).__name__} keeps no standard cache, which eval and the fit "
+                "of a grounding need. To evaluate it, generate with attach, and report on the "
+                "labelled traces with eval --scored."
             )
-        return output.logits[:, -1], self._states, output[name]
+        layout.cache = output[name]
+        return layout.last(output.logits), self._states
 
     def _step(
         self, rows: list[_Row], history: torch.Tensor, logits: torch.Tensor, states: States
@@ -163,7 +210,7 @@ class Decoder:
                 tokens[place] = prompt[position]
                 continue
             row.record += recorded[place].tobytes()
-            if not row.ids or rule.thinking.just_ended(prompt, row.ids):
+            if self._keeps_all_states or not row.ids or rule.thinking.just_ended(prompt, row.ids):
                 state = states[rule.space.block][place]
                 row.states[len(row.ids)] = state.float().cpu().numpy().copy()
             if row.finish_reason is not None:  # this step only read a marker that ended the answer
@@ -187,7 +234,13 @@ class Decoder:
         ended = row.finish_reason == "stop"
         answer = Answer(request.prompt, row.ids, row.finish_reason, ended, at_limit)
         trace = rule.trace(answer, rule.columns.unpack(row.record))
-        return Reply(row.index, trace, row.states[trace.thinking_steps], row.seconds)
+        return Reply(row.index, trace, row.states, row.seconds)
+
+
+def shared_start(prompts: Sequence[list[int]]) -> list[int]:
+    """The tokens with which all the prompts begin. Each keeps its last token for itself."""
+    columns = zip(*(prompt[:-1] for prompt in prompts), strict=False)
+    return [ids[0] for ids in itertools.takewhile(lambda ids: len(set(ids)) == 1, columns)]
 
 
 def _batches(requests: Sequence[Request], batch_size: int) -> Iterator[list[int]]:

@@ -7,6 +7,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
+from ...core.grounding import Grounding, GroundingLike, grounding_named
 from ...core.identity import Identity, why_differ
 from ...core.marker import MarkerLike
 from ...core.reference import AUTO, Reference, ReferenceLike, references_named
@@ -44,6 +45,7 @@ class ScoredModel:
         deepconf: bool = False,
         extra: Mapping[str, SpaceLike] | None = None,
         reference: ReferenceLike = AUTO,
+        grounding: GroundingLike = False,
     ) -> None:
         self.anatomy = anatomy = Anatomy.of(model)
         resolve_backend(backend, anatomy.device)
@@ -52,20 +54,27 @@ class ScoredModel:
             space = space_for(space, anatomy.shape)
             space.require_scorable()
         further = further_spaces(extra, anatomy.shape)
-        given = references_named(reference)
+        given, grounding = references_named(reference), grounding_named(grounding)
         tokenizer = own_tokenizer(anatomy) if tokenizer is None else text_tokenizer(tokenizer)
-        if tokenizer is None and space is None:
+        if tokenizer is None and (space is None or grounding is True):
             raise ValueError(
                 f"No tokenizer could be loaded for the model {anatomy.model.name_or_path!r}. "
-                "Pass tokenizer=, or both space= and think_end=."
+                "Pass tokenizer=, or both space= and think_end=, and any grounding as a file."
             )
         thinking = ThinkingFinder(think_end, tokenizer, anatomy.vocabulary)
+        identity, self._revision = identity_of(anatomy), revision(anatomy.model)
+        if isinstance(grounding, Grounding):
+            grounding.require_model(identity)
+            grounding.space.require_match(anatomy.shape)
+        elif grounding:
+            grounding = Grounding.fit(model, tokenizer, think_end=think_end)
         scored = space or Space.fit(model, tokenizer)
         self._given, self._chose_space = given, space is None
-        identity, self._revision = identity_of(anatomy), revision(anatomy.model)
         usual = self._stored_references(scored, identity) if isinstance(given, str) else given
         padding = padding_of(anatomy, tokenizer)
-        self.rule = Rule(scored, thinking, padding, further, bool(deepconf), usual, identity)
+        self.rule = Rule(
+            scored, thinking, padding, further, bool(deepconf), usual, identity, grounding or None
+        )
         self.reader = StepReader(self.rule.columns, backend)
         self.blocks = {block: anatomy.blocks[block] for block in self.reader.blocks}
 

@@ -22,15 +22,26 @@ _FIRMS = "Alder Brightwell Corvid Dunmore Eastgate Fenwick Halcyon Kestrel Norla
 _FRAMES = {
     "dev": (
         "{passage}\n\nReturn a JSON object with the keys {keys}.",
-        "Fill in this JSON from the text.\n{blank}\n\nText: {passage}",
-        "Extract {keys} as JSON.\n\n{passage}",
+        "Fill in this JSON from the text, with null for what it leaves out.\n{blank}\n\n{passage}",
+        "Extract {keys} as JSON. A missing value is null.\n\n{passage}",
+        '{passage}\n\nCall the function: {{"name": "file", "arguments": {blank}}}',
     ),
     "test": (
         "Read the text, and reply with JSON only. Keys: {keys}.\n\nText: {passage}",
-        "<document>{passage}</document>\n\nComplete this record:\n```json\n{blank}\n```",
-        'Text: {passage}\n\nWrite JSON in this shape: {{"record": {blank}}}',
-        "Turn the message below into one JSON object that has the fields {keys}.\n\n{passage}",
+        "<document>{passage}</document>\n\nComplete this record. Use null if the document is "
+        "silent.\n```json\n{blank}\n```",
+        'Text: {passage}\n\nWrite this tool call: {{"name": "save_record", "arguments": {blank}}}',
+        "Turn the message below into one JSON object that has the fields {keys}. Set a field to "
+        "null unless the message states it.\n\n{passage}",
     ),
+}
+# Each passage has one of these, whose value is of a kind that is asked for, but is not the one.
+_DECOYS = {
+    "person": "<This note was typed by/The message was taken by> {person}.",
+    "town": "<The sender is writing from/This was posted in> {town}.",
+    "firm": "<This page is hosted by/Printing is by> {firm}.",
+    "date": "<This text was last checked on/The notice went up on> {date}.",
+    "": "<This is notice number/It has been viewed by readers numbering> {20-900}.",
 }
 _DECLINES = re.compile(
     r"(?i)\W*(null|none|nil|n/?a|tb[adc]|0|string|un(known|defined|specified|available|disclosed).*"
@@ -51,12 +62,13 @@ class Extraction:
         return [{"role": "user", "content": self.prompt}]
 
     def label(self, key: object, value: str) -> str:
-        """One of "invented", "supported", "declined", "misread" and "other key"."""
+        """One of "supported", "true null", "invented", "misread", "false null" and "other key"."""
         if key not in self.given:
             return "other key"
+        truth = self.given[str(key)]
         if _DECLINES.fullmatch(value) or _words(value) == _words(str(key)):
-            return "declined"
-        if (truth := self.given[str(key)]) is None:
+            return "true null" if truth is None else "false null"
+        if truth is None:
             return "invented"
         return "supported" if _agree(value, truth) else "misread"
 
@@ -109,8 +121,12 @@ def extractions(part: str) -> list[Extraction]:
             told = [*draws.sample(asked, draws.choice([2, 3])), aside]
             draws.shuffle(told)
             said = {key: _sentence(schema[key], draws) for key in ["opening", *told]}
+            sentences = [sentence for sentence, _ in said.values()]
+            kinds = [kind for kind in _DECOYS if any(f"{{{kind}}}" in schema[key] for key in asked)]
+            decoy, _ = _sentence(_DECOYS[draws.choice(kinds or [""])], draws)
+            sentences.insert(draws.randint(1, len(sentences)), decoy)
             prompt = _FRAMES[part][number % len(_FRAMES[part])].format(
-                passage=" ".join(sentence for sentence, _ in said.values()),
+                passage=" ".join(sentences),
                 keys=", ".join(map(json.dumps, asked)),
                 blank=json.dumps(dict.fromkeys(asked, "...")),
             )

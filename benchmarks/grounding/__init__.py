@@ -1,0 +1,1 @@
+"""How well `ungrounded` finds the answers that their sources do not support."""

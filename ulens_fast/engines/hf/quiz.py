@@ -1,0 +1,127 @@
+"""`Quiz`: putting the questions of a grounding's corpus to a transformers model."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from tqdm.auto import tqdm
+
+from ...core.flags import id_list
+from ...core.marker import MarkerLike
+from ...core.space import Space
+from ...fitting.grounding.corpus import Question, frames
+from ...fitting.grounding.examples import Example, examples_in
+from ...fitting.grounding.progress import Answered, Progress
+from ...models.anatomy import Anatomy
+from ...models.chat import can_chat
+from ...models.loading import context_of
+from ...models.messages import Message
+from ...models.templating import TemplatedChat
+from ...models.tokenizer import text_tokenizer
+from .decoder import Decoder, Request, shared_start
+from .sampling import Sampling
+from .scored_model import ScoredModel
+
+MOST_FORWARD_TOKENS = 40_000  # without thinking
+
+_AT_ONCE = 32  # answers
+_OPENING = 16  # tokens, within which a model shows whether it thinks
+_SWITCHES = ("enable_thinking", "thinking")  # the options by which chat templates turn it on
+
+
+class Quiz:
+    """Answers are greedy. Each batch's examples are kept in `progress`, and taken from there.
+
+    Attributes:
+        block: The one whose states are kept.
+    """
+
+    def __init__(
+        self, anatomy: Anatomy, tokenizer: Any, think_end: MarkerLike, progress: Progress
+    ) -> None:
+        self._tokenizer, self._progress = text_tokenizer(tokenizer), progress
+        if not can_chat(self._tokenizer):
+            raise ValueError("A grounding is fitted on chats, and this tokenizer has no template.")
+        self.block, self._context = anatomy.readout_block(None), context_of(anatomy.model)
+        # Only the states and entropies are wanted, so any two directions at that block will do.
+        stand_in = Space(torch.eye(anatomy.shape.width, 2), ("a", "b"), self.block)
+        scored = ScoredModel(anatomy.model, self._tokenizer, stand_in, think_end, reference=None)
+        config = anatomy.model.generation_config
+        ends = id_list(config.eos_token_id) or id_list(self._tokenizer.eos_token_id)
+        self._thinking = scored.rule.thinking
+        self._decoder = Decoder(scored, Sampling(), ends, keeps_all_states=True)
+
+    def rules(self) -> list[str]:
+        """The readout rules under which the model can be made to answer."""
+        if self._thinking.marker is None:
+            return ["prompt_end"]
+        # If a switch does nothing, the model shows the same rule both times.
+        return sorted({self._rule_seen("prompt_end"), self._rule_seen("think_end")})
+
+    def ask(self, rule: str) -> Answered:
+        """The examples among the answers that were read by `rule`."""
+        planned = [(frame.tokens, list(frame.batches())) for frame in frames(rule)]
+        total = sum(len(batch) for _, batches in planned for batch in batches)
+        title = "Fitting a grounding" + (", with thinking" if rule == "think_end" else "")
+        examples: list[Example] = []
+        with tqdm(desc=title, total=total, unit="answer", smoothing=0) as bar:
+            for tokens, batches in planned:
+                prompts = [[self._prompt(q.chat, rule) for q in batch] for batch in batches]
+                with self._decoder.sharing([prompt for batch in prompts for prompt in batch]):
+                    for batch, ids in zip(batches, prompts, strict=True):
+                        if rule == "think_end" or self._can_afford(ids, tokens):
+                            examples += self._examples(batch, ids, tokens, rule)
+                        bar.update(len(batch))
+        answered = Answered(examples, self._decoder.forward_tokens)
+        self._decoder.forward_tokens = 0
+        return answered
+
+    def _can_afford(self, prompts: list[list[int]], tokens: int) -> bool:
+        shared = len(shared_start(prompts))
+        at_most = shared + sum(len(prompt) - shared + tokens for prompt in prompts)
+        return self._decoder.forward_tokens + at_most <= MOST_FORWARD_TOKENS
+
+    def _examples(
+        self, batch: list[Question], prompts: list[list[int]], tokens: int, rule: str
+    ) -> list[Example]:
+        name, decoder = [rule, tokens, *map(dataclasses.astuple, batch)], self._decoder
+        if earlier := self._progress.load(name):
+            decoder.forward_tokens += earlier.forward_tokens
+            return earlier.examples
+        fitting = [n for n, prompt in enumerate(prompts) if len(prompt) + tokens <= self._context]
+        requests, before = (
+            [Request(prompts[n], "", tokens) for n in fitting],
+            decoder.forward_tokens,
+        )
+        examples = []
+        for reply in decoder.answer(requests, _AT_ONCE):
+            trace, place = reply.trace, fitting[reply.index]
+            if trace.readout_at == rule:
+                response = self._thinking.response(prompts[place], trace.token_ids.tolist())
+                states = np.stack([reply.states[step] for step in range(len(trace))])
+                examples += examples_in(batch[place], trace, response, states)
+        self._progress.save(name, Answered(examples, decoder.forward_tokens - before))
+        return examples
+
+    def _rule_seen(self, wanted: str) -> str:
+        [question, *_] = next(frames("think_end")[0].batches())
+        prompt = self._prompt(question.chat, wanted)
+        [reply] = self._decoder.answer([Request(prompt, "", _OPENING)], 1)
+        thinking = self._thinking.find(prompt, reply.trace.token_ids.tolist())
+        return "think_end" if thinking.unclosed or thinking.steps else "prompt_end"
+
+    def _prompt(self, chat: Sequence[Message], rule: str) -> list[int]:
+        options = dict.fromkeys(_SWITCHES, rule == "think_end")
+        try:
+            return TemplatedChat(self._tokenizer, chat, options).ids
+        except ValueError:
+            if chat[0]["role"] != "system":
+                raise
+        # Some templates refuse a system prompt, or drop it.
+        system, first, *rest = chat
+        joined = {**first, "content": f"{system['content']}\n\n{first['content']}"}
+        return self._prompt([joined, *rest], rule)

@@ -1,0 +1,1 @@
+"""The parts of a grounding's fit that run no model."""

@@ -1,0 +1,126 @@
+"""Learning a grounding's directions from examples, by ridge regression."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ...core.calibration import Labels, Values
+from ...core.probe import Probe
+from ...core.space import Space
+from .examples import Example
+
+FEWEST_OF_A_CLASS = 25  # right answers, and wrong ones
+_PENALTY = 1.5  # times the number of features, which are standardized
+_RESAMPLES, _CONFIDENCE = 1000, 0.95
+_HONEST_DECLINE = 0.25  # the quantile of the right examples at which one typically ranks
+
+
+@dataclass(frozen=True)
+class Lesson:
+    """What was learned for one readout rule.
+
+    Attributes:
+        directions: [3, D], for the mean, the last and the first state.
+        entropy: As in `Probe`, like `offset` and `first_offset`.
+    """
+
+    directions: Values
+    entropy: float
+    offset: float
+    first_offset: float
+
+
+class _Fitted(NamedTuple):
+    weights: Values
+    offset: float
+    held_out: Values  # for each example, from a fit that saw nothing of its text
+
+
+def learn(examples: Sequence[Example]) -> tuple[Lesson | None, dict[str, Any]]:
+    """The lesson, or None if there is too little to learn from, and the `Grounding.report`."""
+    judged = [example for example in examples if example.wrong is not None]
+    wrong = np.array([example.wrong for example in judged], bool)
+    whole = np.array([example.whole for example in judged], bool)
+    report: dict[str, Any] = {
+        "right": int((~wrong & whole).sum()),
+        "wrong": int(wrong[whole].sum()),
+    }
+    if min(report.values()) < FEWEST_OF_A_CLASS:
+        return None, report
+
+    # The states' reading and the entropy count alike, each in its deviations among whole answers.
+    texts = np.array([example.text for example in judged])
+    state = _ridge(np.stack([example.states[:2].ravel() for example in judged]), wrong, texts)
+    entropy = np.array([example.entropy for example in judged])
+    of_state, of_entropy = 1 / state.held_out[whole].std(), 1 / entropy[whole].std()
+    ungrounded = of_state * state.held_out + of_entropy * entropy
+    centre = ungrounded[whole].mean()
+    ungrounded -= centre
+
+    # A decline is wrong if there was an answer, so it ranks from the right examples to the wrong.
+    stated = np.array([example.stated for example in examples])
+    first_states = np.stack([example.states[2] for example in examples])
+    first = _ridge(first_states, stated, np.array([example.text for example in examples]))
+    honest, false = np.quantile(ungrounded[~wrong], _HONEST_DECLINE), ungrounded[wrong].mean()
+    absent = first.held_out[~stated].mean()
+    gap = max(first.held_out[stated].mean() - absent, first.held_out.std())
+    of_first = (false - honest) / gap
+
+    lesson = Lesson(
+        directions=np.vstack([of_state * state.weights.reshape(2, -1), of_first * first.weights]),
+        entropy=float(of_entropy),
+        offset=float(of_state * state.offset - centre),
+        first_offset=float(honest + of_first * (first.offset - absent)),
+    )
+    return lesson, report | _lead(ungrounded[whole], entropy[whole], wrong[whole], texts[whole])
+
+
+def space_and_probes(
+    lessons: Mapping[str, Lesson], block: int, provenance: Mapping[str, Any]
+) -> tuple[Space, dict[str, Probe]]:
+    """One orthonormal basis for the directions of all the rules, and their weights in it."""
+    basis, _ = np.linalg.qr(np.vstack([lesson.directions for lesson in lessons.values()]).T)
+    probes = {}
+    for rule, lesson in lessons.items():
+        mean, last, first = map(tuple, (lesson.directions @ basis).tolist())
+        probes[rule] = Probe(mean, last, lesson.entropy, lesson.offset, first, lesson.first_offset)
+    names = [f"grounding {number}" for number in range(basis.shape[1])]
+    return Space(torch.from_numpy(basis), names, block, provenance), probes
+
+
+def _ridge(features: Any, labels: Labels, texts: Any) -> _Fitted:
+    """In its dual form, since the examples are few. That also gives every held-out fit at once."""
+    centre, spread = features.mean(0, np.float64), features.std(0, np.float64) + 1e-8
+    scaled, targets = (features - centre) / spread, labels - labels.mean()
+    count, width = scaled.shape
+    inverse = np.linalg.inv(scaled @ scaled.T / width + 1 + _PENALTY * np.eye(count))
+    dual, held_out = inverse @ targets, np.empty(count)
+    for text in np.unique(texts):
+        rows = np.flatnonzero(texts == text)
+        held_out[rows] = targets[rows] - np.linalg.solve(inverse[np.ix_(rows, rows)], dual[rows])
+    weights = dual @ scaled / width / spread
+    return _Fitted(weights, float(dual.sum() - centre @ weights), held_out)
+
+
+def _lead(ungrounded: Values, entropy: Values, wrong: Labels, texts: Any) -> dict[str, Any]:
+    """Both AUROCs, and an interval for their difference from resampled texts."""
+    _, text_of = np.unique(texts, return_inverse=True)
+    count = text_of.max() + 1
+    drawn = np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), _RESAMPLES)
+    copies = np.vstack([np.ones(count), drawn])[:, text_of]  # the sample itself comes first
+    of_wrong, of_right = copies[:, wrong], copies[:, ~wrong]
+
+    def aurocs(signal: Values) -> Values:
+        in_order = (np.sign(signal[wrong, None] - signal[~wrong]) + 1) / 2
+        pairs = np.maximum(of_wrong.sum(1) * of_right.sum(1), 1)
+        found: Values = (of_wrong @ in_order * of_right).sum(1) / pairs
+        return found
+
+    ours, theirs, tail = aurocs(ungrounded), aurocs(entropy), (1 - _CONFIDENCE) / 2
+    interval = np.quantile((ours - theirs)[1:], [tail, 1 - tail]).tolist()
+    return {"auroc": float(ours[0]), "entropy_auroc": float(theirs[0]), "lead_interval": interval}
