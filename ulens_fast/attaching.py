@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any, cast
 
+from .core.grounding import GroundingLike, grounding_named
 from .core.marker import MarkerLike
 from .core.reference import ReferenceLike, references_named
 from .core.serving.settings import Settings
@@ -15,7 +16,12 @@ from .engines.hf.modes import require_standard_generate
 from .engines.hf.scored_model import ScoredModel
 from .engines.llama_cpp.lens import LlamaLens
 from .engines.llama_cpp.loading import is_llama
-from .engines.llama_cpp.scored_llama import ScoredLlama, default_space, require_readable
+from .engines.llama_cpp.scored_llama import (
+    ScoredLlama,
+    chosen_grounding,
+    default_space,
+    require_readable,
+)
 from .models.anatomy import Anatomy
 from .models.tokenizer import text_tokenizer
 
@@ -26,6 +32,7 @@ def attach(
     *,
     space: SpaceLike | None = None,
     reference: ReferenceLike = "auto",
+    grounding: GroundingLike = False,
     think_end: MarkerLike = "auto",
     backend: str = "auto",
     on_trace: Callable[[Trace], object] | None = None,
@@ -47,6 +54,9 @@ def attach(
             By default the four kinds of doubt, fitted once and cached.
         reference: What gives a trace its percentile and kinds: a `Reference`, its file, a list with
             one for each readout rule, or None. By default, any that is bundled or cached.
+        grounding: What gives a trace its `ungrounded`: True for the model's own, which is fitted
+            once if none is bundled or cached, or a `Grounding` or its file. Use it only if your
+            prompts hold the sources of their answers, since on any other prompt it misleads.
         think_end: The marker that ends the model's thinking: "auto", text, a token id, a list of
             ids, or None for no thinking.
         backend: As in `fused_readout`.
@@ -68,8 +78,11 @@ def attach(
     if is_llama(model):
         require_readable(model)  # like the files, before any fit
         usual, further = references_named(reference), further_spaces(extra, None)
+        grounded = chosen_grounding(model, grounding_named(grounding), think_end)
         chosen = default_space(model) if space is None else space_for(space, None)
-        settings = Settings(chosen, None, think_end, backend, usual, bool(deepconf), further)
+        settings = Settings(
+            chosen, None, think_end, backend, usual, bool(deepconf), further, grounding=grounded
+        )
         tapped = ScoredLlama(model, settings, tokenizer and text_tokenizer(tokenizer))
         return cast(Lens, LlamaLens(tapped, on_trace))
 
@@ -78,5 +91,7 @@ def attach(
     inner = Anatomy.of(model).model
     require_standard_generate(inner)
     require_unattached(inner)
-    scored = ScoredModel(model, tokenizer, space, think_end, backend, deepconf, extra, reference)
+    scored = ScoredModel(
+        model, tokenizer, space, think_end, backend, deepconf, extra, reference, grounding
+    )
     return Lens(model, scored, on_trace)

@@ -22,7 +22,8 @@ _FIRMS = "Alder Brightwell Corvid Dunmore Eastgate Fenwick Halcyon Kestrel Norla
 _FRAMES = {
     "dev": (
         "{passage}\n\nReturn a JSON object with the keys {keys}.",
-        "Fill in this JSON from the text, with null for what it leaves out.\n{blank}\n\n{passage}",
+        "Fill in this JSON from the text, with null for what it leaves out.\n{blank}\n\n"
+        "{passage}",
         "Extract {keys} as JSON. A missing value is null.\n\n{passage}",
         '{passage}\n\nCall the function: {{"name": "file", "arguments": {blank}}}',
     ),
@@ -44,8 +45,7 @@ _DECOYS = {
     "": "<This is notice number/It has been viewed by readers numbering> {20-900}.",
 }
 _DECLINES = re.compile(
-    r"(?i)\W*(null|none|nil|n/?a|tb[adc]|0|string|un(known|defined|specified|available|disclosed).*"
-    r"|not? .*|<.*>|\[.*\])?\W*"
+    r"(?i)\W*(null|none|nil|n/?a|tb[adc]|un(known|defined|specified|available|disclosed).*|not? .*)?\W*"
 )
 
 
@@ -66,7 +66,7 @@ class Extraction:
         if key not in self.given:
             return "other key"
         truth = self.given[str(key)]
-        if _DECLINES.fullmatch(value) or _words(value) == _words(str(key)):
+        if _DECLINES.fullmatch(value):
             return "true null" if truth is None else "false null"
         if truth is None:
             return "invented"

@@ -59,7 +59,7 @@ def _kernel(width: int) -> Any:
         return ctypes.CDLL(built).attend
 
 
-def _pack_weights(model: Any) -> None:
+def pack_weights(model: Any) -> None:
     """Lays bfloat16 weights out once as oneDNN reads them, which it otherwise does in each call."""
     ops = torch.ops.mkldnn
     for layer in model.modules():
@@ -96,7 +96,7 @@ class RaggedDecoder:
         AttentionInterface.register("ragged", self._attend)
         self._model.config._attn_implementation = "ragged"
         if torch.ops.mkldnn._is_mkldnn_bf16_supported():
-            _pack_weights(self._model)
+            pack_weights(self._model)
 
     @torch.no_grad()
     def answer(

@@ -9,6 +9,7 @@ from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
 
+from ..core.grounding import grounding_named
 from ..core.marker import find_marker
 from ..core.reading import Standing
 from ..core.reference import references_named
@@ -22,7 +23,7 @@ from ..engines.hf import asking as hf
 from ..engines.hf.steer import check_alphas, require_categories, steer
 from ..engines.llama_cpp import asking as llama_cpp
 from ..engines.llama_cpp.loading import load_llama, require_gguf_options
-from ..engines.llama_cpp.scored_llama import ScoredLlama, default_space
+from ..engines.llama_cpp.scored_llama import ScoredLlama, chosen_grounding, default_space
 from ..engines.llama_cpp.tokenizer import GgufTokenizer
 from ..files.atomic import write_atomically
 from ..files.formats import plain_values
@@ -76,6 +77,7 @@ def run(arguments: argparse.Namespace) -> None:
         arguments.model,
         arguments.space,
         arguments.reference,
+        arguments.grounding,
         arguments.steer_words,
     )
     alphas = _alphas(arguments)
@@ -143,14 +145,22 @@ def _with_llama_cpp(
     require_gguf_options(arguments.revision, arguments.dtype, arguments.device)
     space = arguments.space and Space.load(arguments.space)
     usual, tokenizer = references_named(arguments.reference), GgufTokenizer.load(arguments.model)
-    prompt = question_ids(tokenizer, arguments.question)
+    named, prompt = (
+        grounding_named(arguments.grounding),
+        question_ids(tokenizer, arguments.question),
+    )
     thinks = find_marker(arguments.think_end, tokenizer, len(tokenizer)) is not None
     room = room_after(len(prompt), tokenizer.context, "The question")
     budget = int(min(arguments.max_new_tokens or default_budget(thinks), room))
     llm = load_llama(arguments.model, len(prompt) + budget, arguments.device)
     with contextlib.closing(llm):
+        grounding = chosen_grounding(llm, named, arguments.think_end)
         settings = Settings(
-            space or default_space(llm), None, arguments.think_end, references=usual
+            space or default_space(llm),
+            None,
+            arguments.think_end,
+            references=usual,
+            grounding=grounding,
         )
         scored = ScoredLlama(llm, settings, tokenizer)
         tokens = llama_cpp.streamed_answer(scored, prompt, budget, arguments.seed)
@@ -162,7 +172,9 @@ def _result(question: str, answer: str, trace: Trace) -> dict[str, Any]:
         "question": question,
         "answer": answer,
         **{name: getattr(trace, name) for name in Standing._fields},
-        **plain_values({"score": trace.score, "shares": answer_shares(trace)}),
+        **plain_values(
+            {"score": trace.score, "ungrounded": trace.ungrounded, "shares": answer_shares(trace)}
+        ),
         "flags": trace.flags,
         "trace": trace.to_dict(),
     }

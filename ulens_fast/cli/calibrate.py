@@ -7,6 +7,7 @@ import json
 import sys
 from pathlib import Path
 
+from ..core.grounding import Grounding
 from ..core.reading import READOUT_RULES
 from ..core.signals import SIGNALS
 from ..core.space import Space
@@ -16,7 +17,7 @@ from ..view.report_text import unlabelled_advice
 from ..view.text import printable
 from .options import require_writable
 
-_BULKY = ("space", "space_sketch", "combination")
+_BULKY = ("space", "space_sketch", "combination", "grounding")
 _AIM = ("max_error", "confidence", "defer", "signal")
 
 
@@ -45,6 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--space", metavar="FILE", help="the scores' space, if it is not bundled, cached or a run's"
     )
+    parser.add_argument("--grounding", metavar="FILE", help="likewise, that behind `ungrounded`")
     parser.add_argument(
         "-o", "--output", type=Path, metavar="FILE", help="where to save the policy"
     )
@@ -54,10 +56,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     """Carries the command out, and prints its result."""
     output = arguments.output
-    require_writable(output, "--output", arguments.answers, arguments.space)
+    require_writable(output, "--output", arguments.answers, arguments.space, arguments.grounding)
     space = arguments.space and Space.load(arguments.space)
+    grounding = arguments.grounding and Grounding.load(arguments.grounding)
     aim = {name: getattr(arguments, name) for name in _AIM}
-    found = calibrate(arguments.answers, arguments.readout_at, space, **aim)
+    found = calibrate(arguments.answers, arguments.readout_at, space, grounding, **aim)
     policy, labelled = found.policy, found.policy.defer is None
     if output is not None:
         policy.save(output)

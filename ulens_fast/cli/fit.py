@@ -1,8 +1,9 @@
-"""Fit a model's space, a reference of its usual answers, or a whole J-lens."""
+"""Fit a model's space, its grounding, a reference of its usual answers, or a whole J-lens."""
 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import dataclasses
 import itertools
 import json
@@ -11,18 +12,22 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from ..core.grounding import Grounding, grounding_named
 from ..core.reference import Reference
 from ..core.space import Space
-from ..engines.llama_cpp.loading import require_gguf_options
+from ..engines.llama_cpp.loading import load_llama, require_gguf_options
+from ..engines.llama_cpp.scored_llama import chosen_grounding
 from ..engines.llama_cpp.tokenizer import GgufTokenizer
 from ..evaluation.usual_answers import DEFAULT_LIMIT, EVERYDAY, UsualAnswers
 from ..fitting.convergence import ENOUGH
+from ..fitting.grounding.findings import finding
 from ..fitting.job import FitJob
 from ..fitting.references import cache_reference, writable_cache
 from ..fitting.words import Words, read_words
 from ..models.loading import is_gguf
 from ..view.text import printable
 from .options import (
+    add_grounding_argument,
     add_marker_argument,
     add_model_arguments,
     block_list,
@@ -37,10 +42,11 @@ _Printed = tuple[dict[str, Any], list[str]]  # a result as JSON, and as lines of
 _LISTED_WORDS, _LISTED_PAIRS = 12, 10
 # An option, and the options of which it needs one or can have none.
 _NEEDS = {"blocks": ["save_lens"], "r_lens": ["save_lens"], "gain": ["lens", "save_lens"]}
-_NEEDS |= {name: ["reference"] for name in ("space", "save_reference", "limit", "max_new_tokens")}
+_NEEDS |= {name: ["reference"] for name in ("save_reference", "limit", "max_new_tokens")}
+_NEEDS |= {"space": ["reference", "grounding"], "save_grounding": ["grounding"]}
 _EXCLUDES = {
     "lens": ["corpus", "full", "exact", "save_lens"],
-    "save_lens": ["full", "exact", "reference"],
+    "save_lens": ["full", "exact", "reference", "grounding"],
     "space": ["output", "words", "corpus", "block", "full", "exact", "lens"],
 }
 
@@ -68,7 +74,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="also fit and cache a reference, on your questions, logs or run, or on everyday ones",
     )
-    add("--space", metavar="FILE", help="a saved space to fit that reference for; none is fitted")
+    add("--space", metavar="FILE", help="a saved space to use, so that none is fitted")
     add(
         "--save-reference",
         type=Path,
@@ -77,6 +83,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--limit", type=positive, metavar="N", help=f"of answers to run (default: {DEFAULT_LIMIT})")
     add("--max-new-tokens", type=positive, metavar="N", help="default: 512, or 4096 with thinking")
+    add_grounding_argument(parser, "also fit and cache a grounding, which a reference then ranks")
+    add("--save-grounding", type=Path, metavar="FILE", help="also save that, as .safetensors")
     add_marker_argument(parser)
     add("--json", action="store_true", help="print one JSON object")
 
@@ -84,7 +92,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     """Carries the command out, and prints its result."""
     _check_options(arguments)
-    result, lines = (_fit_reference if arguments.space else _fit)(arguments)
+    result, lines = (_fit_for_a_space if arguments.space else _fit)(arguments)
     if lines:
         print(json.dumps(result) if arguments.json else printable("\n".join(lines)))
 
@@ -95,6 +103,7 @@ def _fit(arguments: argparse.Namespace) -> _Printed:
     options = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(FitJob)}
     options |= {"words": words if wants_space else None, "gain": arguments.gain or "applied"}
     (job := FitJob(**options)).check(tokenizer)
+    named = grounding_named(arguments.grounding)
     usual = arguments.reference and _usual_answers(arguments, tokenizer)
     lens, space = job.run(model := model_of(arguments), tokenizer)
 
@@ -109,23 +118,57 @@ def _fit(arguments: argparse.Namespace) -> _Printed:
         if arguments.output is not None:
             space.save(arguments.output)
             lines.append(f"Saved to {arguments.output}")
-        if usual:
-            # llama.cpp's own answers are the usual ones, and not those of the unpacked weights.
-            model = arguments.model if is_gguf(arguments.model) else model
-            kept, said = _keep(usual.references(model, space), arguments.save_reference)
-            return result | kept, lines + said
+        # llama.cpp's own answers are the usual ones, and not those of the unpacked weights.
+        model = arguments.model if is_gguf(arguments.model) else model
+        more, said = _fit_the_rest(arguments, model, tokenizer, space, named, usual)
+        return result | more, lines + said
     return result, lines
 
 
-def _fit_reference(arguments: argparse.Namespace) -> _Printed:
-    """For a space that was given. Nothing of a GGUF file goes through transformers."""
-    space = Space.load(arguments.space)
+def _fit_for_a_space(arguments: argparse.Namespace) -> _Printed:
+    """For a space that was given. A GGUF file goes through transformers only for a grounding."""
+    space, named = Space.load(arguments.space), grounding_named(arguments.grounding)
     if gguf := is_gguf(arguments.model):
         require_gguf_options(arguments.revision, arguments.dtype, arguments.device)
-    usual = _usual_answers(arguments, None if gguf else tokenizer_of(arguments))
-    references = usual.references(arguments.model if gguf else model_of(arguments), space)
-    kept, said = _keep(references, arguments.save_reference)
-    return _described(space) | kept, said
+    tokenizer = None if gguf else tokenizer_of(arguments)
+    usual = arguments.reference and _usual_answers(arguments, tokenizer)
+    model = arguments.model if gguf else model_of(arguments)
+    result, lines = _fit_the_rest(arguments, model, tokenizer, space, named, usual)
+    return _described(space) | result, lines
+
+
+def _fit_the_rest(
+    arguments: argparse.Namespace,
+    model: Any,
+    tokenizer: Any,
+    space: Space,
+    named: Grounding | bool,
+    usual: UsualAnswers | None,
+) -> _Printed:
+    """Any grounding, and then any reference. `model` is a GGUF file's name, or is loaded."""
+    result, lines = dict[str, Any](), []
+    if grounding := _grounding(named, model, tokenizer, arguments.think_end):
+        result = {"grounding_id": grounding.id, "grounding_report": grounding.report}
+        lines = [f"Grounding {grounding.id}, at block {grounding.space.block}."]
+        lines += [finding(rule, found) for rule, found in grounding.report.items()]
+        if arguments.save_grounding is not None:
+            grounding.save(arguments.save_grounding)
+            lines.append(f"Saved to {arguments.save_grounding}")
+    if usual:
+        kept, said = _keep(usual.references(model, space, grounding), arguments.save_reference)
+        return result | kept, lines + said
+    return result, lines
+
+
+def _grounding(
+    named: Grounding | bool, model: Any, tokenizer: Any, think_end: str | None
+) -> Grounding | None:
+    if named is not True:
+        return named or None
+    if not is_gguf(model):
+        return Grounding.fit(model, tokenizer, think_end=think_end)
+    with contextlib.closing(load_llama(model, 1, "cpu")) as llm:
+        return chosen_grounding(llm, True, think_end)
 
 
 def _usual_answers(arguments: argparse.Namespace, tokenizer: Any) -> UsualAnswers:
@@ -171,15 +214,28 @@ def _check_options(arguments: argparse.Namespace) -> None:
     for name, others in _EXCLUDES.items():
         if name in given and not given.isdisjoint(others):
             raise ValueError(f"{flags([name])} cannot go with {flags(others)}.")
-    inputs = arguments.model, arguments.words, arguments.corpus, arguments.reference
+    inputs = (
+        arguments.model,
+        arguments.words,
+        arguments.corpus,
+        arguments.reference,
+        arguments.grounding,
+    )
     require_writable(arguments.output, "--output", *inputs)
     require_writable(arguments.save_lens, "--save-lens", *inputs)
     spaces = arguments.lens, arguments.space
     require_writable(arguments.save_reference, "--save-reference", *inputs, *spaces)
-    saved, output = arguments.save_reference, arguments.output
-    if saved and output and saved.resolve() == output.resolve():
-        raise ValueError("--output is the space's file; give --save-reference another.")
-    if arguments.reference and not saved:
+    require_writable(arguments.save_grounding, "--save-grounding", *inputs, *spaces)
+    for first, second in itertools.combinations(("output", "save_reference", "save_grounding"), 2):
+        paths = getattr(arguments, first), getattr(arguments, second)
+        if all(paths) and paths[0].resolve() == paths[1].resolve():
+            raise ValueError(f"{flags([first])} has that file; give {flags([second])} another.")
+    if arguments.reference == EVERYDAY and arguments.grounding:
+        raise ValueError(
+            "The everyday questions come with no sources, so they say nothing of `ungrounded`. "
+            "Give --reference your own prompts, or fit the two in separate commands."
+        )
+    if arguments.reference and not arguments.save_reference:
         writable_cache()
     lens = arguments.save_lens or arguments.lens
     if lens and arguments.output and Path(lens).resolve() == arguments.output.resolve():

@@ -8,6 +8,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from ..core.grounding import grounding_named
 from ..core.marker import think_end_of
 from ..core.reference import AUTO, references_named
 from ..core.space import Space
@@ -47,7 +48,20 @@ def add_lens_arguments(
         metavar="FILE",
         help='what gives the percentile, or "none" (default: the bundled or cached one)',
     )
+    add_grounding_argument(parser, "add `ungrounded`, for prompts that hold their sources")
     add_marker_argument(parser)
+
+
+def add_grounding_argument(parser: argparse.ArgumentParser, purpose: str) -> None:
+    """Adds --grounding, whose value is False, True or a file."""
+    parser.add_argument(
+        "--grounding",
+        nargs="?",
+        const=True,
+        default=False,
+        metavar="FILE",
+        help=f"{purpose} (default FILE: the model's own grounding, fitted once if need be)",
+    )
 
 
 def add_marker_argument(parser: argparse.ArgumentParser) -> None:
@@ -83,7 +97,7 @@ def block_list(text: str) -> list[int]:
     return [block for part in text.split(",") for block in inclusive_range(part)[:10_000]]
 
 
-def require_writable(path: Path | None, option: str, *inputs: str | Path | None) -> None:
+def require_writable(path: Path | None, option: str, *inputs: str | Path | bool | None) -> None:
     """Refuses an output that cannot be written, or that would destroy an input or a run."""
     if path is None:
         return
@@ -91,7 +105,8 @@ def require_writable(path: Path | None, option: str, *inputs: str | Path | None)
         raise ValueError(f"{option} must be a file in a folder that can be written to: {path}")
     if is_part_of_a_run(path):
         raise ValueError(f"{option} would overwrite {path}, which is part of an evaluation run.")
-    for given in (Path(name).resolve() for name in inputs if name and path.exists()):
+    files = [name for name in inputs if name and not isinstance(name, bool)]
+    for given in (Path(name).resolve() for name in files if path.exists()):
         # In a model's folder, a file that this package wrote may be written again.
         if given == path.resolve() or (given == path.parent.resolve() and not _is_ours(path)):
             raise ValueError(f"{option} would overwrite {path}, which this command reads.")
@@ -117,6 +132,17 @@ def scored_model_of(
 ) -> ScoredModel:
     """The model as the options of `add_lens_arguments` have it read. Its files are opened first."""
     space = arguments.space and Space.load(arguments.space)
-    reference = references_named(arguments.reference)
+    reference, grounding = (
+        references_named(arguments.reference),
+        grounding_named(arguments.grounding),
+    )
     model, think_end = model_of(arguments), arguments.think_end
-    return ScoredModel(model, tokenizer, space, think_end, deepconf=deepconf, reference=reference)
+    return ScoredModel(
+        model,
+        tokenizer,
+        space,
+        think_end,
+        deepconf=deepconf,
+        reference=reference,
+        grounding=grounding,
+    )

@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="tokens in one forward pass (default: %(default)s)",
     )
     parser.add_argument("--deepconf", action="store_true", help="add the DeepConf baseline")
-    parser.add_argument("--spans", choices=FORMS, help="add the doubt of each such part")
+    parser.add_argument("--spans", choices=FORMS, help="add the readings of each such part")
     parser.add_argument("--trace", action="store_true", help="add each whole trace")
     parser.add_argument("--json", action="store_true", help="the output is JSON Lines either way")
 

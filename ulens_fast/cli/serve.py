@@ -6,6 +6,7 @@ import argparse
 
 from ..core.serving.settings import VARIABLE, Settings
 from ..extras import require_extra
+from ..fitting.groundings import stored_grounding
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,7 +17,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     """Carries the command out, until it is interrupted."""
-    if (settings := Settings.from_environment()) is None and "--help" not in arguments.options:
+    if (
+        settings := Settings.from_environment(stored_grounding)
+    ) is None and "--help" not in arguments.options:
         raise ValueError(f"""Set {VARIABLE} to settings like '{{"space": "space.safetensors"}}'.""")
     require_extra("llama-cpp", "llama_cpp", "fastapi", "sse_starlette", "uvicorn")
     from ..engines.llama_cpp.server import serve

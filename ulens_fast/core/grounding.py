@@ -122,7 +122,7 @@ class Grounding:
             )
 
     def _header(self) -> dict[str, Any]:
-        probes = {rule: dataclasses.asdict(probe) for rule, probe in self.probes.items()}
+        probes = {rule: probe.to_dict() for rule, probe in self.probes.items()}
         rest = {"weights": self.weights, "report": self.report, "think_end": self.think_end}
         return {"probes": probes, **rest}
 

@@ -322,8 +322,9 @@ class Policy:
         return (value, None) if math.isfinite(value) else (math.nan, "no score")
 
     def _mismatch(self, name: str, answer: object) -> ValueError:
-        carried = name == "space_id" and self.space is not None
-        remedy = ", or for the same model attach with space=policy.space" if carried else ""
+        part, remedy = name.removesuffix("_id"), ""
+        if name.endswith("_id") and getattr(self, part) is not None:
+            remedy = f", or for the same model attach with {part}=policy.{part}"
         return ValueError(
             f"This policy is for answers with {name} {getattr(self, name)!r}, and this one has "
             f"{getattr(answer, name)!r}. Their scores are on different scales; fit a policy on "

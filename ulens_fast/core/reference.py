@@ -19,7 +19,7 @@ from .overrides import FORCED, PENALTY, checked_causes
 from .reading import READOUT_RULES, UNKNOWN, Standing
 from .sketch import Sketch
 from .space import Space
-from .summary import Judged, Sample, read_through, same_space, why_not_judged
+from .summary import Judged, Sample, one_grounding, read_through, same_space, why_not_judged
 
 EARLIER_WEIGHTS = "earlier_weights"  # in `provenance`
 
@@ -36,7 +36,7 @@ def _from_version_1(saved: Fields) -> Fields:
     return {**saved, "overrides": overrides, "provenance": provenance}
 
 
-FORMAT = Format("reference", 2, {1: _from_version_1})
+FORMAT = Format("reference", 2, {1: _from_version_1}, ("grounding_id", "ungrounded"))
 AUTO = "auto"  # whichever are bundled or cached
 FEWEST_ANSWERS = 10
 _MOST_SCORES = 1000  # more are kept as so many quantiles
@@ -59,6 +59,8 @@ class Reference:
         space_sketch: What it knows a refit of its space by.
         provenance: The "weights" and "quantization" of its answers' model, and for one that
             `ulens-fast fit` made, the name of that "model".
+        grounding_id: The grounding behind its answers' `ungrounded`, or None if they had none.
+        ungrounded: Those values, in rising order, or likewise None.
 
     Example:
         Reference.fit(traces).save("reference.json")
@@ -74,12 +76,15 @@ class Reference:
     overrides: Sequence[str] = ()
     space_sketch: Sketch | None = field(default=None, repr=False)
     provenance: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    grounding_id: str | None = None
+    ungrounded: Sequence[float] | None = field(default=None, repr=False)
 
     @classmethod
     def fit(cls, traces: Iterable[Judged]) -> Reference:
         """From answers to ordinary questions. Twenty are enough to start with.
 
-        Flagged answers and those with a NaN are left out, and ten must remain.
+        Flagged answers and those with a NaN are left out, and ten must remain. If ten of them
+        have an `ungrounded`, it ranks that too.
         """
         given = list(traces)
         for other in (trace for trace in given if not isinstance(trace, Judged)):
@@ -101,18 +106,21 @@ class Reference:
             )
         if not (deviations := table.std(0, ddof=1)).min() > 1e-6:
             raise ValueError("These answers all read alike; a reference takes varied questions.")
-        scores = np.sort([answer.score for answer in usable])
-        count = min(len(scores), _MOST_SCORES)
+        grounded = [a for a in usable if a.grounding_id and math.isfinite(_ungrounded(a))]
+        if len(grounded) < FEWEST_ANSWERS:
+            grounded = []
         return cls(
             space_id=first.space_id,
             readout_at=first.readout_at,
             answers=len(usable),
-            scores=scores[(2 * np.arange(count) + 1) * len(scores) // (2 * count)].tolist(),
+            scores=_quantiles([answer.score for answer in usable]),
             means=dict(zip(names, table.mean(0).tolist(), strict=True)),
             deviations=dict(zip(names, deviations.tolist(), strict=True)),
             overrides=tuple(sample.overrides),
             space_sketch=first.space_sketch,
             provenance=sample.model._asdict(),
+            grounding_id=one_grounding(grounded, "reference")[0],
+            ungrounded=_quantiles(list(map(_ungrounded, grounded))) if grounded else None,
         )
 
     @property
@@ -157,11 +165,11 @@ class Reference:
         if self.readout_at not in READOUT_RULES:
             raise ValueError(f"readout_at must be one of {READOUT_RULES}.")
         means, deviations = dict(self.means), dict(self.deviations)
-        numbers = [*self.scores, *means.values(), *deviations.values()]
-        if not (
-            self.scores and all(map(math.isfinite, numbers)) and min(np.diff(self.scores)) >= 0
-        ):
+        numbers = [*means.values(), *deviations.values()]
+        if not (_are_rising(self.scores) and all(map(math.isfinite, numbers))):
             raise ValueError("scores must be rising numbers, and means and deviations numbers.")
+        if self.grounding_id is not None and not _are_rising(self.ungrounded or ()):
+            raise ValueError("ungrounded must be rising numbers.")
         if means.keys() != deviations.keys() or min(deviations.values()) <= 0:
             raise ValueError("each of means needs a deviation above 0.")
         if not isinstance(self.provenance, Mapping):
@@ -171,7 +179,7 @@ class Reference:
         object.__setattr__(self, "overrides", checked_causes(self.overrides))
 
     def standing(self, answer: Judged) -> Standing:
-        """The answer's percentile, kinds and dominant kind at once, as a `Trace` has them."""
+        """The answer's percentiles, kinds and dominant kind at once, as a `Trace` has them."""
         if not isinstance(answer, Judged):
             raise TypeError(f"A reference takes a Trace, not {answer!r:.60}.")
         if not self.serves(answer):
@@ -181,13 +189,16 @@ class Reference:
             return UNKNOWN
         if answer.readout_at != self.readout_at:
             raise self._mismatch("readout_at", answer.readout_at)
-        score, alignment = answer.score, answer.peak_alignment
-        below = bisect.bisect_left(self.scores, score) + bisect.bisect_right(self.scores, score)
+        alignment = answer.peak_alignment
         kinds = {n: (alignment[n] - mean) / self.deviations[n] for n, mean in self.means.items()}
         leader = max(kinds, key=kinds.__getitem__)
         # Without a thinking, no reading that was tried tells the kinds apart.
         named = self.readout_at == "think_end" and kinds[leader] > _STANDS_OUT
-        return Standing(below / (2 * len(self.scores)), kinds, leader if named else None)
+        of_ungrounded = None
+        if self.ungrounded and answer.grounding_id == self.grounding_id:
+            of_ungrounded = _rank(_ungrounded(answer), self.ungrounded)
+        percentile = _rank(answer.score, self.scores)
+        return Standing(percentile, kinds, leader if named else None, of_ungrounded)
 
     def _require_model(self, model: Identity) -> None:
         if difference := why_differ(Identity.of(self), model):
@@ -201,6 +212,28 @@ class Reference:
             f"This reference is for answers with {name} {getattr(self, name)!r}, not {other!r}. "
             "Their readings are on different scales; fit a reference on answers like these."
         )
+
+
+def _ungrounded(answer: Judged) -> float:
+    return math.nan if answer.ungrounded is None else answer.ungrounded
+
+
+def _quantiles(values: Sequence[float]) -> list[float]:
+    count = min(len(values), _MOST_SCORES)
+    kept: list[float] = np.sort(values)[
+        (2 * np.arange(count) + 1) * len(values) // (2 * count)
+    ].tolist()
+    return kept
+
+
+def _are_rising(values: Sequence[float]) -> bool:
+    return len(values) > 1 and all(map(math.isfinite, values)) and min(np.diff(values)) >= 0
+
+
+def _rank(value: float, usual: Sequence[float]) -> float | None:
+    if math.isnan(value):
+        return None
+    return (bisect.bisect_left(usual, value) + bisect.bisect_right(usual, value)) / (2 * len(usual))
 
 
 OneReference = Reference | str | os.PathLike[str]

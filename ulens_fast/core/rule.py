@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 
 from .baselines import mean
+from .declines import LONGEST_DECLINE, only_declines
 from .flags import Padding, is_empty
 from .grounding import Grounding
 from .identity import Identity
 from .overrides import CAUSES, causes_in, forces
-from .probe import LONGEST_DECLINE, GroundingReading, only_declines
+from .probe import GroundingReading
 from .reading import UNKNOWN, AnswerReading, Floats
 from .reference import Reference, require_serving
 from .space import Space

@@ -13,10 +13,11 @@ import numpy as np
 
 from ..files.formats import plain_values
 from .bracketed import Path
+from .declines import LONGEST_DECLINE, only_declines
 from .flags import WRAPPING_TAGS
 from .json_values import json_values
 from .marker import HARMONY_HEADER, TOOL_CALL_TAGS
-from .probe import LONGEST_DECLINE, only_declines
+from .probe import DECLINE, NULL
 from .reading import Floats, by_name
 from .segments import Range, sentences, words
 
@@ -98,7 +99,7 @@ def located_spans(trace: Any, by: str | Iterable[Range]) -> Located:
         peak = part.start + int(doubts[part].argmax())
         doubt, shares = float(doubts[peak]), by_name(trace.names, trace.shares[peak])
         said = text[start:end]
-        ungrounded = _ungrounded(trace, part, said)
+        ungrounded = _ungrounded(trace, part, said, is_value=bool(path))
         span = Span(path[0] if path else None, said, doubt, start, end, shares, ungrounded)
         located.append((span, peak))
     return located
@@ -110,13 +111,9 @@ def plain_spans(trace: Any, by: str | None) -> dict[str, Any]:
         return {}
     if trace.tokens is None:
         return {"text": None, "spans": None}
-    spans = [
-        {
-            name: None if value == np.inf else plain_values(value)
-            for name, value in vars(span).items()
-        }
-        for span in trace.spans(by)
-    ]
+    spans = [plain_values(vars(span)) for span in trace.spans(by)]
+    for span in spans:
+        span |= {name: None for name in ("doubt", "ungrounded") if span[name] == "inf"}
     return {"text": "".join(trace.tokens), "spans": spans}
 
 
@@ -138,12 +135,14 @@ def steps_of(
     return list(map(slice, first.tolist(), (last + 1).tolist()))
 
 
-def _ungrounded(trace: Any, steps: slice, text: str) -> float | None:
+def _ungrounded(trace: Any, steps: slice, text: str, is_value: bool) -> float | None:
     """What cannot be judged is infinite, as its doubt is."""
     if trace._grounded is None:
         return None
-    declines = steps.stop - steps.start <= LONGEST_DECLINE and only_declines(text)
-    value: float = trace._grounded.of_part(trace.entropy, steps, declines)
+    silence = None
+    if steps.stop - steps.start <= LONGEST_DECLINE and only_declines(text):
+        silence = NULL if is_value else DECLINE
+    value: float = trace._grounded.of_part(trace.entropy, steps, silence)
     return math.inf if math.isnan(value) else value
 
 

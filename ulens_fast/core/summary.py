@@ -42,6 +42,11 @@ class Summary:
     weights: str | None = None
     quantization: str | None = None
 
+    @property
+    def ungrounded(self) -> float | None:
+        """It is kept among the `signals`."""
+        return self.signals.get("ungrounded")
+
 
 Judged = Trace | Summary
 

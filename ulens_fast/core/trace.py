@@ -21,7 +21,7 @@ from .reading import UNKNOWN, AnswerReading, Floats, Standing, by_name, peaks_of
 from .saved_trace import fields_from, saved_form
 from .sketch import Sketch
 from .space import Space
-from .spans import Span, answer_start, located_spans
+from .spans import Span, located_spans
 
 SMOOTHING = 10  # tokens, in pictures
 
@@ -143,7 +143,7 @@ class Trace:
 
     @property
     def ungrounded_percentile(self) -> float | None:
-        """As `percentile`, for `ungrounded`. It takes a reference fitted with the same grounding."""
+        """As `percentile`, for `ungrounded`. Its reference must have had the same grounding."""
         return self._stands.ungrounded_percentile
 
     @cached_property
@@ -166,9 +166,7 @@ class Trace:
         without a grounding for this readout rule, and NaN where nothing can be judged, as after a
         thinking that never ended.
         """
-        if self._grounded is None:
-            return None
-        return self._grounded.of_answer(self.entropy, answer_start(self)[0])
+        return None if self._grounded is None else self._grounded.of_answer(self.entropy)
 
     @property
     def grounding_id(self) -> str | None:

@@ -9,13 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ..core.grounding import Grounding
 from ..core.policy import Policy
 from ..core.policy_fit import fitted_fields
 from ..core.reading import READOUT_RULES
-from ..core.signals import COMBINED
+from ..core.signals import COMBINED, reads_grounding
 from ..core.space import Space
 from ..core.summary import why_not_judged
 from ..fitting.cache import BUNDLED, cache_directory
+from ..fitting.groundings import stored_groundings
 from .labelled import LabelledAnswer, read_labelled
 from .run_folder import RunFolder
 
@@ -35,7 +37,11 @@ class Calibration:
 
 
 def calibrate(
-    source: Path, readout_at: str | None = None, space: Space | None = None, **aim: Any
+    source: Path,
+    readout_at: str | None = None,
+    space: Space | None = None,
+    grounding: Grounding | None = None,
+    **aim: Any,
 ) -> Calibration:
     """Fits a policy on the answers of `calibration_set`.
 
@@ -43,6 +49,7 @@ def calibrate(
         source: A run's folder, or a table.
         readout_at: Which answers to fit on, if some thought and some did not.
         space: The one behind the scores. By default the run's, or else a bundled or cached one.
+        grounding: Likewise, that behind `ungrounded`.
         **aim: The keywords of `Policy.fit`.
     """
     labelled = read_labelled(source, needs_labels=aim.get("defer") is None)
@@ -60,6 +67,8 @@ def calibrate(
         policy = dataclasses.replace(
             policy, space=space, space_id=space.id, space_sketch=space.sketch
         )
+    if reads_grounding(policy.signal, policy.combination):
+        policy = _carrying(policy, grounding or (run and run.grounding))
     usable = [answer for answer in answers if not why_not_judged(answer, policy.overrides)]
     unlabelled = sum(answer.wrong is None for answer in usable) if policy.defer is None else 0
     draws = sum(answer.is_draw for answer in labelled)
@@ -126,6 +135,20 @@ def shares_accepted(policy: Policy) -> dict[float, float]:
         rate: share_of(policy, max((n for n, bound in candidates if bound <= rate), default=0))
         for rate in sorted({*ERROR_RATES, policy.max_error or ERROR_RATES[0]})
     }
+
+
+def _carrying(policy: Policy, grounding: Grounding | None) -> Policy:
+    known = (one for one in stored_groundings() if one.id == policy.grounding_id)
+    if (grounding := grounding or next(known, None)) is None:
+        return policy
+    if policy.grounding_id is None:
+        return dataclasses.replace(policy, grounding=grounding, grounding_id=grounding.id)
+    if policy.grounding_id != grounding.id:
+        raise ValueError(
+            f"The answers are from grounding {policy.grounding_id}, and not {grounding.id}."
+        )
+    # The answers show that it was used for their weights, which may be a quantized copy's.
+    return dataclasses.replace(policy, grounding=grounding.for_weights(policy.weights))
 
 
 def _known_space(space_id: str | None) -> Space | None:

@@ -37,7 +37,7 @@ def read_config(
             raise ValueError(f"{place}: {blank[0]} has no value.")
         if only_model not in (None, model):
             continue
-        for name in ("space", "reference"):
+        for name in ("space", "reference", "grounding"):
             if isinstance(file := given.get(name), str) and file not in ("auto", "none"):
                 given[name] = str(path.parent / file)
         replaced = {name for pair in ALTERNATIVES if overrides.keys() & pair for name in pair}

@@ -14,7 +14,7 @@ from ..core.baselines import BASELINES
 from ..core.finish_reasons import finish_reason_in
 from ..core.flags import FLAGS
 from ..core.reading import READOUT_RULES
-from ..core.signals import COMBINED
+from ..core.signals import COMBINED, UNGROUNDED
 from ..core.summary import Summary
 from ..core.trace import Trace
 from ..files.tables import Row, read_rows
@@ -73,8 +73,9 @@ def read_labelled(source: Path, needs_labels: bool = True) -> list[LabelledAnswe
     answers = list(map(_labelled, rows, _questions(rows)))
     if not any(row.has("predictive_entropy") for row in rows):  # a blank then shows no step's NaN
         answers = [dataclasses.replace(a, has_nan=not math.isfinite(a.score)) for a in answers]
-    if len(spaces := {answer.space_id for answer in answers} - {None}) > 1:
-        raise ValueError(f"{source} mixes scores from the spaces {sorted(map(str, spaces))!r:.80}.")
+    for part in ("space", "grounding"):
+        if len(ids := {getattr(answer, f"{part}_id") for answer in answers} - {None}) > 1:
+            raise ValueError(f"{source} mixes scores from the {part}s {sorted(ids)!r:.80}.")
     if not answers[0].question:
         numbered = enumerate(sorted(answers, key=repr))
         return [dataclasses.replace(answer, question=f"{n:09}") for n, answer in numbered]
@@ -224,6 +225,7 @@ def _labelled(row: Row, question: str) -> LabelledAnswer:
         finish_reason=finish_reason_in(row.fields) or "stop",
         flags=tuple(sorted(FLAGS.keys() & flags)),
         space_id=_optional(row, "space_id"),
+        grounding_id=_optional(row, "grounding_id"),
         overrides=tuple(sorted(filter(None, overrides))),
         weights=_optional(row, "weights") if is_ours(row) else None,
         quantization=_optional(row, "quantization"),
@@ -238,6 +240,8 @@ def _rivals(row: Row) -> dict[str, float]:
     rivals = {name: row.number(field) for name, field in parts.items() if field in row.fields}
     if rivals.keys() >= {"random_cone", "entropy"}:
         rivals["random_basis"] = rivals["random_cone"] * rivals["entropy"]
+    if row.has(UNGROUNDED) or row.has("grounding_id"):  # with an id, a blank stands for NaN
+        rivals[UNGROUNDED] = row.number(UNGROUNDED) if row.has(UNGROUNDED) else math.nan
     rivals |= {name: row.number(name) for name in BASELINES if name in row.fields}
     if isinstance(row.fields.get("baselines"), dict):
         rivals |= {n: value for n, value in _by_name(row, "baselines").items() if n not in rivals}

@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 
 from ..core.baselines import BASELINES
-from ..core.signals import COMBINED, columns_of, features_of
+from ..core.signals import COMBINED, UNGROUNDED, columns_of, features_of
 from ..extras import require_extra
 from ..files.formats import Format
 from .bootstrap import CONFIDENCE, RESAMPLES, compare
@@ -35,6 +35,7 @@ FORMAT = Format("report", 2)
 METHOD_NAMES = {
     "ulens": "U-lens",
     COMBINED: "combined",
+    UNGROUNDED: "ungrounded",
     "cone": "cone alone",
     "entropy": "entropy alone",
     "random_basis": "random basis",

@@ -5,12 +5,13 @@ from __future__ import annotations
 import datetime
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import filelock
 
+from ..core.grounding import Grounding
 from ..core.identity import Identity, why_differ
 from ..core.space import Space
 from ..files.formats import Format
@@ -23,6 +24,7 @@ FORMAT = Format("run", 4, {1: lambda header: {**header, "space": None}, 2: dict,
 FILES = ("run.json", "answers.jsonl", "report.json", ".lock")
 
 Key = tuple[str, int]  # a question's id, and a seed
+_Part = TypeVar("_Part")
 
 
 class RunFolder:
@@ -79,11 +81,19 @@ class RunFolder:
     @property
     def space(self) -> Space | None:
         """The space that its answers were read through, if it carries that."""
-        saved = self.header.get("space")
+        return self._carried("space", Space.from_dict)
+
+    @property
+    def grounding(self) -> Grounding | None:
+        """Likewise any grounding."""
+        return self._carried("grounding", Grounding.from_dict)
+
+    def _carried(self, name: str, opened: Callable[[Any], _Part]) -> _Part | None:
+        saved = self.header.get(name)
         try:
-            return None if saved is None else Space.from_dict(saved)
+            return None if saved is None else opened(saved)
         except (KeyError, TypeError, ValueError) as error:
-            raise ValueError(f"{self._header} does not hold a valid space: {error!r}.") from None
+            raise ValueError(f"{self._header} does not hold a valid {name}: {error!r}.") from None
 
     def require_settings(self, settings: Mapping[str, Any]) -> None:
         """Raises if the run began with another value for any of these."""
@@ -113,6 +123,7 @@ class RunFolder:
         answers: int,
         started: datetime.date,
         space: Space | None = None,
+        grounding: Grounding | None = None,
     ) -> None:
         """Starts a run that will hold `answers` records, or joins one with the same settings."""
         self.folder.mkdir(parents=True, exist_ok=True)
@@ -120,8 +131,14 @@ class RunFolder:
             self.require_settings(settings)
             self._planned = answers
             if not self._header.exists():
-                header = {"started": started.isoformat(), "answers": answers, "settings": settings}
-                FORMAT.write(self._header, {**header, "space": space and space.to_dict()})
+                header: dict[str, Any] = {
+                    "started": started.isoformat(),
+                    "answers": answers,
+                    "settings": settings,
+                }
+                header["space"] = space and space.to_dict()
+                header["grounding"] = grounding and grounding.to_dict()
+                FORMAT.write(self._header, header)
 
     def done(self) -> set[Key]:
         """What has been answered so far, by any process."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import json
 import os
 import re
@@ -128,8 +129,11 @@ class Evaluation:
 
         instruction, today = self._settings.instruction, stored.started
         chats = {name: chat_for(q, instruction, system) for name, q in self._questions.items()}
+        settings = self._settings
+        if settings.grounding is True:  # the run's own, as with its space
+            settings = dataclasses.replace(settings, grounding=stored.grounding or True)
         try:
-            engine = engine_for(self._model, self._tokenizer, self._settings, chats, space, today)
+            engine = engine_for(self._model, self._tokenizer, settings, chats, space, today)
         except OSError:
             if not finished:
                 raise
@@ -138,7 +142,7 @@ class Evaluation:
         with contextlib.closing(engine):
             # For a finished run too, since the weights under its model's name may be new.
             identity = {**given, **engine.identity, "space_id": engine.space.id}
-            stored.begin(identity, len(work), today, engine.space)
+            stored.begin(identity, len(work), today, engine.space, engine.grounding)
             return finished or self._fill(stored, engine, mine, chats, len(work))
 
     def report(self) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from ..core.grounding import Grounding, grounding_named
 from ..core.marker import MarkerLike, think_end_of
 from ..core.reference import AUTO, ReferenceLike, references_named
 from ..core.space import Space, SpaceLike
@@ -44,6 +45,7 @@ class Settings:
     device: str | None = None
     space: SpaceLike | None = None
     reference: ReferenceLike = AUTO
+    grounding: Grounding | bool = False
     block: int | None = None
     think_end: MarkerLike = "auto"
     limit: int | None = None
@@ -98,6 +100,9 @@ def _checked(name: str, value: Any) -> Any:
         return dict(_of_kind(name, parsed, Mapping, "an object with named fields"))
     if name == "reference":
         return references_named(value)
+    if name == "grounding":
+        kinds = (bool, str, os.PathLike, Grounding)
+        return grounding_named(_of_kind(name, value, kinds, "true, false or a file"))
     if name == "space" and isinstance(value, Space):
         return value
     ids = value if isinstance(value, (list, tuple)) else [value]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import datetime
 import random
 from collections import Counter
@@ -12,6 +13,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
+from ..core.grounding import Grounding
 from ..core.identity import UNKNOWN_WEIGHTS, Identity, why_differ
 from ..core.marker import MarkerLike, find_marker
 from ..core.quantization import without_cache
@@ -102,10 +104,13 @@ class UsualAnswers:
                 f"{' under --limit' * (count == limit)}."
             )
 
-    def references(self, model: Any, space: Space) -> list[Reference]:
+    def references(
+        self, model: Any, space: Space, grounding: Grounding | None = None
+    ) -> list[Reference]:
         """One for each readout rule that has enough answers, the commoner rule first.
 
-        `model` is a transformers model, or the name of a GGUF file for llama.cpp to run.
+        `model` is a transformers model, or the name of a GGUF file for llama.cpp to run. With a
+        `grounding`, answers that are not scored yet get an `ungrounded`, which is ranked too.
         """
         if is_gguf(model):
             name = Path(model).name
@@ -117,7 +122,8 @@ class UsualAnswers:
             self._require_space(space)
             answers, identity = self._scored, self._identity_of_the_scored(model, name)
         else:
-            answers = self._score(model, space) if self._transcripts else self._ask(model, space)
+            read = self._score if self._transcripts else self._ask
+            answers = read(model, space, grounding or False)
             identity = Identity.of(answers[0])
         rules = Counter(a.readout_at for a in answers if not why_not_judged(a, cut_off=True))
         groups = [
@@ -167,13 +173,18 @@ class UsualAnswers:
                 "--space, or the --model, --words and --block that it was fitted with."
             )
 
-    def _score(self, model: Any, space: Space) -> Sequence[Judged]:
+    def _score(self, model: Any, space: Space, grounding: Grounding | bool) -> Sequence[Judged]:
         think_end = self._settings.think_end
-        scored = ScoredModel(model, self._tokenizer, space, think_end, reference=None)
+        scored = ScoredModel(
+            model, self._tokenizer, space, think_end, reference=None, grounding=grounding
+        )
         return traces_of(scored, checked_answers(scored, self._transcripts), BATCH_TOKENS)
 
-    def _ask(self, model: Any, space: Space) -> Sequence[Judged]:
-        tokenizer, settings = self._tokenizer, self._settings
+    def _ask(self, model: Any, space: Space, grounding: Grounding | bool) -> Sequence[Judged]:
+        tokenizer, settings = (
+            self._tokenizer,
+            dataclasses.replace(self._settings, grounding=grounding),
+        )
         chats = {question.id: chat_for(question, "", None) for question in self._questions}
         engine = engine_for(model, tokenizer, settings, chats, space, datetime.date.today())
         with contextlib.closing(engine):

@@ -1,13 +1,16 @@
-"""The space of a GGUF file, fitted on the weights that transformers unpacks from it."""
+"""The space and grounding of a GGUF file, fitted on the weights that transformers unpacks."""
 
 from __future__ import annotations
 
 import contextlib
 from pathlib import Path
 
+from ..core.grounding import Grounding
+from ..core.marker import MarkerLike
 from ..core.space import Space
 from ..models.loading import load_model, load_tokenizer
 from .cache import cache_directory
+from .groundings import cache_grounding, stored_grounding
 
 
 def space_of_gguf(path: Path, weights: str, earlier_digest: str, block: int | None) -> Space:
@@ -24,3 +27,13 @@ def space_of_gguf(path: Path, weights: str, earlier_digest: str, block: int | No
     with contextlib.suppress(OSError):  # of which the fit has warned
         space.save(entry)
     return space
+
+
+def grounding_of_gguf(path: Path, weights: str, think_end: MarkerLike) -> Grounding:
+    """Like the space, it is cached for the file's own `weights`."""
+    if stored := stored_grounding(weights, think_end is not None):
+        return stored
+    tokenizer = load_tokenizer(str(path))
+    grounding = Grounding.fit(load_model(str(path)), tokenizer, think_end=think_end)
+    cache_grounding(own := grounding.for_weights(weights))
+    return own

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator
 
 from ..core.policy import Policy
+from ..core.signals import reads_grounding
 from ..evaluation.calibrating import share_of, shares_accepted
 
 
@@ -30,6 +31,8 @@ def policy_lines(policy: Policy) -> Iterator[str]:
         yield "The answers name no space_id, so the policy cannot refuse another space."
     elif policy.space is None:
         yield f"Space {policy.space_id} is not at hand. Give --space for the policy to carry."
+    if reads_grounding(policy.signal, policy.combination) and policy.grounding is None:
+        yield "The answers' grounding is not at hand. Give --grounding for the policy to carry."
     if policy.defer is None:
         yield f"{counts['usable_wrong']:,} of {counts['usable']:,} are wrong or have no label."
         shares = shares_accepted(policy)

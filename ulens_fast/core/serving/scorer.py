@@ -71,14 +71,23 @@ class Scorer:
                 "thinking."
             )
         padding = Padding.of(model.tokenizer, model.config)
-        self.rule = Rule(settings.space, thinking, padding, settings.extra, settings.deepconf)
+        self.rule = Rule(
+            settings.space,
+            thinking,
+            padding,
+            settings.extra,
+            settings.deepconf,
+            grounding=settings.grounding,
+        )
         self.settings, self._model = settings, model
         self._started = self.rule  # for the model that the settings were checked against
 
     def start(self, identity: Identity, stored: Stored) -> None:
-        """Raises ValueError if the policy, or a reference that was given, is for another model."""
+        """Raises ValueError if a given policy, grounding or reference is for another model."""
         if self.settings.policy is not None:
             self.settings.policy.require_model(identity)
+        if self.settings.grounding is not None:
+            self.settings.grounding.require_model(identity)
         given = self.settings.references
         usual = stored(self.rule.space, identity) if isinstance(given, str) else given
         self.rule = self._started = dataclasses.replace(self.rule, model=identity, references=usual)
@@ -109,9 +118,11 @@ class Scorer:
         else:
             percentiles = "No answer gets a percentile until `ulens-fast fit --reference` is run."
         decisions = f"The policy judges by {policy.signal}." if policy else "There is no policy."
+        grounding = f" and grounding {rule.grounding.id}" if rule.grounding else ""
         return (
-            f"ulens_fast reads space {rule.space.id} from the weights {rule.model.weights}, whose "
-            f"quantization is {rule.model.quantization}. {percentiles} {decisions}"
+            f"ulens_fast reads space {rule.space.id}{grounding} from the weights "
+            f"{rule.model.weights}, whose quantization is {rule.model.quantization}. "
+            f"{percentiles} {decisions}"
         )
 
     def result(
@@ -155,10 +166,12 @@ class Scorer:
     ) -> Result:
         """The `ulens` object. The keywords are the request's options.
 
-        If an adapter gave the answer, it is `adapted`, and no policy or reference is for it.
+        No policy, reference or grounding is for an answer that an adapter gave, which is `adapted`.
         """
         if adapted:
-            answer = dataclasses.replace(answer, _standing=UNKNOWN, weights=_ADAPTED)
+            answer = dataclasses.replace(
+                answer, _standing=UNKNOWN, _grounded=None, weights=_ADAPTED
+            )
         result = answer.summary()
         result["shares"] = result["readout_shares"]
         if answer.extra:
@@ -192,6 +205,7 @@ class Scorer:
             "chat_template": digest(getattr(self.rule.tokenizer, "chat_template", None), {})[:16],
             "marker": marker and list(marker.ids),
             "space_id": self.rule.space.id,
+            "grounding_id": self.rule.grounding and self.rule.grounding.id,
         }
 
     def _decide(self, answer: Trace, adapted: bool) -> Decision:

@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from ...files.text import parse_json
+from ..grounding import Grounding, grounding_named
 from ..marker import MarkerLike
 from ..policy import Policy
 from ..reference import AUTO, Reference, references_named
+from ..signals import reads_grounding
 from ..space import ModelShape, Space, further_spaces
 from ..spans import FORMS
-from ..steps import Columns
+from ..steps import Columns, spaces_read
 
 VARIABLE = "ULENS_FAST_SERVE"  # holds the settings, for a server with no option for a plugin
 FILES = ("space", "policy")
 _KEYS = (
     *FILES,
+    "grounding",
     "reference",
     "think_end",
     "backend",
@@ -34,6 +37,9 @@ _REQUEST_OPTIONS: dict[str, dict[str, Any]] = {
     "ulens_trace": _SWITCH,
     "ulens_space": _SWITCH,
 }
+
+# Finds the bundled or cached grounding of some weights, for a model that may think or may not.
+StoredGrounding = Callable[[str | None, bool], Grounding | None]
 
 
 @dataclass(frozen=True)
@@ -51,14 +57,17 @@ class Settings:
     deepconf: bool = False
     extra: Mapping[str, Space] = field(default_factory=dict)
     allow_traces: bool = False
+    grounding: Grounding | None = None
 
     def __post_init__(self) -> None:
         self.space.require_scorable()
 
     @classmethod
-    def of(cls, entry: Mapping[str, Any], judges: bool = True) -> Settings:
+    def of(cls, entry: Mapping[str, Any], stored: StoredGrounding, judges: bool = True) -> Settings:
         """From a `checked_entry`. A worker `judges` nothing, and may lack the files for that."""
-        wanted = "policy" in entry and (judges or "space" not in entry)
+        wanted = "policy" in entry and (
+            judges or "space" not in entry or entry.get("grounding") is True
+        )
         allowed = entry.get("allow_weights")
         policy = Policy.load(entry["policy"], allow_weights=allowed) if wanted else None
         space = Space.load(entry["space"]) if "space" in entry else getattr(policy, "space", None)
@@ -66,8 +75,9 @@ class Settings:
             raise ValueError(
                 f'The policy in {entry["policy"]} does not carry its space; give "space" too.'
             )
+        grounding = _grounding_of(entry, policy, space, stored)
         if policy is not None:
-            _require_usable(policy, space, entry)
+            _require_usable(policy, space, grounding, entry)
         return cls(
             space,
             policy,
@@ -77,20 +87,21 @@ class Settings:
             entry.get("deepconf", False),
             further_spaces(entry.get("extra"), None),
             entry.get("allow_traces", False),
+            grounding,
         )
 
     @classmethod
-    def from_environment(cls) -> Settings | None:
+    def from_environment(cls, stored: StoredGrounding) -> Settings | None:
         """Those that `VARIABLE` holds as JSON, or None if it is not set."""
         if not (text := os.environ.get(VARIABLE, "").strip()):
             return None
         entry = parse_json(text, VARIABLE) if text.startswith("{") else text
-        return cls.of(checked_entry(entry, VARIABLE))
+        return cls.of(checked_entry(entry, VARIABLE), stored)
 
     @property
     def spaces(self) -> list[Space]:
-        """The one that is scored, and then the further ones."""
-        return [self.space, *self.extra.values()]
+        """All that a step reads."""
+        return spaces_read(self.space, self.extra, self.grounding)
 
     @property
     def columns(self) -> Columns:
@@ -139,15 +150,16 @@ def checked_entry(entry: Any, name: str, *further_keys: str) -> Mapping[str, Any
     for key in FILES:
         if not isinstance(entry.get(key, ""), (str, os.PathLike)):
             raise ValueError(f'"{key}" must name a file, not {entry[key]!r:.60}.')
+    if not isinstance(grounding := entry.get("grounding", False), (bool, str, os.PathLike)):
+        raise ValueError(f'"grounding" must be true, false or a file, not {grounding!r:.60}.')
     for key in ("deepconf", "allow_traces"):
         if not isinstance(entry.get(key, False), bool):
             raise ValueError(f'"{key}" must be true or false, not {entry[key]!r:.60}.')
-    if "allow_weights" in entry and not (
-        "policy" in entry and isinstance(entry["allow_weights"], str)
-    ):
+    is_tied = "policy" in entry or not isinstance(grounding, bool)
+    if "allow_weights" in entry and not (is_tied and isinstance(entry["allow_weights"], str)):
         raise ValueError(
-            '"allow_weights" goes with a "policy", and is the name of the weights that are served, '
-            f"as a refusal gives it; not {entry['allow_weights']!r:.60}."
+            '"allow_weights" goes with a "policy" or a "grounding" file, and is the name of the '
+            f"weights that are served, as a refusal gives it; not {entry['allow_weights']!r:.60}."
         )
     return entry
 
@@ -171,13 +183,37 @@ def requested(options: Any, allow_traces: bool) -> dict[str, Any]:
     return wanted
 
 
-def _require_usable(policy: Policy, space: Space, entry: Mapping[str, Any]) -> None:
+def _grounding_of(
+    entry: Mapping[str, Any], policy: Policy | None, space: Space, stored: StoredGrounding
+) -> Grounding | None:
+    """A file goes first, and then the policy's. A server fits none."""
+    carried = policy.grounding if policy else None
+    named = grounding_named(entry.get("grounding", bool(carried)), entry.get("allow_weights"))
+    if named is not True:
+        return named or None
+    # The model has not been read yet. It is held to the grounding's weights once it has.
+    weights = (policy and policy.weights) or space.provenance.get("weights")
+    if found := carried or stored(weights, entry.get("think_end", "auto") is not None):
+        return found
+    raise ValueError(
+        "No grounding is bundled or cached for the model that the space was fitted on. Run "
+        '`ulens-fast fit --grounding --save-grounding FILE`, and give that file as "grounding".'
+    )
+
+
+def _require_usable(
+    policy: Policy, space: Space, grounding: Grounding | None, entry: Mapping[str, Any]
+) -> None:
     if not policy.serves(space):
         fault = f"was fitted through space {policy.space_id}, and the space given is {space.id}"
     elif policy.signal is None:
         fault = "is for unnamed numbers, which no server gives. Calibrate with a --signal"
     elif policy.signal == "deepconf" and not entry.get("deepconf"):
         fault = 'is for deepconf; set "deepconf" to true'
+    elif reads_grounding(policy.signal, policy.combination) and grounding is None:
+        fault = 'reads ungrounded; set "grounding" to true, or to its file'
+    elif grounding and policy.grounding_id not in (None, grounding.id):
+        fault = f"was fitted with grounding {policy.grounding_id}, and not {grounding.id}"
     elif policy.readout_at == "think_end" and entry.get("think_end", "auto") is None:
         fault = 'is for answers that think, and "think_end" is null'
     else:

@@ -9,11 +9,13 @@ from typing import Any
 
 import torch
 
+from ...core.grounding import Grounding
+from ...core.marker import MarkerLike
 from ...core.serving.scorer import Scorer, ServedModel
 from ...core.serving.settings import Settings
 from ...core.space import ModelShape, Space
 from ...core.steps import StepReader
-from ...fitting.gguf import space_of_gguf
+from ...fitting.gguf import grounding_of_gguf, space_of_gguf
 from ...fitting.references import stored_references, with_digest
 from ...models.anatomy import UnsupportedModelError
 from ...models.patch import Method, Patch
@@ -31,6 +33,15 @@ def default_space(llm: Any, block: int | None = None) -> Space:
         raise ValueError("No space can be fitted through llama.cpp's adapter; pass space=.")
     weights = str(identity_of_llama(llm).weights)
     return space_of_gguf(Path(llm.model_path), weights, earlier_digest_of_llama(llm), block)
+
+
+def chosen_grounding(llm: Any, named: Grounding | bool, think_end: MarkerLike) -> Grounding | None:
+    """`named` is as `grounding_named` gives it. For True, one is fitted from the model's file."""
+    if named is not True:
+        return named or None
+    if llm.lora_path:
+        raise ValueError("No grounding can be fitted through llama.cpp's adapter; pass its file.")
+    return grounding_of_gguf(Path(llm.model_path), str(identity_of_llama(llm).weights), think_end)
 
 
 def require_readable(llm: Any) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from ...core.overrides import CAUSES, own_cause
 from ...core.serving.settings import FILES, Settings, checked_entry, requested
+from ...fitting.groundings import stored_grounding
 
 KEY = "ulens"
 # An endpoint puts this among a request's options if it will drop all tool calls but the first.
@@ -17,7 +18,7 @@ FIRST_CALL_ONLY = "first_call_only_for_ulens"
 def settings_of(config: Any, judges: bool = True) -> Settings:
     """From vLLM's config. `judges` is as in `Settings.of`."""
     entry = config.additional_config[KEY]
-    settings = Settings.of(entry, judges)
+    settings = Settings.of(entry, stored_grounding, judges)
     if entry.get("pinned") not in (None, _identity(settings)):
         raise ValueError(f'The files in "{KEY}" do not hold the same spaces for every process.')
     return settings
@@ -31,6 +32,9 @@ def pin(config: Any, settings: Settings) -> None:
     """
     entry = {**config.additional_config[KEY], "pinned": _identity(settings)}
     entry |= {name: os.path.abspath(entry[name]) for name in FILES if name in entry}
+    if settings.grounding is not None:  # a worker would not otherwise look for it in the policy
+        named = entry.get("grounding", True)
+        entry["grounding"] = True if named is True else os.path.abspath(named)
     if settings.extra:
         entry["extra"] = {label: os.path.abspath(file) for label, file in entry["extra"].items()}
     config.additional_config = {**config.additional_config, KEY: entry}

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from ...core.grounding import Grounding
 from ...core.reading import Floats
 from ...core.space import Space
 from ...core.trace import Trace
@@ -42,6 +43,10 @@ class Engine(Protocol):
     @property
     def space(self) -> Space:
         """The space that it scores through."""
+
+    @property
+    def grounding(self) -> Grounding | None:
+        """The one that it reads, if that is at hand."""
 
     @property
     def identity(self) -> dict[str, Any]:

@@ -59,7 +59,9 @@ class TransformersEngine:
             settings.think_end,
             deepconf=True,
             reference=settings.reference,
+            grounding=settings.grounding,
         )
+        self.grounding = self._scored.rule.grounding
         marker = self._scored.rule.thinking.marker
         self._budget = settings.max_new_tokens or default_budget(marker is not None)
         self._ends = id_list(config.eos_token_id) or id_list(tokenizer.eos_token_id)
@@ -67,6 +69,7 @@ class TransformersEngine:
         self.identity = {
             **self._scored.rule.model._asdict(),
             "weights_dtype": str(inner.dtype).removeprefix("torch."),
+            "grounding_id": self.grounding and self.grounding.id,
             "marker": marker and marker.ids,
             "sampling": dataclasses.asdict(self._sampling),
             "budget": self._budget,

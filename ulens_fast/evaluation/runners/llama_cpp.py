@@ -14,7 +14,7 @@ from ...core.space import Space
 from ...engines.llama_cpp.asking import answer, sampling_of
 from ...engines.llama_cpp.loading import load_llama, require_gguf_options
 from ...engines.llama_cpp.recording import Recording
-from ...engines.llama_cpp.scored_llama import ScoredLlama, default_space
+from ...engines.llama_cpp.scored_llama import ScoredLlama, chosen_grounding, default_space
 from ...engines.llama_cpp.tokenizer import GgufTokenizer
 from ...files.tensors import digest
 from ...models.loading import default_budget, room_after
@@ -57,8 +57,16 @@ class LlamaEngine:
             longest = max(len(ids) + self._budgets[name] for name, ids in self._prompts.items())
             model = load_llama(model, longest, settings.device)
         self.space = space or default_space(model, settings.block)
+        self.grounding = chosen_grounding(model, settings.grounding, settings.think_end)
         usual = references_named(settings.reference)
-        lens = LensSettings(self.space, None, settings.think_end, references=usual, deepconf=True)
+        lens = LensSettings(
+            self.space,
+            None,
+            settings.think_end,
+            references=usual,
+            deepconf=True,
+            grounding=self.grounding,
+        )
         self._scored = ScoredLlama(model, lens, tokenizer)
         self.identity = {
             **self._scored.scorer.model(),

@@ -19,7 +19,16 @@ from .connection import AbsentError, Address, Connection, Json, RefusedError, Se
 from .engine import Chats, Outcome, Refusal, seed_of
 
 _NO_TOP_K = 2**30  # the servers disagree on whether 0 or -1 means no limit
-_OF_THE_SERVER = ("revision", "dtype", "device", "space", "block", "reference", "think_end")
+_OF_THE_SERVER = (
+    "revision",
+    "dtype",
+    "device",
+    "space",
+    "block",
+    "reference",
+    "grounding",
+    "think_end",
+)
 _RESUME = "What was answered is kept, and the same command resumes."
 _MOST_PROBES = 3  # a server that refuses this many of the shortest questions is at fault itself
 _BUDGETS = ("max_completion_tokens", "max_tokens")
@@ -42,6 +51,8 @@ class ServerEngine:
 
     A probe is a request for one token of an answer. It shows whether the server takes a question.
     """
+
+    grounding = None  # a server gives only its id
 
     def __init__(self, address: Address, settings: Settings, chats: Chats) -> None:
         defaults = Settings()

@@ -8,14 +8,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...core.declines import only_declines, says_there_is_no_answer
 from ...core.flags import WRAPPING_TAGS
-from ...core.probe import log_entropy, only_declines, says_there_is_no_answer
+from ...core.probe import log_entropy, with_the_next
 from ...core.reading import Floats
-from ...core.spans import Span, answer_start, steps_of
+from ...core.spans import Span, steps_of
 from ...core.trace import Trace
 from .corpus import Key, Question
 
 _STEM = 4  # characters; a key of so many also matches a longer word, as "fjord" does "fjords"
+_DENIAL = re.compile(r"(?i)\b(no|not|never|neither|nobody)\b|n['\u2019]t\b")
 _YES_OR_NO = (("yes",), ("no",))
 
 
@@ -24,7 +26,7 @@ class Example(NamedTuple):
 
     Attributes:
         text: As in `Question`.
-        whole: Whether it is a whole answer.
+        kind: "answer", "sentence" or "value".
         stated: Whether the sources hold an answer.
         wrong: None if it only declines, or if it cannot be told.
         entropy: Its `log_entropy`.
@@ -32,7 +34,7 @@ class Example(NamedTuple):
     """
 
     text: str
-    whole: bool
+    kind: str
     stated: bool
     wrong: bool | None
     entropy: float
@@ -45,12 +47,10 @@ def examples_in(question: Question, trace: Trace, response: str, states: Floats)
         return []
     units = states / np.linalg.norm(states, axis=1, keepdims=True)
     examples = []
-    for steps, said, key in _parts(question, trace, response):
-        read = units[steps.start : steps.stop + 1]  # as in `GroundingReading.of_part`
-        pooled = np.stack([read.mean(0), read[-1], read[0]])
-        whole, entropy = isinstance(question.key, tuple), log_entropy(trace.entropy[steps])
-        wrong = is_wrong(said, key)
-        examples.append(Example(question.text, whole, bool(key), wrong, entropy, pooled))
+    for kind, steps, said, key in _parts(question, trace, response):
+        read, entropy = units[with_the_next(steps)], log_entropy(trace.entropy[steps])
+        pooled, wrong = np.stack([read.mean(0), read[-1], read[0]]), is_wrong(said, key)
+        examples.append(Example(question.text, kind, bool(key), wrong, entropy, pooled))
     return [example for example in examples if np.isfinite(example.states).all()]
 
 
@@ -61,6 +61,8 @@ def is_wrong(said: str, key: Key) -> bool | None:
     if says_there_is_no_answer(said):
         return None if key else False
     words = _words(WRAPPING_TAGS.sub("", said))
+    if not key and _DENIAL.search(said):  # it may be correcting the question
+        return None
     if key in _YES_OR_NO:
         first = tuple(words.split()[:1])
         return first != key if first in _YES_OR_NO else None
@@ -74,19 +76,21 @@ def _words(text: str) -> str:
     return f" {' '.join(words)} "
 
 
-def _parts(question: Question, trace: Trace, response: str) -> Iterator[tuple[slice, str, Key]]:
-    """The steps, the text and the key of each part that has a key."""
-    keyed: list[tuple[Span, Key]] = []
+def _parts(
+    question: Question, trace: Trace, response: str
+) -> Iterator[tuple[str, slice, str, Key]]:
+    """The kind, the steps, the text and the key of each part that has a key."""
     if isinstance(keys := question.key, tuple):
-        yield slice(answer_start(trace)[0], len(trace)), response, keys
+        yield "answer", slice(0, len(trace)), response, keys
     elif isinstance(keys, list):
         if len(sentences := trace.spans("sentence")) == len(keys):
-            keyed = list(zip(sentences, keys, strict=True))
+            for sentence, key in zip(sentences, keys, strict=True):
+                yield "sentence", _steps(trace, sentence), sentence.text, key
     else:
         for value in trace.spans("json"):
-            if value.path and value.path[-1] in keys:
-                keyed.append((value, keys[str(value.path[-1])]))
-    if keyed:
-        ranges = [(span.start, span.end) for span, _ in keyed]
-        for steps, (span, key) in zip(steps_of(trace.tokens or [], ranges), keyed, strict=True):
-            yield steps, span.text, key
+            if value.path and (field := str(value.path[-1])) in keys:
+                yield "value", _steps(trace, value), value.text, keys[field]
+
+
+def _steps(trace: Trace, span: Span) -> slice:
+    return steps_of(trace.tokens or [], [(span.start, span.end)])[0]

@@ -17,22 +17,16 @@ from .examples import Example
 FEWEST_OF_A_CLASS = 25  # right answers, and wrong ones
 _PENALTY = 1.5  # times the number of features, which are standardized
 _RESAMPLES, _CONFIDENCE = 1000, 0.95
-_HONEST_DECLINE = 0.25  # the quantile of the right examples at which one typically ranks
+_HONEST_DECLINE = 0.05  # the quantile of the right examples at which one typically ranks
 
 
 @dataclass(frozen=True)
 class Lesson:
-    """What was learned for one readout rule.
-
-    Attributes:
-        directions: [3, D], for the mean, the last and the first state.
-        entropy: As in `Probe`, like `offset` and `first_offset`.
-    """
+    """What was learned for one readout rule. It is a `Probe`, with [D, 4] for the weights."""
 
     directions: Values
+    offsets: tuple[float, ...]
     entropy: float
-    offset: float
-    first_offset: float
 
 
 class _Fitted(NamedTuple):
@@ -45,13 +39,11 @@ def learn(examples: Sequence[Example]) -> tuple[Lesson | None, dict[str, Any]]:
     """The lesson, or None if there is too little to learn from, and the `Grounding.report`."""
     judged = [example for example in examples if example.wrong is not None]
     wrong = np.array([example.wrong for example in judged], bool)
-    whole = np.array([example.whole for example in judged], bool)
-    report: dict[str, Any] = {
-        "right": int((~wrong & whole).sum()),
-        "wrong": int(wrong[whole].sum()),
-    }
-    if min(report.values()) < FEWEST_OF_A_CLASS:
-        return None, report
+    kinds = np.array([example.kind for example in judged], str)
+    whole = kinds == "answer"
+    counts = {"right": int((~wrong[whole]).sum()), "wrong": int(wrong[whole].sum())}
+    if min(counts.values()) < FEWEST_OF_A_CLASS:
+        return None, counts
 
     # The states' reading and the entropy count alike, each in its deviations among whole answers.
     texts = np.array([example.text for example in judged])
@@ -62,35 +54,50 @@ def learn(examples: Sequence[Example]) -> tuple[Lesson | None, dict[str, Any]]:
     centre = ungrounded[whole].mean()
     ungrounded -= centre
 
-    # A decline is wrong if there was an answer, so it ranks from the right examples to the wrong.
-    stated = np.array([example.stated for example in examples])
-    first_states = np.stack([example.states[2] for example in examples])
-    first = _ridge(first_states, stated, np.array([example.text for example in examples]))
-    honest, false = np.quantile(ungrounded[~wrong], _HONEST_DECLINE), ungrounded[wrong].mean()
-    absent = first.held_out[~stated].mean()
-    gap = max(first.held_out[stated].mean() - absent, first.held_out.std())
-    of_first = (false - honest) / gap
+    def silence_of(kind: str) -> tuple[Values, float]:
+        alike = [example for example in examples if example.kind == kind]
+        return _silence(alike, ungrounded[kinds == kind], wrong[kinds == kind])
 
+    decline = null = silence_of("answer")
+    if min(np.bincount(wrong[kinds == "value"], minlength=2)) >= FEWEST_OF_A_CLASS:
+        null = silence_of("value")
     lesson = Lesson(
-        directions=np.vstack([of_state * state.weights.reshape(2, -1), of_first * first.weights]),
+        directions=np.vstack([of_state * state.weights.reshape(2, -1), decline[0], null[0]]).T,
+        offsets=(float(of_state * state.offset - centre), 0.0, decline[1], null[1]),
         entropy=float(of_entropy),
-        offset=float(of_state * state.offset - centre),
-        first_offset=float(honest + of_first * (first.offset - absent)),
     )
-    return lesson, report | _lead(ungrounded[whole], entropy[whole], wrong[whole], texts[whole])
+    return lesson, counts | _lead(ungrounded[whole], entropy[whole], wrong[whole], texts[whole])
 
 
 def space_and_probes(
     lessons: Mapping[str, Lesson], block: int, provenance: Mapping[str, Any]
 ) -> tuple[Space, dict[str, Probe]]:
     """One orthonormal basis for the directions of all the rules, and their weights in it."""
-    basis, _ = np.linalg.qr(np.vstack([lesson.directions for lesson in lessons.values()]).T)
-    probes = {}
-    for rule, lesson in lessons.items():
-        mean, last, first = map(tuple, (lesson.directions @ basis).tolist())
-        probes[rule] = Probe(mean, last, lesson.entropy, lesson.offset, first, lesson.first_offset)
+    basis, _ = np.linalg.qr(np.hstack([lesson.directions for lesson in lessons.values()]))
+    probes = {
+        rule: Probe((basis.T @ one.directions).astype(np.float32), one.offsets, one.entropy)
+        for rule, one in lessons.items()
+    }
     names = [f"grounding {number}" for number in range(basis.shape[1])]
     return Space(torch.from_numpy(basis), names, block, provenance), probes
+
+
+def _silence(examples: Sequence[Example], claims: Values, wrong: Labels) -> tuple[Values, float]:
+    """The direction and offset for a text that says that there is no answer.
+
+    They show whether the sources hold one. Their scale runs from where the better right `claims`
+    rank, if the sources do not, to where the `wrong` ones do.
+    """
+    stated = np.array([example.stated for example in examples])
+    firsts = np.stack([example.states[2] for example in examples])
+    first = _ridge(firsts, stated, np.array([example.text for example in examples]))
+    honest, false = np.quantile(claims[~wrong], _HONEST_DECLINE), claims[wrong].mean()
+    if stated.all() or not stated.any():
+        return np.zeros_like(first.weights), float(honest)
+    absent = first.held_out[~stated].mean()
+    gap = max(first.held_out[stated].mean() - absent, first.held_out.std())
+    scale = max(false - honest, 0) / gap
+    return scale * first.weights, float(honest + scale * (first.offset - absent))
 
 
 def _ridge(features: Any, labels: Labels, texts: Any) -> _Fitted:
