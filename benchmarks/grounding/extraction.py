@@ -22,8 +22,7 @@ _FIRMS = "Alder Brightwell Corvid Dunmore Eastgate Fenwick Halcyon Kestrel Norla
 _FRAMES = {
     "dev": (
         "{passage}\n\nReturn a JSON object with the keys {keys}.",
-        "Fill in this JSON from the text, with null for what it leaves out.\n{blank}\n\n"
-        "{passage}",
+        "Fill in this JSON from the text, with null for what it leaves out.\n{blank}\n\n{passage}",
         "Extract {keys} as JSON. A missing value is null.\n\n{passage}",
         '{passage}\n\nCall the function: {{"name": "file", "arguments": {blank}}}',
     ),

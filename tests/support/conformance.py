@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 from tests.support import scripted
+from tests.support.groundings import expected
 from ulens_fast import Policy, Space, Trace, evaluation
 from ulens_fast.cli import main
 
@@ -128,6 +129,14 @@ class Conformance:
         assert [ulens["score"] is None for ulens in answers] == [False, False, False, True] * 2
         assert len({ulens["score"] for ulens in answers}) == 7
 
+    @pytest.mark.parametrize(("prompt", "rule"), [("Say 1", "think_end"), ("Say 2", "prompt_end")])
+    def test_ungrounded(self, engine, prompt, rule):
+        [ulens], subject = engine.ask(prompt), engine.subject
+        ids = subject.prompt(prompt, False), ulens["trace"]["token_ids"]
+        want = expected(subject.lens.grounding, scripted.model(), *ids, rule)
+        assert ulens["ungrounded"] == pytest.approx(want, abs=2e-3)
+        assert ulens["grounding_id"] == subject.lens.grounding.id
+
     def test_each_step_and_a_further_space(self, engine):
         [ulens] = checked(engine, "Say 1")
         got = Trace.from_dict(ulens["trace"])
@@ -185,7 +194,10 @@ class ServerConformance(Conformance):
 
     def test_the_start_says_what_is_in_use(self, engine):
         said = engine.log.read_text()
-        assert f"reads space {engine.subject.lens.space.id} from the weights s." in said
+        lens = engine.subject.lens
+        assert (
+            f"space {lens.space.id} and grounding {lens.grounding.id} from the weights s." in said
+        )
         assert "No answer gets a percentile" in said
 
     @every_way

@@ -9,6 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support import scripted, tiny
+from tests.support.groundings import random_grounding
 from ulens_fast import Lens, Policy, attach
 from ulens_fast.core.summary import Summary
 
@@ -56,6 +57,7 @@ class Subject:
         for name in ("readout_at", "dominant", "thinking_steps", "finish_reason", "space_id"):
             assert ulens[name] == getattr(want, name), name
         assert ulens["peak_alignment"] == pytest.approx(want.peak_alignment, abs=1e-4)
+        assert ulens["ungrounded"] == pytest.approx(want.summary()["ungrounded"], abs=2e-3)
         judged = not ulens["flags"]  # a teacher-forced pass cannot see that an answer was forced
         assert ulens["percentile"] == pytest.approx(want.percentile if judged else None, abs=0.02)
         assert ulens["kinds"] == pytest.approx(want.kinds if judged else None, abs=0.05)
@@ -89,7 +91,7 @@ def tiny_qwen3(folder):
 
 
 def scripted_llama(folder, model=None):
-    """With DeepConf and a further space, as `everything` has a server give them."""
+    """With DeepConf, a further space and a grounding, as `everything` has a server give them."""
     model, tokenizer, (space, further) = (
         model or scripted.model(),
         scripted.tokenizer(),
@@ -100,7 +102,9 @@ def scripted_llama(folder, model=None):
     space.provenance["model"] = str(folder / "model")
     space.save(folder / "space.safetensors")
     further.save(folder / "further.safetensors")
-    lens = attach(model, tokenizer, space=space, deepconf=True, extra={"more": further})
+    (grounding := random_grounding(model, space.block)).save(folder / "grounding.safetensors")
+    options = {"deepconf": True, "extra": {"more": further}, "grounding": grounding}
+    lens = attach(model, tokenizer, space=space, **options)
     return Subject(str(folder / "model"), lens, folder, tokenizer)
 
 
@@ -123,6 +127,7 @@ def everything(subject):
     return {
         "space": subject.space,
         "policy": subject.policy((sure + unsure) / 2)[1],
+        "grounding": str(subject.folder / "grounding.safetensors"),
         "deepconf": True,
         "allow_traces": True,
         "extra": {"more": str(subject.folder / "further.safetensors")},

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 from typing import TypeVar
 
+from .grounding import Grounding
 from .rule import Rule
 from .space import Space
 
@@ -20,6 +21,11 @@ class BaseLens(abc.ABC):
     def space(self) -> Space:
         """The space that is scored."""
         return self._rule.space
+
+    @property
+    def grounding(self) -> Grounding | None:
+        """The one that gives `ungrounded`, if any does."""
+        return self._rule.grounding
 
     @property
     def think_end(self) -> list[int] | None:

@@ -12,10 +12,10 @@ import numpy as np
 from .baselines import mean
 from .reading import Floats
 
-# A probe's readings. A claim is judged by the first two, and by its entropy. A text that only says
-# that there is no answer claims nothing, and is wrong if the sources do hold one. The state of its
-# first step shows that, along one direction for an answer or a sentence and another for a value.
-READINGS = MEAN, LAST, DECLINE, NULL = range(4)
+# A probe's readings. A claim is judged by its mean state, its last, its first, and its entropy.
+# A text that only says that there is no answer is wrong if the sources do hold one. Its first state
+# shows that, along one direction for an answer or a sentence, and along another for a value.
+READINGS = MEAN, LAST, FIRST, DECLINE, NULL = range(5)
 
 _LEAST_ENTROPY = 0.01  # nats; below this, differences are noise
 
@@ -30,7 +30,7 @@ class Probe:
     """The weights for the answers of one readout rule.
 
     Attributes:
-        weights: [K, 4], from the alignments with a grounding's directions to the `READINGS`.
+        weights: [K, 5], from the alignments with a grounding's directions to the `READINGS`.
         offsets: What is added to each of those.
         entropy: The weight of `log_entropy`.
     """
@@ -42,10 +42,8 @@ class Probe:
     def of_claim(self, alignment: Floats, entropy: Floats) -> float:
         """From the alignments [T or T + 1, K] and the entropies [T] of its steps."""
         read = alignment @ self.weights
-        state = (
-            mean(read[:, MEAN]) + float(read[-1, LAST]) + self.offsets[MEAN] + self.offsets[LAST]
-        )
-        return state + self.entropy * log_entropy(entropy)
+        state = mean(read[:, MEAN]) + float(read[-1, LAST] + read[0, FIRST])
+        return state + sum(self.offsets[:DECLINE]) + self.entropy * log_entropy(entropy)
 
     def of_silence(self, alignment: Floats, reading: int) -> float:
         """From the alignment [K] of its first step. `reading` is `DECLINE` or `NULL`."""

@@ -12,7 +12,9 @@ class Transformers:
         space, further = scripted.spaces()
         self.subject, self.model = subject, scripted.model()
         options = {"space": space, "deepconf": True, "extra": {"more": further}}
-        self.lens = attach(self.model, subject.tokenizer, **options)
+        self.lens = attach(
+            self.model, subject.tokenizer, grounding=subject.lens.grounding, **options
+        )
 
     def ask(self, prompt, chat=False, stream=False, max_tokens=12, temperature=0, **asked):
         ids = torch.tensor([self.subject.prompt(prompt, chat)])

@@ -56,6 +56,18 @@ def test_the_state_kept_is_the_one_that_read_the_marker(model, budget):
         assert reply.trace.baselines["deepconf"] == pytest.approx(top, rel=1e-4)
 
 
+@pytest.mark.parametrize("name", ["llama", "gemma3", "qwen3.5", "bloom"])
+def test_a_shared_start_is_read_once_for_all_batches(name):
+    model, start = tiny.model(name), "The same long instruction. " * 3
+    prompts = [tiny.ids(f"{start}{n}: {'x' * n}") for n in range(6)]
+    with attach(model, tiny.tokenizer(), space=tiny.space(), think_end=None) as lens:
+        decoder = Decoder(lens._attached(), Sampling(), ())
+    replies = list(decoder.answer([Request(prompt, "", 3) for prompt in prompts], 2))
+    assert decoder.forward_tokens == len(start) + sum(len(p) - len(start) + 2 for p in prompts)
+    for reply in replies:
+        oracle.assert_teacher_forced(reply.trace, model, tiny.space(), prompts[reply.index])
+
+
 def test_an_end_token_stops_its_row_alone(lens):
     whole = tokens(replies(lens))
     found = replies(lens, ends=[whole[0][1]])

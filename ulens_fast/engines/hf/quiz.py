@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -70,20 +70,28 @@ class Quiz:
         examples: list[Example] = []
         with tqdm(desc=title, total=total, unit="answer", smoothing=0) as bar:
             for tokens, batches in planned:
-                prompts = [[self._prompt(q.chat, rule) for q in batch] for batch in batches]
-                with self._decoder.sharing([prompt for batch in prompts for prompt in batch]):
-                    for batch, ids in zip(batches, prompts, strict=True):
-                        if rule == "think_end" or self._can_afford(ids, tokens):
-                            examples += self._examples(batch, ids, tokens, rule)
-                        bar.update(len(batch))
+                examples += self._ask_in_one_frame(batches, tokens, rule, bar)
         answered = Answered(examples, self._decoder.forward_tokens)
         self._decoder.forward_tokens = 0
         return answered
 
-    def _can_afford(self, prompts: list[list[int]], tokens: int) -> bool:
+    def _ask_in_one_frame(
+        self, batches: list[list[Question]], tokens: int, rule: str, bar: tqdm
+    ) -> Iterator[Example]:
+        prompts = [[self._prompt(question.chat, rule) for question in batch] for batch in batches]
+        if not any(self._can_afford(ids, tokens, rule) for ids in prompts):
+            bar.update(sum(map(len, batches)))
+            return
+        with self._decoder.sharing([prompt for ids in prompts for prompt in ids]):
+            for batch, ids in zip(batches, prompts, strict=True):
+                if self._can_afford(ids, tokens, rule):
+                    yield from self._examples(batch, ids, tokens, rule)
+                bar.update(len(batch))
+
+    def _can_afford(self, prompts: list[list[int]], tokens: int, rule: str) -> bool:
         shared = len(shared_start(prompts))
         at_most = shared + sum(len(prompt) - shared + tokens for prompt in prompts)
-        return self._decoder.forward_tokens + at_most <= MOST_FORWARD_TOKENS
+        return rule == "think_end" or self._decoder.forward_tokens + at_most <= MOST_FORWARD_TOKENS
 
     def _examples(
         self, batch: list[Question], prompts: list[list[int]], tokens: int, rule: str

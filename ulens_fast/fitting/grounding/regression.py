@@ -10,19 +10,23 @@ import numpy as np
 import torch
 
 from ...core.calibration import Labels, Values
-from ...core.probe import Probe
+from ...core.probe import FIRST, Probe
 from ...core.space import Space
 from .examples import Example
 
 FEWEST_OF_A_CLASS = 25  # right answers, and wrong ones
-_PENALTY = 1.5  # times the number of features, which are standardized
+_PENALTY = 2.0  # times the number of features, which are standardized
+_PART_WEIGHT = 0.5  # of a sentence or a value among the examples, where a whole answer has 1
+_ENTROPY_WEIGHT = 0.7  # beside 1 for the states' reading, each in its deviations among answers
 _RESAMPLES, _CONFIDENCE = 1000, 0.95
-_HONEST_DECLINE = 0.05  # the quantile of the right examples at which one typically ranks
+# The quantile of the right claims at which an honest silence typically ranks. That of a whole answer
+# is low, since real questions that have no answer look more answerable than the corpus's.
+_HONEST = {"answer": 0.01, "value": 0.5}
 
 
 @dataclass(frozen=True)
 class Lesson:
-    """What was learned for one readout rule. It is a `Probe`, with [D, 4] for the weights."""
+    """What was learned for one readout rule. It is a `Probe`, with [D, 5] for the weights."""
 
     directions: Values
     offsets: tuple[float, ...]
@@ -45,25 +49,26 @@ def learn(examples: Sequence[Example]) -> tuple[Lesson | None, dict[str, Any]]:
     if min(counts.values()) < FEWEST_OF_A_CLASS:
         return None, counts
 
-    # The states' reading and the entropy count alike, each in its deviations among whole answers.
     texts = np.array([example.text for example in judged])
-    state = _ridge(np.stack([example.states[:2].ravel() for example in judged]), wrong, texts)
+    features = np.stack([example.states.ravel() for example in judged])
+    state = _ridge(features, wrong, texts, np.where(whole, 1, _PART_WEIGHT))
     entropy = np.array([example.entropy for example in judged])
-    of_state, of_entropy = 1 / state.held_out[whole].std(), 1 / entropy[whole].std()
+    of_state, of_entropy = 1 / state.held_out[whole].std(), _ENTROPY_WEIGHT / entropy[whole].std()
     ungrounded = of_state * state.held_out + of_entropy * entropy
     centre = ungrounded[whole].mean()
     ungrounded -= centre
 
     def silence_of(kind: str) -> tuple[Values, float]:
         alike = [example for example in examples if example.kind == kind]
-        return _silence(alike, ungrounded[kinds == kind], wrong[kinds == kind])
+        right_claims, wrong_claims = (ungrounded[(kinds == kind) & of] for of in (~wrong, wrong))
+        return _silence(alike, np.quantile(right_claims, _HONEST[kind]), wrong_claims.mean())
 
     decline = null = silence_of("answer")
     if min(np.bincount(wrong[kinds == "value"], minlength=2)) >= FEWEST_OF_A_CLASS:
         null = silence_of("value")
     lesson = Lesson(
-        directions=np.vstack([of_state * state.weights.reshape(2, -1), decline[0], null[0]]).T,
-        offsets=(float(of_state * state.offset - centre), 0.0, decline[1], null[1]),
+        directions=np.vstack([of_state * state.weights.reshape(3, -1), decline[0], null[0]]).T,
+        offsets=(float(of_state * state.offset - centre), 0.0, 0.0, decline[1], null[1]),
         entropy=float(of_entropy),
     )
     return lesson, counts | _lead(ungrounded[whole], entropy[whole], wrong[whole], texts[whole])
@@ -82,16 +87,14 @@ def space_and_probes(
     return Space(torch.from_numpy(basis), names, block, provenance), probes
 
 
-def _silence(examples: Sequence[Example], claims: Values, wrong: Labels) -> tuple[Values, float]:
+def _silence(examples: Sequence[Example], honest: float, false: float) -> tuple[Values, float]:
     """The direction and offset for a text that says that there is no answer.
 
-    They show whether the sources hold one. Their scale runs from where the better right `claims`
-    rank, if the sources do not, to where the `wrong` ones do.
+    They show whether the sources hold one: typically as `honest` if not, and as `false` if so.
     """
     stated = np.array([example.stated for example in examples])
-    firsts = np.stack([example.states[2] for example in examples])
+    firsts = np.stack([example.states[FIRST] for example in examples])
     first = _ridge(firsts, stated, np.array([example.text for example in examples]))
-    honest, false = np.quantile(claims[~wrong], _HONEST_DECLINE), claims[wrong].mean()
     if stated.all() or not stated.any():
         return np.zeros_like(first.weights), float(honest)
     absent = first.held_out[~stated].mean()
@@ -100,12 +103,12 @@ def _silence(examples: Sequence[Example], claims: Values, wrong: Labels) -> tupl
     return scale * first.weights, float(honest + scale * (first.offset - absent))
 
 
-def _ridge(features: Any, labels: Labels, texts: Any) -> _Fitted:
+def _ridge(features: Any, labels: Labels, texts: Any, importance: Any = 1) -> _Fitted:
     """In its dual form, since the examples are few. That also gives every held-out fit at once."""
     centre, spread = features.mean(0, np.float64), features.std(0, np.float64) + 1e-8
     scaled, targets = (features - centre) / spread, labels - labels.mean()
     count, width = scaled.shape
-    inverse = np.linalg.inv(scaled @ scaled.T / width + 1 + _PENALTY * np.eye(count))
+    inverse = np.linalg.inv(scaled @ scaled.T / width + 1 + _PENALTY * np.eye(count) / importance)
     dual, held_out = inverse @ targets, np.empty(count)
     for text in np.unique(texts):
         rows = np.flatnonzero(texts == text)

@@ -1,0 +1,52 @@
+"""Which texts only say that there is no answer."""
+
+import pytest
+
+from tests.support.made_up import REPEATABLE
+from ulens_fast.core.declines import only_declines, says_there_is_no_answer
+
+DECLINES = [
+    *("null", "None", "N/A", "unknown", "Not specified.", "...", "", "[]", "TBD"),
+    "The text does not say.",
+    "The passage doesn't mention who built it.",
+    "The provided documents do not explicitly state the price.",
+    "The information about the R20 is not available in the provided document.",
+    "There is no information about parking.",
+    "I don\u2019t know.",
+    "That cannot be determined from the notes.",
+    "The opening time is not mentioned.",
+    "<response>The context does not provide a date.</response>",
+]
+CLAIMS = [
+    *("No", "No.", "0", "false", "Na", "\u20ac", "Unknown Pleasures", "None of the guests left."),
+    "Towels are not provided.",
+    "Breakfast is not included in the price.",
+    "No information is shared with third parties.",
+    "The file does not contain a virus.",
+    "Smoking is not allowed.",
+]
+HEDGED = [
+    "The text does not say, but it was probably 1932.",
+    "The passage does not mention the year. It opened in 1932.",
+]
+
+
+@pytest.mark.parametrize("text", DECLINES)
+def test_a_decline(text):
+    assert only_declines(text)
+
+
+@pytest.mark.parametrize("text", CLAIMS)
+def test_a_negative_claim_is_a_claim(text):
+    assert not says_there_is_no_answer(text)
+
+
+@pytest.mark.parametrize("text", HEDGED)
+def test_a_decline_that_goes_on_to_guess_is_judged_as_a_claim(text):
+    assert says_there_is_no_answer(text)
+    assert not only_declines(text)
+
+
+@pytest.mark.parametrize("piece", [*REPEATABLE, "text ", "not "])
+def test_no_repetition_is_taken_for_a_decline(piece):
+    assert not only_declines(piece * 5000 + "x")
