@@ -1,4 +1,4 @@
-"""Answers both tasks, and writes each span's label and signals to results/. It resumes.
+"""Answers the quizzes, and writes each sentence's label and signals to results/. It resumes.
 
 python -m benchmarks.spans.collect TRIVIAQA_FILE WORK_FOLDER
 """
@@ -15,7 +15,6 @@ from ulens_fast.core.segments import words
 from ulens_fast.core.spans import steps_of
 
 from ..answering import answer, write_table
-from .extraction import Extraction, extractions
 from .figures import MODELS, results_of
 from .quizzes import STYLES, Quiz, quizzes
 
@@ -46,16 +45,6 @@ def signals(trace: Trace, span: Span) -> dict[str, float]:
     }
 
 
-def _row(name: str, style: str, trace: Trace, span: Span, label: str) -> dict[str, Any]:
-    return {"id": name, "style": style, "text": span.text, "label": label, **signals(trace, span)}
-
-
-def _values(task: Extraction, trace: Trace) -> Rows:
-    for span in trace.spans("json"):
-        key = next((key for key in span.path[::-1] if isinstance(key, str)), None)
-        yield _row(task.name, "", trace, span, task.label(key, span.text))
-
-
 def _sentences(task: Quiz, trace: Trace) -> Rows:
     """None, unless there is a sentence for each question."""
     if len(spans := trace.spans("sentence")) == len(task.questions):
@@ -63,20 +52,19 @@ def _sentences(task: Quiz, trace: Trace) -> Rows:
             label = {True: "wrong", False: "right", None: "ungradable"}[
                 question.is_wrong(span.text)
             ]
-            yield _row(task.name, task.style, trace, span, label)
+            row = {"id": task.name, "style": task.style, "text": span.text, "label": label}
+            yield row | signals(trace, span)
 
 
 def main(triviaqa: str, work: str) -> None:
-    passages = [*extractions("dev"), *extractions("test")]
     asked = [*quizzes("dev", triviaqa), *quizzes("test", triviaqa)]
     by_style = [[quiz for quiz in asked if quiz.style == style] for style in STYLES]
     for model in MODELS:
-        for name, groups, rows in (("json", [passages], _values), ("quiz", by_style, _sentences)):
-            chats = [{task.name: task.chat for task in group} for group in groups]
-            path = Path(work, f"{model}-Instruct.{name}.jsonl")
-            traces = answer(f"HuggingFaceTB/{model}-Instruct", chats, path, _BUDGET)
-            table = [row for group in groups for t in group for row in rows(t, traces[t.name])]
-            write_table(results_of(model, name), table)
+        chats = [{task.name: task.chat for task in group} for group in by_style]
+        path = Path(work, f"{model}-Instruct.quiz.jsonl")
+        traces = answer(f"HuggingFaceTB/{model}-Instruct", chats, path, _BUDGET)
+        table = [row for group in by_style for t in group for row in _sentences(t, traces[t.name])]
+        write_table(results_of(model), table)
 
 
 if __name__ == "__main__":

@@ -17,45 +17,40 @@ from ulens_fast.view.report_text import estimate
 from ..answering import read_table
 
 MODELS = ("SmolLM2-1.7B", "SmolLM2-360M")
-_LABELS = {"json": ("invented", "supported"), "quiz": ("wrong", "right")}
 _SHOWN = {
     "doubt": "**`Span.doubt`**",
     "score": "The whole answer's score",
     "mean_nll": "The span's mean log-probability",
     "max_nll": "Its lowest",
 }
-_LIMITS = {"json": 1.5, "quiz": 3.0}  # the guides', chosen on the development part
+_LIMIT = 3.0  # the guide's, chosen on the development part
 
 
-def results_of(model: str, task: str) -> Path:
-    return Path(__file__).parent / "results" / f"{model}.{task}.csv"
+def results_of(model: str) -> Path:
+    return Path(__file__).parent / "results" / f"{model}.quiz.csv"
 
 
-def column(model: str, task: str, part: str) -> dict[str, str]:
+def column(model: str, part: str) -> dict[str, str]:
     """On the development part, every signal that was tried is given."""
-    spans = [row for row in read_table(results_of(model, task)) if row["id"].startswith(part)]
-    rows = [row for row in spans if row["label"] in _LABELS[task]]
-    bad = np.array([row["label"] == _LABELS[task][0] for row in rows])
+    spans = [row for row in read_table(results_of(model)) if row["id"].startswith(part)]
+    rows = [row for row in spans if row["label"] in ("wrong", "right")]
+    bad = np.array([row["label"] == "wrong" for row in rows])
     titles = _SHOWN if part == "test" else {name: name for name in list(rows[0])[4:]}
     signals = {name: np.array([float(row[name]) for row in rows]) for name in titles}
     found = compare(signals, bad, [row["id"] for row in rows])
-    cells = {"Invented or wrong": f"{bad.sum()} of {len(bad)}"}
+    cells = {"Wrong": f"{bad.sum()} of {len(bad)}"}
     for name, title in titles.items():
         cells[title] = estimate(found[name]["auroc"]["value"], found[name]["auroc"]["interval"])
-    lowest, over = found["max_nll"]["auroc"], signals["doubt"] > _LIMITS[task]
+    lowest, over = found["max_nll"]["auroc"], signals["doubt"] > _LIMIT
     cells["The doubt's lead over that"] = estimate(lowest["lead"], lowest["lead_interval"], "+")
-    cells["Over the limit: bad; good"] = f"{over[bad].mean():.0%}; {over[~bad].mean():.0%}"
+    cells["Wrong ones over the limit"] = f"{over[bad].mean():.0%}"
+    cells["Right ones over the limit"] = f"{over[~bad].mean():.0%}"
     cells["Left out"] = str(len(spans) - len(rows))
     return cells
 
 
 def table(part: str = "test") -> Iterator[str]:
-    names = {"json": "JSON", "quiz": "Sentences"}
-    columns = {
-        f"{names[task]}, {model.partition('-')[2]}": column(model, task, part)
-        for task in _LABELS
-        for model in MODELS
-    }
+    columns = {model: column(model, part) for model in MODELS}
     yield f"| | {' | '.join(columns)} |"
     yield "| --- " * (len(columns) + 1) + "|"
     for title in next(iter(columns.values())):

@@ -39,19 +39,6 @@ inline V read(const void* from) {
 
 inline Vec splat(float value) { return value - Vec{}; }
 
-// from[0] in the first four lanes, from[1] in the next four, and so on.
-inline Vec each_four_times(const float* from) {
-#if defined(__AVX512F__)
-  const __m512i source = _mm512_setr_epi32(0, 0, 0, 0, 1, 1, 1, 1, 2, 2, 2, 2, 3, 3, 3, 3);
-  return _mm512_permutexvar_ps(source, _mm512_castps128_ps512(_mm_loadu_ps(from)));
-#elif defined(__AVX2__)
-  const __m256i source = _mm256_setr_epi32(0, 0, 0, 0, 1, 1, 1, 1);
-  return _mm256_permutevar_ps((Vec)_mm256_set1_pd(read<double>(from)), source);
-#else
-  return splat(*from);
-#endif
-}
-
 // Gives b where either is NaN, as x86 does.
 inline Vec max(Vec a, Vec b) {
 #if defined(__AVX512F__)

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from benchmarks.spans import figures as span_figures
-from benchmarks.spans.extraction import Extraction, extractions
 from benchmarks.voting import figures, stopping
 from benchmarks.voting.collect import vote_of
 from benchmarks.voting.samples import Samples
@@ -17,23 +16,7 @@ from tests.support import tiny
 from ulens_fast import StopWhenUncertain
 
 
-def test_each_passage_gives_some_of_the_keys_and_not_all():
-    for task in [*extractions("dev"), *extractions("test")]:
-        told = [value for value in task.given.values() if value is not None]
-        assert len(task.given) == 4
-        assert len(told) in (2, 3)
-        assert all(value in task.prompt for value in told)
-
-
-def test_labels_and_votes():
-    task = Extraction("", "", {"day": "4 May 2025", "fee": "1200", "ceo": None})
-    assert [task.label("day", value) for value in ("2025-05-04", "May 4, 2025", "May")] == [
-        *("supported", "supported", "misread")
-    ]
-    assert task.label("fee", "$1,200") == "supported"
-    assert [task.label("ceo", value) for value in ("Jane", "null", "Not given", "...", "")] == [
-        *("invented", *["declined"] * 4)
-    ]
+def test_votes():
     texts = (r"2 and \boxed{\$1,200.50} in 3", "5 - 2 is 3.", r"so -4 \boxed{}", "none")
     assert [vote_of(text, "math") for text in texts] == ["1200.5", "3", "-4", ""]
 

@@ -112,6 +112,14 @@ def test_logits_at_every_depth_below_the_largest(read):
 
 
 @every_backend
+@pytest.mark.parametrize("directions", [4, 5, 10])
+def test_the_usual_numbers_of_directions_at_the_usual_widths(read, directions):
+    for width in (16, 576, 4112):
+        hidden, basis = state_and_basis(1, width, directions)
+        assert_right(read_states(read, hidden, basis), torch.zeros(1, 1), hidden, basis)
+
+
+@every_backend
 def test_every_number_of_directions(read):
     for directions in range(1, 33):
         hidden, basis = state_and_basis(1, 257 + directions, directions)
