@@ -27,8 +27,8 @@ _AT_ONCE, _LONGEST = 12, 2048
 class Transformers:
     """The model's own grounding is bundled or cached, or is fitted first."""
 
-    def __init__(self, name: str) -> None:
-        self.tokenizer, model = load_tokenizer(name), load_model(name)
+    def __init__(self, name: str, dtype: str = "auto") -> None:
+        self.tokenizer, model = load_tokenizer(name), load_model(name, dtype=dtype)
         if model.device.type == "cpu" and torch.ops.mkldnn._is_mkldnn_bf16_supported():
             pack_weights(model)
         grounding = Grounding.fit(model, self.tokenizer)

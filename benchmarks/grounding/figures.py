@@ -129,7 +129,9 @@ def span_rivals() -> str:
             found = every.claims()
             ours, absent = found["ungrounded"], found["not_in_prompt"]
             signals = ours, found["doubt"], absent, ours + ours.std() * absent
-            rows.append([title, model, *(f"{100 * roc_auc_score(found.bad, s):.1f}" for s in signals)])
+            rows.append(
+                [title, model, *(f"{100 * roc_auc_score(found.bad, s):.1f}" for s in signals)]
+            )
     return _table(["Spans", "Model", "`ungrounded`", "`doubt`", "Not in the prompt", "Both"], rows)
 
 
@@ -146,7 +148,13 @@ def declines() -> str:
 
 
 def tables() -> list[str]:
-    return [leads("Questions", _ANSWERS), declines(), leads("Spans", _SPANS), span_rivals(), recipes()]
+    return [
+        leads("Questions", _ANSWERS),
+        declines(),
+        leads("Spans", _SPANS),
+        span_rivals(),
+        recipes(),
+    ]
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from . import host_time_sglang, host_time_vllm
-from .timing import Stages
+from .timing import GROUNDED, SETTINGS, Stages
 
 ROUNDS, TARGET = 60, 150
 
@@ -27,14 +27,20 @@ def totals_of(engine: str, rounds: Sequence[Stages]) -> np.ndarray:
     medians = {name: np.median([one[name] for one in stages]) for name in stages[0]}
     medians["total"], medians["total if every request streams"] = np.median(totals, 0)
     for name, microseconds in medians.items():
-        print(f"{engine:8}{name:45}{microseconds:6.0f} us")
+        print(f"{engine:18}{name:45}{microseconds:6.0f} us")
     return totals
 
 
 def main() -> int:
     torch.set_num_threads(1)
-    rounds = [(host_time_vllm.stages(), host_time_sglang.stages()) for _ in range(ROUNDS)]
-    vllm, sglang = map(totals_of, ("vLLM", "SGLang"), zip(*rounds, strict=True))
+    engines = {"vLLM": host_time_vllm, "SGLang": host_time_sglang}
+    ways = [(name, settings) for name in engines for settings in (SETTINGS, GROUNDED)]
+    rounds = [[engines[name].stages(settings) for name, settings in ways] for _ in range(ROUNDS)]
+    titles = [name + (", grounded" if settings.grounding else "") for name, settings in ways]
+    vllm, vllm_grounded, sglang, sglang_grounded = map(totals_of, titles, zip(*rounds, strict=True))
+    for name, more in zip(engines, (vllm_grounded / vllm, sglang_grounded / sglang), strict=True):
+        whole, streamed = np.median(more, 0) - 1
+        print(f"A grounding adds {whole:.1%} to {name}'s time, or {streamed:.1%} if all stream.")
     ratios = np.median(sglang / vllm, 0)  # within a round, since the machine's speed drifts
     print(f"SGLang takes {ratios[0]:.2f} of vLLM's time, or {ratios[1]:.2f} if all stream.")
     return int(np.median(vllm, 0).max() > TARGET or ratios.max() > 1)

@@ -16,6 +16,7 @@ import torch
 from torch import nn
 
 from ulens_fast.core.serving.choices import fill_body
+from ulens_fast.core.serving.settings import Settings
 from ulens_fast.engines.sglang.front_end import FrontEnd, require_options
 from ulens_fast.engines.sglang.worker import Steps
 
@@ -28,7 +29,6 @@ from .timing import (
     LAST_FRAME,
     LOGITS,
     REQUESTS,
-    SETTINGS,
     STATES,
     WIDTH,
     Stages,
@@ -65,7 +65,7 @@ class Sampler(nn.Module):
         return info.tokens
 
 
-def worker(requests: list[Any], plugin: bool) -> tuple[Callable[[], Any], Any]:
+def worker(requests: list[Any], settings: Settings | None) -> tuple[Callable[[], Any], Any]:
     sampler, tokens = Sampler(), torch.full((REQUESTS,), 7, device=DEVICE)
     names = ("apply_grammar_mask", "apply_logit_bias", "_custom_logit_processor_stage")
     stages = dict.fromkeys([*names, "_adjust_before_watermark"], lambda logits, info: None)
@@ -94,7 +94,7 @@ def worker(requests: list[Any], plugin: bool) -> tuple[Callable[[], Any], Any]:
         seq_lens=lengths,
     )
     output = SimpleNamespace(materialize_logits=lambda: LOGITS, hidden_states=STATES)
-    steps = Steps(runner, pipeline, SETTINGS) if plugin else None
+    steps = Steps(runner, pipeline, settings) if settings else None
 
     def step() -> Any:
         positions[0] += 1
@@ -114,13 +114,13 @@ class Manager:
         return None
 
 
-def stages() -> Stages:
+def stages(settings: Settings) -> Stages:
     requests, running = [request() for _ in IDS], [None] * REQUESTS
-    (step, steps), (plain_step, _) = worker(requests, True), worker(requests, False)
+    (step, steps), (plain_step, _) = worker(requests, settings), worker(requests, None)
     # The mean over a whole answer, so that the growth of its record counts.
     stepping = mean_time(step, ANSWER_TOKENS) - mean_time(plain_step, ANSWER_TOKENS)
     every = {
-        "scheduler: launch, copy, keeping rows": stepping - arithmetic(),
+        "scheduler: launch, copy, keeping rows": stepping - arithmetic(settings),
         "scheduler: looking for ends": added(lambda: any(running)),
     }
 
@@ -132,7 +132,7 @@ def stages() -> Stages:
     )
     manager: Any = Manager()
     manager.rid_to_state = {IDS[-1]: SimpleNamespace(obj=asked)}
-    front_end = FrontEnd(SETTINGS, manager)
+    front_end = FrontEnd(settings, manager)
 
     def receive() -> None:
         require_options(asked, allow_traces=False)

@@ -18,6 +18,7 @@ from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
 from ulens_fast import fused_readout
 from ulens_fast.core.serving.batches import BatchReader
+from ulens_fast.core.serving.settings import Settings
 from ulens_fast.engines.vllm import hooks, wire
 from ulens_fast.engines.vllm.front_end import FrontEnd
 from ulens_fast.engines.vllm.worker import ask_for_states, read_steps
@@ -31,7 +32,6 @@ from .timing import (
     IDS,
     LOGITS,
     REQUESTS,
-    SETTINGS,
     STATES,
     WIDTH,
     Stages,
@@ -48,7 +48,7 @@ class ThinkingBudgetState:
     add_request = apply = None
 
 
-def worker(plugin: bool) -> Callable[[], Any]:
+def worker(settings: Settings | None) -> Callable[[], Any]:
     batch = SimpleNamespace(
         logits_indices=torch.arange(REQUESTS, device=DEVICE),
         num_tokens=REQUESTS,
@@ -93,15 +93,15 @@ def worker(plugin: bool) -> Callable[[], Any]:
         return SimpleNamespace(model_runner_output=ModelRunnerOutput(IDS, tokens))
 
     runner.sample, runner.sample_tokens = sample, sample_tokens
-    if plugin:
-        reader = BatchReader(SETTINGS, DEVICE, torch.float32, WIDTH)
+    if settings:
+        reader = BatchReader(settings, DEVICE, torch.float32, WIDTH)
         read_steps(runner, reader, ask_for_states(runner, [1], []))
     for name in IDS:
         runner.req_states.add_request(name)
     return lambda: runner.sample_tokens(None).model_runner_output
 
 
-def front_end() -> tuple[Any, FrontEnd]:
+def front_end(settings: Settings) -> tuple[Any, FrontEnd]:
     config = SimpleNamespace(
         model_config=SimpleNamespace(
             get_vocab_size=lambda: WIDTH,
@@ -117,7 +117,7 @@ def front_end() -> tuple[Any, FrontEnd]:
     )
     processor, scoring = (
         OutputProcessor(None, collect_stats=False),
-        FrontEnd(SETTINGS, config, None),
+        FrontEnd(settings, config, None),
     )
     processor.process_outputs = lambda outputs: None  # which is vLLM's own time
     hooks.score_outputs(processor, scoring)
@@ -141,11 +141,11 @@ def front_end() -> tuple[Any, FrontEnd]:
     return processor, scoring
 
 
-def stages() -> Stages:
-    processor, scoring = front_end()
+def stages(settings: Settings) -> Stages:
+    processor, scoring = front_end(settings)
     states = processor.request_states
-    step, plain_step = worker(True)(), worker(False)()
-    want = fused_readout(LOGITS, STATES, SETTINGS.space.basis.to(DEVICE)).values.cpu().numpy()
+    step, plain_step = worker(settings)(), worker(None)()
+    want = fused_readout(LOGITS, STATES, settings.space.basis.to(DEVICE)).values.cpu().numpy()
     message, plain_message = (
         EngineCoreOutputs(outputs=[EngineCoreOutput(name, [7]) for name in IDS]) for _ in range(2)
     )
@@ -184,12 +184,12 @@ def stages() -> Stages:
     keeping = mean_time(deliver, ANSWER_TOKENS)
     kept = [state.ulens_rows.record(0, ANSWER[:1]) for state in states.values()]
     assert np.array_equal(
-        np.frombuffer(b"".join(kept), np.float32).reshape(REQUESTS, -1)[:, :-2], want
+        np.frombuffer(b"".join(kept), np.float32).reshape(REQUESTS, -1)[:, : want.shape[1]], want
     )
     assert finish()["score"] > 0
 
     every = {
-        "worker: launch and copy": added(worker(True), worker(False)) - arithmetic(),
+        "worker: launch and copy": added(worker(settings), worker(None)) - arithmetic(settings),
         "worker to scheduler: pickle": added(
             lambda: pickle.loads(pickle.dumps(step, 5)),
             lambda: pickle.loads(pickle.dumps(plain_step, 5)),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import statistics
 import time
@@ -13,7 +14,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ulens_fast import Space
+from ulens_fast import Grounding, Space
+from ulens_fast.core.probe import Probe
 from ulens_fast.core.serving.choices import fill_stream, filled_frame
 from ulens_fast.core.serving.settings import Settings
 from ulens_fast.ops import Inputs, Readout
@@ -26,6 +28,11 @@ LAST_FRAME = (
     '"choices":[{"index":0,"delta":{"content":""},"finish_reason":"stop"}]}\n\n'
 )
 SETTINGS = Settings(Space(torch.eye(WIDTH, 4), list("abcd"), 0), think_end=None, references=())
+_PROBE = Probe(np.eye(5, dtype=np.float32), (0.0,) * 5, 1.0)
+_GROUNDING = Grounding(
+    Space(torch.eye(WIDTH, 5), list("abcde"), 0), {"prompt_end": _PROBE}, "w", {}
+)
+GROUNDED = dataclasses.replace(SETTINGS, grounding=_GROUNDING)
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 LOGITS, STATES = torch.randn(2, REQUESTS, WIDTH, device=DEVICE)
 
@@ -51,17 +58,17 @@ def mean_time(function: Callable[[], object], calls: int) -> float:
     return 1e6 * timeit.timeit(function, number=calls) / calls
 
 
-def arithmetic() -> float:
+def arithmetic(settings: Settings) -> float:
     """What the CPU kernel spends on all rows but the first."""
     if DEVICE.type != "cpu":
         return 0
-    basis, calls = SETTINGS.space.basis, []
+    bases, calls = [space.basis for space in settings.spaces], []
     for rows in (REQUESTS, 1):
         tokens, out = (
             torch.zeros(rows, dtype=torch.int64),
-            torch.empty(rows, SETTINGS.columns.width),
+            torch.empty(rows, settings.columns.width),
         )
-        inputs = Inputs(LOGITS[:rows], [STATES[:rows]], [basis], 2, tokens, tokens)
+        inputs = Inputs(LOGITS[:rows], [STATES[:rows]] * len(bases), bases, 2, tokens, tokens)
         calls.append(functools.partial(KERNELS["cpu"], inputs, Readout(out)))
     return added(*calls)
 

@@ -94,6 +94,12 @@ class Rule:
         """The layout of the step records that it scores."""
         return Columns(spaces_read(self.space, self.extra, self.grounding), self.deepconf)
 
+    @cached_property
+    def _grounding_in_use(self) -> Grounding | None:
+        """Its columns are still read after the model's weights have changed, but mean nothing."""
+        is_for_the_model = self.grounding and not self.grounding.why_not_for(self.model)
+        return self.grounding if is_for_the_model else None
+
     def needs_last_token_read(self, prompt: Sequence[int], token_ids: Sequence[int]) -> bool:
         """Whether the answer ends on its marker, so that the score needs one step more."""
         thinking = self.thinking.just_ended(prompt, token_ids)
@@ -175,18 +181,18 @@ class Rule:
         flags: tuple[str, ...],
     ) -> GroundingReading | None:
         """`shown` are the tokens of the answer's text, as `_ending` gives them."""
-        if self.grounding is None or self.grounding.why_not_for(self.model):
+        if (grounding := self._grounding_in_use) is None:
             return None
         if thinking.unclosed or "padded" in flags:
             probe = None
-        elif (probe := self.grounding.probes.get(rule)) is None:
+        elif (probe := grounding.probes.get(rule)) is None:
             return None
         response, declines = shown[thinking.response_start :], False
         if self.tokenizer is not None and len(response) <= LONGEST_DECLINE:
             text = thinking.overhang + decode(self.tokenizer, response, special=False)
             declines = only_declines(text)
         alignment = series[self.columns.further[-1]].T.copy()
-        return GroundingReading(self.grounding.id, probe, alignment, declines)
+        return GroundingReading(grounding.id, probe, alignment, declines)
 
     def _ending(self, answer: Answer) -> tuple[Sequence[int], int]:
         """The tokens of the answer's text, and how many of their characters a stop string takes."""

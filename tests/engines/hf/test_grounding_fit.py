@@ -24,7 +24,9 @@ def small(monkeypatch):
     """A corpus of 160 short questions. An answer is wrong by a hash of its text."""
     frame = Frame("one", (0, 0.25), 4, "{question}", system="Be brief.", questions=8)
     monkeypatch.setattr(quiz, "frames", lambda rule: [frame])
-    monkeypatch.setattr(examples, "is_wrong", lambda said, key: zlib.crc32(f"{said}{key}".encode()) % 2 == 1)
+    monkeypatch.setattr(
+        examples, "is_wrong", lambda said, key: zlib.crc32(f"{said}{key}".encode()) % 2 == 1
+    )
 
 
 @pytest.fixture
@@ -171,7 +173,10 @@ def test_the_commands_from_a_fit_to_a_policy(model, small, tmp_path, monkeypatch
     printed = run("eval", "--scored", "scored.jsonl")
     assert "Best signal here: ungrounded, with an AUROC of 100" in printed
     run("calibrate", "scored.jsonl", "--signal", "ungrounded", "--defer", "0.4", "-o", "policy")
-    assert json.loads((tmp_path / "policy").read_text())["grounding"]["probes"] == grounding.to_dict()["probes"]
+    assert (
+        json.loads((tmp_path / "policy").read_text())["grounding"]["probes"]
+        == grounding.to_dict()["probes"]
+    )
 
     write("asked.jsonl", [{"question": f"{n}?", "context": "So."} for n in range(20)])
     asked = "eval", "--data", "asked.jsonl", "-o", "run", "--max-new-tokens", "30"
@@ -179,7 +184,10 @@ def test_the_commands_from_a_fit_to_a_policy(model, small, tmp_path, monkeypatch
     assert "grounding_id was" in run(*asked, fails=True)
     monkeypatch.setenv("ULENS_FAST_CACHE", "elsewhere")
     run("calibrate", "run", "--signal", "ungrounded", "--defer", "0.4", "-o", "policy")
-    assert json.loads((tmp_path / "policy").read_text())["grounding"]["probes"] == grounding.to_dict()["probes"]
+    assert (
+        json.loads((tmp_path / "policy").read_text())["grounding"]["probes"]
+        == grounding.to_dict()["probes"]
+    )
     aim = "calibrate", "scored.jsonl", "--signal", "ungrounded", "--defer", "0.4"
     assert "Give --grounding" in run(*aim)
     assert "Give --grounding" not in run(*aim, "--grounding", "saved")

@@ -68,7 +68,10 @@ def test_the_probe_finds_what_was_planted_as_well_as_its_report_says():
     def ungrounded(example):
         mean, last, first = example.states @ basis
         entropy = np.array([np.exp(example.entropy + 9)])  # far above the floor
-        return probe.of_claim(np.array([first, 3 * mean - first - last, last]), entropy) - 9 * probe.entropy
+        return (
+            probe.of_claim(np.array([first, 3 * mean - first - last, last]), entropy)
+            - 9 * probe.entropy
+        )
 
     values, wrong = np.array([*map(ungrounded, fresh)]), np.array([e.wrong for e in fresh])
     assert roc_auc_score(wrong, values) == pytest.approx(report["auroc"], abs=0.04)
