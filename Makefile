@@ -12,7 +12,7 @@ BUNDLED := HuggingFaceTB/SmolLM2-360M-Instruct HuggingFaceTB/SmolLM3-3B \
            openai-community/gpt2
 
 .PHONY: demo test test-oldest test-vllm test-vllm-parallel test-sglang test-llama-cpp \
-        lint bench gpu-check gpu-check-rehearsal spaces
+        lint bench gpu-check gpu-check-rehearsal spaces groundings
 
 demo: $(VENV)/runnable
 	$(BIN)/ulens-fast ask "Was Hamlet left-handed, and did he love Ophelia?"
@@ -65,6 +65,13 @@ spaces: $(VENV)/installed
 	for model in $(BUNDLED); do \
 	  file=ulens_fast/fitting/bundled/$${model#*/}.safetensors; rm -f $$file; \
 	  ULENS_FAST_CACHE=build/spaces $(BIN)/ulens-fast fit --model $$model --dtype float32 --full -o $$file || exit; \
+	done
+
+# Refits the bundled groundings, which the fit would otherwise take. It resumes from build/groundings.
+groundings: $(VENV)/installed
+	for model in $(filter HuggingFaceTB/SmolLM2%,$(BUNDLED)); do \
+	  file=ulens_fast/fitting/bundled/groundings/$${model#*/}.safetensors; rm -f $$file; \
+	  ULENS_FAST_CACHE=build/groundings $(BIN)/ulens-fast fit --model $$model --grounding --save-grounding $$file || exit; \
 	done
 
 # The package and its own requirements alone, which is all that the demo needs.

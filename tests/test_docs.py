@@ -1,7 +1,7 @@
 """The manual's examples run, and its links lead somewhere.
 
-Each page goes on from the README's quick start. That runs as written, and so does the guide to
-JSON; on other pages a smaller model stands in for any that is named.
+Each page goes on from the README's quick start. That runs as written, and so do the guides to
+JSON and to sources; on other pages a smaller model stands in for any that is named.
 """
 
 import json
@@ -23,6 +23,8 @@ NAMED_MODEL = re.compile(r"HuggingFaceTB/[\w.-]+|\bMODEL\b")
 # What each must have come to.
 GUIDES = {
     "check-json": "usable and list(suspect) == [('ceo',)]",
+    "check-sources": "reply('When does the shop open?') == 'The shop opens at nine.'"
+    " and 'could not find' in reply('When does the shop close?')",
     "gate-a-bot": "'Paris' in reply(France) and vote(France, lambda text: 'Paris' in text)",
     "set-a-threshold": "policy.signal == 'max_entropy' and decision == policy.decide(trace)",
 }
@@ -93,7 +95,7 @@ def test_the_examples_run(page, folder, monkeypatch, capsys):
     if page != "README":
         start = next(code for language, code in examples("README") if language == "python")
         blocks.insert(
-            0, ("python", start if page == "check-json" else NAMED_MODEL.sub(model, start))
+            0, ("python", start if page.startswith("check-") else NAMED_MODEL.sub(model, start))
         )
     for language, code in blocks:
         if language == "python":

@@ -27,7 +27,7 @@ from .ops import fused_readout
 if TYPE_CHECKING:
     from . import evaluation
 
-__version__ = "0.8.0"
+__version__ = "0.9.0"
 
 __all__ = [
     "Decision",

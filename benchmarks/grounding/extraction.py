@@ -44,7 +44,8 @@ _DECOYS = {
     "": "<This is notice number/It has been viewed by readers numbering> {20-900}.",
 }
 _DECLINES = re.compile(
-    r"(?i)\W*(null|none|nil|n/?a|tb[adc]|un(known|defined|specified|available|disclosed).*|not? .*)?\W*"
+    r"(?i)\W*(null|none|nil|n/?a|tb[adc]|not? .*"
+    r"|un(known|defined|specified|available|disclosed).*)?\W*"
 )
 
 

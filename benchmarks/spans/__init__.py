@@ -1,1 +1,1 @@
-"""Whether the doubt of a span finds invented values and wrong sentences."""
+"""Whether the doubt of a span finds the wrong sentences of an answer from memory."""

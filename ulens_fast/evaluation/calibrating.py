@@ -68,7 +68,7 @@ def calibrate(
             policy, space=space, space_id=space.id, space_sketch=space.sketch
         )
     if reads_grounding(policy.signal, policy.combination):
-        policy = _carrying(policy, grounding or (run and run.grounding))
+        policy = _carrying(policy, grounding or (run.grounding if run else None))
     usable = [answer for answer in answers if not why_not_judged(answer, policy.overrides)]
     unlabelled = sum(answer.wrong is None for answer in usable) if policy.defer is None else 0
     draws = sum(answer.is_draw for answer in labelled)

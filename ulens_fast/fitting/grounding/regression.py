@@ -19,8 +19,8 @@ _PENALTY = 2.0  # times the number of features, which are standardized
 _PART_WEIGHT = 0.5  # of a sentence or a value among the examples, where a whole answer has 1
 _ENTROPY_WEIGHT = 0.7  # beside 1 for the states' reading, each in its deviations among answers
 _RESAMPLES, _CONFIDENCE = 1000, 0.95
-# The quantile of the right claims at which an honest silence typically ranks. That of a whole answer
-# is low, since real questions that have no answer look more answerable than the corpus's.
+# The quantile of the right claims at which an honest silence typically ranks. For an answer it is
+# low, since real questions that have no answer look more answerable than the corpus's.
 _HONEST = {"answer": 0.01, "value": 0.5}
 
 
