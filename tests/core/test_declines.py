@@ -13,6 +13,8 @@ DECLINES = [
     "The information about the R20 is not available in the provided document.",
     "There is no information about parking.",
     "I don\u2019t know.",
+    "I'm sorry, but the text does not say.",
+    "Based on the provided context, the price is not specified.",
     "That cannot be determined from the notes.",
     "The opening time is not mentioned.",
     "<response>The context does not provide a date.</response>",
@@ -23,11 +25,18 @@ CLAIMS = [
     "Breakfast is not included in the price.",
     "No information is shared with third parties.",
     "The file does not contain a virus.",
+    "The police have no information about the thief.",
     "Smoking is not allowed.",
 ]
 HEDGED = [
     "The text does not say, but it was probably 1932.",
     "The passage does not mention the year. It opened in 1932.",
+    "It opened in 1777, and its length is not stated.",
+    "It opened in 1777 and its length is not stated.",
+    "The text does not say, so it was Napoleon in 1850.",
+    "The context does not mention a fee: it is free",
+    "Name: Bob\nColour: not mentioned",
+    '{"buyer": "Tom Cruise", "colour": "not specified"}',
 ]
 
 
@@ -42,7 +51,7 @@ def test_a_negative_claim_is_a_claim(text):
 
 
 @pytest.mark.parametrize("text", HEDGED)
-def test_a_decline_that_goes_on_to_guess_is_judged_as_a_claim(text):
+def test_a_decline_beside_a_guess_is_judged_as_a_claim(text):
     assert says_there_is_no_answer(text)
     assert not only_declines(text)
 

@@ -15,7 +15,7 @@ from ulens_fast import Grounding, Policy, Reference, Trace, attach
 from ulens_fast.core.rule import Answer
 from ulens_fast.core.serving.scorer import Scorer, ServedModel
 from ulens_fast.core.serving.settings import Settings, checked_entry
-from ulens_fast.fitting.groundings import cache_grounding, stored_grounding
+from ulens_fast.fitting.grounding.stored import cache_grounding, groundings_of
 from ulens_fast.fitting.references import served_checkpoint
 from ulens_fast.ops import native
 
@@ -232,7 +232,7 @@ def server(model, grounding, tmp_path, monkeypatch):
     dataclasses.replace(policy, grounding=None).save("bare")
 
     def start(folder="model", **entry):
-        settings = Settings.of(checked_entry(entry, "the settings"), stored_grounding)
+        settings = Settings.of(checked_entry(entry, "the settings"), groundings_of)
         scorer = Scorer(settings, ServedModel(tokenizer=tiny.tokenizer(), vocabulary=272))
         scorer.start(*served_checkpoint(folder, None, None, tiny.DEPTH, "none"))
         return scorer
@@ -268,7 +268,7 @@ def test_a_server_takes_it_from_a_file_a_policy_or_the_cache(server, grounding):
         ({"policy": "bare"}, "reads ungrounded"),
         ({"policy": "policy", "grounding": "other"}, "was fitted with grounding"),
         ({"space": "space", "grounding": 1}, "true, false or a file"),
-        ({"space": "space", "grounding": True, "allow_weights": "x"}, "goes with"),
+        ({"space": "space", "grounding": False, "allow_weights": "x"}, "goes with"),
     ],
 )
 def test_a_server_refuses_settings_that_would_misjudge(server, entry, message):
@@ -285,4 +285,7 @@ def test_a_server_gives_none_for_other_weights_or_an_adapter(server, model):
     retrain(model).save_pretrained("retrained")
     with pytest.raises(ValueError, match="grounding is for another model"):
         server("retrained", **entry)
-    assert served(server("retrained", **entry, allow_weights=_weights(model)))["ungrounded"]
+    cache_grounding(Grounding.load("grounding"))
+    for named in ("grounding", True):
+        scorer = server("retrained", space="space", grounding=named, allow_weights=_weights(model))
+        assert served(scorer)["ungrounded"]

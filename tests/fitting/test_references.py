@@ -16,7 +16,7 @@ from ulens_fast.core.rule import Answer
 from ulens_fast.core.serving.scorer import Scorer, ServedModel
 from ulens_fast.core.serving.settings import Settings, checked_entry
 from ulens_fast.fitting import cache as cache_module
-from ulens_fast.fitting.groundings import stored_grounding
+from ulens_fast.fitting.grounding.stored import groundings_of
 from ulens_fast.fitting.references import cache_reference, served_checkpoint, stamped
 
 
@@ -38,7 +38,7 @@ def retrain(model):
 
 def server(folder, **entry):
     entry = checked_entry(entry, "the settings") if entry else None
-    settings = Settings.of(entry, stored_grounding) if entry else Settings(tiny.space())
+    settings = Settings.of(entry, groundings_of) if entry else Settings(tiny.space())
     scorer = Scorer(settings, ServedModel(tokenizer=tiny.tokenizer(), vocabulary=tiny.VOCABULARY))
     scorer.start(*served_checkpoint(str(folder), None, None, tiny.DEPTH, "none"))
     return scorer

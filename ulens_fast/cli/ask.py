@@ -36,6 +36,7 @@ from .options import (
     block_list,
     inclusive_range,
     positive,
+    require_positional,
     require_writable,
     scored_model_of,
     tokenizer_of,
@@ -47,7 +48,7 @@ _Answering = tuple[Rule, list[int], Generator[StreamedToken, None, None]]  # wit
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declares the command's options."""
     add = parser.add_argument
-    add("question")
+    add("question", nargs="?")
     add_lens_arguments(parser)
     add("--max-new-tokens", type=positive, metavar="N", help="default: 512, or 4096 with thinking")
     add("--seed", type=int, help="sample with the model's own settings, instead of greedily")
@@ -69,7 +70,8 @@ def run(arguments: argparse.Namespace) -> None:
     """Carries the command out, and prints its result."""
     from ..view.terminal import LiveAnswer
 
-    if not (question := arguments.question).strip():
+    question = arguments.question = require_positional(arguments, "question")
+    if not question.strip():
         raise ValueError("The question is empty.")
     require_writable(
         arguments.html,
@@ -145,10 +147,8 @@ def _with_llama_cpp(
     require_gguf_options(arguments.revision, arguments.dtype, arguments.device)
     space = arguments.space and Space.load(arguments.space)
     usual, tokenizer = references_named(arguments.reference), GgufTokenizer.load(arguments.model)
-    named, prompt = (
-        grounding_named(arguments.grounding),
-        question_ids(tokenizer, arguments.question),
-    )
+    named = grounding_named(arguments.grounding)
+    prompt = question_ids(tokenizer, arguments.question)
     thinks = find_marker(arguments.think_end, tokenizer, len(tokenizer)) is not None
     room = room_after(len(prompt), tokenizer.context, "The question")
     budget = int(min(arguments.max_new_tokens or default_budget(thinks), room))

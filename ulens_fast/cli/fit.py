@@ -230,6 +230,11 @@ def _check_options(arguments: argparse.Namespace) -> None:
         paths = getattr(arguments, first), getattr(arguments, second)
         if all(paths) and paths[0].resolve() == paths[1].resolve():
             raise ValueError(f"{flags([first])} has that file; give {flags([second])} another.")
+    if isinstance(arguments.grounding, str) and not arguments.reference:
+        raise ValueError(
+            "--grounding FILE names a fitted grounding, for a --reference to rank. To fit one into "
+            "a file, give --grounding --save-grounding FILE."
+        )
     if arguments.reference == EVERYDAY and arguments.grounding:
         raise ValueError(
             "The everyday questions come with no sources, so they say nothing of `ungrounded`. "

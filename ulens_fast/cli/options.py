@@ -64,6 +64,16 @@ def add_grounding_argument(parser: argparse.ArgumentParser, purpose: str) -> Non
     )
 
 
+def require_positional(arguments: argparse.Namespace, name: str) -> str:
+    """The command's one positional argument, which a bare --grounding before it will have taken."""
+    given, taken = getattr(arguments, name), arguments.grounding
+    if given is None and isinstance(taken, str) and not taken.endswith(".safetensors"):
+        given, arguments.grounding = taken, True
+    if given is None:
+        raise ValueError(f"The {name} is missing; --help shows where it goes.")
+    return str(given)
+
+
 def add_marker_argument(parser: argparse.ArgumentParser) -> None:
     """Adds --think-end."""
     parser.add_argument(
@@ -132,10 +142,8 @@ def scored_model_of(
 ) -> ScoredModel:
     """The model as the options of `add_lens_arguments` have it read. Its files are opened first."""
     space = arguments.space and Space.load(arguments.space)
-    reference, grounding = (
-        references_named(arguments.reference),
-        grounding_named(arguments.grounding),
-    )
+    reference = references_named(arguments.reference)
+    grounding = grounding_named(arguments.grounding)
     model, think_end = model_of(arguments), arguments.think_end
     return ScoredModel(
         model,

@@ -16,13 +16,13 @@ from ..evaluation.rescoring import COPIED_COLUMNS, scored_records
 from ..files.tables import read_rows
 from ..models.loading import is_gguf
 from ..models.transcripts import LOG_COLUMNS, read_transcripts, report_omissions
-from .options import add_lens_arguments, positive, scored_model_of, tokenizer_of
+from .options import add_lens_arguments, positive, require_positional, scored_model_of, tokenizer_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declares the command's options."""
     parser.add_argument(
-        "file", type=Path, help='each row has "prompt" and "response", or chat "messages"'
+        "file", nargs="?", help='each row has "prompt" and "response", or chat "messages"'
     )
     add_lens_arguments(parser)
     parser.add_argument(
@@ -43,11 +43,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     """Carries the command out, and prints its result."""
+    file = Path(require_positional(arguments, "file"))
     if is_gguf(arguments.model):
         raise ValueError("llama.cpp scores only its own answers; give score the original model.")
     tokenizer, think_end = tokenizer_of(arguments), arguments.think_end
     marker = find_marker(think_end, tokenizer, len(tokenizer))
-    rows = read_rows(arguments.file, LOG_COLUMNS)
+    rows = read_rows(file, LOG_COLUMNS)
     transcripts = read_transcripts(rows, tokenizer, marker, arguments.raw)
     report_omissions(transcripts, COPIED_COLUMNS)
     scored = scored_model_of(arguments, tokenizer, arguments.deepconf)

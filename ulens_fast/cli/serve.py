@@ -6,7 +6,7 @@ import argparse
 
 from ..core.serving.settings import VARIABLE, Settings
 from ..extras import require_extra
-from ..fitting.groundings import stored_grounding
+from ..fitting.grounding.stored import groundings_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,9 +17,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     """Carries the command out, until it is interrupted."""
-    if (
-        settings := Settings.from_environment(stored_grounding)
-    ) is None and "--help" not in arguments.options:
+    settings = Settings.from_environment(groundings_of)
+    if settings is None and "--help" not in arguments.options:
         raise ValueError(f"""Set {VARIABLE} to settings like '{{"space": "space.safetensors"}}'.""")
     require_extra("llama-cpp", "llama_cpp", "fastapi", "sse_starlette", "uvicorn")
     from ..engines.llama_cpp.server import serve

@@ -20,11 +20,20 @@ _DOES_NOT_SAY = re.compile(
     r"|\bnot( \w+ly)? (mentioned|stated|specified)\W{0,9}$"
     r"|\bnot( \w+ly)? (mentioned|stated|specified|provided|given|available|included|found) "
     rf"(in|by) the (\w+ )?{_SOURCE}"
-    r"|\b(is|was|gives?|provides?|has|have) no( \w+)? (information|mention)\b"
+    rf"|\b(there (is|was)|I have|{_SOURCE} (gives?|provides?|has|have)) no( \w+)? "
+    r"(information|mention)\b"
     r"|\bI (do not|don['\u2019]t) (know|have (\w+ ){0,2}information)"
     r"|\bcannot be (answered|determined)"
 )
-_GOES_ON = re.compile(r"(?i)\b(but|however|though|although|probably|likely)\b|[.!?;]\s+\w")
+_PREAMBLE = re.compile(
+    r"(?i)\s*((I(['\u2019]m| am) )?sorry,( but)?|unfortunately,"
+    rf"|(based on|according to) the (\w+ )?{_SOURCE},)?"
+)
+# Any of these may bring in a second clause, and with it a claim.
+_GOES_ON = re.compile(
+    r"(?i)[,;:({\[\n\u2013\u2014]| - |[.!?]\s+\w"
+    r"|\b(and|but|so|yet|however|though|although|because|since|while|which|probably|likely)\b"
+)
 
 
 def says_there_is_no_answer(text: str) -> bool:
@@ -34,5 +43,9 @@ def says_there_is_no_answer(text: str) -> bool:
 
 
 def only_declines(text: str) -> bool:
-    """Whether that is all that an answer, a sentence or a JSON value says."""
-    return says_there_is_no_answer(text) and not _GOES_ON.search(text)
+    """Whether that is all that an answer, a sentence or a JSON value says. In doubt, it is not."""
+    text = WRAPPING_TAGS.sub("", text).strip()
+    if _NO_VALUE.fullmatch(text):
+        return True
+    clause = _PREAMBLE.sub("", text, count=1)
+    return bool(_DOES_NOT_SAY.search(clause)) and not _GOES_ON.search(clause)

@@ -33,7 +33,7 @@ class Grounding:
         report: Readout rule -> what the fit found: the `right` and `wrong` examples that it had,
             the `forward_tokens` that they took, and the cross-validated `auroc`, `entropy_auroc`
             and `lead_interval`. If there was too little to learn from, those last three are absent.
-        think_end: Whether the fit looked for a thinking.
+        marker: The token ids by which the fit knew the end of a thinking, or None.
 
     Example:
         Grounding.fit(model, tokenizer).save("grounding.safetensors")
@@ -44,7 +44,7 @@ class Grounding:
     probes: Mapping[str, Probe] = field(repr=False)
     weights: str
     report: Mapping[str, Mapping[str, Any]] = field(repr=False)
-    think_end: bool = field(default=True, repr=False)
+    marker: tuple[int, ...] | None = field(default=None, repr=False)
 
     @classmethod
     def fit(cls, model: Any, tokenizer: Any, *, think_end: MarkerLike = "auto") -> Grounding:
@@ -116,14 +116,14 @@ class Grounding:
         """Raises ValueError if it is for other weights."""
         if difference := self.why_not_for(model):
             raise ValueError(
-                f"This grounding is for another model than this one: {difference}. Fit one with "
-                "`ulens-fast fit --grounding`, or for a quantized copy, give those weights as "
-                "allow_weights."
+                f"This grounding is for another model than this one: {difference}. Give the file "
+                "that `ulens-fast fit --grounding --save-grounding FILE` makes for this one, or "
+                "for a quantized copy, give those weights as allow_weights."
             )
 
     def _header(self) -> dict[str, Any]:
         probes = {rule: probe.to_dict() for rule, probe in self.probes.items()}
-        rest = {"weights": self.weights, "report": self.report, "think_end": self.think_end}
+        rest = {"weights": self.weights, "report": self.report, "marker": self.marker}
         return {"probes": probes, **rest}
 
     @classmethod
@@ -134,7 +134,8 @@ class Grounding:
         if not isinstance(weights, str) or not weights:
             raise ValueError(f"weights must be a name, not {weights!r:.60}")
         probes = {rule: Probe.from_dict(one, len(space.names)) for rule, one in saved.items()}
-        return cls(space, probes, weights, dict(header["report"]), bool(header["think_end"]))
+        marker = None if header["marker"] is None else tuple(map(int, header["marker"]))
+        return cls(space, probes, weights, dict(header["report"]), marker)
 
 
 GroundingLike = Grounding | bool | str | os.PathLike[str] | None

@@ -20,7 +20,7 @@ from .probe import GroundingReading
 from .reading import UNKNOWN, AnswerReading, Floats
 from .reference import Reference, require_serving
 from .space import Space
-from .steps import Columns, spaces_read
+from .steps import Columns
 from .thinking import Thinking, ThinkingFinder
 from .token_texts import decode, token_texts
 from .trace import Trace
@@ -92,7 +92,7 @@ class Rule:
     @cached_property
     def columns(self) -> Columns:
         """The layout of the step records that it scores."""
-        return Columns(spaces_read(self.space, self.extra, self.grounding), self.deepconf)
+        return Columns([self.space, *self.extra.values()], self.deepconf, self.grounding)
 
     @cached_property
     def _grounding_in_use(self) -> Grounding | None:
@@ -157,7 +157,7 @@ class Rule:
                 overrides=overrides,
                 extra={
                     label: AnswerReading(s.names, s.id, series[part].T.copy(), readout[part])
-                    for (label, s), part in zip(self.extra.items(), at.further, strict=False)
+                    for (label, s), part in zip(self.extra.items(), at.further, strict=True)
                 },
                 space=self.space,
                 weights=self.model.weights,
@@ -191,7 +191,7 @@ class Rule:
         if self.tokenizer is not None and len(response) <= LONGEST_DECLINE:
             text = thinking.overhang + decode(self.tokenizer, response, special=False)
             declines = only_declines(text)
-        alignment = series[self.columns.further[-1]].T.copy()
+        alignment = series[self.columns.grounding].T.copy()
         return GroundingReading(grounding.id, probe, alignment, declines)
 
     def _ending(self, answer: Answer) -> tuple[Sequence[int], int]:

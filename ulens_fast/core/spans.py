@@ -95,12 +95,12 @@ def located_spans(trace: Any, by: str | Iterable[Range]) -> Located:
     if isinstance(by, str) and by == "sentence":
         doubts = doubts * _openings_halved(trace.tokens, text, found, steps, first)
     located = []
-    for (start, end, *path), part in zip(found, steps, strict=True):
+    for (start, end, *keys), part in zip(found, steps, strict=True):
         peak = part.start + int(doubts[part].argmax())
         doubt, shares = float(doubts[peak]), by_name(trace.names, trace.shares[peak])
-        said = text[start:end]
-        ungrounded = _ungrounded(trace, part, said, is_value=bool(path))
-        span = Span(path[0] if path else None, said, doubt, start, end, shares, ungrounded)
+        said, path = text[start:end], keys[0] if keys else None
+        ungrounded = _ungrounded(trace, part, said, is_value=path is not None)
+        span = Span(path, said, doubt, start, end, shares, ungrounded)
         located.append((span, peak))
     return located
 

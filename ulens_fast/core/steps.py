@@ -18,14 +18,6 @@ from .space import Space
 States = Mapping[int, torch.Tensor]  # block -> its output [B, D] at the positions that are read
 
 
-def spaces_read(
-    scored: Space, extra: Mapping[str, Space], grounding: Grounding | None
-) -> list[Space]:
-    """All that a step reads, in the order of their columns."""
-    spaces = [scored, *extra.values()]
-    return spaces if grounding is None else [*spaces, grounding.space]
-
-
 class Columns:
     """Where each quantity stands in a step's row of float32, as the kernel writes it."""
 
@@ -34,11 +26,15 @@ class Columns:
     token_logit = result.TOKEN_LOGIT  # the chosen token's raw logit, or NaN if it is not known
     overrides = result.OVERRIDES  # the bits of what overrode the model, as `overriding` gives them
 
-    def __init__(self, spaces: Sequence[Space], deepconf: bool = False) -> None:
-        """The first of `spaces` is the one that is scored."""
-        self.spaces = spaces
-        edges = list(itertools.accumulate((len(s.names) for s in spaces), initial=result.ALIGNMENT))
-        self.alignment, *self.further = itertools.starmap(slice, itertools.pairwise(edges))
+    def __init__(
+        self, spaces: Sequence[Space], deepconf: bool = False, grounding: Grounding | None = None
+    ) -> None:
+        """The first of `spaces` is the one that is scored. A grounding's is read after them."""
+        self.spaces = [*spaces] if grounding is None else [*spaces, grounding.space]
+        sizes = (len(space.names) for space in self.spaces)
+        edges = list(itertools.accumulate(sizes, initial=result.ALIGNMENT))
+        self.alignment, *rest = itertools.starmap(slice, itertools.pairwise(edges))
+        self.further, self.grounding = rest[: len(spaces) - 1], slice(edges[len(spaces)], edges[-1])
         self.top_logits = result.TOP_MEAN if deepconf else None  # the mean of the 20 largest
         self.tail = 2 + deepconf
         self.width = edges[-1] + self.tail

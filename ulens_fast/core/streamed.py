@@ -47,7 +47,7 @@ class StreamedTokens:
     def next(self, token_id: int, row: Floats, last: bool) -> StreamedToken:
         """From the token's row of the step record."""
         rule, texts, at = self._rule, self._texts, self._rule.columns
-        further = zip(rule.extra.items(), at.further, strict=False)
+        further = zip(rule.extra.items(), at.further, strict=True)
         return StreamedToken(
             token_id=token_id,
             text=None if texts is None else _shown(rule, token_id, texts.next(token_id, last)),

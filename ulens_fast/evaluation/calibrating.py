@@ -17,7 +17,7 @@ from ..core.signals import COMBINED, reads_grounding
 from ..core.space import Space
 from ..core.summary import why_not_judged
 from ..fitting.cache import BUNDLED, cache_directory
-from ..fitting.groundings import stored_groundings
+from ..fitting.grounding.stored import stored_groundings
 from .labelled import LabelledAnswer, read_labelled
 from .run_folder import RunFolder
 

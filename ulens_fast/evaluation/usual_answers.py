@@ -120,6 +120,11 @@ class UsualAnswers:
             name = str(anatomy.model.name_or_path)
         if self._scored:
             self._require_space(space)
+            if grounding and not any(one.grounding_id == grounding.id for one in self._scored):
+                raise ValueError(
+                    f"The answers were scored without the grounding {grounding.id}, so their "
+                    "reference could not rank `ungrounded`. Score them again with --grounding."
+                )
             answers, identity = self._scored, self._identity_of_the_scored(model, name)
         else:
             read = self._score if self._transcripts else self._ask
@@ -181,10 +186,8 @@ class UsualAnswers:
         return traces_of(scored, checked_answers(scored, self._transcripts), BATCH_TOKENS)
 
     def _ask(self, model: Any, space: Space, grounding: Grounding | bool) -> Sequence[Judged]:
-        tokenizer, settings = (
-            self._tokenizer,
-            dataclasses.replace(self._settings, grounding=grounding),
-        )
+        tokenizer = self._tokenizer
+        settings = dataclasses.replace(self._settings, grounding=grounding)
         chats = {question.id: chat_for(question, "", None) for question in self._questions}
         engine = engine_for(model, tokenizer, settings, chats, space, datetime.date.today())
         with contextlib.closing(engine):

@@ -6,11 +6,11 @@ import contextlib
 from pathlib import Path
 
 from ..core.grounding import Grounding
-from ..core.marker import MarkerLike
+from ..core.marker import Marker, MarkerLike
 from ..core.space import Space
 from ..models.loading import load_model, load_tokenizer
 from .cache import cache_directory
-from .groundings import cache_grounding, stored_grounding
+from .grounding.stored import cache_grounding, stored_grounding
 
 
 def space_of_gguf(path: Path, weights: str, earlier_digest: str, block: int | None) -> Space:
@@ -29,9 +29,11 @@ def space_of_gguf(path: Path, weights: str, earlier_digest: str, block: int | No
     return space
 
 
-def grounding_of_gguf(path: Path, weights: str, think_end: MarkerLike) -> Grounding:
-    """Like the space, it is cached for the file's own `weights`."""
-    if stored := stored_grounding(weights, think_end is not None):
+def grounding_of_gguf(
+    path: Path, weights: str, think_end: MarkerLike, marker: Marker | None
+) -> Grounding:
+    """It is cached for the file's own `weights`. `think_end` names the `marker`."""
+    if stored := stored_grounding(weights, marker):
         return stored
     tokenizer = load_tokenizer(str(path))
     grounding = Grounding.fit(load_model(str(path)), tokenizer, think_end=think_end)

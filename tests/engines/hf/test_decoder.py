@@ -68,6 +68,18 @@ def test_a_shared_start_is_read_once_for_all_batches(name):
         oracle.assert_teacher_forced(reply.trace, model, tiny.space(), prompts[reply.index])
 
 
+def test_a_start_is_not_shared_where_the_whole_prompt_is_rotated_otherwise():
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}
+    model = tiny.model(rope_parameters=rope, max_position_embeddings=16)
+    prompts = [tiny.ids(f"The start. {text * 30}") for text in "ab"]
+    with attach(model, tiny.tokenizer(), space=tiny.space(), think_end=None) as lens:
+        decoder = Decoder(lens._attached(), Sampling(), ())
+    for reply in decoder.answer([Request(prompt, "", 1) for prompt in prompts], 1):
+        with torch.no_grad():
+            log_p = model(torch.tensor([prompts[reply.index]])).logits[0, -1].log_softmax(0)
+        assert reply.trace.entropy[0] == pytest.approx(-(log_p.exp() @ log_p).item(), abs=1e-4)
+
+
 def test_an_end_token_stops_its_row_alone(lens):
     whole = tokens(replies(lens))
     found = replies(lens, ends=[whole[0][1]])

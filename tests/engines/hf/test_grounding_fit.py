@@ -134,6 +134,17 @@ def test_a_template_that_refuses_a_system_prompt(model, small):
         Grounding.fit(tiny.model(seed=1), bare)
 
 
+def test_a_fit_that_failed_is_not_replayed_once_its_cause_is_gone(small):
+    with pytest.raises(ValueError, match="gave 0 right answers"):
+        Grounding.fit(tiny.model(max_position_embeddings=16), tiny.tokenizer())
+    assert Grounding.fit(tiny.model(), tiny.tokenizer()).probes
+
+
+def test_another_marker_gets_another_fit(model, small):
+    markers = [Grounding.fit(model, tiny.tokenizer(), think_end=m).marker for m in (None, 7, None)]
+    assert markers == [None, (7,), None]
+
+
 def test_a_cache_that_cannot_be_written_costs_only_a_warning(model, small, cache, caplog):
     cache.write_text("a file, and no folder")
     assert Grounding.fit(model, tiny.tokenizer()).probes
@@ -165,9 +176,15 @@ def test_the_commands_from_a_fit_to_a_policy(model, small, tmp_path, monkeypatch
     assert f"Grounding {grounding.id}" in printed
     assert "a lead of" in printed
     assert "no sources" in run("fit", "--grounding", "--reference", fails=True)
+    assert "--save-grounding FILE" in run("fit", "--grounding", "saved", fails=True)
+    assert "question is missing" in run("ask", "--grounding", "x.safetensors", fails=True)
+    (tmp_path / "plain.jsonl").write_text(run("score", "log.jsonl"))
+    assert "without the grounding" in run(
+        "fit", "--grounding", "--reference", "plain.jsonl", fails=True
+    )
     assert "Ungrounded " in run("ask", "Why?", "--max-new-tokens", "3", "--grounding", "saved")
 
-    scored = [json.loads(line) for line in run("score", "log.jsonl", "--grounding").splitlines()]
+    scored = [json.loads(line) for line in run("score", "--grounding", "log.jsonl").splitlines()]
     assert {record["grounding_id"] for record in scored} == {grounding.id}
     write("scored.jsonl", [r | {"wrong": r["ungrounded_percentile"] > 0.6} for r in scored])
     printed = run("eval", "--scored", "scored.jsonl")

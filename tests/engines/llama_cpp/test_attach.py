@@ -17,15 +17,18 @@ from llama_cpp.llama_speculative import LlamaPromptLookupDecoding
 from transformers import AutoModelForCausalLM
 
 from tests.support import scripted, tiny
+from tests.support.groundings import random_grounding
 from tests.support.llama_cpp.convert import SOURCE, converted
 from tests.support.subjects import retrained_copy
-from ulens_fast import Policy, Space, Trace, UnsupportedModelError, attach, evaluation
+from ulens_fast import Grounding, Policy, Space, Trace, UnsupportedModelError, attach, evaluation
 from ulens_fast.cli import main
 from ulens_fast.core.identity import Identity, why_differ
+from ulens_fast.engines.hf import grounding_fit
 from ulens_fast.engines.llama_cpp import identity, tap
 from ulens_fast.engines.llama_cpp.tokenizer import GgufTokenizer
 from ulens_fast.files.tensors import unpack_floats
 from ulens_fast.fitting import gguf
+from ulens_fast.fitting.cache import BUNDLED
 from ulens_fast.models.anatomy import Anatomy
 from ulens_fast.models.identity import identity_of
 from ulens_fast.models.patch import Patch
@@ -449,3 +452,26 @@ def test_eval_resumes_and_sees_other_weights(llama, tmp_path, loaded):
     Path(converted(retrained_copy(llama), tmp_path / "next.gguf", "f32")).replace(path)
     with pytest.raises(ValueError, match="its weights are"):
         run()
+
+
+def test_a_quantized_file_gets_a_grounding_of_its_own_and_is_unpacked_once(
+    smol, smol_q8, monkeypatch
+):
+    fits = []
+
+    def fit(anatomy, _tokenizer, _think_end, weights, _progress):
+        fits.append(random_grounding(anatomy.model, smol.lens.space.block))
+        assert fits[-1].weights == weights
+        return fits[-1]
+
+    monkeypatch.setattr(grounding_fit, "_fit", fit)
+    original = Grounding.load(BUNDLED / "groundings" / "SmolLM2-135M-Instruct.safetensors")
+    with pytest.raises(ValueError, match="allow_weights"):
+        attach(load(smol_q8), space=smol.space, grounding=original)
+    assert attach(load(smol.gguf), space=smol.space, grounding=True).grounding.id == original.id
+    for grounding in (True, True, None):
+        llm = load(smol_q8)
+        lens = attach(llm, space=smol.space, grounding=grounding or fits[0])
+        [choice] = llm.create_completion("Hi", max_tokens=2)["choices"]
+        assert choice["ulens"]["grounding_id"] == lens.grounding.id == fits[0].id
+    assert len(fits) == 1

@@ -22,7 +22,7 @@ def examples(count, seed, signal=1.0, kind="answer"):
         wrong = not stated or random.uniform() < 0.2
         states = random.normal(size=(3, WIDTH))
         states[0, 0] += 2 * signal * wrong
-        states[2, 1 + (kind == "value")] += 3 * stated
+        states[2, 1 + (kind == "value")] += 3 * signal * stated
         entropy = random.normal() + 0.5 * wrong
         made.append(Example(f"text {number % 30}", kind, stated, wrong, entropy, states))
     return made
@@ -81,7 +81,7 @@ def test_the_probe_finds_what_was_planted_as_well_as_its_report_says():
         silent = examples(500, 4, kind=kind)
         read = np.array([probe.of_silence(e.states[2] @ basis, reading) for e in silent])
         stated = np.array([example.stated for example in silent])
-        assert read[~stated].mean() < values[~wrong].mean() < read[stated].mean()
+        assert read[~stated].mean() < values[~wrong].mean() + 0.5 < read[stated].mean() - 0.5
 
 
 def test_states_that_show_nothing_are_reported_as_no_gain():

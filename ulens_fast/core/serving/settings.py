@@ -15,7 +15,7 @@ from ..reference import AUTO, Reference, references_named
 from ..signals import reads_grounding
 from ..space import ModelShape, Space, further_spaces
 from ..spans import FORMS
-from ..steps import Columns, spaces_read
+from ..steps import Columns
 
 VARIABLE = "ULENS_FAST_SERVE"  # holds the settings, for a server with no option for a plugin
 FILES = ("space", "policy")
@@ -38,8 +38,7 @@ _REQUEST_OPTIONS: dict[str, dict[str, Any]] = {
     "ulens_space": _SWITCH,
 }
 
-# Finds the bundled or cached grounding of some weights, for a model that may think or may not.
-StoredGrounding = Callable[[str | None, bool], Grounding | None]
+StoredGroundings = Callable[[str | None], Sequence[Grounding]]  # finds those of some weights
 
 
 @dataclass(frozen=True)
@@ -63,8 +62,10 @@ class Settings:
         self.space.require_scorable()
 
     @classmethod
-    def of(cls, entry: Mapping[str, Any], stored: StoredGrounding, judges: bool = True) -> Settings:
-        """From a `checked_entry`. A worker `judges` nothing, and may lack the files for that."""
+    def of(
+        cls, entry: Mapping[str, Any], stored: StoredGroundings, judges: bool = True
+    ) -> Settings:
+        """From a `checked_entry`. A worker `judges` nothing, and opens fewer files."""
         wanted = "policy" in entry and (
             judges or "space" not in entry or entry.get("grounding") is True
         )
@@ -91,7 +92,7 @@ class Settings:
         )
 
     @classmethod
-    def from_environment(cls, stored: StoredGrounding) -> Settings | None:
+    def from_environment(cls, stored: StoredGroundings) -> Settings | None:
         """Those that `VARIABLE` holds as JSON, or None if it is not set."""
         if not (text := os.environ.get(VARIABLE, "").strip()):
             return None
@@ -101,12 +102,12 @@ class Settings:
     @property
     def spaces(self) -> list[Space]:
         """All that a step reads."""
-        return spaces_read(self.space, self.extra, self.grounding)
+        return self.columns.spaces
 
     @property
     def columns(self) -> Columns:
         """The layout of a step's row."""
-        return Columns(self.spaces, self.deepconf)
+        return Columns([self.space, *self.extra.values()], self.deepconf, self.grounding)
 
     @property
     def blocks(self) -> list[int]:
@@ -155,10 +156,10 @@ def checked_entry(entry: Any, name: str, *further_keys: str) -> Mapping[str, Any
     for key in ("deepconf", "allow_traces"):
         if not isinstance(entry.get(key, False), bool):
             raise ValueError(f'"{key}" must be true or false, not {entry[key]!r:.60}.')
-    is_tied = "policy" in entry or not isinstance(grounding, bool)
+    is_tied = "policy" in entry or grounding
     if "allow_weights" in entry and not (is_tied and isinstance(entry["allow_weights"], str)):
         raise ValueError(
-            '"allow_weights" goes with a "policy" or a "grounding" file, and is the name of the '
+            '"allow_weights" goes with a "policy" or a "grounding", and is the name of the '
             f"weights that are served, as a refusal gives it; not {entry['allow_weights']!r:.60}."
         )
     return entry
@@ -184,7 +185,7 @@ def requested(options: Any, allow_traces: bool) -> dict[str, Any]:
 
 
 def _grounding_of(
-    entry: Mapping[str, Any], policy: Policy | None, space: Space, stored: StoredGrounding
+    entry: Mapping[str, Any], policy: Policy | None, space: Space, stored: StoredGroundings
 ) -> Grounding | None:
     """A file goes first, and then the policy's. A server fits none."""
     carried = policy.grounding if policy else None
@@ -193,8 +194,9 @@ def _grounding_of(
         return named or None
     # The model has not been read yet. It is held to the grounding's weights once it has.
     weights = (policy and policy.weights) or space.provenance.get("weights")
-    if found := carried or stored(weights, entry.get("think_end", "auto") is not None):
-        return found
+    if found := [carried] if carried else stored(weights):
+        fullest = max(found, key=lambda grounding: len(grounding.probes))
+        return fullest.for_weights(entry.get("allow_weights"))
     raise ValueError(
         "No grounding is bundled or cached for the model that the space was fitted on. Run "
         '`ulens-fast fit --grounding --save-grounding FILE`, and give that file as "grounding".'

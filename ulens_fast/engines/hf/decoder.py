@@ -19,6 +19,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from transformers import DynamicCache
 
 from ...core.overrides import overriding
 from ...core.reading import Floats
@@ -27,7 +28,7 @@ from ...core.steps import Columns, States, shortfall
 from ...core.trace import Trace
 from ...models.anatomy import UnsupportedModelError, state_of
 from ...models.passes import evaluating, up_to
-from .layouts import Packed, Stacked
+from .layouts import Layout, Packed, Stacked
 from .sampling import Sampling
 from .scored_model import ScoredModel
 
@@ -92,6 +93,7 @@ class Decoder:
         """
         self.forward_tokens, self._keeps_all_states = 0, keeps_all_states
         self._start: tuple[list[int], Any] = [], None  # the ids that are shared, and their cache
+        self._seconds_to_share = 0.0  # spent on those, and not yet counted in a reply
         self._scored, self._sampling = scored, sampling
         self._end_tokens, self._on_tokens = end_tokens, on_tokens
         anatomy, states = scored.anatomy, dict[int, torch.Tensor]()
@@ -104,7 +106,7 @@ class Decoder:
         with evaluating(anatomy.model):  # its copies of modules keep the mode that they have now
             self._run, self._states = up_to(anatomy, anatomy.model, watchers), states
         self._can_trim = "logits_to_keep" in inspect.signature(anatomy.model.forward).parameters
-        self._layout: Stacked  # of the pass that is running
+        self._layout: Layout  # of the pass that is running
 
     def answer(self, requests: Sequence[Request], batch_size: int) -> Iterator[Reply]:
         """Yields each request's reply as it ends."""
@@ -124,10 +126,12 @@ class Decoder:
         if len(prompts) > 1 and len(shared) - len(known) > least_gain:
             if is_recurrent:
                 known, cache = [], None
-            layout = Stacked(cache, 1)
+            layout, started = Stacked(cache, 1), time.perf_counter()
             with torch.no_grad(), evaluating(self._scored.anatomy.model):
                 self._forward(torch.tensor([shared[len(known) :]]), layout)
-            self._start = shared, layout.cache
+            self._seconds_to_share += time.perf_counter() - started
+            if type(layout.cache) is DynamicCache:  # another may hold more than it reorders
+                self._start = shared, layout.cache
         try:
             yield
         finally:
@@ -135,7 +139,7 @@ class Decoder:
 
     @torch.no_grad()
     def _decode(self, rows: list[_Row]) -> Iterator[Reply]:
-        started = time.perf_counter()
+        started, self._seconds_to_share = time.perf_counter() - self._seconds_to_share, 0.0
         layout, cached, first_read = self._beginning(rows)
         history = torch.tensor([row.request.prompt[:first_read] for row in rows])
         while True:
@@ -156,10 +160,12 @@ class Decoder:
                 rows, history = [rows[place] for place in kept], history[kept]
                 layout.keep(kept)
 
-    def _beginning(self, rows: list[_Row]) -> tuple[Stacked, int, int]:
+    def _beginning(self, rows: list[_Row]) -> tuple[Layout, int, int]:
         """The batch's layout, the tokens that a row has in it, and those after the first pass."""
         (shared, cache), anatomy = self._start, self._scored.anatomy
         first_read = min(len(row.request.prompt) for row in rows)
+        if first_read > anatomy.rescales_after:  # the start alone would get other rotations
+            return Stacked(None, len(rows)), 0, first_read
         if cache is not None and any(cache.is_linear):
             if first_read - len(shared) > _MOST_SINGLE_STEPS:
                 return Stacked(None, len(rows)), 0, first_read
@@ -169,12 +175,12 @@ class Decoder:
             return Packed(cache, len(rows), anatomy), len(shared), first_read
         return Stacked(cache, len(rows)), len(shared), first_read
 
-    def _forward(self, ids: torch.Tensor, layout: Stacked) -> tuple[torch.Tensor, States]:
+    def _forward(self, ids: torch.Tensor, layout: Layout) -> tuple[torch.Tensor, States]:
         """The logits [B, V] and states [B, D] after the last of each row's `ids`."""
         anatomy, name = self._scored.anatomy, self._scored.anatomy.cache_name
         self._layout, inputs = layout, layout.inputs(ids.to(anatomy.device))
-        if self._can_trim:
-            inputs["logits_to_keep"] = len(ids) // len(inputs["input_ids"])  # in each row
+        if not self._can_trim:
+            del inputs["logits_to_keep"]
         self.forward_tokens += ids.numel()
         output = self._run(**inputs, **{name: layout.cache}, use_cache=True)
         if not hasattr(output.get(name), "reorder_cache"):

@@ -8,27 +8,29 @@ from typing import Any
 import torch
 
 from ...core.grounding import Grounding
-from ...core.marker import MarkerLike
+from ...core.marker import MarkerLike, find_marker
 from ...fitting.cache import lock
 from ...fitting.grounding.findings import finding, is_a_clear_gain
 from ...fitting.grounding.progress import Progress
 from ...fitting.grounding.regression import learn, space_and_probes
-from ...fitting.groundings import cache_grounding, entry_of, stored_grounding
+from ...fitting.grounding.stored import cache_grounding, entry_of, stored_grounding
 from ...models.anatomy import Anatomy
 from ...models.identity import identity_of
+from ...models.tokenizer import text_tokenizer
 
 _log = logging.getLogger("ulens_fast")
 
 
 def grounding_for(model: Any, tokenizer: Any, think_end: MarkerLike) -> Grounding:
     """See `Grounding.fit`."""
-    anatomy, may_think = Anatomy.of(model), think_end is not None
+    anatomy, tokenizer = Anatomy.of(model), text_tokenizer(tokenizer)
+    marker = find_marker(think_end, tokenizer, anatomy.vocabulary)
     weights = str(identity_of(anatomy).weights)
-    if grounding := stored_grounding(weights, may_think):
+    if grounding := stored_grounding(weights, marker):
         return grounding
-    entry = entry_of(weights, may_think)
+    entry = entry_of(weights, None if marker is None else marker.ids)
     with lock(entry.with_suffix(".lock"), "grounding"), torch.device("cpu"):
-        if grounding := stored_grounding(weights, may_think):  # another process was first
+        if grounding := stored_grounding(weights, marker):  # another process was first
             return grounding
         progress = Progress(entry.with_suffix(".partial"))
         grounding = _fit(anatomy, tokenizer, think_end, weights, progress)
@@ -42,7 +44,8 @@ def _fit(
 ) -> Grounding:
     from .quiz import Quiz  # it imports transformers, which is slow
 
-    quiz, lessons, report = Quiz(anatomy, tokenizer, think_end, progress), {}, {}
+    quiz = Quiz(anatomy, tokenizer, think_end, progress)
+    lessons, report = {}, {}
     for rule in quiz.rules():
         examples, forward_tokens = quiz.ask(rule)
         lesson, found = learn(examples)
@@ -57,4 +60,4 @@ def _fit(
             _log.warning("%s", finding(rule, found))
     shape = {"architecture": anatomy.shape.architecture, "depth": anatomy.depth}
     space, probes = space_and_probes(lessons, quiz.block, shape)
-    return Grounding(space, probes, weights, report, think_end is not None)
+    return Grounding(space, probes, weights, report, quiz.marker_ids)

@@ -21,7 +21,6 @@ from ...models.chat import can_chat
 from ...models.loading import context_of
 from ...models.messages import Message
 from ...models.templating import TemplatedChat
-from ...models.tokenizer import text_tokenizer
 from .decoder import Decoder, Request, shared_start
 from .sampling import Sampling
 from .scored_model import ScoredModel
@@ -38,12 +37,13 @@ class Quiz:
 
     Attributes:
         block: The one whose states are kept.
+        marker_ids: The tokens that end a thinking, or None.
     """
 
     def __init__(
         self, anatomy: Anatomy, tokenizer: Any, think_end: MarkerLike, progress: Progress
     ) -> None:
-        self._tokenizer, self._progress = text_tokenizer(tokenizer), progress
+        self._tokenizer, self._progress = tokenizer, progress
         if not can_chat(self._tokenizer):
             raise ValueError("A grounding is fitted on chats, and this tokenizer has no template.")
         self.block, self._context = anatomy.readout_block(None), context_of(anatomy.model)
@@ -53,11 +53,15 @@ class Quiz:
         config = anatomy.model.generation_config
         ends = id_list(config.eos_token_id) or id_list(self._tokenizer.eos_token_id)
         self._thinking = scored.rule.thinking
+        self.marker_ids = None if self._thinking.marker is None else self._thinking.marker.ids
+        # What decides the answers beside the questions. Not the prompts, which may hold the date.
+        template = getattr(tokenizer, "chat_template", None)
+        self._setting = [template, ends, self._context, self.marker_ids]
         self._decoder = Decoder(scored, Sampling(), ends, keeps_all_states=True)
 
     def rules(self) -> list[str]:
         """The readout rules under which the model can be made to answer."""
-        if self._thinking.marker is None:
+        if self.marker_ids is None:
             return ["prompt_end"]
         # If a switch does nothing, the model shows the same rule both times.
         return sorted({self._rule_seen("prompt_end"), self._rule_seen("think_end")})
@@ -96,15 +100,14 @@ class Quiz:
     def _examples(
         self, batch: list[Question], prompts: list[list[int]], tokens: int, rule: str
     ) -> list[Example]:
-        name, decoder = [rule, tokens, *map(dataclasses.astuple, batch)], self._decoder
+        decoder = self._decoder
+        name = [self._setting, rule, tokens, *map(dataclasses.astuple, batch)]
         if earlier := self._progress.load(name):
             decoder.forward_tokens += earlier.forward_tokens
             return earlier.examples
         fitting = [n for n, prompt in enumerate(prompts) if len(prompt) + tokens <= self._context]
-        requests, before = (
-            [Request(prompts[n], "", tokens) for n in fitting],
-            decoder.forward_tokens,
-        )
+        requests = [Request(prompts[n], "", tokens) for n in fitting]
+        before = decoder.forward_tokens
         examples = []
         for reply in decoder.answer(requests, _AT_ONCE):
             trace, place = reply.trace, fitting[reply.index]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,12 +11,14 @@ from typing import Any
 import torch
 
 from ...core.grounding import Grounding
-from ...core.marker import MarkerLike
+from ...core.identity import Identity
+from ...core.marker import MarkerLike, find_marker
 from ...core.serving.scorer import Scorer, ServedModel
 from ...core.serving.settings import Settings
 from ...core.space import ModelShape, Space
 from ...core.steps import StepReader
 from ...fitting.gguf import grounding_of_gguf, space_of_gguf
+from ...fitting.grounding.stored import groundings_of
 from ...fitting.references import stored_references, with_digest
 from ...models.anatomy import UnsupportedModelError
 from ...models.patch import Method, Patch
@@ -41,7 +44,9 @@ def chosen_grounding(llm: Any, named: Grounding | bool, think_end: MarkerLike) -
         return named or None
     if llm.lora_path:
         raise ValueError("No grounding can be fitted through llama.cpp's adapter; pass its file.")
-    return grounding_of_gguf(Path(llm.model_path), str(identity_of_llama(llm).weights), think_end)
+    marker = find_marker(think_end, GgufTokenizer(llm._model), llm.n_vocab())
+    weights = str(identity_of_llama(llm).weights)
+    return grounding_of_gguf(Path(llm.model_path), weights, think_end, marker)
 
 
 def require_readable(llm: Any) -> None:
@@ -74,10 +79,11 @@ class ScoredLlama:
         model = ServedModel(
             tokenizer=tokenizer or GgufTokenizer(llm._model), vocabulary=llm.n_vocab()
         )
-        self.scorer = Scorer(settings, model)
+        identity = identity_of_llama(llm)
+        self.scorer = Scorer(_with_own_grounding(settings, identity), model)
         is_its_own = with_digest(functools.cache(lambda: earlier_digest_of_llama(llm)))
         stored = functools.partial(stored_references, is_its_own=is_its_own)
-        self.scorer.start(identity_of_llama(llm), stored)
+        self.scorer.start(identity, stored)
         self.reader = StepReader(
             settings.columns, resolve_backend(settings.backend, torch.device("cpu"))
         )
@@ -111,6 +117,14 @@ class ScoredLlama:
         sampler = init_sampler(**options)
         self.sampler = WatchedSampler(sampler, options)
         return sampler
+
+
+def _with_own_grounding(settings: Settings, model: Identity) -> Settings:
+    """One that was fitted on the unpacked file is cached for the file's own weights too."""
+    if (given := settings.grounding) is None or not given.why_not_for(model):
+        return settings
+    copies = (one for one in groundings_of(model.weights) if one.id == given.id)
+    return dataclasses.replace(settings, grounding=next(copies, given))
 
 
 def _require_match(llm: Any, settings: Settings) -> None:

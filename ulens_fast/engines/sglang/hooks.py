@@ -8,7 +8,7 @@ from packaging.specifiers import SpecifierSet
 
 from ...core.serving.choices import Results, fill_body, fill_stream
 from ...core.serving.settings import VARIABLE, Settings
-from ...fitting.groundings import stored_grounding
+from ...fitting.grounding.stored import groundings_of
 from ...models.patch import Method, wrap_class
 from . import arguments
 from .front_end import KEY, FrontEnd, is_one_stream, require_options, watch
@@ -22,7 +22,7 @@ def register() -> None:
     import sglang
 
     try:
-        if (settings := Settings.from_environment(stored_grounding)) is None:
+        if (settings := Settings.from_environment(groundings_of)) is None:
             return
         if sglang.__version__ not in SUPPORTED:
             raise RuntimeError(f"It serves with sglang{SUPPORTED}, not {sglang.__version__}.")

@@ -8,7 +8,7 @@ from typing import Any
 
 from ...core.overrides import CAUSES, own_cause
 from ...core.serving.settings import FILES, Settings, checked_entry, requested
-from ...fitting.groundings import stored_grounding
+from ...fitting.grounding.stored import groundings_of
 
 KEY = "ulens"
 # An endpoint puts this among a request's options if it will drop all tool calls but the first.
@@ -18,7 +18,7 @@ FIRST_CALL_ONLY = "first_call_only_for_ulens"
 def settings_of(config: Any, judges: bool = True) -> Settings:
     """From vLLM's config. `judges` is as in `Settings.of`."""
     entry = config.additional_config[KEY]
-    settings = Settings.of(entry, stored_grounding, judges)
+    settings = Settings.of(entry, groundings_of, judges)
     if entry.get("pinned") not in (None, _identity(settings)):
         raise ValueError(f'The files in "{KEY}" do not hold the same spaces for every process.')
     return settings

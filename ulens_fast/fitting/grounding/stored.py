@@ -6,10 +6,11 @@ import logging
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..core.grounding import Grounding
-from ..core.identity import Identity
-from ..files.tensors import digest
-from .cache import BUNDLED, cache_directory, modified
+from ...core.grounding import Grounding
+from ...core.identity import Identity
+from ...core.marker import Marker
+from ...files.tensors import digest
+from ..cache import BUNDLED, cache_directory, modified
 
 _FOLDER = "groundings"
 
@@ -26,23 +27,26 @@ def stored_groundings() -> Iterator[Grounding]:
             _log.warning("%s It is not used.", error)
 
 
-def stored_grounding(weights: str | None, may_think: bool) -> Grounding | None:
-    """The one for these weights. If the model `may_think`, its fit must have looked for that."""
-    for grounding in stored_groundings() if weights else ():
-        is_enough = grounding.think_end or not may_think
-        if is_enough and not grounding.why_not_for(Identity(weights)):
-            return grounding
-    return None
+def groundings_of(weights: str | None) -> list[Grounding]:
+    """Those among them that are for these weights."""
+    stored = stored_groundings() if weights else ()
+    return [grounding for grounding in stored if not grounding.why_not_for(Identity(weights))]
 
 
-def entry_of(weights: str, may_think: bool) -> Path:
+def stored_grounding(weights: str, marker: Marker | None) -> Grounding | None:
+    """One for these weights, whose fit looked for any thinking that this `marker` ends."""
+    suitable = (one for one in groundings_of(weights) if marker is None or one.marker == marker.ids)
+    return next(suitable, None)
+
+
+def entry_of(weights: str, marker_ids: tuple[int, ...] | None) -> Path:
     """Where a fit for these weights is cached."""
-    return cache_directory() / _FOLDER / f"{digest([weights, may_think], {})[:32]}.safetensors"
+    return cache_directory() / _FOLDER / f"{digest([weights, marker_ids], {})[:32]}.safetensors"
 
 
 def cache_grounding(grounding: Grounding) -> None:
     """A cache that cannot be written only logs a warning."""
-    entry = entry_of(grounding.weights, grounding.think_end)
+    entry = entry_of(grounding.weights, grounding.marker)
     try:
         entry.parent.mkdir(parents=True, exist_ok=True)
         grounding.save(entry)
