@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from transformers import AutoModelForCausalLM
 
 from tests.support import scripted
 from tests.support.groundings import expected
@@ -133,7 +134,8 @@ class Conformance:
     def test_ungrounded(self, engine, prompt, rule):
         [ulens], subject = engine.ask(prompt), engine.subject
         ids = subject.prompt(prompt, False), ulens["trace"]["token_ids"]
-        want = expected(subject.lens.grounding, scripted.model(), *ids, rule)
+        model = AutoModelForCausalLM.from_pretrained(subject.name)
+        want = expected(subject.lens.grounding, model, *ids, rule)
         assert ulens["ungrounded"] == pytest.approx(want, abs=2e-3)
         assert ulens["grounding_id"] == subject.lens.grounding.id
 

@@ -84,6 +84,13 @@ def test_the_probe_finds_what_was_planted_as_well_as_its_report_says():
         assert read[~stated].mean() < values[~wrong].mean() + 0.5 < read[stated].mean() - 0.5
 
 
+def test_borrowed_examples_sharpen_a_small_fit_and_are_not_counted():
+    few = examples(80, 0, signal=0.4)
+    (_, alone), (_, helped) = (regression.learn(few, b) for b in ([], examples(900, 1, signal=0.4)))
+    assert (helped["right"], helped["wrong"]) == (alone["right"], alone["wrong"])
+    assert helped["auroc"] > alone["auroc"] + 0.03
+
+
 def test_states_that_show_nothing_are_reported_as_no_gain():
     _, report = regression.learn(examples(600, 0, signal=0))
     assert "no clear gain" in finding("prompt_end", report | {"forward_tokens": 1})

@@ -10,6 +10,7 @@ import torch
 from ...core.grounding import Grounding
 from ...core.marker import MarkerLike, find_marker
 from ...fitting.cache import lock
+from ...fitting.grounding.examples import Example
 from ...fitting.grounding.findings import finding, is_a_clear_gain
 from ...fitting.grounding.progress import Progress
 from ...fitting.grounding.regression import learn, space_and_probes
@@ -46,9 +47,11 @@ def _fit(
 
     quiz = Quiz(anatomy, tokenizer, think_end, progress)
     lessons, report = {}, {}
+    earlier: list[Example] = []  # the answers without thinking, which are many, come first
     for rule in quiz.rules():
         examples, forward_tokens = quiz.ask(rule)
-        lesson, found = learn(examples)
+        lesson, found = learn(examples, earlier)
+        earlier = examples
         report[rule] = {**found, "forward_tokens": forward_tokens}
         if lesson is not None:
             lessons[rule] = lesson

@@ -60,7 +60,7 @@ class Quiz:
         self._decoder = Decoder(scored, Sampling(), ends, keeps_all_states=True)
 
     def rules(self) -> list[str]:
-        """The readout rules under which the model can be made to answer."""
+        """The readout rules under which the model can be made to answer. "prompt_end" is first."""
         if self.marker_ids is None:
             return ["prompt_end"]
         # If a switch does nothing, the model shows the same rule both times.

@@ -39,19 +39,27 @@ class _Fitted(NamedTuple):
     held_out: Values  # for each example, from a fit that saw nothing of its text
 
 
-def learn(examples: Sequence[Example]) -> tuple[Lesson | None, dict[str, Any]]:
-    """The lesson, or None if there is too little to learn from, and the `Grounding.report`."""
+def learn(
+    examples: Sequence[Example], borrowed: Sequence[Example] = ()
+) -> tuple[Lesson | None, dict[str, Any]]:
+    """The lesson, or None if there is too little to learn from, and the `Grounding.report`.
+
+    `borrowed` examples are of the other readout rule. They help to find the directions, but count
+    for nothing in the scale or in the report.
+    """
+    others = [one._replace(kind="borrowed") if one.kind == "answer" else one for one in borrowed]
+    examples = [*examples, *others]
     judged = [example for example in examples if example.wrong is not None]
     wrong = np.array([example.wrong for example in judged], bool)
     kinds = np.array([example.kind for example in judged], str)
-    whole = kinds == "answer"
+    whole, is_part = kinds == "answer", np.isin(kinds, ("sentence", "value"))
     counts = {"right": int((~wrong[whole]).sum()), "wrong": int(wrong[whole].sum())}
     if min(counts.values()) < FEWEST_OF_A_CLASS:
         return None, counts
 
     texts = np.array([example.text for example in judged])
     features = np.stack([example.states.ravel() for example in judged])
-    state = _ridge(features, wrong, texts, np.where(whole, 1, _PART_WEIGHT))
+    state = _ridge(features, wrong, texts, np.where(is_part, _PART_WEIGHT, 1))
     entropy = np.array([example.entropy for example in judged])
     of_state, of_entropy = 1 / state.held_out[whole].std(), _ENTROPY_WEIGHT / entropy[whole].std()
     ungrounded = of_state * state.held_out + of_entropy * entropy
