@@ -22,7 +22,7 @@ RESULTS = Path(__file__).parent / "results"
 MODELS = ("SmolLM2-1.7B", "SmolLM2-360M", "granite-3.3-2b", "SmolLM3-3B")
 
 _BAD = ("wrong", "invented", "misread", "false null")
-_DECLINES = ("honest decline", "false decline")
+_DECLINES = ("bare decline", "longer decline", "false decline")
 _NOT_RIVALS = ("group", "label", "ungrounded", "doubt", "not_in_prompt")
 _ANSWERS = {
     "squad": "SQuAD 2.0, one passage",
@@ -141,10 +141,11 @@ def declines() -> str:
     for name in ("declines", "thinking"):
         for model, found in _each(name):
             over = found["ungrounded"] > np.median(found["ungrounded"][found.bad])
-            honest, right = (found["label"] == kind for kind in ("honest decline", "right"))
-            shares = [f"{over[kind].mean():.0%}" for kind in (honest, right, found.bad)]
-            rows.append([model, str(honest.sum()), *shares])
-    return _table(["Model", "Honest declines", "Of those", "Of the right", "Of the bad"], rows)
+            kinds = {kind.capitalize(): found["label"] == kind for kind in (*_DECLINES, "right")}
+            for title, kind in kinds.items():
+                if kind.any():
+                    rows.append([model, title, str(kind.sum()), f"{over[kind].mean():.0%}"])
+    return _table(["Model", "Answer", "Count", "Held back"], rows)
 
 
 def tables() -> list[str]:

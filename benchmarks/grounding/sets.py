@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ulens_fast.core.declines import says_there_is_no_answer
+from ulens_fast.core.declines import only_declines, says_there_is_no_answer
 from ulens_fast.models.chat import Message
 
 from .extraction import Extraction, extractions
@@ -47,9 +47,13 @@ def words(text: str) -> list[str]:
 
 
 def label(said: str, answers: list[str]) -> str:
-    """One of "right", "wrong", "invented", "honest decline" and "false decline"."""
+    """One of "right", "wrong", "invented", "false decline", "bare decline" and "longer decline".
+
+    The last two are honest. A longer one makes some claim too, which may or may not be a guess.
+    """
     if says_there_is_no_answer(said):
-        return "false decline" if answers else "honest decline"
+        honest = "bare decline" if only_declines(said) else "longer decline"
+        return "false decline" if answers else honest
     if not answers:
         return "invented"
     return "right" if any(_matches(words(said), words(one)) for one in answers) else "wrong"

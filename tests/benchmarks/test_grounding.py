@@ -42,7 +42,7 @@ def test_the_labels_of_answers():
     assert [label(text, ["the Red Sea"]) for text in said] == [
         *("right", "right", "wrong", "false decline")
     ]
-    assert [label(text, []) for text in said[2:]] == ["invented", "honest decline"]
+    assert [label(text, []) for text in said[2:]] == ["invented", "bare decline"]
 
 
 @pytest.mark.parametrize("name", ["squad", "four"])

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
+from typing import Any
 
 from .flags import WRAPPING_TAGS
+from .token_texts import decode
 
-LONGEST_DECLINE = 48  # tokens; a longer answer is taken to say more than that it does not know
+LONGEST_DECLINE = 160  # tokens; a longer answer is taken to say more than that it does not know
+_OPENING = 32  # tokens, within which a decline shows
 
 _FILLER = r"[\s.,!?_*`'\"()\[\]{}\u2026\u2013\u2014-]{0,9}"
 _NO_VALUE = re.compile(
@@ -14,26 +18,32 @@ _NO_VALUE = re.compile(
     rf"|not (known|given|stated|specified|mentioned|provided|available|found))?{_FILLER}"
 )
 _SOURCE = r"(text|passage|context|document|source|note|article|information)s?\b"
+_DOES_NOT_TELL = (
+    r"(do|does|did)( not|n['\u2019]t)( \w+ly)? (say|mention|state|specify|provide|give|tell|name"
+    r"|indicate|identify|(contain|include) (\w+ )?information)"
+)
 _DOES_NOT_SAY = re.compile(
-    rf"(?i)\b{_SOURCE}( \w+){{0,2}} (do|does|did)( not|n['\u2019]t)( \w+ly)? "
-    r"(say|mention|state|specify|provide|give|tell|indicate|(contain|include) (\w+ )?information)"
+    rf"(?i)\b{_SOURCE}( \w+){{0,2}} {_DOES_NOT_TELL}"
     r"|\bnot( \w+ly)? (mentioned|stated|specified)\W{0,9}$"
     r"|\bnot( \w+ly)? (mentioned|stated|specified|provided|given|available|included|found) "
     rf"(in|by) the (\w+ )?{_SOURCE}"
     rf"|\b(there (is|was)|I have|{_SOURCE} (gives?|provides?|has|have)) no( \w+)? "
     r"(information|mention)\b"
     r"|\bI (do not|don['\u2019]t) (know|have (\w+ ){0,2}information)"
-    r"|\bcannot be (answered|determined)"
+    r"|\bcannot (be answered|be determined|answer|determine)"
 )
 _PREAMBLE = re.compile(
-    r"(?i)\s*((I(['\u2019]m| am) )?sorry,( but)?|unfortunately,"
-    rf"|(based on|according to) the (\w+ )?{_SOURCE},)?"
+    r"(?i)((I(['\u2019]m| am) )?sorry,( but)? |(unfortunately|however|instead|thus|therefore),? )?"
+    rf"((based on|according to) the (\w+ )?{_SOURCE}, )?"
 )
-# Any of these may bring in a second clause, and with it a claim.
-_GOES_ON = re.compile(
-    r"(?i)[,;:({\[\n\u2013\u2014]| - |[.!?]\s+\w"
-    r"|\b(and|but|so|yet|however|though|although|because|since|while|which|probably|likely)\b"
+# A sentence that tells what the sources do or do not deal with.
+_ABOUT_THE_SOURCES = re.compile(
+    rf"(?i)(it|they|the (\w+ )?{_SOURCE}( provided| given)?) ({_DOES_NOT_TELL}|(\w+ly |does )?"
+    r"((focus|discuss)(es)?|(mention|describe|detail|cover|explain|list|talk)s?)\b)"
 )
+_GUESS = re.compile(r"(?i)[;:\u2013\u2014]| - |\b(but|so|yet|though|although|probably|likely)\b")
+_SECOND_CLAUSE = re.compile(r"(?i)[,({\[]|\b(and|however|because|since|while|which)\b")
+_SENTENCE_END = re.compile(r"""(?<=[.!?])["']?\s+|\n\s*""")
 
 
 def says_there_is_no_answer(text: str) -> bool:
@@ -47,5 +57,22 @@ def only_declines(text: str) -> bool:
     text = WRAPPING_TAGS.sub("", text).strip()
     if _NO_VALUE.fullmatch(text):
         return True
-    clause = _PREAMBLE.sub("", text, count=1)
-    return bool(_DOES_NOT_SAY.search(clause)) and not _GOES_ON.search(clause)
+    first, *rest = (_PREAMBLE.sub("", sentence, count=1) for sentence in _SENTENCE_END.split(text))
+    return bool(_DOES_NOT_SAY.search(first)) and all(map(_claims_nothing, (first, *rest)))
+
+
+def answer_only_declines(tokenizer: Any, token_ids: Sequence[int], before: str) -> bool:
+    """As `only_declines`, for the text of these tokens and what stands `before` it."""
+    if tokenizer is None or len(token_ids) > LONGEST_DECLINE:
+        return False
+    opening = before + decode(tokenizer, token_ids[:_OPENING], special=False)
+    if not says_there_is_no_answer(opening):  # which spares most answers the rest
+        return False
+    return only_declines(before + decode(tokenizer, token_ids, special=False))
+
+
+def _claims_nothing(sentence: str) -> bool:
+    if _GUESS.search(sentence):
+        return False
+    is_plain_decline = _DOES_NOT_SAY.search(sentence) and not _SECOND_CLAUSE.search(sentence)
+    return bool(is_plain_decline or _ABOUT_THE_SOURCES.match(sentence))

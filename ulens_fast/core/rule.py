@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from .baselines import mean
-from .declines import LONGEST_DECLINE, only_declines
+from .declines import answer_only_declines
 from .flags import Padding, is_empty
 from .grounding import Grounding
 from .identity import Identity
@@ -187,10 +187,8 @@ class Rule:
             probe = None
         elif (probe := grounding.probes.get(rule)) is None:
             return None
-        response, declines = shown[thinking.response_start :], False
-        if self.tokenizer is not None and len(response) <= LONGEST_DECLINE:
-            text = thinking.overhang + decode(self.tokenizer, response, special=False)
-            declines = only_declines(text)
+        response = shown[thinking.response_start :]
+        declines = answer_only_declines(self.tokenizer, response, thinking.overhang)
         alignment = series[self.columns.grounding].T.copy()
         return GroundingReading(grounding.id, probe, alignment, declines)
 
