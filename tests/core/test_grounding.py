@@ -261,6 +261,11 @@ def test_a_server_takes_it_from_a_file_a_policy_or_the_cache(server, grounding):
     assert results[1]["decision"] in ("accept", "defer")
 
 
+def test_a_worker_takes_the_policys_grounding(server, grounding):
+    entry = {"space": "space", "policy": "policy", "grounding": True}
+    assert Settings.of(entry, lambda weights: [], judges=False).grounding.id == grounding.id
+
+
 @pytest.mark.parametrize(
     ("entry", "message"),
     [

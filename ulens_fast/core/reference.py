@@ -220,9 +220,8 @@ def _ungrounded(answer: Judged) -> float:
 
 def _quantiles(values: Sequence[float]) -> list[float]:
     count = min(len(values), _MOST_SCORES)
-    kept: list[float] = np.sort(values)[
-        (2 * np.arange(count) + 1) * len(values) // (2 * count)
-    ].tolist()
+    places = (2 * np.arange(count) + 1) * len(values) // (2 * count)
+    kept: list[float] = np.sort(values)[places].tolist()
     return kept
 
 

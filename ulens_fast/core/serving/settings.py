@@ -66,9 +66,8 @@ class Settings:
         cls, entry: Mapping[str, Any], stored: StoredGroundings, judges: bool = True
     ) -> Settings:
         """From a `checked_entry`. A worker `judges` nothing, and opens fewer files."""
-        wanted = "policy" in entry and (
-            judges or "space" not in entry or entry.get("grounding") is True
-        )
+        may_be_carried = "space" not in entry or entry.get("grounding") is True
+        wanted = "policy" in entry and (judges or may_be_carried)
         allowed = entry.get("allow_weights")
         policy = Policy.load(entry["policy"], allow_weights=allowed) if wanted else None
         space = Space.load(entry["space"]) if "space" in entry else getattr(policy, "space", None)
