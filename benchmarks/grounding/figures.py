@@ -111,7 +111,7 @@ def recipes() -> str:
             f"`ungrounded > {_VALUE_LIMIT}`": over,
             f"`doubt > {_DOUBT_LIMIT}`": found["doubt"] > _DOUBT_LIMIT,
             "Its words are not all in the prompt": absent,
-            "The first or the third": over | absent,
+            f"`ungrounded > {_VALUE_LIMIT}`, or words not in the prompt": over | absent,
         }
         kinds = [found["label"] == kind for kind in _KINDS_OF_VALUE] + [found.bad, ~found.bad]
         rows.append([model, "How many there are", *(str(kind.sum()) for kind in kinds)])
@@ -138,13 +138,12 @@ def span_rivals() -> str:
 def declines() -> str:
     """The share of each kind of answer that is over the median of the bad ones."""
     rows = []
-    for name in ("declines", "thinking"):
-        for model, found in _each(name):
-            over = found["ungrounded"] > np.median(found["ungrounded"][found.bad])
-            kinds = {kind.capitalize(): found["label"] == kind for kind in (*_DECLINES, "right")}
-            for title, kind in kinds.items():
-                if kind.any():
-                    rows.append([model, title, str(kind.sum()), f"{over[kind].mean():.0%}"])
+    for model, found in _each("declines"):
+        over = found["ungrounded"] > np.median(found["ungrounded"][found.bad])
+        for kind in (*_DECLINES, "right"):
+            if (chosen := found["label"] == kind).any():
+                share = f"{over[chosen].mean():.0%}"
+                rows.append([model, kind.capitalize(), str(chosen.sum()), share])
     return _table(["Model", "Answer", "Count", "Held back"], rows)
 
 

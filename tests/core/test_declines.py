@@ -17,7 +17,7 @@ DECLINES = [
     "Based on the provided context, the price is not specified.",
     "The text does not say who designed and built it.",
     "The text does not give a year. It focuses on the span, the tolls and the ferry.",
-    'The text does not name him. It only mentions "a baker." Thus, we cannot answer.',
+    'The text does not name him. It only talks of "a baker." Thus, we cannot answer.',
     "That cannot be determined from the notes.",
     "The opening time is not mentioned.",
     "<response>The context does not provide a date.</response>",
@@ -30,6 +30,8 @@ CLAIMS = [
     "The file does not contain a virus.",
     "The police have no information about the thief.",
     "Smoking is not allowed.",
+    "The scanner cannot determine depth.",
+    "There is no information desk at the station.",
 ]
 HEDGED = [
     "The text does not say, but it was probably 1932.",
@@ -41,6 +43,9 @@ HEDGED = [
     "The text does not say. Generally, soup keeps for four days.",
     "The text does not say. It does not open on Sundays.",
     "The text does not say. It mentions tolls, so it was probably 1932.",
+    "The text does not say. It mentions that the shop closes at six.",
+    "The text does not say. It describes Tom Cruise as the buyer.",
+    "The text does not say. It discusses the opening in 1932.",
     "Name: Bob\nColour: not mentioned",
     '{"buyer": "Tom Cruise", "colour": "not specified"}',
 ]

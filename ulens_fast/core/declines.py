@@ -28,18 +28,18 @@ _DOES_NOT_SAY = re.compile(
     r"|\bnot( \w+ly)? (mentioned|stated|specified|provided|given|available|included|found) "
     rf"(in|by) the (\w+ )?{_SOURCE}"
     rf"|\b(there (is|was)|I have|{_SOURCE} (gives?|provides?|has|have)) no( \w+)? "
-    r"(information|mention)\b"
+    r"(information|mention)(\W*$| (about|on|in|of|regarding|as|to|that|provided|given|available)\b)"
     r"|\bI (do not|don['\u2019]t) (know|have (\w+ ){0,2}information)"
-    r"|\bcannot (be answered|be determined|answer|determine)"
+    r"|\b(I|we) cannot (answer|determine)|\bcannot be (answered|determined)"
 )
 _PREAMBLE = re.compile(
     r"(?i)((I(['\u2019]m| am) )?sorry,( but)? |(unfortunately|however|instead|thus|therefore),? )?"
     rf"((based on|according to) the (\w+ )?{_SOURCE}, )?"
 )
-# A sentence that tells what the sources do or do not deal with.
+# A sentence that says what else the sources do not tell, or names their topic and no fact.
 _ABOUT_THE_SOURCES = re.compile(
     rf"(?i)(it|they|the (\w+ )?{_SOURCE}( provided| given)?) ({_DOES_NOT_TELL}|(\w+ly |does )?"
-    r"((focus|discuss)(es)?|(mention|describe|detail|cover|explain|list|talk)s?)\b)"
+    r"((focus|discuss)(es)?|(cover|talk)s?)\b(?!.*(\bthat\b|\d)))"
 )
 _GUESS = re.compile(r"(?i)[;:\u2013\u2014]| - |\b(but|so|yet|though|although|probably|likely)\b")
 _SECOND_CLAUSE = re.compile(r"(?i)[,({\[]|\b(and|however|because|since|while|which)\b")
