@@ -1,5 +1,6 @@
 """The benchmark on groundings: its labels, its path from prompts to a table, and its page."""
 
+import dataclasses
 import json
 from itertools import chain
 from pathlib import Path
@@ -50,7 +51,8 @@ def test_its_readings_are_those_of_attach_and_generate(name, tmp_path):
     model = tiny.model(max_position_embeddings=2048)
     model.save_pretrained(tmp_path / "model")
     tiny.tokenizer().save_pretrained(tmp_path / "model")
-    cache_grounding(random_grounding(model))
+    marker = (tiny.tokenizer().convert_tokens_to_ids("</think>"),)
+    cache_grounding(dataclasses.replace(random_grounding(model), marker=marker))
     rows = [
         {"id": f"{n}{q}", "group": n, "article": "", "passage": n * 9, "question": q, "answers": []}
         for n in "ab"

@@ -299,6 +299,8 @@ def test_version_2_policies_open_whole(tmp_path):
         "signal": "score",
         "combination": None,
         "defer": None,
+        "grounding": None,
+        "grounding_id": None,
     }
     assert json.loads((tmp_path / "again.json").read_text()) == as_today(saved) | added
     saved["space"]["block"] += 1

@@ -252,6 +252,8 @@ def test_version_3_policies_open_whole(tmp_path):
     assert json.loads((tmp_path / "again.json").read_text()) == as_today(saved) | {
         "version": 5,
         "quantization": None,
+        "grounding": None,
+        "grounding_id": None,
     }
     trace = json.loads((FIXTURES / "trace-v3.json").read_text())
     found = {"cone": trace["readout_cone"], "entropy": trace["mean_entropy"], **trace["baselines"]}

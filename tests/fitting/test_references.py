@@ -163,14 +163,17 @@ def test_the_formats_that_name_the_weights_open_whole(tmp_path):
     saved = json.loads((FIXTURES / "trace-v6.json").read_text())
     trace, weights = Trace.from_dict(saved), answers(released.model())[0].weights
     assert (trace.weights, trace.overrides) == (weights, ("grammar", "penalty"))
-    assert trace.to_dict().keys() == saved.keys()
+    added = {"ungrounded", "ungrounded_percentile", "grounding_id"}
+    assert trace.to_dict().keys() == saved.keys() | added
     assert [span.text for span in trace.spans("word")] == ["o"]
-    for kind, name in ((Policy, "policy-v5.json"), (Reference, "reference-v2.json")):
+    for kind, name, optional in (
+        (Policy, "policy-v5.json", ("grounding_id", "grounding")),
+        (Reference, "reference-v2.json", ("grounding_id", "ungrounded")),
+    ):
         (opened := kind.load(FIXTURES / name)).save(tmp_path / name)
         assert (opened.weights, opened.overrides) == (weights, ("grammar", "penalty"))
-        assert json.loads((tmp_path / name).read_text()) == json.loads(
-            (FIXTURES / name).read_text()
-        )
+        want = json.loads((FIXTURES / name).read_text()) | dict.fromkeys(optional)
+        assert json.loads((tmp_path / name).read_text()) == want
     assert Policy.load(FIXTURES / "policy-v5.json").decide(trace).reason in (
         None,
         "above threshold",
