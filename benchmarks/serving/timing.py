@@ -28,10 +28,8 @@ LAST_FRAME = (
     '"choices":[{"index":0,"delta":{"content":""},"finish_reason":"stop"}]}\n\n'
 )
 SETTINGS = Settings(Space(torch.eye(WIDTH, 4), list("abcd"), 0), think_end=None, references=())
-_PROBE = Probe(np.eye(5, dtype=np.float32), (0.0,) * 5, 1.0)
-_GROUNDING = Grounding(
-    Space(torch.eye(WIDTH, 5), list("abcde"), 0), {"prompt_end": _PROBE}, "w", {}
-)
+_PROBE = Probe(np.eye(4, dtype=np.float32), (0.0,) * 4, 1.0)
+_GROUNDING = Grounding(Space(torch.eye(WIDTH, 4), list("abcd"), 0), {"prompt_end": _PROBE}, "w", {})
 GROUNDED = dataclasses.replace(SETTINGS, grounding=_GROUNDING)
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 LOGITS, STATES = torch.randn(2, REQUESTS, WIDTH, device=DEVICE)

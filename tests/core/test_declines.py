@@ -3,10 +3,10 @@
 import pytest
 
 from tests.support.made_up import REPEATABLE
-from ulens_fast.core.declines import only_declines, says_there_is_no_answer
+from ulens_fast.core.declines import gives_no_value, only_declines, says_there_is_no_answer
 
 DECLINES = [
-    *("null", "None", "N/A", "unknown", "Not specified.", "...", "", "[]", "TBD"),
+    *("N/A", "unknown", "Not specified."),
     "The text does not say.",
     "The passage doesn't mention who built it.",
     "The provided documents do not explicitly state the price.",
@@ -54,6 +54,13 @@ HEDGED = [
 @pytest.mark.parametrize("text", DECLINES)
 def test_a_decline(text):
     assert only_declines(text)
+    assert gives_no_value(text)
+
+
+@pytest.mark.parametrize("text", ["null", "None", "...", "", "[]", "TBD"])
+def test_what_stands_for_null_in_a_value_is_no_decline_in_an_answer(text):
+    assert gives_no_value(text)
+    assert not only_declines(text)
 
 
 @pytest.mark.parametrize("text", CLAIMS)
@@ -69,4 +76,4 @@ def test_a_decline_beside_a_guess_is_judged_as_a_claim(text):
 
 @pytest.mark.parametrize("piece", [*REPEATABLE, "text ", "not "])
 def test_no_repetition_is_taken_for_a_decline(piece):
-    assert not only_declines(piece * 5000 + "x")
+    assert not gives_no_value(piece * 5000 + "x")

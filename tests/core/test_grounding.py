@@ -92,25 +92,28 @@ def test_what_cannot_be_judged_slips_under_no_limit(model, grounding):
 
 
 @pytest.mark.parametrize(
-    ("text", "rule", "silence"),
+    ("text", "rule", "declines"),
     [
-        ("The text does not say.<eos>", "prompt_end", "decline"),
-        ("<think>Hm.</think>Not stated.<eos>", "think_end", "decline"),
-        ("Not stated, but Ann.<eos>", "prompt_end", None),
-        ("<think>Not stated.</think>Ann<eos>", "think_end", None),
+        ("The text does not say.<eos>", "prompt_end", True),
+        ("<think>Hm.</think>Not stated.<eos>", "think_end", True),
+        ("Not stated, but Ann.<eos>", "prompt_end", False),
+        ("None.<eos>", "prompt_end", False),
+        ("<think>Not stated.</think>Ann<eos>", "think_end", False),
     ],
 )
-def test_a_decline_is_judged_by_whether_there_was_an_answer(model, grounding, text, rule, silence):
-    want = expected(grounding, model, PROMPT, tiny.ids(text), rule, silence=silence)
-    assert scored(model, grounding, text).ungrounded == pytest.approx(want, abs=1e-3)
+def test_a_decline_makes_no_claim(model, grounding, text, rule, declines):
+    want = -3 if declines else expected(grounding, model, PROMPT, tiny.ids(text), rule)
+    trace = scored(model, grounding, text)
+    assert trace.ungrounded == pytest.approx(want, abs=1e-3)
+    assert [span.ungrounded == -3 for span in trace.spans("sentence")] == [declines]
 
 
 def test_each_value_is_read_over_its_own_steps(model, grounding):
     text = '{"a": "Ann", "b": null, "c": "n/a", "d": 12}<eos>'
     spans = scored(model, grounding, text).spans("json")
-    for span, silence in zip(spans, [None, "null", "null", None], strict=True):
+    for span, is_null in zip(spans, [False, True, True, False], strict=True):
         steps = span.start, span.end - 1  # a token is a character here
-        want = expected(grounding, model, PROMPT, tiny.ids(text), steps=steps, silence=silence)
+        want = expected(grounding, model, PROMPT, tiny.ids(text), steps=steps, is_null=is_null)
         assert span.ungrounded == pytest.approx(want, abs=1e-3)
 
 

@@ -15,20 +15,20 @@ def random_grounding(model, block=tiny.BLOCK, rules=RULES, seed=3):
     anatomy, random = Anatomy.of(model), np.random.default_rng(seed)
     space = tiny.space(anatomy.shape.width, block, seed, names=tuple("abcdef"))
     probes = {
-        rule: Probe(random.normal(0, 5, (6, 5)).astype("f4"), tuple(random.normal(size=5)), 0.7)
+        rule: Probe(random.normal(0, 5, (6, 4)).astype("f4"), tuple(random.normal(size=4)), 0.7)
         for rule in rules
     }
     return Grounding(space, probes, identity_of(anatomy).weights, {})
 
 
-def expected(grounding, model, prompt, response, rule="prompt_end", steps=None, silence=None):
-    """`steps` are the first and the last that wrote a span. `silence` is "decline" or "null"."""
+def expected(grounding, model, prompt, response, rule="prompt_end", steps=None, is_null=False):
+    """`steps` are the first and the last that wrote a span."""
     read = oracle.steps(model, grounding.space, prompt, response)
     probe = grounding.probes[rule]
     weighed = read["alignment"][:-1] @ probe.weights.astype("f8") + probe.offsets
     first, last = steps or (0, len(response) - 1)
-    if silence:
-        return weighed[first, {"decline": 3, "null": 4}[silence]]
+    if is_null:
+        return weighed[first, 3]
     states, entropy = weighed[first : last + 2], read["entropy"][first : last + 1]
     doubt = np.log(np.sqrt((entropy.mean() + 0.01) * (entropy.max() + 0.01)))
     return states[:, 0].mean() + states[-1, 1] + states[0, 2] + probe.entropy * doubt

@@ -13,10 +13,13 @@ LONGEST_DECLINE = 160  # tokens; a longer answer is taken to say more than that 
 _OPENING = 32  # tokens, within which a decline shows
 
 _FILLER = r"[\s.,!?_*`'\"()\[\]{}\u2026\u2013\u2014-]{0,9}"
-_NO_VALUE = re.compile(
-    rf"(?i){_FILLER}(null|none|nil|n/a|tb[acd]|un(known|defined|specified|stated|answerable)"
-    rf"|not (known|given|stated|specified|mentioned|provided|available|found))?{_FILLER}"
+_UNKNOWN = (
+    r"n/a|un(known|specified|stated|answerable)"
+    r"|not (known|given|stated|specified|mentioned|provided|available|found)"
 )
+_NO_ANSWER = re.compile(rf"(?i){_FILLER}({_UNKNOWN}){_FILLER}")
+# As an answer, "None" may be a claim. As a value it is not, and nor is an empty one.
+_NO_VALUE = re.compile(rf"(?i){_FILLER}({_UNKNOWN}|null|none|nil|undefined|tb[acd])?{_FILLER}")
 _SOURCE = r"(text|passage|context|document|source|note|article|information)s?\b"
 _DOES_NOT_TELL = (
     r"(do|does|did)( not|n['\u2019]t)( \w+ly)? (say|mention|state|specify|provide|give|tell|name"
@@ -52,10 +55,15 @@ def says_there_is_no_answer(text: str) -> bool:
     return bool(_DOES_NOT_SAY.search(text) or _NO_VALUE.fullmatch(text))
 
 
+def gives_no_value(text: str) -> bool:
+    """Whether a JSON value is `null`, or stands for it."""
+    return bool(_NO_VALUE.fullmatch(WRAPPING_TAGS.sub("", text).strip())) or only_declines(text)
+
+
 def only_declines(text: str) -> bool:
-    """Whether that is all that an answer, a sentence or a JSON value says. In doubt, it is not."""
+    """Whether an answer or a sentence declines, and claims nothing. In doubt, it does not."""
     text = WRAPPING_TAGS.sub("", text).strip()
-    if _NO_VALUE.fullmatch(text):
+    if _NO_ANSWER.fullmatch(text):
         return True
     first, *rest = (_PREAMBLE.sub("", sentence, count=1) for sentence in _SENTENCE_END.split(text))
     return bool(_DOES_NOT_SAY.search(first)) and all(map(_claims_nothing, (first, *rest)))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -13,9 +13,12 @@ from .baselines import mean
 from .reading import Floats
 
 # A probe's readings. A claim is judged by its mean state, its last, its first, and its entropy.
-# A text that only says that there is no answer is wrong if the sources do hold one. Its first state
-# shows that, along one direction for an answer or a sentence, and along another for a value.
-READINGS = MEAN, LAST, FIRST, DECLINE, NULL = range(5)
+# A value such as `null` is wrong if the sources do give one, and its first state shows that.
+READINGS = MEAN, LAST, FIRST, NULL = range(4)
+# An answer or sentence that only declines makes no claim, so it ranks below nearly every right one.
+OF_A_DECLINE = -3.0
+
+TextKind = Literal["claim", "decline", "null"]
 
 _LEAST_ENTROPY = 0.01  # nats; below this, differences are noise
 
@@ -30,7 +33,7 @@ class Probe:
     """The weights for the answers of one readout rule.
 
     Attributes:
-        weights: [K, 5], from the alignments with a grounding's directions to the `READINGS`.
+        weights: [K, 4], from the alignments with a grounding's directions to the `READINGS`.
         offsets: What is added to each of those.
         entropy: The weight of `log_entropy`.
     """
@@ -43,11 +46,11 @@ class Probe:
         """From the alignments [T or T + 1, K] and the entropies [T] of its steps."""
         read = alignment @ self.weights
         state = mean(read[:, MEAN]) + float(read[-1, LAST] + read[0, FIRST])
-        return state + sum(self.offsets[:DECLINE]) + self.entropy * log_entropy(entropy)
+        return state + sum(self.offsets[:NULL]) + self.entropy * log_entropy(entropy)
 
-    def of_silence(self, alignment: Floats, reading: int) -> float:
-        """From the alignment [K] of its first step. `reading` is `DECLINE` or `NULL`."""
-        return float(alignment @ self.weights[:, reading]) + self.offsets[reading]
+    def of_null(self, alignment: Floats) -> float:
+        """From the alignment [K] of its first step."""
+        return float(alignment @ self.weights[:, NULL]) + self.offsets[NULL]
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON values."""
@@ -83,14 +86,18 @@ class GroundingReading:
 
     def of_answer(self, entropy: Floats) -> float:
         """From the entropies [T]. Every step counts, those of a thinking too."""
-        return self.of_part(entropy, slice(0, len(entropy)), DECLINE if self.declines else None)
+        return self.of_part(
+            entropy, slice(0, len(entropy)), "decline" if self.declines else "claim"
+        )
 
-    def of_part(self, entropy: Floats, steps: slice, silence: int | None) -> float:
-        """For the text that `steps` wrote. `silence` is as in `of_silence`, or None for a claim."""
+    def of_part(self, entropy: Floats, steps: slice, kind: TextKind) -> float:
+        """For the text that `steps` wrote."""
         if self.probe is None:
             return math.nan
-        if silence is not None:
-            return self.probe.of_silence(self.alignment[steps.start], silence)
+        if kind == "decline":
+            return OF_A_DECLINE
+        if kind == "null":
+            return self.probe.of_null(self.alignment[steps.start])
         return self.probe.of_claim(self.alignment[with_the_next(steps)], entropy[steps])
 
     def to_dict(self) -> dict[str, Any]:

@@ -13,11 +13,11 @@ import numpy as np
 
 from ..files.formats import plain_values
 from .bracketed import Path
-from .declines import LONGEST_DECLINE, only_declines
+from .declines import LONGEST_DECLINE, gives_no_value, only_declines
 from .flags import WRAPPING_TAGS
 from .json_values import json_values
 from .marker import HARMONY_HEADER, TOOL_CALL_TAGS
-from .probe import DECLINE, NULL
+from .probe import TextKind
 from .reading import Floats, by_name
 from .segments import Range, sentences, words
 
@@ -139,10 +139,13 @@ def _ungrounded(trace: Any, steps: slice, text: str, is_value: bool) -> float | 
     """What cannot be judged is infinite, as its doubt is."""
     if trace._grounded is None:
         return None
-    silence = None
-    if steps.stop - steps.start <= LONGEST_DECLINE and only_declines(text):
-        silence = NULL if is_value else DECLINE
-    value: float = trace._grounded.of_part(trace.entropy, steps, silence)
+    kind: TextKind = "claim"
+    is_short = steps.stop - steps.start <= LONGEST_DECLINE
+    if is_short and is_value and gives_no_value(text):
+        kind = "null"
+    elif is_short and only_declines(text):
+        kind = "decline"
+    value: float = trace._grounded.of_part(trace.entropy, steps, kind)
     return math.inf if math.isnan(value) else value
 
 

@@ -5,7 +5,6 @@ import pytest
 from sklearn.linear_model import Ridge
 from sklearn.metrics import roc_auc_score
 
-from ulens_fast.core.probe import DECLINE, NULL
 from ulens_fast.fitting.grounding import regression
 from ulens_fast.fitting.grounding.examples import Example
 from ulens_fast.fitting.grounding.findings import finding, is_a_clear_gain
@@ -77,10 +76,11 @@ def test_the_probe_finds_what_was_planted_as_well_as_its_report_says():
     assert roc_auc_score(wrong, values) == pytest.approx(report["auroc"], abs=0.04)
     assert abs(values.mean()) < 0.2
     assert is_a_clear_gain(report)
-    for reading, kind in ((DECLINE, "answer"), (NULL, "value")):
-        silent = examples(500, 4, kind=kind)
-        read = np.array([probe.of_silence(e.states[2] @ basis, reading) for e in silent])
-        stated = np.array([example.stated for example in silent])
+    # The fit that had no values learned its reading of a null from whole answers.
+    for rule, kind in (("think_end", "answer"), ("prompt_end", "value")):
+        nulls = examples(500, 4, kind=kind)
+        read = np.array([probes[rule].of_null(e.states[2] @ basis) for e in nulls])
+        stated = np.array([example.stated for example in nulls])
         assert read[~stated].mean() < values[~wrong].mean() + 0.5 < read[stated].mean() - 0.5
 
 

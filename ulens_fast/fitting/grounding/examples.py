@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...core.declines import only_declines, says_there_is_no_answer
+from ...core.declines import gives_no_value, says_there_is_no_answer
 from ...core.flags import WRAPPING_TAGS
 from ...core.probe import log_entropy, with_the_next
 from ...core.reading import Floats
@@ -56,7 +56,7 @@ def examples_in(question: Question, trace: Trace, response: str, states: Floats)
 
 def is_wrong(said: str, key: Key) -> bool | None:
     """Whether `said` misses the key, or answers where there is none. None leaves it out."""
-    if only_declines(said):
+    if gives_no_value(said):
         return None
     if says_there_is_no_answer(said):
         return None if key else False

@@ -19,14 +19,11 @@ _PENALTY = 2.0  # times the number of features, which are standardized
 _PART_WEIGHT = 0.5  # of a sentence or a value among the examples, where a whole answer has 1
 _ENTROPY_WEIGHT = 0.7  # beside 1 for the states' reading, each in its deviations among answers
 _RESAMPLES, _CONFIDENCE = 1000, 0.95
-# The quantile of the right claims at which an honest silence typically ranks. For an answer it is
-# low, since real questions that have no answer look more answerable than the corpus's.
-_HONEST = {"answer": 0.01, "value": 0.5}
 
 
 @dataclass(frozen=True)
 class Lesson:
-    """What was learned for one readout rule. It is a `Probe`, with [D, 5] for the weights."""
+    """What was learned for one readout rule. It is a `Probe`, with [D, 4] for the weights."""
 
     directions: Values
     offsets: tuple[float, ...]
@@ -66,17 +63,17 @@ def learn(
     centre = ungrounded[whole].mean()
     ungrounded -= centre
 
-    def silence_of(kind: str) -> tuple[Values, float]:
-        alike = [example for example in examples if example.kind == kind]
-        right_claims, wrong_claims = (ungrounded[(kinds == kind) & of] for of in (~wrong, wrong))
-        return _silence(alike, np.quantile(right_claims, _HONEST[kind]), wrong_claims.mean())
-
-    decline = null = silence_of("answer")
-    if min(np.bincount(wrong[kinds == "value"], minlength=2)) >= FEWEST_OF_A_CLASS:
-        null = silence_of("value")
+    has_values = min(np.bincount(wrong[kinds == "value"], minlength=2)) >= FEWEST_OF_A_CLASS
+    like_a_value = "value" if has_values else "answer"
+    alike = kinds == like_a_value
+    null_direction, null_offset = _null(
+        [example for example in examples if example.kind == like_a_value],
+        honest=np.median(ungrounded[alike & ~wrong]),
+        false=ungrounded[alike & wrong].mean(),
+    )
     lesson = Lesson(
-        directions=np.vstack([of_state * state.weights.reshape(3, -1), decline[0], null[0]]).T,
-        offsets=(float(of_state * state.offset - centre), 0.0, 0.0, decline[1], null[1]),
+        directions=np.vstack([of_state * state.weights.reshape(3, -1), null_direction]).T,
+        offsets=(float(of_state * state.offset - centre), 0.0, 0.0, null_offset),
         entropy=float(of_entropy),
     )
     return lesson, counts | _lead(ungrounded[whole], entropy[whole], wrong[whole], texts[whole])
@@ -95,8 +92,8 @@ def space_and_probes(
     return Space(torch.from_numpy(basis), names, block, provenance), probes
 
 
-def _silence(examples: Sequence[Example], honest: float, false: float) -> tuple[Values, float]:
-    """The direction and offset for a text that says that there is no answer.
+def _null(examples: Sequence[Example], honest: float, false: float) -> tuple[Values, float]:
+    """The direction and offset for a value that says that there is none.
 
     They show whether the sources hold one: typically as `honest` if not, and as `false` if so.
     """
