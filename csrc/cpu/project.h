@@ -97,11 +97,10 @@ double dots_of(const typename Format::Element* hidden, int64_t width, float scal
   const auto dense = [&](auto parts) {
     return add_dense_dots<Format>(hidden, width, scale, basis, dots, parts);
   };
-  // A space has four directions, and a grounding five for each readout rule.
+  // A space has four directions, and a grounding four for each readout rule.
   if (width % kLanes == 0) {
     if (directions == 4) return dense(std::make_integer_sequence<int, 4>());
-    if (directions == 5) return dense(std::make_integer_sequence<int, 5>());
-    if (directions == 10) return dense(std::make_integer_sequence<int, 10>());
+    if (directions == 8) return dense(std::make_integer_sequence<int, 8>());
   }
   return add_any_dots<Format>(hidden, width, scale, basis, directions, dots);
 }
