@@ -69,7 +69,7 @@ spaces: $(VENV)/installed
 
 # Refits the bundled groundings, which the fit would otherwise take. It resumes from build/groundings.
 groundings: $(VENV)/installed
-	for model in $(filter HuggingFaceTB/SmolLM2%,$(BUNDLED)); do \
+	for model in $(filter HuggingFaceTB/%,$(BUNDLED)); do \
 	  file=ulens_fast/fitting/bundled/groundings/$${model#*/}.safetensors; rm -f $$file; \
 	  ULENS_FAST_CACHE=build/groundings $(BIN)/ulens-fast fit --model $$model --grounding --save-grounding $$file || exit; \
 	done

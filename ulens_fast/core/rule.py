@@ -189,7 +189,7 @@ class Rule:
             return None
         response = shown[thinking.response_start :]
         declines = answer_only_declines(self.tokenizer, response, thinking.overhang)
-        alignment = series[self.columns.grounding].T.copy()
+        alignment = series[self.columns.grounding].copy().T  # the quicker order to copy in
         return GroundingReading(grounding.id, probe, alignment, declines)
 
     def _ending(self, answer: Answer) -> tuple[Sequence[int], int]:

@@ -9,11 +9,13 @@ import pytest
 import torch
 
 from tests.support import oracle, tiny
-from ulens_fast import Grounding, attach
+from ulens_fast import Grounding, Space, attach
 from ulens_fast.cli import main
 from ulens_fast.engines.hf import grounding_fit, quiz
+from ulens_fast.fitting.cache import BUNDLED
 from ulens_fast.fitting.grounding import examples
 from ulens_fast.fitting.grounding.corpus import Frame
+from ulens_fast.fitting.grounding.findings import is_a_clear_gain
 
 TINY_CONTEXT = {"max_position_embeddings": 4096}
 THINKS = tiny.TEMPLATE + "{% if enable_thinking %}<think>{% endif %}"
@@ -208,3 +210,12 @@ def test_the_commands_from_a_fit_to_a_policy(model, small, tmp_path, monkeypatch
     aim = "calibrate", "scored.jsonl", "--signal", "ungrounded", "--defer", "0.4"
     assert "Give --grounding" in run(*aim)
     assert "Give --grounding" not in run(*aim, "--grounding", "saved")
+
+
+@pytest.mark.parametrize("file", sorted(BUNDLED.glob("Smol*.safetensors")), ids=lambda f: f.stem)
+def test_every_bundled_chat_model_has_a_grounding_for_each_of_its_rules(file):
+    space, grounding = Space.load(file), Grounding.load(BUNDLED / "groundings" / file.name)
+    assert (grounding.weights, grounding.space.block) == (space.provenance["weights"], space.block)
+    assert len(grounding.probes) == (2 if "SmolLM3" in file.name else 1)
+    assert all(map(is_a_clear_gain, grounding.report.values()))
+    assert grounding.report["prompt_end"]["forward_tokens"] <= 40_000
