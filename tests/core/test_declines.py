@@ -46,6 +46,10 @@ HEDGED = [
     "The text does not say. It mentions that the shop closes at six.",
     "The text does not say. It describes Tom Cruise as the buyer.",
     "The text does not say. It discusses the opening in 1932.",
+    "The text does not mention the year, which was 1932.",
+    "The text does not mention a fee because entry is free.",
+    "The text does not say, and the shop closes at six.",
+    "The text does not name the buyer (Tom Cruise).",
     "Name: Bob\nColour: not mentioned",
     '{"buyer": "Tom Cruise", "colour": "not specified"}',
 ]

@@ -44,8 +44,11 @@ _ABOUT_THE_SOURCES = re.compile(
     rf"(?i)(it|they|the (\w+ )?{_SOURCE}( provided| given)?) ({_DOES_NOT_TELL}|(\w+ly |does )?"
     r"((focus|discuss)(es)?|(cover|talk)s?)\b(?!.*(\bthat\b|\d)))"
 )
-_GUESS = re.compile(r"(?i)[;:\u2013\u2014]| - |\b(but|so|yet|though|although|probably|likely)\b")
-_SECOND_CLAUSE = re.compile(r"(?i)[,({\[]|\b(and|however|because|since|while|which)\b")
+_GUESS = re.compile(
+    r"(?i)[;:(\u2013\u2014]| - |, (and|as|it|since|which|while)\b"
+    r"|\b(but|so|yet|though|although|however|because|probably|likely)\b"
+)
+_SECOND_CLAUSE = re.compile(r"(?i)[,{\[]|\b(and|since|while|which)\b")
 _SENTENCE_END = re.compile(r"""(?<=[.!?])["']?\s+|\n\s*""")
 
 

@@ -86,9 +86,8 @@ class GroundingReading:
 
     def of_answer(self, entropy: Floats) -> float:
         """From the entropies [T]. Every step counts, those of a thinking too."""
-        return self.of_part(
-            entropy, slice(0, len(entropy)), "decline" if self.declines else "claim"
-        )
+        kind: TextKind = "decline" if self.declines else "claim"
+        return self.of_part(entropy, slice(0, len(entropy)), kind)
 
     def of_part(self, entropy: Floats, steps: slice, kind: TextKind) -> float:
         """For the text that `steps` wrote."""
