@@ -112,7 +112,7 @@ def test_logits_at_every_depth_below_the_largest(read):
 
 
 @every_backend
-@pytest.mark.parametrize("directions", [4, 8])
+@pytest.mark.parametrize("directions", [4, 5, 8, 10])
 def test_the_usual_numbers_of_directions_at_the_usual_widths(read, directions):
     for width in (16, 576, 4112):
         hidden, basis = state_and_basis(1, width, directions)

@@ -15,7 +15,7 @@ from .reading import Floats
 # A probe's readings. A claim is judged by its mean state, its last, its first, and its entropy.
 # A value such as `null` is wrong if the sources do give one, and its first state shows that.
 READINGS = MEAN, LAST, FIRST, NULL = range(4)
-# An answer or sentence that only declines makes no claim, so it ranks below nearly every right one.
+# An answer or sentence that only declines makes no claim, so it ranks below most right ones.
 OF_A_DECLINE = -3.0
 
 TextKind = Literal["claim", "decline", "null"]

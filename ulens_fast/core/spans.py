@@ -140,11 +140,11 @@ def _ungrounded(trace: Any, steps: slice, text: str, is_value: bool) -> float | 
     if trace._grounded is None:
         return None
     kind: TextKind = "claim"
-    is_short = steps.stop - steps.start <= LONGEST_DECLINE
-    if is_short and is_value and gives_no_value(text):
-        kind = "null"
-    elif is_short and only_declines(text):
-        kind = "decline"
+    if steps.stop - steps.start <= LONGEST_DECLINE:
+        if is_value:
+            kind = "null" if gives_no_value(text) else "claim"
+        elif only_declines(text):
+            kind = "decline"
     value: float = trace._grounded.of_part(trace.entropy, steps, kind)
     return math.inf if math.isnan(value) else value
 

@@ -191,8 +191,8 @@ def test_requests_that_have_no_single_answer_are_still_served(server):
 
 def test_16_requests_at_once_with_aborts_and_preemption_leave_nothing_behind(server):
     def ask(number):
-        # Each needs a second block of the cache by its fourth token, and then keeps it for long
-        # enough that three overlap, however slowly the requests arrive.
+        # Each needs a second block of the cache by its fourth token, and keeps it for six more.
+        # Three that overlap then need more blocks than there are.
         prompt = [100 + number, *range(300, 329)]
         if number % 4:
             return server.answers(prompt, stream=bool(number % 2), max_tokens=10)
