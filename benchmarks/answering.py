@@ -13,8 +13,8 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from ulens_fast import Trace
-from ulens_fast.engines.hf.sampling import Sampling
-from ulens_fast.engines.hf.scored_model import ScoredModel
+from ulens_fast.engines.hf.decoder import Sampling
+from ulens_fast.engines.hf.model import TracedModel
 from ulens_fast.evaluation.prompts import Prompter
 from ulens_fast.models.chat import Message
 from ulens_fast.models.loading import load_model, load_tokenizer
@@ -41,8 +41,8 @@ def answer(
         for chats in sets
     ]
     if any(left):
-        scored = ScoredModel(load_model(model, device="cpu"), tokenizer, deepconf=True)
-        decoder = RaggedDecoder(scored, list(scored.blocks), budget, Sampling(temperature, 50))
+        traced = TracedModel(load_model(model, device="cpu"), tokenizer, deepconf=True)
+        decoder = RaggedDecoder(traced, list(traced.blocks), budget, Sampling(temperature, 50))
         answers = decoder.answer(filter(None, left), at_once=64)
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("a") as file:

@@ -10,8 +10,8 @@ import torch
 import transformers
 
 from ulens_fast import Space, attach
-from ulens_fast.fitting.cache import cache_directory
 from ulens_fast.fitting.fit import Recipe
+from ulens_fast.fitting.stored import cache_directory
 
 from . import formulas, models
 from .memory import peak_growth

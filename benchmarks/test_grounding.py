@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from ulens_fast import attach
-from ulens_fast.engines.hf.recorder import Recorder
-from ulens_fast.engines.hf.tap import Tap
+from ulens_fast import Tracer, attach
+from ulens_fast.engines.hf.model import Tap
 
 from . import models
 
@@ -19,7 +18,7 @@ def test_time_that_a_grounding_adds(benchmark, report, monkeypatch, size, batch)
     """The lens keeps a block's state and then reads the step. Both are timed inside `generate`."""
     torch.set_num_threads(1)
     keeping, reading = [], []
-    forward_of, read = Tap.forward_of, Recorder.read
+    forward_of, read = Tap.forward_of, Tracer.read
 
     def timed(into, function, *arguments):
         start = time.perf_counter()
@@ -37,7 +36,7 @@ def test_time_that_a_grounding_adds(benchmark, report, monkeypatch, size, batch)
         return forward
 
     monkeypatch.setattr(Tap, "forward_of", timed_forward_of)
-    monkeypatch.setattr(Recorder, "read", lambda *arguments: timed(reading, read, *arguments))
+    monkeypatch.setattr(Tracer, "read", lambda *arguments: timed(reading, read, *arguments))
     base, tokenizer = models.pretrained(f"HuggingFaceTB/SmolLM2-{size}-Instruct")
     copies = {grounded: models.sharing_weights(base) for grounded in (False, True)}
     lenses = [attach(model, tokenizer, grounding=grounded) for grounded, model in copies.items()]

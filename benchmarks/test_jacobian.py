@@ -3,8 +3,8 @@
 import torch
 
 from ulens_fast import JacobianLens
-from ulens_fast.fitting.cache import cache_directory
 from ulens_fast.fitting.corpus import read_corpus
+from ulens_fast.fitting.stored import cache_directory
 
 from . import models
 from .memory import peak_growth

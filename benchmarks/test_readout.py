@@ -13,7 +13,7 @@ import torch._inductor.config
 
 from ulens_fast import fused_readout
 from ulens_fast.fitting.corpus import read_corpus
-from ulens_fast.ops import cpu
+from ulens_fast.ops import kernels
 
 from . import formulas, models
 
@@ -24,8 +24,8 @@ each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], i
 @pytest.fixture(autouse=True)
 def _torchs_instruction_set(monkeypatch):
     if torch.backends.cpu.get_cpu_capability() == "AVX2":
-        chosen = cpu.INSTRUCTION_SETS.index("avx2")
-        monkeypatch.setattr(cpu, "_instruction_set", lambda vocabulary: chosen)
+        chosen = kernels.INSTRUCTION_SETS.index("avx2")
+        monkeypatch.setattr(kernels, "_instruction_set", lambda vocabulary: chosen)
     # That cache does not tell instruction sets apart, and the other's code crashes the process.
     with torch._inductor.config.patch(fx_graph_cache=False):
         yield

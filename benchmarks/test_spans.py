@@ -7,7 +7,7 @@ from transformers import AutoTokenizer
 
 from tests.support import made_up
 from ulens_fast.core.spans import FORMS
-from ulens_fast.core.token_texts import token_texts
+from ulens_fast.core.thinking import token_texts
 
 _AWKWARD = [
     *("[", "[ ", "[1", "[1,", "[[1] ", ": [", "{}", '{"', '{"a', '{"a":', '["', '"', "\\", '\\"'),

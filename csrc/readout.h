@@ -1,6 +1,6 @@
 // The readout's arguments and result, on raw pointers. Python checks them before the call.
 //
-// Every field is 64 bits wide, so that ulens_fast/ops/native.py can write them as a list of words.
+// Every field is 64 bits wide, so that ulens_fast/ops/kernels.py can write them as a list of words.
 #pragma once
 
 #include <cstdint>
@@ -14,7 +14,7 @@ constexpr int kMaxSpaces = 8;
 constexpr int kTopLogits = 20;
 
 // A row of the result holds these, the alignments of each space in turn, and then a tail. The cone
-// is that of the first space. ulens_fast/ops/result.py has the same.
+// is that of the first space. ulens_fast/ops/arguments.py has the same.
 enum Column : int { kEntropy, kLogSumExp, kLogitMax, kLogitSum, kLogitCount, kCone, kAlignment };
 
 // Counted from the end of a row. A tail has none of these, the last two, or all three.

@@ -14,14 +14,15 @@ import ulens_fast
 ROOT = Path(__file__).parents[1]
 # Each imports only from those before it. The package's own __init__ gathers the public names.
 LAYERS = [
-    *("_native", "triton_kernels", "extras", "launcher"),
-    *("files", "ops", "core", "models", "fitting", "engines", "attaching"),
+    *("_native", "triton_kernels", "extras"),
+    *("files", "ops", "core", "models", "fitting", "engines"),
     *("evaluation", "view", "__init__", "cli", "__main__"),
 ]
 CONVENIENCES = {
     "ulens_fast.core.grounding": {"fit"},
     "ulens_fast.core.space": {"fit_blocks", "from_lens", "read"},
-    "ulens_fast.core.trace": {"to_html", "plot"},
+    "ulens_fast.core.trace": {"spans", "to_dict", "from_dict", "to_html", "plot"},
+    "ulens_fast.core.tracer": {"__init__"},
 }
 
 
@@ -36,7 +37,9 @@ def imports(source, module, package):
             for whole in (f"{base}.{alias.name}" for alias in node.names):
                 path = ROOT / whole.replace(".", "/")
                 yield whole if path.is_dir() or path.with_suffix(".py").exists() else base, function
-        elif isinstance(node, ast.Call) and "import_module" in ast.unparse(node.func):
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith("import_module"):
+            if module == "ulens_fast":  # its imports for type checkers name the same modules
+                return
             yield importlib.util.resolve_name(ast.literal_eval(node.args[0]), package), function
         for child in ast.iter_child_nodes(node):
             yield from walk(child, node.name if isinstance(node, ast.FunctionDef) else function)
@@ -65,11 +68,11 @@ def upward(graph):
 
 def test_imports_point_one_way_and_make_no_cycle():
     graph = graph_of("ulens_fast")
-    assert "ulens_fast.core.steps" in graph["ulens_fast.engines.hf.scored_model"]
+    assert "ulens_fast.core.reader" in graph["ulens_fast.engines.hf.model"]
     assert upward(graph) == []
     graphlib.TopologicalSorter(graph).prepare()
     engines = [(a, b) for a in graph for b in graph[a] if ".engines." in a and ".engines." in b]
-    assert all(a.split(".")[2] == b.split(".")[2] for a, b in engines)
+    assert all(b.split(".")[2] in (a.split(".")[2], "parts") for a, b in engines)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from .states import STATE_PER_TILE, merge_states, project_state
 from .top import leave_group_maxima, partials_for_top, top_mean
 from .words import index_words, load_index, space_words
 
-# As `Inputs` in ulens_fast/ops/result.py: logits, states, bases, tail, tokens and places.
+# As `Inputs` in ulens_fast/ops/arguments.py: logits, states, bases, tail, tokens and places.
 Inputs = tuple[
     torch.Tensor,
     Sequence[torch.Tensor],

@@ -10,7 +10,7 @@ import numpy as np
 from scipy.stats import bootstrap
 
 from ulens_fast.cli.options import add_model_arguments, model_of, tokenizer_of
-from ulens_fast.evaluation.bootstrap import compare
+from ulens_fast.evaluation.ranking import compare
 from ulens_fast.fitting.corpus import read_corpus
 from ulens_fast.view.report_text import estimate
 

@@ -14,10 +14,9 @@ import torch
 
 from ulens_fast import Space, fused_readout, sort_words
 from ulens_fast.evaluation.run_folder import RunFolder
-from ulens_fast.files.tensors import unpack_floats
-from ulens_fast.fitting.basis import lowdin
+from ulens_fast.files.formats import unpack_floats
 from ulens_fast.fitting.fit import Recipe, fit_directions
-from ulens_fast.fitting.words import read_words, single_tokens, tokenize_words
+from ulens_fast.fitting.words import lowdin, read_words, single_tokens, tokenize_words
 
 from .common import load, parser_for, print_aurocs
 

@@ -4,7 +4,7 @@ from importlib.util import find_spec
 
 import torch
 
-from ulens_fast.ops.native import native
+from ulens_fast.ops.kernels import native
 
 from .stage import REAL
 

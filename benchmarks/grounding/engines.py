@@ -9,11 +9,9 @@ import torch
 
 from ulens_fast import Grounding, Trace, attach
 from ulens_fast.core.flags import id_list
-from ulens_fast.engines.hf.decoder import Decoder, Request
-from ulens_fast.engines.hf.sampling import Sampling
-from ulens_fast.engines.hf.scored_model import ScoredModel
-from ulens_fast.engines.llama_cpp.identity import identity_of_llama
-from ulens_fast.engines.llama_cpp.loading import load_llama
+from ulens_fast.engines.hf.decoder import Decoder, Request, Sampling
+from ulens_fast.engines.hf.model import TracedModel
+from ulens_fast.engines.llama_cpp.loading import identity_of_llama, load_llama
 from ulens_fast.models.loading import load_model, load_tokenizer
 
 from ..readings.ragged import pack_weights
@@ -34,11 +32,11 @@ class Transformers:
         grounding = Grounding.fit(model, self.tokenizer)
         # The paper's score is no part of this study, so a model needs no space of its own.
         options = {"deepconf": True, "reference": None, "grounding": grounding}
-        self.scored = ScoredModel(model, self.tokenizer, grounding.space, **options)
+        self.traced = TracedModel(model, self.tokenizer, grounding.space, **options)
 
     def answer(self, groups: list[Prompts], how: Set) -> Iterator[tuple[str, Trace]]:
-        ends = id_list(self.scored.anatomy.model.generation_config.eos_token_id)
-        decoder = Decoder(self.scored, Sampling(how.temperature), ends)
+        ends = id_list(self.traced.anatomy.model.generation_config.eos_token_id)
+        decoder = Decoder(self.traced, Sampling(how.temperature), ends)
         everything = {name: ids for group in groups for name, ids in group.items()}
         shares_little = how.thinking or len(everything) == len(groups)
         with decoder.sharing(list(everything.values())):

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from sklearn.metrics import roc_auc_score
 
-from ulens_fast.evaluation.bootstrap import compare
+from ulens_fast.evaluation.ranking import compare
 from ulens_fast.view.report_text import estimate
 
 from ..answering import read_table

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ulens_fast.core.declines import only_declines, says_there_is_no_answer
+from ulens_fast.core.grounding import only_declines, says_there_is_no_answer
 from ulens_fast.models.chat import Message
 
 from .extraction import Extraction, extractions

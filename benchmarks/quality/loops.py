@@ -28,7 +28,7 @@ import numpy as np
 from scipy.stats import binomtest
 
 from ulens_fast.core.loops import is_looping
-from ulens_fast.core.token_texts import token_texts
+from ulens_fast.core.thinking import token_texts
 from ulens_fast.models.loading import load_tokenizer
 
 from ..answering import answer, read_table

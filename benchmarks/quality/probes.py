@@ -20,9 +20,9 @@ from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from ulens_fast.evaluation.bootstrap import compare
+from ulens_fast.evaluation.ranking import compare
 from ulens_fast.evaluation.run_folder import RunFolder
-from ulens_fast.files.tensors import unpack_floats
+from ulens_fast.files.formats import unpack_floats
 from ulens_fast.view.report_text import estimate
 
 Probe = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]  # states, wrong, new states

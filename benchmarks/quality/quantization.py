@@ -15,7 +15,7 @@ import numpy as np
 from sklearn.metrics import roc_auc_score
 
 from ulens_fast.evaluation.run_folder import RunFolder
-from ulens_fast.files.tensors import digest
+from ulens_fast.files.formats import digest
 
 STORED = Path(__file__).parent / "results" / "quantization.csv"
 SIGNALS = {"U-lens": "score", "entropy alone": "mean_entropy", "random basis": "random_score"}

@@ -14,10 +14,10 @@ from pathlib import Path
 import torch
 from tqdm.auto import tqdm
 
-from ulens_fast.engines.hf.scored_model import ScoredModel
+from ulens_fast.engines.hf.model import TracedModel
 from ulens_fast.evaluation.prompts import Prompter, chat_for
 from ulens_fast.evaluation.usual_answers import EVERYDAY
-from ulens_fast.files.atomic import write_atomically
+from ulens_fast.files.formats import write_atomically
 from ulens_fast.files.text import read_lines
 from ulens_fast.models.loading import load_model, load_tokenizer
 
@@ -53,12 +53,12 @@ def main() -> None:
     if not any(left):
         return
 
-    scored = ScoredModel(load_model(subject.model, device="cpu"), tokenizer, deepconf=True)
-    scored.rule.space.save(folder / "space.safetensors")
-    decoder = RaggedDecoder(scored, blocks_of(len(scored.anatomy.blocks)), subject.budget)
+    traced = TracedModel(load_model(subject.model, device="cpu"), tokenizer, deepconf=True)
+    traced.scorer.space.save(folder / "space.safetensors")
+    decoder = RaggedDecoder(traced, blocks_of(len(traced.anatomy.blocks)), subject.budget)
     answers = decoder.answer(filter(None, left), arguments.at_once)
     for name, trace, states in tqdm(answers, total=sum(map(len, left)), mininterval=30):
-        response = scored.rule.thinking.response(prompts[name], trace.token_ids.tolist())
+        response = traced.scorer.thinking.response(prompts[name], trace.token_ids.tolist())
         kept = {"trace": trace.to_dict(), "states": states, "response": response}
         torch.save(kept, file := io.BytesIO())
         write_atomically(folder / f"{name}.pt", file.getvalue())

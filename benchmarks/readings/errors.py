@@ -9,8 +9,7 @@ import numpy as np
 
 from ulens_fast.core.signals import COMBINED, Combination, columns_of, features_of
 from ulens_fast.evaluation import metrics
-from ulens_fast.evaluation.bootstrap import compare
-from ulens_fast.evaluation.cross_validation import cross_validated
+from ulens_fast.evaluation.ranking import compare, cross_validated
 from ulens_fast.evaluation.report import METHOD_NAMES
 from ulens_fast.view.report_text import estimate
 

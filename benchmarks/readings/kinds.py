@@ -10,7 +10,7 @@ from scipy.linalg import fractional_matrix_power
 
 from ulens_fast import Reference
 from ulens_fast.evaluation import metrics
-from ulens_fast.evaluation.bootstrap import compare
+from ulens_fast.evaluation.ranking import compare
 from ulens_fast.view.report_text import estimate
 
 from .runs import Rows, Run, at_random, share, spread

@@ -14,10 +14,9 @@ import torch
 from ulens_fast import Reference, Space, Trace
 from ulens_fast.core.reading import peaks_of
 from ulens_fast.evaluation.questions import Question
-from ulens_fast.evaluation.records import random_basis
-from ulens_fast.fitting.basis import unit
-from ulens_fast.fitting.cache import BUNDLED
-from ulens_fast.fitting.references import stamped
+from ulens_fast.evaluation.running import random_basis
+from ulens_fast.fitting.stored import BUNDLED, stamped
+from ulens_fast.fitting.words import unit
 from ulens_fast.models.anatomy import Anatomy
 from ulens_fast.models.identity import identity_of
 from ulens_fast.models.loading import load_model

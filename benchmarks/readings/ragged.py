@@ -21,10 +21,10 @@ import torch
 from transformers import AttentionInterface
 
 from ulens_fast.core.flags import id_list
-from ulens_fast.core.rule import Answer
+from ulens_fast.core.scorer import Answer
 from ulens_fast.core.trace import Trace
-from ulens_fast.engines.hf.sampling import Sampling
-from ulens_fast.engines.hf.scored_model import ScoredModel
+from ulens_fast.engines.hf.decoder import Sampling
+from ulens_fast.engines.hf.model import TracedModel
 from ulens_fast.models.anatomy import state_of
 
 GREEDY = "greedy"
@@ -75,7 +75,7 @@ class RaggedDecoder:
 
     def __init__(
         self,
-        scored: ScoredModel,
+        traced: TracedModel,
         blocks: Sequence[int],
         budget: int,
         sampling: Sampling | None = None,
@@ -84,7 +84,7 @@ class RaggedDecoder:
 
         By default, `sampling` is that of the model's own generation config.
         """
-        self._scored, self._model, self._budget = scored, scored.anatomy.model, budget
+        self._traced, self._model, self._budget = traced, traced.anatomy.model, budget
         config = self._model.generation_config
         self._sampling, self._ends = sampling or Sampling.of(config), id_list(config.eos_token_id)
         assert self._sampling.temperature <= 1 and self._sampling.repetition_penalty == 1
@@ -92,7 +92,7 @@ class RaggedDecoder:
         self._states = {block: torch.empty(0) for block in blocks}
         for block in blocks:
             hook = functools.partial(self._keep, block)
-            scored.anatomy.blocks[block].register_forward_hook(hook)
+            traced.anatomy.blocks[block].register_forward_hook(hook)
         AttentionInterface.register("ragged", self._attend)
         self._model.config._attn_implementation = "ragged"
         if torch.ops.mkldnn._is_mkldnn_bf16_supported():
@@ -118,8 +118,8 @@ class RaggedDecoder:
             for row in (row for row, is_done in zip(rows, done, strict=True) if is_done):
                 ended = row.finish_reason == "stop"
                 answer = Answer(row.prompt, row.ids, row.finish_reason, ended)
-                record = self._scored.rule.columns.unpack(row.record)
-                trace = self._scored.rule.trace(answer, record)
+                record = self._traced.scorer.columns.unpack(row.record)
+                trace = self._traced.scorer.trace(answer, record)
                 yield row.name, trace, row.states[: len(record)].clone()
             rows = [row for row, is_done in zip(rows, done, strict=True) if not is_done]
 
@@ -136,7 +136,7 @@ class RaggedDecoder:
             yield row
 
     def _row(self, name: str, prompt: list[int], budget: int) -> _Row:
-        config, width = self._model.config, self._scored.anatomy.blocks[0].self_attn.head_dim
+        config, width = self._model.config, self._traced.anatomy.blocks[0].self_attn.head_dim
         shape = config.num_hidden_layers, config.num_key_value_heads, len(prompt) + budget, 2, width
         states = torch.empty(
             budget + 1, len(self._states), config.hidden_size, dtype=self._model.dtype
@@ -145,7 +145,7 @@ class RaggedDecoder:
         return _Row(name, prompt, cache, states, 0, random.Random(name))
 
     def _step(self, rows: list[_Row]) -> list[bool]:
-        logits, rule, reader = self._forward(rows), self._scored.rule, self._scored.reader
+        logits, scorer, reader = self._forward(rows), self._traced.scorer, self._traced.reader
         # A draw of 0 takes the likeliest token.
         draws = [0 if row.name.endswith(GREEDY) else row.draws.random() for row in rows]
         tokens = self._sampling.choose(logits.float(), draws)
@@ -161,7 +161,7 @@ class RaggedDecoder:
             if token in self._ends or len(row.ids) == self._budget:
                 row.finish_reason = "stop" if token in self._ends else "length"
             done.append(
-                bool(row.finish_reason) and not rule.needs_last_token_read(row.prompt, row.ids)
+                bool(row.finish_reason) and not scorer.needs_last_token_read(row.prompt, row.ids)
             )
         return done
 

@@ -12,8 +12,8 @@ import numpy as np
 from ulens_fast import Trace
 from ulens_fast.core.reading import Reading
 from ulens_fast.core.summary import why_not_judged
-from ulens_fast.evaluation.bootstrap import RESAMPLES
-from ulens_fast.evaluation.records import random_basis
+from ulens_fast.evaluation.ranking import RESAMPLES
+from ulens_fast.evaluation.running import random_basis
 from ulens_fast.view.report_text import estimate
 
 from .stored import RANDOM, Stored, load

@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from ulens_fast.core.serving.choices import fill_body
-from ulens_fast.core.serving.settings import Settings
+from ulens_fast.core.choices import fill_body
+from ulens_fast.core.settings import Settings
 from ulens_fast.engines.sglang.front_end import FrontEnd, require_options
 from ulens_fast.engines.sglang.worker import Steps
 

@@ -17,12 +17,12 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
 from ulens_fast import fused_readout
-from ulens_fast.core.serving.batches import BatchReader
-from ulens_fast.core.serving.settings import Settings
+from ulens_fast.core.batches import ServerStep
+from ulens_fast.core.settings import Settings
 from ulens_fast.engines.vllm import hooks, wire
 from ulens_fast.engines.vllm.front_end import FrontEnd
 from ulens_fast.engines.vllm.worker import ask_for_states, read_steps
-from ulens_fast.ops.native import native
+from ulens_fast.ops.kernels import native
 
 from .timing import (
     ANSWER,
@@ -94,7 +94,7 @@ def worker(settings: Settings | None) -> Callable[[], Any]:
 
     runner.sample, runner.sample_tokens = sample, sample_tokens
     if settings:
-        reader = BatchReader(settings, DEVICE, torch.float32, WIDTH)
+        reader = ServerStep(settings, DEVICE, torch.float32, WIDTH)
         read_steps(runner, reader, ask_for_states(runner, [1], []))
     for name in IDS:
         runner.req_states.add_request(name)

@@ -15,11 +15,11 @@ import numpy as np
 import torch
 
 from ulens_fast import Grounding, Space
-from ulens_fast.core.probe import Probe
-from ulens_fast.core.serving.choices import fill_stream, filled_frame
-from ulens_fast.core.serving.settings import Settings
+from ulens_fast.core.choices import fill_stream, filled_frame
+from ulens_fast.core.grounding import Probe
+from ulens_fast.core.settings import Settings
 from ulens_fast.ops import Inputs, Readout
-from ulens_fast.ops.backends import KERNELS
+from ulens_fast.ops.readout import KERNELS
 
 REQUESTS, ANSWER_TOKENS, WIDTH = 256, 512, 16
 IDS = [f"chatcmpl-{number:032x}-{number:08x}" for number in range(REQUESTS)]
@@ -60,7 +60,7 @@ def arithmetic(settings: Settings) -> float:
     """What the CPU kernel spends on all rows but the first."""
     if DEVICE.type != "cpu":
         return 0
-    bases, calls = [space.basis for space in settings.spaces], []
+    bases, calls = [space.basis for space in settings.columns.spaces], []
     for rows in (REQUESTS, 1):
         tokens, out = (
             torch.zeros(rows, dtype=torch.int64),

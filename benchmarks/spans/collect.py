@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ulens_fast import Span, Trace
-from ulens_fast.core.segments import words
-from ulens_fast.core.spans import steps_of
+from ulens_fast.core.spans import steps_of, words
 
 from ..answering import answer, write_table
 from .figures import MODELS, results_of

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ulens_fast.evaluation.bootstrap import compare
+from ulens_fast.evaluation.ranking import compare
 from ulens_fast.view.report_text import estimate
 
 from ..answering import read_table

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ulens_fast.evaluation.bootstrap import RESAMPLES
+from ulens_fast.evaluation.ranking import RESAMPLES
 from ulens_fast.view.report_text import estimate
 
 from ..answering import read_table

@@ -14,7 +14,7 @@ from benchmarks.grounding.sets import SETS, label
 from tests.support import tiny
 from tests.support.groundings import random_grounding
 from ulens_fast import attach
-from ulens_fast.fitting.grounding.stored import cache_grounding
+from ulens_fast.fitting.stored import cache_grounding
 
 ROOT = Path(__file__).parents[2]
 

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.made_up import REPEATABLE
-from ulens_fast.core.declines import gives_no_value, only_declines, says_there_is_no_answer
+from ulens_fast.core.grounding import gives_no_value, only_declines, says_there_is_no_answer
 
 DECLINES = [
     *("N/A", "unknown", "Not specified."),

@@ -12,12 +12,11 @@ import torch
 from tests.support import FIXTURES, oracle, released, tiny
 from tests.support.groundings import expected, random_grounding
 from ulens_fast import Grounding, Policy, Reference, Trace, attach
-from ulens_fast.core.rule import Answer
-from ulens_fast.core.serving.scorer import Scorer, ServedModel
-from ulens_fast.core.serving.settings import Settings, checked_entry
-from ulens_fast.fitting.grounding.stored import cache_grounding, groundings_of
-from ulens_fast.fitting.references import served_checkpoint
-from ulens_fast.ops import native
+from ulens_fast.core.reporter import Reporter, ServedModel
+from ulens_fast.core.scorer import Answer
+from ulens_fast.core.settings import Settings, checked_entry
+from ulens_fast.fitting.stored import cache_grounding, groundings_of, served_checkpoint
+from ulens_fast.ops import kernels
 
 PROMPT = tiny.ids("Who?")
 
@@ -60,9 +59,9 @@ def test_generated_answers_equal_a_teacher_forced_pass(model, block):
 
 
 def test_it_is_read_in_the_launch_that_reads_the_rest(model, grounding, monkeypatch):
-    launches, launch = [], native.native.cpu_readout
+    launches, launch = [], kernels.native.cpu_readout
     with attached(model, grounding) as lens:
-        monkeypatch.setattr(native.native, "cpu_readout", lambda *a: launches.append(launch(*a)))
+        monkeypatch.setattr(kernels.native, "cpu_readout", lambda *a: launches.append(launch(*a)))
         [trace] = lens.score([PROMPT], [tiny.ids("Ann<eos>")])
     assert len(launches) == 1
     assert math.isfinite(trace.ungrounded)
@@ -106,6 +105,28 @@ def test_a_decline_makes_no_claim(model, grounding, text, rule, declines):
     trace = scored(model, grounding, text)
     assert trace.ungrounded == pytest.approx(want, abs=1e-3)
     assert [span.ungrounded == -3 for span in trace.spans("sentence")] == [declines]
+
+
+@pytest.mark.parametrize(
+    ("decline", "rest", "rule", "is_skipped"),
+    [
+        ("The text does not say. ", "It is in Rome.", "prompt_end", True),
+        ("\nI do not know.\n\n", "Rome is a city.", "prompt_end", True),
+        ("<think></think>I do not know. ", "Rome is big.", "prompt_end", True),
+        ("<think>Hm</think>I do not know. ", "Rome is big.", "think_end", False),
+        ("I do not know, but Rome. ", "It is big.", "prompt_end", False),
+        ("Rome. ", "The text does not say.", "prompt_end", False),
+    ],
+)
+def test_an_answer_that_goes_on_after_a_decline_is_judged_by_the_rest(
+    model, grounding, decline, rest, rule, is_skipped
+):
+    ids = tiny.ids(f"{decline}{rest}<eos>")
+    steps = len(tiny.ids(decline)) if is_skipped else 0, len(ids) - 1
+    want = expected(grounding, model, PROMPT, ids, rule, steps=steps)
+    trace = scored(model, grounding, f"{decline}{rest}<eos>")
+    assert trace.ungrounded == pytest.approx(want, abs=1e-3)
+    assert Trace.from_dict(trace.to_dict()).ungrounded == trace.ungrounded
 
 
 def test_each_value_is_read_over_its_own_steps(model, grounding):
@@ -222,7 +243,7 @@ def test_a_reference_ranks_it_under_the_same_grounding_alone(model, grounding, t
 
 @pytest.fixture
 def server(model, grounding, tmp_path, monkeypatch):
-    """Starts a scorer with some settings, in a folder that has the model and its files."""
+    """Starts a reporter with some settings, in a folder that has the model and its files."""
     monkeypatch.chdir(tmp_path)
     model.save_pretrained("model")
     space = tiny.space()
@@ -236,18 +257,18 @@ def server(model, grounding, tmp_path, monkeypatch):
 
     def start(folder="model", **entry):
         settings = Settings.of(checked_entry(entry, "the settings"), groundings_of)
-        scorer = Scorer(settings, ServedModel(tokenizer=tiny.tokenizer(), vocabulary=272))
-        scorer.start(*served_checkpoint(folder, None, None, tiny.DEPTH, "none"))
-        return scorer
+        reporter = Reporter(settings, ServedModel(tokenizer=tiny.tokenizer(), vocabulary=272))
+        reporter.start(*served_checkpoint(folder, None, None, tiny.DEPTH, "none"))
+        return reporter
 
     return start
 
 
-def served(scorer, adapted=False):
-    record = np.full((3, scorer.rule.columns.width), 0.5, np.float32)
+def served(reporter, adapted=False):
+    record = np.full((3, reporter.scorer.columns.width), 0.5, np.float32)
     record[:, -1] = 0
     answer = Answer([1], tiny.ids("ok<eos>"), "stop", True)
-    return scorer.result(answer, record, {"spans": "sentence"}, adapted, None)
+    return reporter.result(answer, record, {"spans": "sentence"}, adapted, None)
 
 
 def test_a_server_takes_it_from_a_file_a_policy_or_the_cache(server, grounding):
@@ -257,8 +278,8 @@ def test_a_server_takes_it_from_a_file_a_policy_or_the_cache(server, grounding):
     entries = [{"space": "space", "grounding": "grounding"}, {"policy": "policy"}]
     results = [served(server(**entry)) for entry in entries]
     cache_grounding(grounding)
-    results.append(served(scorer := server(space="space", grounding=True)))
-    assert f"and grounding {grounding.id}" in scorer.description()
+    results.append(served(reporter := server(space="space", grounding=True)))
+    assert f"and grounding {grounding.id}" in reporter.description()
     [(value, name)] = {(result["ungrounded"], result["grounding_id"]) for result in results}
     assert (math.isfinite(value), name) == (True, grounding.id)
     assert results[1]["decision"] in ("accept", "defer")
@@ -286,14 +307,16 @@ def test_a_server_refuses_settings_that_would_misjudge(server, entry, message):
 
 def test_a_server_gives_none_for_other_weights_or_an_adapter(server, model):
     entry = {"space": "space", "grounding": "grounding"}
-    scorer = server(**entry)
-    assert served(scorer, adapted=True)["ungrounded"] is None
-    scorer.lose_weights()
-    assert served(scorer)["ungrounded"] is None
+    reporter = server(**entry)
+    assert served(reporter, adapted=True)["ungrounded"] is None
+    reporter.lose_weights()
+    assert served(reporter)["ungrounded"] is None
     retrain(model).save_pretrained("retrained")
     with pytest.raises(ValueError, match="grounding is for another model"):
         server("retrained", **entry)
     cache_grounding(Grounding.load("grounding"))
     for named in ("grounding", True):
-        scorer = server("retrained", space="space", grounding=named, allow_weights=_weights(model))
-        assert served(scorer)["ungrounded"]
+        reporter = server(
+            "retrained", space="space", grounding=named, allow_weights=_weights(model)
+        )
+        assert served(reporter)["ungrounded"]

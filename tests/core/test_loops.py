@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from tests.support import FIXTURES, tiny
 from ulens_fast import Trace
 from ulens_fast.core.loops import is_looping
-from ulens_fast.core.token_texts import token_texts
+from ulens_fast.core.thinking import token_texts
 
 TOWNS = ["Ghent", "Porto", "Lyon", "Graz", "Turku", "Brno", "Leeds", "Split"]
 ROUTES = [f"{one} to {other}" for one in TOWNS for other in TOWNS if one != other]

@@ -7,8 +7,7 @@ import torch
 
 from tests.support import oracle, tiny
 from ulens_fast import attach
-from ulens_fast.core.marker import find_marker
-from ulens_fast.core.thinking import ThinkingFinder
+from ulens_fast.core.thinking import ThinkingFinder, find_marker
 
 HARMONY = ("<|channel|>", "<|message|>", "<|start|>", "<|end|>")
 ANALYSIS, FINAL = (

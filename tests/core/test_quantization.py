@@ -13,10 +13,9 @@ from tests.support import FIXTURES, tiny
 from ulens_fast import Policy, Reference, Trace, attach
 from ulens_fast.cli import main
 from ulens_fast.core import policy as policies
-from ulens_fast.core.identity import Identity, why_differ
-from ulens_fast.core.quantization import quantization_of, with_cache
-from ulens_fast.core.serving.scorer import Scorer, ServedModel
-from ulens_fast.core.serving.settings import Settings
+from ulens_fast.core.identity import Identity, quantization_of, why_differ, with_cache
+from ulens_fast.core.reporter import Reporter, ServedModel
+from ulens_fast.core.settings import Settings
 from ulens_fast.core.summary import Summary
 from ulens_fast.evaluation.run_folder import RunFolder
 
@@ -142,9 +141,9 @@ def test_policies_references_and_servers_agree_on_what_passes(
     policy = Policy.load(tmp_path / "p")
 
     def start(settings):
-        scorer = Scorer(settings, ServedModel(tokenizer=None, vocabulary=9))
-        scorer.start(Identity.of(theirs), lambda *_: ())
-        return scorer
+        reporter = Reporter(settings, ServedModel(tokenizer=None, vocabulary=9))
+        reporter.start(Identity.of(theirs), lambda *_: ())
+        return reporter
 
     varied = (dataclasses.replace(ours, alignment=ours.alignment * n) for n in range(10))
     usual = Reference.fit(varied)
@@ -152,9 +151,9 @@ def test_policies_references_and_servers_agree_on_what_passes(
         lambda: policy.decide(theirs),
         lambda: Policy.fit([theirs], defer=0.1).decide(ours),
         lambda: Policy.fit([ours, theirs], defer=0.1),
-        lambda: start(Settings(tiny.space(), policy, None)),
+        lambda: start(Settings(tiny.space(), policy=policy, think_end=None)),
         lambda: usual.kinds(theirs),
-        lambda: start(Settings(tiny.space(), None, None, references=[usual])),
+        lambda: start(Settings(tiny.space(), think_end=None, references=[usual])),
     ):
         with (
             contextlib.nullcontext() if passes else pytest.raises(ValueError, match="quantization")

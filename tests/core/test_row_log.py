@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from ulens_fast.ops.native import native
+from ulens_fast.ops.kernels import native
 
 PROMPT = 5
 

@@ -17,7 +17,7 @@ from tests.support import FIXTURES
 from tests.support.made_up import reading
 from tests.support.released import as_today
 from ulens_fast import Policy, Trace
-from ulens_fast.core import policy_fit
+from ulens_fast.core import policy
 from ulens_fast.core.signals import Combination, columns_of, features_of
 from ulens_fast.core.summary import Summary
 
@@ -99,7 +99,7 @@ def test_the_simulation_sees_a_policy_that_is_certified_on_what_it_learned(monke
         learned = columns_of([*map(features_of, answers)])
         return Combination.fit(learned, wrong), usable
 
-    monkeypatch.setattr(policy_fit, "learn_from_half", leaking)
+    monkeypatch.setattr(policy, "learn_from_half", leaking)
     assert simulate(20, ["combined"], **shape)[0] > 0.5
 
 

@@ -16,8 +16,8 @@ import ulens_fast
 from tests.support import FIXTURES, made_up, oracle, tiny
 from tests.support.policies import served
 from ulens_fast import Trace
-from ulens_fast.core import segments
-from ulens_fast.core.token_texts import token_texts
+from ulens_fast.core import spans
+from ulens_fast.core.thinking import token_texts
 
 SEEDED = settings(max_examples=150)
 PIECES = [*'{}[]":,\\ \n.!a1é中。🙂', "👩‍👩‍👧", "🇫🇷", '{"k": ', '["', "null", " The", "```", "//"]
@@ -205,7 +205,7 @@ def test_a_long_line_is_split_in_windows_that_leave_no_mark(monkeypatch):
     want = [f"Sentence {n} has {'many ' * (n % 7)}words." for n in range(600)]
     text = " ".join(want)
     assert texts(text, "sentence") == want
-    assert max(sizes) == segments.LONGEST_SEGMENT < sum(sizes) < 1.1 * len(text)
+    assert max(sizes) == spans.LONGEST_SEGMENT < sum(sizes) < 1.1 * len(text)
     assert texts(text, "word") == text.replace(".", "").split()
     assert "".join(texts("a" * 4500, "sentence")) == "a" * 4500
 

@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 from tests.support import oracle, tiny
 from ulens_fast import attach
 from ulens_fast.core.thinking import ThinkingFinder
-from ulens_fast.engines.hf.decoder import Decoder, Request
-from ulens_fast.engines.hf.sampling import Sampling
+from ulens_fast.engines.hf.decoder import Decoder, Request, Sampling
 
 PIECES = (".</", "</", "think", "><", ">\n\n", "<th")
 THINKS = tiny.TEMPLATE + "{# <think></think> #}"

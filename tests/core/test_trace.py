@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from tests.support import FIXTURES, oracle, tiny
 from tests.support.released import as_today
 from ulens_fast import Trace, attach
-from ulens_fast.core.token_texts import token_texts
+from ulens_fast.core.thinking import token_texts
 
 SAVED = json.loads((FIXTURES / "trace-v1.json").read_text())
 

@@ -22,11 +22,11 @@ from tests.support.made_up import write
 from ulens_fast import Policy, Space, Trace, attach, evaluation
 from ulens_fast.cli import main
 from ulens_fast.core.thinking import ThinkingFinder
-from ulens_fast.evaluation.config_file import read_config
 from ulens_fast.evaluation.prompts import Prompter
-from ulens_fast.evaluation.records import random_basis
 from ulens_fast.evaluation.run_folder import RunFolder
-from ulens_fast.files.tensors import unpack_floats
+from ulens_fast.evaluation.running import random_basis
+from ulens_fast.evaluation.settings import read_config
+from ulens_fast.files.formats import unpack_floats
 
 OPTIONS = shlex.split(
     "eval --model model --space space --data questions.jsonl --dtype float32 --device cpu "
@@ -195,7 +195,7 @@ def test_mistakes_are_named_before_a_model_loads(cli):
     ],
 )
 def test_only_what_follows_the_thinking_is_graded(lens, prompt, generated, response):
-    assert lens._rule.thinking.response(tiny.ids(prompt), tiny.ids(generated)) == response
+    assert lens._scorer.thinking.response(tiny.ids(prompt), tiny.ids(generated)) == response
 
 
 def test_a_config_equals_its_options_and_goes_on_past_a_run_with_no_report(cli):

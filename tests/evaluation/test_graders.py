@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support.made_up import REPEATABLE
-from ulens_fast.evaluation.grading import equality, graders
+from ulens_fast.evaluation.grading import graders, maths
 from ulens_fast.evaluation.grading.graders import grade, looks_like_maths
 from ulens_fast.evaluation.questions import Question, read_questions
 
@@ -379,7 +379,7 @@ def test_white_space_does_not_hide_the_answer():
 
 def test_an_endless_sum_is_given_up_quietly_on_any_thread(monkeypatch, capfd, caplog):
     with monkeypatch.context() as patch, ThreadPoolExecutor(1) as pool:
-        patch.setattr(equality, "SECONDS", 0.5)
+        patch.setattr(maths, "SECONDS", 0.5)
         response = "\x1b]0;title\x07\u202e \\boxed{9^{9^{9^{9}}} \x1b[2J}"
         assert pool.submit(grade, response, "12").result(timeout=60) is None
     assert "gave up" in caplog.text

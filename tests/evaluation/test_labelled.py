@@ -10,7 +10,7 @@ from sklearn.metrics import roc_auc_score
 
 from tests.support.made_up import write
 from ulens_fast import Policy, Space
-from ulens_fast.fitting.cache import BUNDLED
+from ulens_fast.fitting.stored import BUNDLED
 
 
 @pytest.fixture(autouse=True)

@@ -11,8 +11,7 @@ from sklearn.metrics import average_precision_score, roc_auc_score
 
 import ulens_fast
 from ulens_fast.evaluation import metrics
-from ulens_fast.evaluation.bootstrap import compare
-from ulens_fast.evaluation.ranking import weighted_metrics
+from ulens_fast.evaluation.ranking import compare, weighted_metrics
 
 ANSWERS = st.lists(st.tuples(st.integers(0, 2), st.booleans()), min_size=2, max_size=6).filter(
     lambda rows: len({wrong for _, wrong in rows}) == 2

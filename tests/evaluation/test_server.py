@@ -15,10 +15,9 @@ from tests.support import scripted
 from ulens_fast import Policy, attach, evaluation
 from ulens_fast.cli import main
 from ulens_fast.core.identity import Identity
-from ulens_fast.core.serving.scorer import Scorer, ServedModel
-from ulens_fast.core.serving.settings import Settings, requested
-from ulens_fast.evaluation.runners import connection
-from ulens_fast.evaluation.runners.server import falling_budgets
+from ulens_fast.core.reporter import Reporter, ServedModel
+from ulens_fast.core.settings import Settings, requested
+from ulens_fast.evaluation.server import falling_budgets
 from ulens_fast.evaluation.usual_answers import UsualAnswers
 from ulens_fast.fitting.earlier import digest_of_folder, digest_of_model
 from ulens_fast.models.anatomy import Anatomy
@@ -48,7 +47,7 @@ class Server(http.server.ThreadingHTTPServer):
             threading.Lock(),
         )
         model = ServedModel(tokenizer=self.tokenizer, vocabulary=len(self.tokenizer))
-        self.scorer = Scorer(Settings(space), model)
+        self.reporter = Reporter(Settings(space), model)
 
     def encode(self, text, body):
         plain = body.get("add_special_tokens") is False and self.kind != "llama.cpp"
@@ -75,9 +74,11 @@ class Server(http.server.ThreadingHTTPServer):
             script = scripted.SCRIPTS[self.tokenizer.decode(prompt[-1:])]
             ids = self.tokenizer.encode(script)[: body["max_tokens"]]
             [trace] = self.lens.score([prompt], [ids])
-            self.scorer.start(Identity(self.weights, "none"), lambda *_: ())
+            self.reporter.start(Identity(self.weights, "none"), lambda *_: ())
             trace = dataclasses.replace(trace, weights=self.weights)
-            ulens = self.scorer.served(trace, prompt, False, **requested(body["vllm_xargs"], True))
+            ulens = self.reporter.served(
+                trace, prompt, False, **requested(body["vllm_xargs"], True)
+            )
         choice = {"index": 0, "finish_reason": "stop", "ulens": ulens}
         status = self.fault(number, choice) or 200
         return status, {"choices": [choice], "usage": {"prompt_tokens": len(prompt)}}
@@ -146,7 +147,7 @@ def started():
 @pytest.fixture
 def server(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(connection, "PAUSES", [0])
+    monkeypatch.setattr("ulens_fast.evaluation.server.PAUSES", [0])
     rows = [
         {"id": n, "question": f"{n} say {n % 2 + 1}", "answer": "Yes"} for n in range(QUESTIONS)
     ]
@@ -424,12 +425,12 @@ def test_a_refusal_of_every_stream_stops_the_run(server):
     ("fault", "message"), [("silent", "timed out"), ("stalled", "timed out"), ("cut", "broke off")]
 )
 def test_an_answer_is_streamed_and_never_generated_twice(server, monkeypatch, fault, message):
-    class Impatient(connection.Connection):
+    class Impatient(server.Connection):
         def events(self, *arguments):
             self._client.timeout = 0.05 if fault != "cut" else 60
             return super().events(*arguments)
 
-    monkeypatch.setattr("ulens_fast.evaluation.runners.server.Connection", Impatient)
+    monkeypatch.setattr("ulens_fast.evaluation.server.Connection", Impatient)
     reached = threading.Event()
     server.fault = lambda number, _: number == 2 and (reached.set() or fault)
     with pytest.raises((RuntimeError, ConnectionError), match=f"{message}.* same command resumes"):

@@ -12,7 +12,7 @@ from tests.support.made_up import write
 from ulens_fast import Policy, Reference, Space, Trace, attach
 from ulens_fast.cli import main
 from ulens_fast.evaluation.usual_answers import EVERYDAY
-from ulens_fast.fitting.cache import BUNDLED
+from ulens_fast.fitting.stored import BUNDLED
 
 MODEL = ("--model", "model", "--dtype", "float32", "--device", "cpu")
 FIT = ("fit", *MODEL, "--words", "words.json", "--corpus", "corpus.txt", "-o", "space")

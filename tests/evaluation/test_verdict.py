@@ -14,7 +14,7 @@ from tests.support import FIXTURES
 from tests.support.made_up import reading, write
 from ulens_fast import Policy
 from ulens_fast.cli import main
-from ulens_fast.evaluation.cross_validation import cross_validated
+from ulens_fast.evaluation.ranking import cross_validated
 
 
 @pytest.fixture(autouse=True)

@@ -9,8 +9,7 @@ import pytest
 import torch
 
 from ulens_fast import JacobianLens
-from ulens_fast.files.atomic import replacing, write_atomically
-from ulens_fast.files.formats import Format
+from ulens_fast.files.formats import Format, replacing, write_atomically
 
 KILLED = """
 import os, pathlib, runpy, signal, sys

@@ -11,8 +11,9 @@ import torch
 from tests.support import oracle, tiny
 from tests.support.fits import fit, uncached
 from ulens_fast import Policy, Space, attach
-from ulens_fast.fitting import convergence, pullback
-from ulens_fast.fitting.basis import space_along
+from ulens_fast.fitting import pullback
+from ulens_fast.fitting.fit import converged_mean
+from ulens_fast.fitting.words import space_along
 
 _draw = random.Random(0)
 CORPUS = ["".join(_draw.choices(string.ascii_lowercase, k=19 + n % 3)) for n in range(60)]
@@ -38,7 +39,7 @@ class Pulled:
 
     def fit(self):
         prompts = [[number] for number in range(len(self.passages))]
-        [total], [record] = convergence.converged_mean(self, self.passages[0], prompts)
+        [total], [record] = converged_mean(self, self.passages[0], prompts)
         return space_along(total, list("abcd"), 0, record | {"recipe": "one"})
 
 
@@ -121,7 +122,9 @@ def test_a_policy_takes_a_refit_in_another_dtype_wherever_the_stop_falls(monkeyp
     policy = Policy.fit(answers(space, 20), defer=0.2)
     counts = set()
     for dtype, shift in [(torch.bfloat16, -0.002), (torch.float16, 0), (torch.bfloat16, 0.002)]:
-        monkeypatch.setattr(convergence, "ENOUGH", 0.97 + shift)  # which forces another stop
+        monkeypatch.setattr(
+            "ulens_fast.fitting.fit.ENOUGH", 0.97 + shift
+        )  # which forces another stop
         refit = uncached(noisy_model().to(dtype), corpus=CORPUS)
         counts.add(refit.provenance["prompts"])
         assert refit.id != space.id

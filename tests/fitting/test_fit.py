@@ -9,7 +9,7 @@ import torch
 from tests.support import oracle, tiny
 from tests.support.fits import fit, uncached
 from ulens_fast import Space
-from ulens_fast.fitting import checkpoint, pullback
+from ulens_fast.fitting import pullback
 from ulens_fast.fitting.corpus import tokenize_corpus
 from ulens_fast.fitting.fit import Recipe, fit_directions
 from ulens_fast.fitting.gradient_check import CHECKED_TOKENS
@@ -116,8 +116,8 @@ def test_an_interrupted_fit_resumes_with_no_pass_repeated(model, passes, exact, 
 
 
 def test_a_checkpoint_that_cannot_be_written_warns_once(model, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(checkpoint, "_CHECKPOINT_SECONDS", -1.0)  # save after every pass
-    monkeypatch.setattr(checkpoint, "_WORK_PER_SAVE", 0)
+    monkeypatch.setattr(pullback, "_CHECKPOINT_SECONDS", -1.0)  # save after every pass
+    monkeypatch.setattr(pullback, "_WORK_PER_SAVE", 0)
     recipe = Recipe.of(model, tiny.tokenizer(), tiny.WORDS, tiny.CORPUS)
     directions, _ = fit_directions(recipe, tmp_path / "absent" / "fit.partial")
     assert caplog.text.count("will not resume if it is stopped") == 1

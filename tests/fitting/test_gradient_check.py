@@ -7,8 +7,7 @@ import transformers as tf
 from tests.support import oracle, tiny
 from tests.support.fits import fit, uncached
 from ulens_fast import JacobianLens, Space, UnsupportedModelError, attach, suggest_words
-from ulens_fast.files.formats import Format
-from ulens_fast.files.tensors import write_tensors
+from ulens_fast.files.formats import Format, write_tensors
 from ulens_fast.fitting import cache as cache_module
 from ulens_fast.fitting import fit as fit_module
 from ulens_fast.fitting.gradient_check import require_true_gradient

@@ -12,12 +12,11 @@ from tests.support import FIXTURES, released, tiny
 from tests.support.fits import fit
 from ulens_fast import Policy, Reference, Space, Trace, attach
 from ulens_fast.core.identity import Identity
-from ulens_fast.core.rule import Answer
-from ulens_fast.core.serving.scorer import Scorer, ServedModel
-from ulens_fast.core.serving.settings import Settings, checked_entry
+from ulens_fast.core.reporter import Reporter, ServedModel
+from ulens_fast.core.scorer import Answer
+from ulens_fast.core.settings import Settings, checked_entry
 from ulens_fast.fitting import cache as cache_module
-from ulens_fast.fitting.grounding.stored import groundings_of
-from ulens_fast.fitting.references import cache_reference, served_checkpoint, stamped
+from ulens_fast.fitting.stored import cache_reference, groundings_of, served_checkpoint, stamped
 
 
 def answers(model, space=None, **options):
@@ -39,15 +38,19 @@ def retrain(model):
 def server(folder, **entry):
     entry = checked_entry(entry, "the settings") if entry else None
     settings = Settings.of(entry, groundings_of) if entry else Settings(tiny.space())
-    scorer = Scorer(settings, ServedModel(tokenizer=tiny.tokenizer(), vocabulary=tiny.VOCABULARY))
-    scorer.start(*served_checkpoint(str(folder), None, None, tiny.DEPTH, "none"))
-    return scorer
+    reporter = Reporter(
+        settings, ServedModel(tokenizer=tiny.tokenizer(), vocabulary=tiny.VOCABULARY)
+    )
+    reporter.start(*served_checkpoint(str(folder), None, None, tiny.DEPTH, "none"))
+    return reporter
 
 
-def served(scorer, observe=None, steps=3):
-    record = torch.rand(steps, scorer.rule.columns.width).numpy() + 0.5
+def served(reporter, observe=None, steps=3):
+    record = torch.rand(steps, reporter.scorer.columns.width).numpy() + 0.5
     record[:, -1] = 0
-    return scorer.result(Answer([1], tiny.ids("ok<eos>"), "stop", True), record, {}, False, observe)
+    return reporter.result(
+        Answer([1], tiny.ids("ok<eos>"), "stop", True), record, {}, False, observe
+    )
 
 
 def test_a_reference_is_found_by_the_weights_and_not_by_their_folder(model, tmp_path):
@@ -98,14 +101,14 @@ def test_training_under_a_lens_ends_its_percentiles_and_its_policy(model, given)
 def test_weights_that_a_running_server_is_sent_get_no_percentile_and_no_accept(model, tmp_path):
     Policy.fit(cache_for(model, tiny.space()), defer=0.2).save(file := str(tmp_path / "policy"))
     model.save_pretrained(tmp_path / "model")
-    scorer = server(tmp_path / "model", policy=file)
-    scorer.lose_weights()
-    assert [served(scorer)[name] for name in ("percentile", "defer_reason")] == [
+    reporter = server(tmp_path / "model", policy=file)
+    reporter.lose_weights()
+    assert [served(reporter)[name] for name in ("percentile", "defer_reason")] == [
         None,
         "other model",
     ]
-    scorer.reload(*served_checkpoint(str(tmp_path / "model"), None, None, tiny.DEPTH, "none"))
-    assert served(scorer)["percentile"] is not None
+    reporter.reload(*served_checkpoint(str(tmp_path / "model"), None, None, tiny.DEPTH, "none"))
+    assert served(reporter)["percentile"] is not None
 
 
 def test_a_failure_to_score_is_shown_to_the_metrics(model, tmp_path):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from ulens_fast.ops.native import native
+from ulens_fast.ops.kernels import native
 
 pytestmark = pytest.mark.skipif(not find_spec("triton"), reason="needs Triton and its cuobjdump")
 needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")

@@ -20,8 +20,8 @@ from tests.support.readout_cases import (
     state_and_basis,
 )
 from ulens_fast import fused_readout
-from ulens_fast.ops import Readout, cpu
-from ulens_fast.ops.result import Inputs
+from ulens_fast.ops import Readout, kernels
+from ulens_fast.ops.arguments import Inputs
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter, on NaN and inf
 
@@ -41,8 +41,10 @@ def through_gpu(backend):
 
 KERNELS = [
     *(
-        pytest.param(through(functools.partial(cpu.readout, instruction_set=i)), id=f"cpu-{name}")
-        for i, name in enumerate(cpu.INSTRUCTION_SETS)
+        pytest.param(
+            through(functools.partial(kernels.cpu_readout, instruction_set=i)), id=f"cpu-{name}"
+        )
+        for i, name in enumerate(kernels.INSTRUCTION_SETS)
     ),
     pytest.param(through(cuda_host.readout), id="cuda-on-host"),
     pytest.param(

@@ -8,8 +8,8 @@ from torch._subclasses import FakeTensorMode
 
 from tests.support.readout_cases import assert_right, logit_rows, state_and_basis
 from ulens_fast import fused_readout
-from ulens_fast.ops import backends, dispatch, gpu, reference, resolve_backend
-from ulens_fast.ops.native import native
+from ulens_fast.ops import kernels, readout, resolve_backend
+from ulens_fast.ops.kernels import native
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 LOGITS, (HIDDEN, BASIS) = logit_rows(100), state_and_basis(12, 16, 4)
@@ -32,11 +32,9 @@ def test_a_view_of_freed_memory_is_refused(place):
 
 @pytest.fixture
 def unresolved(monkeypatch):
-    monkeypatch.setattr(backends, "_resolved", {})
-    monkeypatch.setattr(backends, "_faults", {})
-    fresh = set()
-    for module in (backends, dispatch):
-        monkeypatch.setattr(module, "resolved_to_cpu", fresh)
+    monkeypatch.setattr(readout, "_resolved", {})
+    monkeypatch.setattr(readout, "_faults", {})
+    monkeypatch.setattr(readout, "resolved_to_cpu", set())
 
 
 @pytest.mark.parametrize(
@@ -130,12 +128,12 @@ def test_the_kernel_releases_the_gil():
 def test_auto_takes_the_first_gpu_back_end_that_passes(
     faulty, chosen, unresolved, monkeypatch, caplog
 ):
-    bad = [backends.KERNELS[name] for name in faulty]
-    monkeypatch.setattr(backends, "_missing", lambda *_: None)
+    bad = [readout.KERNELS[name] for name in faulty]
+    monkeypatch.setattr(readout, "_missing", lambda *_: None)
     monkeypatch.setattr(
-        backends, "_self_check", lambda kernel, _: "wrong" if kernel in bad else None
+        readout, "_self_check", lambda kernel, _: "wrong" if kernel in bad else None
     )
-    monkeypatch.setattr(gpu, "is_capturing", lambda _: False)
+    monkeypatch.setattr(kernels, "is_capturing", lambda _: False)
     assert resolve_backend("auto", GPU) == resolve_backend("auto", GPU) == chosen
     assert [record.args[0] for record in caplog.records] == faulty
 
@@ -145,7 +143,7 @@ def test_other_devices_use_the_reference():
 
 
 def slightly_wrong(inputs, out):
-    reference.readout(inputs, out)
+    readout.reference_readout(inputs, out)
     out.entropy[1] += 0.01 * (inputs.logits.dtype == torch.float16)
 
 
@@ -157,7 +155,7 @@ def crashing(*_):
     ("kernel", "fault"), [(slightly_wrong, "float16"), (crashing, "no driver")]
 )
 def test_a_kernel_that_fails_its_check_is_not_used(kernel, fault, unresolved, monkeypatch, caplog):
-    monkeypatch.setitem(backends.KERNELS, "cpu", kernel)
+    monkeypatch.setitem(readout.KERNELS, "cpu", kernel)
     random_state = torch.get_rng_state()
     assert_right(fused_readout(LOGITS.half(), HIDDEN, BASIS), LOGITS.half(), HIDDEN, BASIS)
     assert fault in caplog.text
@@ -167,23 +165,23 @@ def test_a_kernel_that_fails_its_check_is_not_used(kernel, fault, unresolved, mo
 
 
 def test_the_check_waits_until_capture_is_over(unresolved, monkeypatch):
-    monkeypatch.setitem(backends.KERNELS, "cpu", crashing)
+    monkeypatch.setitem(readout.KERNELS, "cpu", crashing)
     with monkeypatch.context() as capture:
-        capture.setattr(gpu, "is_capturing", lambda _: True)
+        capture.setattr(kernels, "is_capturing", lambda _: True)
         assert resolve_backend("auto", CPU) == "cpu"
     assert resolve_backend("auto", CPU) == "torch"
 
 
 def test_each_result_owns_its_scratch_unless_it_was_made_in_capture(monkeypatch):
     first, second, captured = (fused_readout(LOGITS, HIDDEN, BASIS) for _ in range(3))
-    tickets, partials = gpu._scratch(first, 7)
+    tickets, partials = kernels._scratch(first, 7)
     assert partials.shape == (12, 7)
-    assert gpu._scratch(first, 7)[0] is tickets
+    assert kernels._scratch(first, 7)[0] is tickets
     tickets += 1
-    assert not gpu._scratch(second, 7)[0].any()
-    monkeypatch.setattr(gpu, "is_capturing", lambda _: True)
-    assert gpu._scratch(first, 7)[0] is tickets
-    assert gpu._scratch(captured, 7)[0] is not gpu._scratch(captured, 7)[0]
+    assert not kernels._scratch(second, 7)[0].any()
+    monkeypatch.setattr(kernels, "is_capturing", lambda _: True)
+    assert kernels._scratch(first, 7)[0] is tickets
+    assert kernels._scratch(captured, 7)[0] is not kernels._scratch(captured, 7)[0]
 
 
 @pytest.mark.parametrize(
@@ -192,12 +190,12 @@ def test_each_result_owns_its_scratch_unless_it_was_made_in_capture(monkeypatch)
 )
 def test_the_op_trusts_nothing(basis, tail, message):
     with pytest.raises(ValueError, match=message):
-        dispatch.readout_op(LOGITS, [HIDDEN], [basis], tail, None, None, "cpu")
+        readout.readout_op(LOGITS, [HIDDEN], [basis], tail, None, None, "cpu")
 
 
 def test_the_op_passes_opcheck():
     step = LOGITS, [HIDDEN, -HIDDEN], [BASIS] * 2, 3, torch.arange(12), None, "auto"
-    report = torch.library.opcheck(dispatch.readout_op, step)
+    report = torch.library.opcheck(readout.readout_op, step)
     assert set(report.values()) == {"SUCCESS"}
 
 

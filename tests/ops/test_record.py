@@ -21,8 +21,8 @@ from tests.support.readout_cases import (
     state_and_basis,
     unit,
 )
-from ulens_fast.ops import Readout, cpu, gpu, read_step, reference
-from ulens_fast.ops.result import Inputs
+from ulens_fast.ops import Readout, kernels, read_step, readout
+from ulens_fast.ops.arguments import Inputs
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter, on NaN and inf
 
@@ -40,16 +40,18 @@ def there(kernel, name):
 
 KERNELS = [
     *(
-        here(functools.partial(cpu.readout, instruction_set=i), f"cpu-{name}")
-        for i, name in enumerate(cpu.INSTRUCTION_SETS)
+        here(functools.partial(kernels.cpu_readout, instruction_set=i), f"cpu-{name}")
+        for i, name in enumerate(kernels.INSTRUCTION_SETS)
     ),
     here(cuda_host.readout, "cuda-on-host"),
-    here(gpu.triton_readout, "interpreted", not_interpreted),
-    there(gpu.cuda_readout, "cuda"),
-    there(gpu.triton_readout, "triton"),
+    here(kernels.triton_readout, "interpreted", not_interpreted),
+    there(kernels.cuda_readout, "cuda"),
+    there(kernels.triton_readout, "triton"),
 ]
 every_kernel = pytest.mark.parametrize("read", KERNELS)
-every_backend = pytest.mark.parametrize("read", [*KERNELS, here(reference.readout, "torch")])
+every_backend = pytest.mark.parametrize(
+    "read", [*KERNELS, here(readout.reference_readout, "torch")]
+)
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 
 
@@ -184,7 +186,7 @@ def test_a_score_has_the_same_bits_whatever_else_is_read_and_in_any_batch(read, 
 def test_more_spaces_than_one_launch_takes(count):
     states, bases = zip(*(state_and_basis(3, 40, 1 + n % 3, n) for n in range(count)), strict=True)
     inputs = Inputs(logit_rows(99)[2:4], states, bases, 3, *torch.tensor([[5, 98], [2, 0]]))
-    want = fill(reference.readout, inputs)
+    want = fill(readout.reference_readout, inputs)
     torch.testing.assert_close(read_step(inputs, "cpu").values, want, rtol=1e-5, atol=1e-4)
 
 
@@ -210,7 +212,7 @@ def test_more_spaces_than_one_launch_takes(count):
 def test_the_direct_reader_declines_what_is_not_as_it_expects(change):
     step = {"logits": torch.zeros(2, 1, 9), "states": {3: torch.ones(2, 8)}}
     step["ids"], basis, out = torch.zeros(2, 4, dtype=int), torch.eye(8, 4), torch.zeros(2, 12)
-    reader = cpu.DirectReader([basis], 2).of_last_steps(2, 9, [3])
+    reader = kernels.CpuStep([basis], 2).of_last_steps(2, 9, [3])
     assert not reader.read(*(step | change).values(), out.data_ptr())
     assert not out.any()
     assert reader.read(*step.values(), out.data_ptr())

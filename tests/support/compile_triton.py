@@ -12,7 +12,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 from ulens_fast.triton_kernels import readout
 
-from ulens_fast.ops.result import Inputs
+from ulens_fast.ops.arguments import Inputs
 
 VARIANTS = [("float32", 1), ("bfloat16", 1), ("float16", 1), ("bfloat16", 8)]
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from tests.support import oracle, tiny
 from ulens_fast import Grounding
-from ulens_fast.core.probe import Probe
+from ulens_fast.core.grounding import Probe
 from ulens_fast.models.anatomy import Anatomy
 from ulens_fast.models.identity import identity_of
 

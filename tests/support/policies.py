@@ -2,8 +2,8 @@
 
 from tests.support import tiny
 from ulens_fast import Policy
-from ulens_fast.core.serving.scorer import Scorer, ServedModel
-from ulens_fast.core.serving.settings import Settings
+from ulens_fast.core.reporter import Reporter, ServedModel
+from ulens_fast.core.settings import Settings
 
 
 def lenient_policy(forced=False):
@@ -15,7 +15,7 @@ def lenient_policy(forced=False):
 
 def served(trace, adapted=False, **options):
     """Its `ulens` object, from a server with no policy."""
-    scorer = Scorer(
+    reporter = Reporter(
         Settings(tiny.space(), think_end=None), ServedModel(tokenizer=None, vocabulary=1)
     )
-    return scorer.served(trace, [], adapted, **options)
+    return reporter.served(trace, [], adapted, **options)

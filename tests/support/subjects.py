@@ -61,7 +61,7 @@ class Subject:
         judged = not ulens["flags"]  # a teacher-forced pass cannot see that an answer was forced
         assert ulens["percentile"] == pytest.approx(want.percentile if judged else None, abs=0.02)
         assert ulens["kinds"] == pytest.approx(want.kinds if judged else None, abs=0.05)
-        assert ulens["shares"] == ulens["readout_shares"]
+        assert "shares" not in ulens
         assert ulens["quantization"] == "none"
         assert ulens["weights"].partition("-")[0] == (weights or want.weights).partition("-")[0]
         assert ulens["baselines"].keys() == want.baselines.keys()

@@ -12,7 +12,7 @@ from sklearn.metrics import roc_auc_score
 from tests.support import FIXTURES, made_up, tiny
 from tests.support.chromium import browser, show
 from ulens_fast.cli import main
-from ulens_fast.core.token_texts import token_texts
+from ulens_fast.core.thinking import token_texts
 from ulens_fast.view.captions import COLOURS
 
 __all__ = ["browser", "show"]

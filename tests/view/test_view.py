@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from tests.support import made_up, tiny
 from ulens_fast.cli import main
 from ulens_fast.evaluation.run_folder import RunFolder
-from ulens_fast.view import doubt, trace_page
+from ulens_fast.view import captions, pages
 from ulens_fast.view.captions import COLOURS
 from ulens_fast.view.terminal import LiveAnswer
 
@@ -42,7 +42,7 @@ def terminal(lens, monkeypatch):
                 yield dataclasses.replace(token, doubt=next(given, token.doubt))
                 so_far.append(screen.getvalue())
 
-        LiveAnswer(lens._rule, ids).show(tokens())
+        LiveAnswer(lens._scorer, ids).show(tokens())
         return screen.getvalue(), so_far
 
     return answer
@@ -90,7 +90,7 @@ def test_a_streamed_tokens_doubt_is_that_of_its_span(lens):
 )
 def test_the_list_is_of_json_values_and_sentences_or_else_words(tokens, entropy, labels):
     trace = made_up.trace(tokens.split("|"), entropy=entropy, logprob=[0] * 6)
-    assert [part.label for part in doubt.most_doubtful(trace)] == labels
+    assert [part.label for part in captions.most_doubtful(trace)] == labels
 
 
 def test_a_thinking_that_the_template_opened_is_set_apart_too(terminal):
@@ -205,7 +205,7 @@ def test_a_damaged_or_foreign_file_is_named(view, content, message):
 
 def test_view_chooses_by_id_and_has_a_limit(view, monkeypatch):
     lines = "\n".join(json.dumps({"id": i, "question": f"Q{i}?", "trace": TRACE}) for i in (1, 2))
-    monkeypatch.setattr(trace_page, "MAX_TOKENS", 5)
+    monkeypatch.setattr(pages, "MAX_TOKENS", 5)
     assert "up to 5 tokens" in view(lines, fails=True)
     assert "<title>2: Q2?</title>" in view(lines, "--id", "2")
     assert "no trace with the id '3'" in view(lines, "--id", "3", fails=True)
@@ -238,6 +238,6 @@ def test_every_view_shows_the_flags(terminal):
 
 
 def test_a_marker_in_ordinary_tokens_sets_the_answer_apart(terminal, lens):
-    lens._rule.thinking.__init__("</hm>", tiny.tokenizer(), tiny.VOCABULARY)
+    lens._scorer.thinking.__init__("</hm>", tiny.tokenizer(), tiny.VOCABULARY)
     printed, _ = terminal("<hm>1</hm>2<eos>")
     assert re.search(r"1</hm>\nanswer ─+\n2\n", STYLE.sub("", printed))

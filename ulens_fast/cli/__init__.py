@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .. import __version__
-from ..view.text import printable
+from ..view.captions import printable
 from . import ask, calibrate, doctor, eval, fit, score, serve, view
 
 DEBUG_VARIABLE = "ULENS_FAST_DEBUG"

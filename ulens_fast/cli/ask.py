@@ -9,27 +9,27 @@ from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ..core.grounding import grounding_named
-from ..core.marker import find_marker
+from ..core.lens import StreamedToken
 from ..core.reading import Standing
 from ..core.reference import references_named
-from ..core.rule import Rule
-from ..core.serving.settings import Settings
+from ..core.scorer import Scorer
 from ..core.space import Space
 from ..core.spans import FORMS, plain_spans
-from ..core.streamed import StreamedToken
+from ..core.thinking import find_marker
 from ..core.trace import Trace
-from ..engines.hf import asking as hf
+from ..engines.hf.model import TracedModel
+from ..engines.hf.modes import require_standard_generate
 from ..engines.hf.steer import check_alphas, require_categories, steer
-from ..engines.llama_cpp import asking as llama_cpp
-from ..engines.llama_cpp.loading import load_llama, require_gguf_options
-from ..engines.llama_cpp.scored_llama import ScoredLlama, chosen_grounding, default_space
-from ..engines.llama_cpp.tokenizer import GgufTokenizer
-from ..files.atomic import write_atomically
-from ..files.formats import plain_values
+from ..engines.llama_cpp import model as llama_cpp
+from ..engines.llama_cpp.loading import GgufTokenizer, load_llama, require_gguf_options
+from ..engines.llama_cpp.model import TracedLlama, settings_for
+from ..files.formats import plain_values, write_atomically
 from ..fitting.words import read_words
 from ..models.chat import question_ids
-from ..models.loading import default_budget, is_gguf, room_after
+from ..models.loading import context_of, default_budget, is_gguf, room_after
 from ..view.captions import answer_shares
 from .options import (
     add_lens_arguments,
@@ -38,11 +38,11 @@ from .options import (
     positive,
     require_positional,
     require_writable,
-    scored_model_of,
     tokenizer_of,
+    traced_model_of,
 )
 
-_Answering = tuple[Rule, list[int], Generator[StreamedToken, None, None]]  # with the prompt
+_Answering = tuple[Scorer, list[int], Generator[StreamedToken, None, None]]  # with the prompt
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -124,10 +124,10 @@ def _with_transformers(
 ) -> Iterator[_Answering]:
     tokenizer = tokenizer_of(arguments)
     prompt = question_ids(tokenizer, arguments.question)
-    scored = scored_model_of(arguments, tokenizer)
+    traced = traced_model_of(arguments, tokenizer)
     model, tokens = (
-        scored.anatomy.model,
-        hf.streamed_answer(scored, prompt, arguments.max_new_tokens, arguments.seed),
+        traced.anatomy.model,
+        _streamed_answer(traced, prompt, arguments.max_new_tokens, arguments.seed),
     )
     blocks, window, words = arguments.steer_blocks, arguments.steer_window, arguments.steer_words
     with contextlib.ExitStack() as stack:
@@ -135,7 +135,7 @@ def _with_transformers(
             stack.enter_context(
                 steer(model, alphas, tokenizer, blocks=blocks, window=window, words=words)
             )
-        yield scored.rule, prompt, tokens
+        yield traced.scorer, prompt, tokens
 
 
 @contextlib.contextmanager
@@ -154,17 +154,33 @@ def _with_llama_cpp(
     budget = int(min(arguments.max_new_tokens or default_budget(thinks), room))
     llm = load_llama(arguments.model, len(prompt) + budget, arguments.device)
     with contextlib.closing(llm):
-        grounding = chosen_grounding(llm, named, arguments.think_end)
-        settings = Settings(
-            space or default_space(llm),
-            None,
-            arguments.think_end,
-            references=usual,
-            grounding=grounding,
+        settings = settings_for(llm, space, arguments.think_end, reference=usual, grounding=named)
+        traced = TracedLlama(llm, settings, tokenizer)
+        tokens = llama_cpp.streamed_answer(traced, prompt, budget, arguments.seed)
+        yield traced.reporter.scorer, prompt, tokens
+
+
+def _streamed_answer(
+    traced: TracedModel, prompt: list[int], max_new_tokens: int | None, seed: int | None
+) -> Generator[StreamedToken, None, None]:
+    """Greedy, or with a `seed` under the model's own sampling. The last token has the trace."""
+    from ..engines.hf.lens import TransformersLens  # it imports transformers, which is slow
+
+    model = traced.anatomy.model
+    require_standard_generate(model)
+    room = room_after(len(prompt), context_of(model), "The question")
+    budget = max_new_tokens or default_budget(traced.scorer.thinking.marker is not None)
+    ids = torch.tensor([prompt], device=model.device)
+    if seed is not None:
+        torch.manual_seed(seed)
+    with TransformersLens(model, traced, lambda trace: None) as lens:
+        yield from lens.stream(
+            input_ids=ids,
+            attention_mask=torch.ones_like(ids),
+            max_new_tokens=int(min(budget, room)),
+            do_sample=seed is not None,
+            use_cache=True,
         )
-        scored = ScoredLlama(llm, settings, tokenizer)
-        tokens = llama_cpp.streamed_answer(scored, prompt, budget, arguments.seed)
-        yield scored.scorer.rule, prompt, tokens
 
 
 def _result(question: str, answer: str, trace: Trace) -> dict[str, Any]:

@@ -12,9 +12,8 @@ from ..core.reading import READOUT_RULES
 from ..core.signals import SIGNALS
 from ..core.space import Space
 from ..evaluation.calibrating import calibrate, shares_accepted
-from ..view.policy_text import outcome_lines, policy_lines
-from ..view.report_text import unlabelled_advice
-from ..view.text import printable
+from ..view.captions import printable
+from ..view.report_text import outcome_lines, policy_lines, unlabelled_advice
 from .options import require_writable
 
 _BULKY = ("space", "space_sketch", "combination", "grounding")

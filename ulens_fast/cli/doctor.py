@@ -11,12 +11,11 @@ from typing import Any
 import torch
 
 from .. import __version__
-from ..fitting.cache import cache_directory
+from ..fitting.stored import cache_directory
 from ..models.loading import default_device, fast_dtype
 from ..ops import resolve_backend
-from ..ops.backends import KERNELS
-from ..ops.cpu import INSTRUCTION_SETS
-from ..ops.native import native
+from ..ops.kernels import INSTRUCTION_SETS, native
+from ..ops.readout import KERNELS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,14 +7,13 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ..evaluation.config_file import read_config
 from ..evaluation.grading.graders import GRADERS
-from ..evaluation.named_sets import NAMED_SETS
+from ..evaluation.questions import NAMED_SETS
 from ..evaluation.report import report_for
 from ..evaluation.running import DEFAULT_FOLDER, Evaluation
-from ..evaluation.settings import NAMES, Settings
+from ..evaluation.settings import NAMES, Settings, read_config
+from ..view.captions import printable
 from ..view.report_text import report_text
-from ..view.text import printable
 from .options import add_lens_arguments
 
 _NOT_TYPED = object()

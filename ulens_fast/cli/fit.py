@@ -8,24 +8,27 @@ import dataclasses
 import itertools
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from ..core.grounding import Grounding, grounding_named
 from ..core.reference import Reference
 from ..core.space import Space
-from ..engines.llama_cpp.loading import load_llama, require_gguf_options
-from ..engines.llama_cpp.scored_llama import chosen_grounding
-from ..engines.llama_cpp.tokenizer import GgufTokenizer
+from ..engines.llama_cpp.loading import GgufTokenizer, load_llama, require_gguf_options
+from ..engines.llama_cpp.model import default_grounding
 from ..evaluation.usual_answers import DEFAULT_LIMIT, EVERYDAY, UsualAnswers
-from ..fitting.convergence import ENOUGH
-from ..fitting.grounding.findings import finding
-from ..fitting.job import FitJob
-from ..fitting.references import cache_reference, writable_cache
-from ..fitting.words import Words, read_words
-from ..models.loading import is_gguf
-from ..view.text import printable
+from ..fitting.corpus import PROMPT_TOKENS, tokenize_corpus
+from ..fitting.fit import ENOUGH
+from ..fitting.grounding import finding
+from ..fitting.jacobian import JacobianLens
+from ..fitting.jacobian_files import LensFile, require_lens_name
+from ..fitting.stored import cache_reference, writable_cache
+from ..fitting.words import Words, read_words, tokenize_words
+from ..models.anatomy import Anatomy
+from ..models.loading import is_gguf, this_process
+from ..view.captions import printable
 from .options import (
     add_grounding_argument,
     add_marker_argument,
@@ -36,6 +39,58 @@ from .options import (
     require_writable,
     tokenizer_of,
 )
+
+
+@dataclass(frozen=True, kw_only=True)
+class FitJob:
+    """The fields are the command's options. With no `words`, no space is made."""
+
+    words: Words | None
+    corpus: str | None
+    block: int | None
+    full: bool
+    exact: bool
+    lens: str | None
+    gain: str
+    save_lens: Path | None
+    blocks: Sequence[int] | None
+    r_lens: bool
+
+    def check(self, tokenizer: Any) -> None:
+        """Raises for a mistake in a file, which should show before a large model has loaded."""
+        if self.save_lens:
+            require_lens_name(self.save_lens)
+        if self.words:
+            tokenize_words(self.words, tokenizer)
+        tokenize_corpus(self.corpus, tokenizer, PROMPT_TOKENS)
+        if self.lens:
+            LensFile.open(self.lens)
+
+    def run(self, model: Any, tokenizer: Any) -> tuple[JacobianLens | None, Space | None]:
+        """The lens that it saved, and the space. Where processes share a lens, rank 0 has both."""
+        fitted = None
+        if self.save_lens:
+            fitted = self._whole_lens(model, tokenizer)
+            if this_process().rank:
+                return None, None
+            fitted.save(self.save_lens)
+        if not self.words:
+            return fitted, None
+        shared: dict[str, Any] = {"words": self.words, "block": self.block}
+        if lens := fitted or self.lens:
+            return fitted, Space.from_lens(lens, model, tokenizer, gain=self.gain, **shared)
+        shared |= {"corpus": self.corpus, "full": self.full, "exact": self.exact}
+        return None, Space.fit(model, tokenizer, **shared)
+
+    def _whole_lens(self, model: Any, tokenizer: Any) -> JacobianLens:
+        block = Anatomy.of(model).readout_block(self.block)
+        blocks = self.blocks or [block]
+        if self.words and block not in blocks and (len(blocks) > 1 or self.block is not None):
+            raise ValueError(f"The space's block, {block}, is not among --blocks; set --block.")
+        return JacobianLens.fit(
+            model, tokenizer, blocks=blocks, corpus=self.corpus, r_lens=self.r_lens
+        )
+
 
 _Printed = tuple[dict[str, Any], list[str]]  # a result as JSON, and as lines of text
 
@@ -168,7 +223,7 @@ def _grounding(
     if not is_gguf(model):
         return Grounding.fit(model, tokenizer, think_end=think_end)
     with contextlib.closing(load_llama(model, 1, "cpu")) as llm:
-        return chosen_grounding(llm, True, think_end)
+        return default_grounding(llm, think_end)
 
 
 def _usual_answers(arguments: argparse.Namespace, tokenizer: Any) -> UsualAnswers:

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from ..core.grounding import grounding_named
-from ..core.marker import think_end_of
 from ..core.reference import AUTO, references_named
 from ..core.space import Space
-from ..engines.hf.scored_model import ScoredModel
+from ..core.thinking import think_end_of
+from ..engines.hf.model import TracedModel
 from ..evaluation.run_folder import is_part_of_a_run
 from ..models.loading import DTYPES, load_model, load_tokenizer
 
@@ -137,15 +137,15 @@ def model_of(arguments: argparse.Namespace) -> Any:
     return load_model(arguments.model, arguments.revision, arguments.dtype, arguments.device)
 
 
-def scored_model_of(
+def traced_model_of(
     arguments: argparse.Namespace, tokenizer: Any, deepconf: bool = False
-) -> ScoredModel:
+) -> TracedModel:
     """The model as the options of `add_lens_arguments` have it read. Its files are opened first."""
     space = arguments.space and Space.load(arguments.space)
     reference = references_named(arguments.reference)
     grounding = grounding_named(arguments.grounding)
     model, think_end = model_of(arguments), arguments.think_end
-    return ScoredModel(
+    return TracedModel(
         model,
         tokenizer,
         space,

@@ -9,14 +9,14 @@ from pathlib import Path
 
 from tqdm.auto import tqdm
 
-from ..core.marker import find_marker
 from ..core.reading import BATCH_TOKENS
 from ..core.spans import FORMS
+from ..core.thinking import find_marker
 from ..evaluation.rescoring import COPIED_COLUMNS, scored_records
 from ..files.tables import read_rows
 from ..models.loading import is_gguf
 from ..models.transcripts import LOG_COLUMNS, read_transcripts, report_omissions
-from .options import add_lens_arguments, positive, require_positional, scored_model_of, tokenizer_of
+from .options import add_lens_arguments, positive, require_positional, tokenizer_of, traced_model_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,7 +51,7 @@ def run(arguments: argparse.Namespace) -> None:
     rows = read_rows(file, LOG_COLUMNS)
     transcripts = read_transcripts(rows, tokenizer, marker, arguments.raw)
     report_omissions(transcripts, COPIED_COLUMNS)
-    scored = scored_model_of(arguments, tokenizer, arguments.deepconf)
+    scored = traced_model_of(arguments, tokenizer, arguments.deepconf)
     added = arguments.trace, arguments.spans
     for record in scored_records(scored, transcripts, arguments.batch_tokens, *added):
         tqdm.write(json.dumps(record))

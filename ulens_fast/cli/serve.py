@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import argparse
 
-from ..core.serving.settings import VARIABLE, Settings
+from ..core.settings import VARIABLE, Settings
 from ..extras import require_extra
-from ..fitting.grounding.stored import groundings_of
+from ..fitting.stored import groundings_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

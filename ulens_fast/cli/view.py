@@ -8,9 +8,9 @@ import webbrowser
 from pathlib import Path
 
 from ..extras import require_extra
-from ..files.atomic import write_atomically
-from ..view.page import is_ours
-from ..view.text import printable
+from ..files.formats import write_atomically
+from ..view.captions import printable
+from ..view.pages import is_ours
 from .options import require_writable
 
 
@@ -56,8 +56,7 @@ def run(arguments: argparse.Namespace) -> None:
 
         page = evaluation_page(source.resolve().name, read_labelled(source))
     else:
-        from ..view.saved import read_traces
-        from ..view.trace_page import trace_page
+        from ..view.pages import read_traces, trace_page
 
         page = trace_page(read_traces(source, arguments.id))
     write_atomically(output, page.encode())

@@ -1,15 +1,24 @@
-"""The reasons why a score may not describe its answer, and how each is seen."""
+"""What may keep a score from describing its answer: flags, overrides, and how it ended.
+
+An engine processes a step's logits in stages, each of one cause. It numbers its causes, and a
+step's record holds the sum of 2**number over those that overrode the model there.
+"""
 
 from __future__ import annotations
 
 import itertools
+import math
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
-from .thinking import Thinking
-from .token_texts import decode
+import numpy as np
+import torch
+
+from ..files.text import plain_name
+from .reading import Floats
+from .thinking import Thinking, Tokenizer, decode
 
 # What each tells a reader. A cause stands before its likely effects, and the first one that an
 # answer has is the reason for deferring it.
@@ -29,7 +38,9 @@ _UNSEEN = re.compile(rf"{WRAPPING_TAGS.pattern}|[\u200b-\u200f\u2060\ufeff]")  #
 _FIRST_TOKENS = 32
 
 
-def is_empty(tokenizer: Any, shown: Sequence[int], thinking: Thinking, hidden_tail: int) -> bool:
+def is_empty(
+    tokenizer: Tokenizer | None, shown: Sequence[int], thinking: Thinking, hidden_tail: int
+) -> bool:
     """Whether nothing visible follows the thinking.
 
     Args:
@@ -57,12 +68,14 @@ class Padding:
     closers: Collection[int] = ()
 
     @classmethod
-    def of(cls, tokenizer: Any, *configs: Any) -> Padding:
+    def of(cls, tokenizer: Tokenizer | None, *configs: object) -> Padding:
         """From the `pad_token_id`, `bos_token_id` and `eos_token_id` of any of these."""
-        pads, openers, closers = (
-            {i for s in (tokenizer, *configs) for i in id_list(getattr(s, f"{n}_token_id", None))}
-            for n in ("pad", "bos", "eos")
-        )
+
+        def ids_named(name: str) -> set[int]:
+            sources = (tokenizer, *configs)
+            return {token for source in sources for token in id_list(getattr(source, name, None))}
+
+        pads, openers, closers = map(ids_named, ("pad_token_id", "bos_token_id", "eos_token_id"))
         # Many users pad with the end token, and say so only after attach.
         pads, openers = pads | closers, openers | (closers - pads)
         if tokenizer is not None:  # some configs name an ordinary token, such as "!"
@@ -95,9 +108,156 @@ class Padding:
         ]
 
 
-def id_list(token_ids: Any) -> list[int]:
+def id_list(token_ids: int | Sequence[int] | torch.Tensor | None) -> list[int]:
     """A setting such as `eos_token_id`, in any of transformers' forms, as a list."""
     if token_ids is None:
         return []
     plain = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
     return [plain] if isinstance(plain, int) else list(plain)
+
+
+BAN, BUDGET, GRAMMAR, PENALTY, TEMPERATURE = "ban", "budget", "grammar", "penalty", "temperature"
+CAUSES = (BAN, BUDGET, GRAMMAR, PENALTY, TEMPERATURE)  # a caller's own processors follow these
+# The flag for any cause but a penalty. Of an answer that was saved with no cause, it is the cause.
+FORCED = "forced"
+
+_MOST_CAUSES = 24  # the whole bits of a float32; any further causes count as the last of these
+
+
+class Stage(NamedTuple):
+    """One part of a step's processing."""
+
+    bits: int  # of its cause, from `bit_of`
+    scores: torch.Tensor  # [B, V], as it left them
+
+
+def bit_of(cause: str, causes: Sequence[str] = CAUSES) -> int:
+    """What stands for one of an engine's `causes` in a step's record."""
+    return _bit(causes.index(cause))
+
+
+class Processing(NamedTuple):
+    """What stood between a step's raw logits and its tokens, if it may have overridden the model.
+
+    Attributes:
+        stages: In their order. The last one's scores are those that the tokens were chosen from.
+        temperature: One, or [B, 1], if it is still to be applied to those scores.
+        greedy: Whether each token is known to have the largest of them.
+    """
+
+    stages: Sequence[Stage]
+    temperature: torch.Tensor | float | None = None
+    greedy: bool = False
+
+
+class Causes(list[str]):
+    """An engine's causes, by their numbers: `CAUSES`, and then any others as they turn up."""
+
+    def __init__(self) -> None:
+        super().__init__(CAUSES)
+
+    def bits(self, *names: str) -> int:
+        """What stands for these causes in a step's record."""
+        self.extend(name for name in dict.fromkeys(names) if name not in self)
+        return sum({bit_of(name, self) for name in names})
+
+
+def own_cause(processor: object) -> str:
+    """The name of a caller's own processor: its class's, or a function's own."""
+    return str(getattr(processor, "__name__", type(processor).__name__))
+
+
+def causes_in(column: Floats, causes: Sequence[str]) -> tuple[str, ...]:
+    """The sorted causes that any of these steps [T] has recorded."""
+    if not np.count_nonzero(column):
+        return ()
+    bits = int(np.bitwise_or.reduce(column.astype(np.int64)))
+    return tuple(sorted({cause for number, cause in enumerate(causes) if bits & _bit(number)}))
+
+
+def forces(causes: Collection[str]) -> bool:
+    """Whether any of them is more than a penalty, which is a part of sampling."""
+    return any(cause != PENALTY for cause in causes)
+
+
+def is_allowed(cause: str, allowed: Collection[str]) -> bool:
+    """What was fitted on answers that were forced by no known cause allows all but a ban."""
+    return cause in allowed or (FORCED in allowed and cause != BAN)
+
+
+def checked_causes(given: object) -> tuple[str, ...]:
+    """Those that a file lists. Raises ValueError for anything but a list of names."""
+    if not isinstance(given, (list, tuple)) or not all(isinstance(name, str) for name in given):
+        raise ValueError(f"overrides must be a list of names, not {given!r:.60}.")
+    return tuple(given)
+
+
+def overriding(
+    shortfall: torch.Tensor,
+    first_choice: torch.Tensor,
+    stages: Sequence[Stage],
+    chosen: torch.Tensor,
+    temperature: torch.Tensor | float | None = None,
+) -> torch.Tensor:
+    """The bits [B, 1] of the stages that overrode the model at one step.
+
+    Processing overrode the model if the model would have preferred another token, and the chosen
+    one was either lifted above that first choice, or had its odds against it more than doubled.
+    Cutting off the tail, or a temperature up to 1, never does that. Neither does a ban on tokens
+    that the model did not want. The blame goes to each stage that did the same to its own input.
+
+    Args:
+        shortfall: [B, 1], the chosen token's raw logit less the largest raw logit.
+        first_choice: [B, 1], the id of that largest one.
+        stages: In their order. The last one's scores are those that the token was chosen from.
+        chosen: [B, 1], its id.
+        temperature: One, or [B, 1], if it is still to be applied to the last stage's scores.
+    """
+
+    def gap(scores: torch.Tensor, leader: torch.Tensor, last: bool) -> torch.Tensor:
+        plain = scores.gather(1, chosen) - scores.gather(1, leader)
+        return plain / temperature if last and temperature is not None else plain
+
+    overridden = _lifted(shortfall, gap(stages[-1].scores, first_choice, last=True))
+    if len(stages) == 1:
+        return overridden * stages[0].bits
+    blamed, leader = torch.zeros_like(chosen), first_choice
+    for stage in stages:
+        last = stage is stages[-1]
+        blamed |= _lifted(shortfall, gap(stage.scores, leader, last)) * stage.bits
+        if not last:
+            leader = stage.scores.argmax(1, keepdim=True)
+            shortfall = gap(stage.scores, leader, last=False)
+    return overridden * blamed
+
+
+def _bit(number: int) -> int:
+    return 1 << min(number, _MOST_CAUSES - 1)
+
+
+def _lifted(shortfall: torch.Tensor, gap: torch.Tensor) -> torch.Tensor:
+    """`gap` is what has become of the chosen token's `shortfall` against the leader."""
+    plain = gap < (shortfall + math.log(2)).clamp(max=0)
+    return (shortfall < 0) & ~plain
+
+
+_SYNONYMS = {
+    "stop": "end_turn stop_sequence eos eos_token completed complete word "
+    "tool_calls tool_call tool_use function_call",
+    "length": "max_tokens max_output_tokens model_length model_context_window_exceeded "
+    "incomplete limit",
+    "aborted": "abort cancelled canceled error failed timeout in_progress repetition "
+    "content_filter content_filtered guardrail_intervened refusal safety recitation",
+    "unknown": "",
+}
+FINISH_REASONS = tuple(_SYNONYMS)
+FINISH_WORDS = {word: ours for ours, words in _SYNONYMS.items() for word in (ours, *words.split())}
+
+
+def finish_reason_of(given: object) -> str | None:
+    """One of `FINISH_REASONS`, or None if nothing is given. A word not known here is no stop."""
+    if isinstance(given, Mapping):  # as SGLang's {"type": "length", "length": 16}
+        given = given.get("type", given.get("reason"))
+    if given is None or not (word := plain_name(given)):
+        return None
+    return FINISH_WORDS.get(word, "unknown")

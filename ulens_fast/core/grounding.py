@@ -1,22 +1,231 @@
-"""`Grounding`: the directions that show whether a model's answer is supported by its sources."""
+"""`Grounding`: what shows whether a model's answer is supported by its sources."""
 
 from __future__ import annotations
 
+import bisect
 import dataclasses
+import itertools
+import math
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from ..files.formats import Format
-from ..files.tensors import digest, read_tensors, write_tensors
+import numpy as np
+
+from ..files.formats import Format, digest, read_tensors, write_tensors
+from .flags import WRAPPING_TAGS
 from .identity import Identity, why_differ
-from .marker import MarkerLike
-from .probe import Probe
-from .reading import READOUT_RULES
+from .reading import READOUT_RULES, Floats, mean
 from .space import Space
+from .thinking import MarkerLike, Thinking, Tokenizer, decode, token_texts
+
+LONGEST_DECLINE = 160  # tokens; a longer answer is taken to say more than that it does not know
+_OPENING = 32  # tokens, within which a decline shows
+
+_FILLER = r"[\s.,!?_*`'\"()\[\]{}\u2026\u2013\u2014-]{0,9}"
+_UNKNOWN = (
+    r"n/a|un(known|specified|stated|answerable)"
+    r"|not (known|given|stated|specified|mentioned|provided|available|found)"
+)
+_NO_ANSWER = re.compile(rf"(?i){_FILLER}({_UNKNOWN}){_FILLER}")
+# As an answer, "None" may be a claim. As a value it is not, and nor is an empty one.
+_NO_VALUE = re.compile(rf"(?i){_FILLER}({_UNKNOWN}|null|none|nil|undefined|tb[acd])?{_FILLER}")
+_SOURCE = r"(text|passage|context|document|source|note|article|information)s?\b"
+_DOES_NOT_TELL = (
+    r"(do|does|did)( not|n['\u2019]t)( \w+ly)? (say|mention|state|specify|provide|give|tell|name"
+    r"|indicate|identify|(contain|include) (\w+ )?information)"
+)
+_DOES_NOT_SAY = re.compile(
+    rf"(?i)\b{_SOURCE}( \w+){{0,2}} {_DOES_NOT_TELL}"
+    r"|\bnot( \w+ly)? (mentioned|stated|specified)\W{0,9}$"
+    r"|\bnot( \w+ly)? (mentioned|stated|specified|provided|given|available|included|found) "
+    rf"(in|by) the (\w+ )?{_SOURCE}"
+    rf"|\b(there (is|was)|I have|{_SOURCE} (gives?|provides?|has|have)) no( \w+)? "
+    r"(information|mention)(\W*$| (about|on|in|of|regarding|as|to|that|provided|given|available)\b)"
+    r"|\bI (do not|don['\u2019]t) (know|have (\w+ ){0,2}information)"
+    r"|\b(I|we) cannot (answer|determine)|\bcannot be (answered|determined)"
+)
+_PREAMBLE = re.compile(
+    r"(?i)((I(['\u2019]m| am) )?sorry,( but)? |(unfortunately|however|instead|thus|therefore),? )?"
+    rf"((based on|according to) the (\w+ )?{_SOURCE}, )?"
+)
+# A sentence that says what else the sources do not tell, or names their topic and no fact.
+_ABOUT_THE_SOURCES = re.compile(
+    rf"(?i)(it|they|the (\w+ )?{_SOURCE}( provided| given)?) ({_DOES_NOT_TELL}|(\w+ly |does )?"
+    r"((focus|discuss)(es)?|(cover|talk)s?)\b(?!.*(\bthat\b|\d)))"
+)
+_GUESS = re.compile(
+    r"(?i)[;:(\u2013\u2014]| - |, (and|as|it|since|which|while)\b"
+    r"|\b(but|so|yet|though|although|however|because|probably|likely)\b"
+)
+_SECOND_CLAUSE = re.compile(r"(?i)[,{\[]|\b(and|since|while|which)\b")
+_TAGS_AND_SPACE = re.compile(rf"^(\s|{WRAPPING_TAGS.pattern})+")
+_SENTENCE_END = re.compile(r"""(?<=[.!?])["']?\s+|\n\s*""")
+
+
+def says_there_is_no_answer(text: str) -> bool:
+    """Whether an English answer says anywhere that its sources hold none."""
+    text = WRAPPING_TAGS.sub("", text)
+    return bool(_DOES_NOT_SAY.search(text) or _NO_VALUE.fullmatch(text))
+
+
+def gives_no_value(text: str) -> bool:
+    """Whether a JSON value is `null`, or stands for it."""
+    return bool(_NO_VALUE.fullmatch(WRAPPING_TAGS.sub("", text).strip())) or only_declines(text)
+
+
+def only_declines(text: str) -> bool:
+    """Whether an answer or a sentence declines, and claims nothing. In doubt, it does not."""
+    text = WRAPPING_TAGS.sub("", text).strip()
+    if _NO_ANSWER.fullmatch(text):
+        return True
+    first, *rest = (_PREAMBLE.sub("", sentence, count=1) for sentence in _SENTENCE_END.split(text))
+    return bool(_DOES_NOT_SAY.search(first)) and all(map(_claims_nothing, (first, *rest)))
+
+
+def declining_tokens(tokenizer: Tokenizer | None, token_ids: Sequence[int], before: str) -> int:
+    """How many of an answer's tokens only decline: all, those of its first sentence, or none.
+
+    `before` is any of its text that stands before them.
+    """
+    if tokenizer is None or len(token_ids) > LONGEST_DECLINE:
+        return 0
+    opening = before + decode(tokenizer, token_ids[:_OPENING], special=False)
+    if not says_there_is_no_answer(opening):  # which spares most answers the rest
+        return 0
+    if only_declines(before + decode(tokenizer, token_ids, special=False)):
+        return len(token_ids)
+    texts = token_texts(tokenizer, token_ids)
+    text = before + "".join(texts)
+    gap = _SENTENCE_END.search(text, len(text) - len(_TAGS_AND_SPACE.sub("", text)))
+    if gap is None or gap.end() == len(text) or not only_declines(text[: gap.start()]):
+        return 0
+    ends = list(itertools.accumulate(map(len, texts)))
+    return bisect.bisect_right(ends, gap.end() - len(before))
+
+
+def _claims_nothing(sentence: str) -> bool:
+    if _GUESS.search(sentence):
+        return False
+    is_plain_decline = _DOES_NOT_SAY.search(sentence) and not _SECOND_CLAUSE.search(sentence)
+    return bool(is_plain_decline or _ABOUT_THE_SOURCES.match(sentence))
+
+
+# A probe's readings. A claim is judged by its mean state, its last, its first, and its entropy.
+# A value such as `null` is wrong if the sources do give one, and its first state shows that.
+READINGS = MEAN, LAST, FIRST, NULL = range(4)
+# An answer or sentence that only declines makes no claim, so it ranks below most right ones.
+OF_A_DECLINE = -3.0
+
+TextKind = Literal["claim", "decline", "null"]
+
+_LEAST_ENTROPY = 0.01  # nats; below this, differences are noise
+
+
+def log_entropy(entropy: Floats) -> float:
+    """The logarithm of the geometric mean of some steps' mean entropy and their largest."""
+    return math.log((mean(entropy) + _LEAST_ENTROPY) * (float(entropy.max()) + _LEAST_ENTROPY)) / 2
+
+
+@dataclass(frozen=True, eq=False)
+class Probe:
+    """The weights for the answers of one readout rule.
+
+    Attributes:
+        weights: [K, 4], from the alignments with a grounding's directions to the `READINGS`.
+        offsets: What is added to each of those.
+        entropy: The weight of `log_entropy`.
+    """
+
+    weights: Floats
+    offsets: tuple[float, ...]
+    entropy: float
+
+    def of_claim(self, alignment: Floats, entropy: Floats) -> float:
+        """From the alignments [T or T + 1, K] and the entropies [T] of its steps."""
+        read = alignment @ self.weights
+        state = mean(read[:, MEAN]) + float(read[-1, LAST] + read[0, FIRST])
+        return state + sum(self.offsets[:NULL]) + self.entropy * log_entropy(entropy)
+
+    def of_null(self, alignment: Floats) -> float:
+        """From the alignment [K] of its first step."""
+        return float(alignment @ self.weights[:, NULL]) + self.offsets[NULL]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain JSON values."""
+        return {**vars(self), "weights": self.weights.tolist(), "offsets": list(self.offsets)}
+
+    @classmethod
+    def from_dict(cls, saved: Mapping[str, Any], directions: int) -> Probe:
+        """The inverse of `to_dict`, for a grounding of so many directions."""
+        weights, entropy = np.array(saved["weights"], np.float32), float(saved["entropy"])
+        offsets = tuple(map(float, saved["offsets"]))
+        if weights.shape != (directions, len(READINGS)) or len(offsets) != len(READINGS):
+            raise ValueError(f"a probe has weights {weights.shape} and {len(offsets)} offsets")
+        if not np.isfinite([*weights.flat, *offsets, entropy]).all():
+            raise ValueError("a probe's numbers must be finite")
+        return cls(weights, offsets, entropy)
+
+
+@dataclass(frozen=True, eq=False)
+class GroundingReading:
+    """What a trace keeps of a grounding. It is enough to judge any part of the answer.
+
+    Attributes:
+        grounding_id: The grounding's `id`.
+        probe: Its probe for this answer's readout rule. It is None if the answer cannot be judged.
+        alignment: [T, K], of each step's state with the grounding's directions.
+        declines: Whether the answer only says that the sources hold none.
+        first_step: If it says so and goes on, with no thinking, the step where it does. Else 0.
+    """
+
+    grounding_id: str
+    probe: Probe | None
+    alignment: Floats
+    declines: bool
+    first_step: int = 0
+
+    def of_answer(self, entropy: Floats) -> float:
+        """From the entropies [T]. Every step from `first_step` counts, a thinking's too."""
+        kind: TextKind = "decline" if self.declines else "claim"
+        return self.of_part(entropy, slice(self.first_step, len(entropy)), kind)
+
+    def of_part(self, entropy: Floats, steps: slice, kind: TextKind) -> float:
+        """For the text that `steps` wrote."""
+        if self.probe is None:
+            return math.nan
+        if kind == "decline":
+            return OF_A_DECLINE
+        if kind == "null":
+            return self.probe.of_null(self.alignment[steps.start])
+        return self.probe.of_claim(self.alignment[with_the_next(steps)], entropy[steps])
+
+    def to_dict(self) -> dict[str, Any]:
+        """Its fields, with those of the probe."""
+        return vars(self) | {"probe": self.probe and self.probe.to_dict()}
+
+    @classmethod
+    def from_dict(cls, saved: Mapping[str, Any], steps: int) -> GroundingReading:
+        """The inverse of `to_dict`, for an answer of so many steps."""
+        alignment, probe = np.array(saved["alignment"], np.float32), saved["probe"]
+        if alignment.ndim != 2 or len(alignment) != steps:
+            raise ValueError(f"the grounding's alignment has shape {alignment.shape}")
+        probe = None if probe is None else Probe.from_dict(probe, alignment.shape[1])
+        if (first := saved.get("first_step", 0)) not in range(steps):
+            raise ValueError(f"the grounding's first_step is {first!r:.30} for {steps} steps")
+        return cls(
+            str(saved["grounding_id"]), probe, alignment, bool(saved["declines"]), int(first)
+        )
+
+
+def with_the_next(steps: slice) -> slice:
+    """The steps that wrote a text, and the one after them, whose state has read all of it."""
+    return slice(steps.start, steps.stop + 1)
+
 
 FORMAT = Format("grounding", 1)
 
@@ -104,6 +313,23 @@ class Grounding:
         fields = FORMAT.open(saved, "Its grounding")
         return cls._of(Space.from_dict(fields["space"]), fields)
 
+    def reading(
+        self,
+        probe: Probe | None,
+        alignment: Floats,
+        tokenizer: Tokenizer | None,
+        shown: Sequence[int],
+        thinking: Thinking,
+    ) -> GroundingReading:
+        """What a trace keeps, for an answer whose text is that of the tokens `shown`."""
+        response = shown[thinking.response_start :]
+        declining = declining_tokens(tokenizer, response, thinking.overhang)
+        declines = declining > 0 and declining == len(response)
+        # The probe for a thinking was fitted over all steps, and reads the last alone far too low.
+        goes_on = declining > 0 and not declines and not thinking.steps
+        first_step = thinking.response_start + declining if goes_on else 0
+        return GroundingReading(self.id, probe, alignment, declines, first_step)
+
     def for_weights(self, weights: str | None) -> Grounding:
         """The same grounding for other `weights`, if any are named."""
         return dataclasses.replace(self, weights=weights) if weights else self
@@ -148,3 +374,13 @@ def grounding_named(given: object, allow_weights: str | None = None) -> Groundin
     if not isinstance(given, Grounding | bool | None):
         raise TypeError(f"grounding must be True, a Grounding or its file, not {given!r:.60}.")
     return given or False
+
+
+def fullest(stored: Sequence[Grounding]) -> Grounding:
+    """The one with the most probes, for a caller that cannot fit one if none is `stored`."""
+    if not stored:
+        raise ValueError(
+            "No grounding is bundled or cached for this model. Run `ulens-fast fit --grounding "
+            "--save-grounding FILE`, and give that file as the grounding."
+        )
+    return max(stored, key=lambda grounding: len(grounding.probes))

@@ -1,8 +1,9 @@
-"""`Reading`: what one space shows of a series of states."""
+"""`Reading`: what one space shows of a series of states, and the rival scores of the same pass."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -118,8 +119,42 @@ def peaks_of(alignment: Floats) -> NDArray[np.float64]:
     return peaks
 
 
+def token_doubts(entropy: Floats, logprob: Floats) -> Floats:
+    """[T]. Under greedy decoding it is the entropy, as it is where a trace has no logprob.
+
+    Half of -log p shows a token that the model would not have chosen. All of it would show every
+    sampled turn of phrase too.
+    """
+    return np.where(np.isnan(entropy), np.inf, np.fmax(entropy, -logprob / 2))
+
+
 def _strengths(alignment: Floats) -> NDArray[np.float64]:
     exact = alignment.astype(np.float64)
     lengths = np.sqrt((exact * exact).sum(-1, keepdims=True) / exact.shape[-1])
     parts: NDArray[np.float64] = np.log1p(np.exp(exact / np.maximum(lengths, 1e-300)))
     return parts
+
+
+class Baseline(NamedTuple):
+    """A score over the whole answer: `value` of the `Trace` attribute named by `reads`."""
+
+    title: str
+    reads: str
+    value: Callable[[Any], float]
+
+
+def mean(values: Floats) -> float:
+    """Summed in float64."""
+    return float(np.add.reduce(values, dtype=np.float64)) / len(values)
+
+
+BASELINES = {
+    "length": Baseline("length", "token_ids", lambda ids: float(len(ids))),
+    "thinking_length": Baseline("thinking length", "thinking_steps", float),
+    "msp": Baseline("MSP", "logprob", lambda logprob: -math.exp(logprob[0])),
+    "predictive_entropy": Baseline("predictive entropy", "entropy", mean),
+    "max_entropy": Baseline("max entropy", "entropy", lambda entropy: float(entropy.max())),
+    "mean_nll": Baseline("mean NLL", "logprob", lambda logprob: -mean(logprob)),
+    "self_certainty": Baseline("Self-Certainty", "self_certainty", mean),
+    "deepconf": Baseline("DeepConf", "top_logprob", mean),
+}

@@ -14,11 +14,10 @@ from typing import Any
 import numpy as np
 
 from ..files.formats import Fields, Format
+from .flags import FORCED, PENALTY, checked_causes
 from .identity import Identity, why_differ
-from .overrides import FORCED, PENALTY, checked_causes
 from .reading import READOUT_RULES, UNKNOWN, Standing
-from .sketch import Sketch
-from .space import Space
+from .space import Sketch, Space
 from .summary import Judged, Sample, one_grounding, read_through, same_space, why_not_judged
 
 EARLIER_WEIGHTS = "earlier_weights"  # in `provenance`

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from ..files.formats import Fields, Format, plain_values
-from ..ops.result import MAX_DIRECTIONS
-from .finish_reasons import FINISH_REASONS
-from .probe import GroundingReading
+from ..ops.arguments import MAX_DIRECTIONS
+from .flags import FINISH_REASONS
+from .grounding import GroundingReading
 from .reading import UNKNOWN, AnswerReading, Floats, Standing
-from .sketch import Sketch
+from .space import Sketch
+from .trace import Trace
 
 _SERIES = ("entropy", "logprob", "cone", "self_certainty")
 _OF_A_READING = tuple(field.name for field in dataclasses.fields(AnswerReading))
@@ -52,7 +53,7 @@ _MIGRATIONS = (_from_version_1, _from_version_2, _from_version_3, _from_version_
 FORMAT = Format("trace", 6, dict(enumerate(_MIGRATIONS, 1)), ("grounded", "ungrounded_percentile"))
 
 
-def saved_form(trace: Any) -> Fields:
+def saved_form(trace: Trace) -> Fields:
     """See `Trace.to_dict`."""
     names = ("token_ids", *_SERIES, "top_logprob", *_OF_A_READING, "tokens")
     saved = {name: getattr(trace, name) for name in names}

@@ -1,20 +1,75 @@
-"""`Space`: an orthonormal basis for one block of one model, as a value."""
+"""`Space`: an orthonormal basis for one block of one model, and the sketch by which it is known."""
 
 from __future__ import annotations
 
+import hashlib
+import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
-from ..files.formats import Format
-from ..files.tensors import digest, pack_floats, read_tensors, unpack_floats, write_tensors
-from ..ops.result import MAX_DIRECTIONS
+from ..files.formats import Format, digest, pack_floats, read_tensors, unpack_floats, write_tensors
+from ..ops.arguments import MAX_DIRECTIONS
 from .reading import BATCH_TOKENS, Text, TextReading
-from .sketch import Sketch
+
+_PROJECTIONS = 64
+# Distances between two unit directions. Refits of one recipe may stop at different passages, and
+# lie within half of the first limit. Without a recipe, only rounding passes: a sampled fit and the
+# full one, at a cosine near 0.995, are twice as far apart as the second limit.
+_OF_ONE_RECIPE, _OF_ROUNDING = 0.2, 0.05
+
+
+@dataclass(frozen=True)
+class Sketch:
+    """A basis seen along fixed random vectors, which keeps distances to within about a fifth.
+
+    Attributes:
+        layout: A digest of the space's names, block and width.
+        recipe: A digest of the model, words, corpus and estimator of its fit, if known.
+        directions: K rows of projections, in hundredths.
+    """
+
+    layout: str
+    recipe: str | None
+    directions: tuple[tuple[int, ...], ...]
+
+    @classmethod
+    def of(
+        cls, basis: torch.Tensor, names: Sequence[str], block: int, provenance: Mapping[str, Any]
+    ) -> Sketch:
+        """The sketch of a space with these parts."""
+        # A hash, unlike a library's generator, gives the same signs in every release.
+        drawn = hashlib.shake_256(b"ulens_fast").digest(len(basis) * _PROJECTIONS // 8)
+        signs = 2.0 * np.unpackbits(np.frombuffer(drawn, np.uint8)).reshape(len(basis), -1) - 1
+        directions = (100 * basis.numpy().T @ signs).round().astype(int).tolist()
+        return cls(
+            digest([list(names), block, len(basis)], {})[:16],
+            provenance.get("recipe"),
+            tuple(map(tuple, directions)),
+        )
+
+    @classmethod
+    def from_dict(cls, saved: Mapping[str, Any]) -> Sketch:
+        """The inverse of `dataclasses.asdict`."""
+        directions = np.array(saved["directions"], dtype=np.int16).reshape(-1, _PROJECTIONS)
+        rows = tuple(map(tuple, directions.tolist()))
+        return cls(str(saved["layout"]), saved.get("recipe"), rows)
+
+    def matches(self, other: Sketch) -> bool:
+        """Whether the two spaces are fits of one recipe, or differ by no more than rounding."""
+        if self.layout != other.layout or len(self.directions) != len(other.directions):
+            return False
+        one_recipe = self.recipe is not None and self.recipe == other.recipe
+        limit = _OF_ONE_RECIPE if one_recipe else _OF_ROUNDING
+        distances = map(math.dist, self.directions, other.directions)
+        return max(distances, default=math.inf) <= limit * 100 * math.sqrt(_PROJECTIONS)
+
 
 WordsLike = Mapping[str, Mapping[str, Sequence[str]]] | str | os.PathLike[str] | None
 CorpusLike = Iterable[str] | str | os.PathLike[str] | None
@@ -179,7 +234,7 @@ class Space:
             block: By default the lens's only block, or else the model's readout block.
             gain: "stored" takes the final norm's weight as it stands, as the paper's code does.
         """
-        from ..fitting.jacobian.spaces import space_from_lens
+        from ..fitting.jacobian import space_from_lens
 
         return space_from_lens(lens, model, tokenizer, words, block, gain)
 
@@ -194,7 +249,7 @@ class Space:
             texts: Each is a string or unpadded token ids. No chat template is applied.
             batch_tokens: How many tokens one forward pass may take.
         """
-        from ..models.texts import read_texts
+        from ..models.given import read_texts
 
         return read_texts(self, model, tokenizer, texts, batch_tokens)
 

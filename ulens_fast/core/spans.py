@@ -1,25 +1,108 @@
-"""`Span`: a part of an answer, with the doubt of the steps that wrote it."""
+"""Finding an answer's sentences, words and values, each with the doubt of its own steps."""
 
 from __future__ import annotations
 
-import dataclasses
+import heapq
 import math
 import operator
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import regex
 
 from ..files.formats import plain_values
-from .bracketed import Path
-from .declines import LONGEST_DECLINE, gives_no_value, only_declines
 from .flags import WRAPPING_TAGS
+from .grounding import LONGEST_DECLINE, TextKind, gives_no_value, only_declines
 from .json_values import json_values
-from .marker import HARMONY_HEADER, TOOL_CALL_TAGS
-from .probe import TextKind
-from .reading import Floats, by_name
-from .segments import Range, sentences, words
+from .reading import Floats, by_name, token_doubts
+from .thinking import HARMONY_HEADER, TOOL_CALL_TAGS
+from .trace import Span, Trace
+
+Range = tuple[int, int]
+
+# Both splitters take quadratic time on some texts, so neither is given more than this at once.
+LONGEST_SEGMENT = 2000
+# The boundaries are those of Unicode's Annex 29, except that a number keeps its minus sign.
+_UP_TO_A_BOUNDARY = regex.compile(r"(?:(?<!\w)[-\u2212](?=\d))?.+?\b", regex.WORD | regex.DOTALL)
+_SAYS_SOMETHING = regex.compile(r"[\p{L}\p{N}\p{Sm}\p{So}]")
+_ODD_SPACE = re.compile(r"[^\S\r\n\f ]")  # sentencex panics at one between an initial and its dot
+# The dot of a list's number ends no sentence, and the stars that close emphasis begin none.
+_LIST_DOT = re.compile(r"((?<![^\n\f])[ \t#*]{0,12}\d{1,3})\.(?=\** +\S)")
+_CLOSING_STARS = re.compile("([.!?\u3002])(\\*+)")
+_LINE_END = re.compile(r"[\r\n\f]")
+_IN_BRACKETS = r"[^][\r\n\f]{0,100}+"
+_LINK = r"(?:\([^()\s]{1,500}+\))?"
+_CITATION = "|".join(
+    (
+        rf"\^?\[\[?(?=[\^@]|[^][\d]{{0,40}}+\d){_IN_BRACKETS}\]\]?{_LINK}",  # [^a], [1, 2], [doc3]
+        rf"(?<! )\^?\[{_IN_BRACKETS}\]{_LINK}",  # with no space before it, any label
+        r"\u3010(?=[^\u3011\d]{0,40}+\d)[^\u3011\r\n\f]{1,100}+\u3011",  # in lenticular brackets
+        r"\([^()\r\n\f]{1,100}, \d{4}[a-z]?\)",  # (Smith, 2020)
+        r"<sup>[^<\r\n\f]{1,100}+</sup>",
+        r"[\u00b9\u00b2\u00b3\u2070\u2074-\u2079]++",  # raised digits
+    )
+)
+# One that stands apart and before a word in lower case is the subject of the next sentence.
+_CITATIONS_AFTER_A_STOP = regex.compile(
+    r"""[.!?\u3002\uff01\uff1f]["')*\u201d\u2019\u300d]{0,4}+"""
+    rf"\K(?P<apart> )?(?:{_CITATION})(?:[,;]? ?(?:{_CITATION})){{0,50}}+\**+(?(apart)(?! \p{{Ll}}))"
+)
+
+
+def sentences(text: str) -> list[Range]:
+    """The end of a line ends one too, since headings and the items of lists have no full stop.
+
+    A citation after a full stop belongs to the sentence before it.
+    """
+    text = _ODD_SPACE.sub(" ", text)
+    citations = {citation.span() for citation in _CITATIONS_AFTER_A_STOP.finditer(text)}
+    if citations:
+        text = _CITATIONS_AFTER_A_STOP.sub(lambda citation: " " * len(citation[0]), text)
+    text = _CLOSING_STARS.sub(r"\2\1", _LIST_DOT.sub(r"\1:", text))
+    found: list[Range] = []
+    for start, end in heapq.merge(_segments(text, _split_sentences), sorted(citations)):
+        if found and (start, end) in citations and not _LINE_END.search(text, found[-1][1], start):
+            found[-1] = found[-1][0], max(end, found[-1][1])
+        else:
+            found.append((start, end))
+    return found
+
+
+def _split_sentences(text: str) -> list[str]:
+    import sentencex
+
+    try:
+        # The language only picks the abbreviations. Every script's full stops are known.
+        return list(sentencex.segment("en", text))
+    except BaseException as error:
+        # Rust's panic is no Exception, so it would get past a server's handlers and stop it.
+        if type(error).__name__ != "PanicException":
+            raise
+        return [text]
+
+
+def words(text: str) -> Iterator[Range]:
+    """In scripts that are written without spaces, most are one character long."""
+    return _segments(text, _UP_TO_A_BOUNDARY.findall)
+
+
+def _segments(text: str, split: Callable[[str], list[str]]) -> Iterator[Range]:
+    for line in re.finditer(r"[^\r\n\f]+", text):
+        at = line.start()
+        while at < line.end():
+            limit = min(at + LONGEST_SEGMENT, line.end())
+            pieces = list(filter(None, split(text[at:limit])))
+            if limit < line.end() and len(pieces) > 1:
+                limit -= len(pieces.pop())  # it may go on, so it is split again with what follows
+            for piece in map(str.strip, pieces):
+                start = text.index(piece, at)
+                at = start + len(piece)
+                if _SAYS_SOMETHING.search(piece):
+                    yield start, at
+            at = limit
+
 
 FORMS = ("sentence", "word", "json")
 # A saved trace does not say which tokens are special, but no other single token looks like this.
@@ -33,53 +116,16 @@ _TOOL_CALL = re.compile(
 )
 
 
-@dataclasses.dataclass(frozen=True)
-class Span:
-    """A part of an answer.
-
-    Attributes:
-        path: A JSON value's keys and indices, up to the first 100. None for any other span.
-            A tool call in tags or in Python's syntax has ("name",) and ("arguments", key).
-        text: `"".join(trace.tokens)[start:end]`. A JSON string has its escapes, and no quotes.
-        doubt: The largest entropy among its tokens, in nats. A very unlikely token, such as a
-            forced one, counts by half its -log p, where that is larger.
-            The first token of a sentence counts half, unless there are only six or fewer.
-            It is infinite where a reading is NaN, and throughout a "padded" answer.
-        start: Its first character.
-        end: The character after its last.
-        shares: Name -> share, in the state that produced its most doubtful token.
-        ungrounded: As `Trace.ungrounded`, over its own steps. For a `null`, higher means that the
-            sources more likely do give a value. It is None without a grounding.
-    """
-
-    path: Path | None
-    text: str
-    doubt: float
-    start: int
-    end: int
-    shares: dict[str, float] = dataclasses.field(repr=False)
-    ungrounded: float | None = None
-
-
 Located = list[tuple[Span, int]]  # each with its most doubtful step
 
 
-def token_doubts(entropy: Floats, logprob: Floats) -> Floats:
-    """[T]. Under greedy decoding it is the entropy, as it is where a trace has no logprob.
-
-    Half of -log p shows a token that the model would not have chosen. All of it would show every
-    sampled turn of phrase too.
-    """
-    return np.where(np.isnan(entropy), np.inf, np.fmax(entropy, -logprob / 2))
-
-
-def doubts_of(trace: Any) -> Floats:
+def doubts_of(trace: Trace) -> Floats:
     """[T]. What cannot be judged is infinite, since NaN would slip under a limit."""
     doubts = token_doubts(trace.entropy, trace.logprob)
     return np.full_like(doubts, np.inf) if "padded" in trace.flags else doubts
 
 
-def located_spans(trace: Any, by: str | Iterable[Range]) -> Located:
+def located_spans(trace: Trace, by: str | Iterable[Range]) -> Located:
     """See `Trace.spans`."""
     if isinstance(by, str) and by not in FORMS:
         raise ValueError(f"by must be one of {FORMS} or (start, end) pairs, not {by!r:.60}.")
@@ -105,7 +151,7 @@ def located_spans(trace: Any, by: str | Iterable[Range]) -> Located:
     return located
 
 
-def plain_spans(trace: Any, by: str | None) -> dict[str, Any]:
+def plain_spans(trace: Trace, by: str | None) -> dict[str, Any]:
     """What a result gains if spans are asked for: they, and the text that they count in."""
     if by is None:
         return {}
@@ -135,7 +181,7 @@ def steps_of(
     return list(map(slice, first.tolist(), (last + 1).tolist()))
 
 
-def _ungrounded(trace: Any, steps: slice, text: str, is_value: bool) -> float | None:
+def _ungrounded(trace: Trace, steps: slice, text: str, is_value: bool) -> float | None:
     """What cannot be judged is infinite, as its doubt is."""
     if trace._grounded is None:
         return None
@@ -161,16 +207,16 @@ def _openings_halved(
     return weights
 
 
-def answer_start(trace: Any) -> tuple[int, int]:
+def answer_start(trace: Trace) -> tuple[int, int]:
     """The answer's first step, and its first character."""
     step, overhang = trace._answer_start or (trace.thinking_steps, 0)
     character = max(sum(map(len, (trace.tokens or [])[:step])) - overhang, 0)
     return (step - 1 if overhang else step), character
 
 
-def answer_range(trace: Any) -> Range:
+def answer_range(trace: Trace) -> Range:
     """Where the answer lies in the tokens' text: after any thinking, and before any stop string."""
-    text, start = "".join(trace.tokens), answer_start(trace)[1]
+    text, start = "".join(trace.tokens or ()), answer_start(trace)[1]
     end = max(len(text) - trace._hidden_tail, 0)
     if "unclosed_thinking" in trace.flags:
         call = _TOOL_CALL.search(text, start)
@@ -178,7 +224,7 @@ def answer_range(trace: Any) -> Range:
     return min(start, end), end
 
 
-def _parts(trace: Any, tokens: list[str], by: str) -> Sequence[tuple[Any, ...]]:
+def _parts(trace: Trace, tokens: list[str], by: str) -> Sequence[tuple[Any, ...]]:
     """What is not to be searched is covered with form feeds, so that no character moves."""
     start, end = answer_range(trace)
     text = "".join(tokens)[:end]

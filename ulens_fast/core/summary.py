@@ -8,12 +8,10 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from .flags import FLAGS
+from .flags import FLAGS, FORCED, PENALTY, forces, is_allowed
 from .grounding import Grounding
 from .identity import Identity, why_differ
-from .overrides import FORCED, PENALTY, forces, is_allowed
-from .sketch import Sketch
-from .space import Space
+from .space import Sketch, Space
 from .trace import Trace
 
 # A service that overrides this share of its answers by one cause, such as a grammar, does so by

@@ -1,4 +1,4 @@
-"""`Trace`: the readings of one answer."""
+"""`Trace`: the readings of one answer, and `Span`: those of a part of it."""
 
 from __future__ import annotations
 
@@ -7,21 +7,30 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..files.formats import plain_values
-from .baselines import BASELINES, mean
-from .grounding import Grounding
 from .loops import is_looping
-from .probe import GroundingReading
-from .reading import UNKNOWN, AnswerReading, Floats, Standing, by_name, peaks_of, shares_of
-from .saved_trace import fields_from, saved_form
-from .sketch import Sketch
-from .space import Space
-from .spans import Span, located_spans
+from .reading import (
+    BASELINES,
+    UNKNOWN,
+    AnswerReading,
+    Floats,
+    Standing,
+    by_name,
+    mean,
+    peaks_of,
+    shares_of,
+)
+from .space import Sketch, Space
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+    from .grounding import Grounding, GroundingReading
 
 SMOOTHING = 10  # tokens, in pictures
 
@@ -48,6 +57,34 @@ _SUMMARY = (
     "quantization",
     "baselines",
 )
+
+
+@dataclass(frozen=True)
+class Span:
+    """A part of an answer.
+
+    Attributes:
+        path: A JSON value's keys and indices, up to the first 100. None for any other span.
+            A tool call in tags or in Python's syntax has ("name",) and ("arguments", key).
+        text: `"".join(trace.tokens)[start:end]`. A JSON string has its escapes, and no quotes.
+        doubt: The largest entropy among its tokens, in nats. A very unlikely token, such as a
+            forced one, counts by half its -log p, where that is larger.
+            The first token of a sentence counts half, unless there are only six or fewer.
+            It is infinite where a reading is NaN, and throughout a "padded" answer.
+        start: Its first character.
+        end: The character after its last.
+        shares: Name -> share, in the state that produced its most doubtful token.
+        ungrounded: As `Trace.ungrounded`, over its own steps. For a `null`, higher means that the
+            sources more likely do give a value. It is None without a grounding.
+    """
+
+    path: tuple[str | int, ...] | None
+    text: str
+    doubt: float
+    start: int
+    end: int
+    shares: dict[str, float] = field(repr=False)
+    ungrounded: float | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -242,6 +279,8 @@ class Trace:
         Example:
             suspect = [span.path for span in trace.spans("json") if span.doubt > 1.5]
         """
+        from .spans import located_spans
+
         return [span for span, _ in located_spans(self, by)]
 
     @property
@@ -283,16 +322,20 @@ class Trace:
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values that make strict JSON. NaN becomes None, and -inf the text "-inf"."""
+        from .saved_trace import saved_form
+
         return saved_form(self)
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> Trace:
         """Opens what `to_dict` gave, in any release. Raises ValueError if it is damaged."""
+        from .saved_trace import fields_from
+
         return cls(**fields_from(data))
 
     def to_html(self, title: str = "") -> str:
         """One page that needs no network: tokens shaded by their doubt, and charts."""
-        from ..view.trace_page import trace_page
+        from ..view.pages import trace_page
 
         return trace_page([(title, self)])
 
@@ -302,7 +345,7 @@ class Trace:
         frame = f'<iframe title="Trace" sandbox="allow-scripts" style="{style}"'
         return f'{frame} srcdoc="{html.escape(self.to_html())}"></iframe>'
 
-    def plot(self, ax: Any = None, *, smoothing: int = SMOOTHING) -> Any:
+    def plot(self, ax: Axes | None = None, *, smoothing: int = SMOOTHING) -> Axes:
         """Draws the shares with matplotlib, and returns their axes. Entropy is on a twin.
 
         Args:

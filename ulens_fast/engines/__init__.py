@@ -1,21 +1,93 @@
-"""Adapters that feed an engine's steps to the kernel and to the scoring rule.
+"""`attach`, which hands a model to the lens of its engine. Each engine feeds a `Tracer`."""
 
-A new engine must:
+from __future__ import annotations
 
-1. Make a `Rule` from a `Space`, a `ThinkingFinder`, a `Padding`, the model's `Identity` and any
-   references, and a `StepReader` from `rule.columns`.
-2. At each step, get the raw logits, before any mask or penalty, and the output of each of
-   `reader.blocks`.
-3. Once the tokens are chosen, call `reader.read` with all three. If the sampler would have changed
-   the logits or states by then, copy them first.
-4. If anything but plain sampling applies, put what `overriding` gives in the rows' last column.
-5. Keep each row with its request.
-6. If `rule.needs_last_token_read`, run one more step where that is possible.
-7. Describe the ended answer as an `Answer`, with its reason from `finish_reason_of`.
-8. Call `rule.trace`.
-9. Put the result where the engine's users look, and refuse at start-up what cannot be read.
-10. To be evaluated, implement `Engine` of `evaluation/runners/engine.py`.
-11. Pass `tests/support/conformance.py`.
+import sys
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING
 
-For a server, `core/serving` does most of this: `BatchReader` steps 3 to 5, and `Scorer` 1 and 8.
-"""
+from ..core.lens import Lens
+from ..core.reference import ReferenceLike
+from ..core.space import SpaceLike
+from ..core.thinking import MarkerLike, Tokenizer
+from ..core.trace import Trace
+from ..core.tracer import checked_callback
+from ..models.anatomy import Anatomy
+from ..models.tokenizer import text_tokenizer
+
+if TYPE_CHECKING:
+    from llama_cpp import Llama
+    from torch import nn
+
+    from ..core.grounding import GroundingLike
+
+
+def attach(
+    model: nn.Module | Llama,
+    tokenizer: Tokenizer | None = None,
+    *,
+    space: SpaceLike | None = None,
+    reference: ReferenceLike = "auto",
+    grounding: GroundingLike = False,
+    think_end: MarkerLike = "auto",
+    backend: str = "auto",
+    on_trace: Callable[[Trace], object] | None = None,
+    deepconf: bool = False,
+    extra: Mapping[str, SpaceLike] | None = None,
+) -> Lens:
+    """Makes every `model.generate` call leave a `Trace` for each sequence in `Lens.last`.
+
+    The tokens that the model generates never change. Attaching twice is an error.
+
+    Args:
+        model: A transformers causal language model, bare or inside PEFT or `torch.compile`. Or a
+            `llama_cpp.Llama`, whose completions then leave traces, and have a "ulens" on their
+            choice.
+        tokenizer: By default the model's own, at the revision whose weights are in the Hub's cache.
+            With a `space`, and `think_end` as ids or None, none is needed.
+        space: A `Space` or its file, with two directions or more. It must match the model's
+            architecture, width and depth; other weights, such as a quantized copy, are your choice.
+            By default the four kinds of doubt, fitted once and cached.
+        reference: What gives a trace its percentile and kinds: a `Reference`, its file, a list with
+            one for each readout rule, or None. By default, any that is bundled or cached.
+        grounding: What gives a trace its `ungrounded`: True for the model's own, which is fitted
+            once if none is bundled or cached, or a `Grounding` or its file. Use it only if your
+            prompts hold the sources of their answers, since on any other prompt it misleads.
+        think_end: The marker that ends the model's thinking: "auto", text, a token id, a list of
+            ids, or None for no thinking.
+        backend: As in `fused_readout`.
+        on_trace: Called with each finished trace, on the thread that generated it, and before a
+            `streamer=` of yours ends. Use it with pipelines, and with `generate` on another thread.
+        deepconf: Also record the mean of the top 20 log-probabilities, for that baseline.
+        extra: Label -> a further space, whose readings go to `Trace.extra`.
+
+    Raises:
+        UnsupportedModelError: A TypeError, if the model cannot be read.
+
+    Example:
+        lens = ulens_fast.attach(model)
+        model.generate(**inputs, max_new_tokens=64)
+        print(lens.last[0].percentile, lens.last[0].flags)
+    """
+    on_trace = checked_callback(on_trace)
+    options = space, think_end, backend, deepconf, extra, reference, grounding
+    if is_llama(model):
+        from .llama_cpp.lens import LlamaLens
+        from .llama_cpp.model import TracedLlama, settings_for
+
+        tokenizer = None if tokenizer is None else text_tokenizer(tokenizer)
+        return LlamaLens(TracedLlama(model, settings_for(model, *options), tokenizer), on_trace)
+
+    from .hf.lens import TransformersLens, require_unattached
+    from .hf.model import TracedModel
+    from .hf.modes import require_standard_generate
+
+    inner = Anatomy.of(model).model
+    require_standard_generate(inner)
+    require_unattached(inner)
+    return TransformersLens(model, TracedModel(model, tokenizer, *options), on_trace)
+
+
+def is_llama(model: object) -> bool:
+    """Whether this is a `llama_cpp.Llama`."""
+    return isinstance(model, getattr(sys.modules.get("llama_cpp"), "Llama", ()))

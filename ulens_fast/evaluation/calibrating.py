@@ -10,14 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from ..core.grounding import Grounding
-from ..core.policy import Policy
-from ..core.policy_fit import fitted_fields
+from ..core.policy import Policy, fitted_fields
 from ..core.reading import READOUT_RULES
 from ..core.signals import COMBINED, reads_grounding
 from ..core.space import Space
 from ..core.summary import why_not_judged
-from ..fitting.cache import BUNDLED, cache_directory
-from ..fitting.grounding.stored import stored_groundings
+from ..fitting.stored import BUNDLED, cache_directory, stored_groundings
 from .labelled import LabelledAnswer, read_labelled
 from .run_folder import RunFolder
 

@@ -10,16 +10,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..core.baselines import BASELINES
-from ..core.finish_reasons import finish_reason_in
 from ..core.flags import FLAGS
-from ..core.reading import READOUT_RULES
+from ..core.reading import BASELINES, READOUT_RULES
 from ..core.signals import COMBINED, UNGROUNDED
 from ..core.summary import Summary
 from ..core.trace import Trace
+from ..files.formats import digest
 from ..files.tables import Row, read_rows
-from ..files.tensors import digest
 from ..files.text import Place
+from ..models.transcripts import finish_reason_in
 from .run_folder import RunFolder
 
 _TEXTS = ("question", "prompt", "messages")

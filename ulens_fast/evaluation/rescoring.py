@@ -1,24 +1,141 @@
-"""Scoring a file of answers that already exist, into records that `calibrate` can read."""
+"""Scoring answers that already exist: from their text to their tokens, and on to records."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+import itertools
+import re
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from tqdm.auto import tqdm
 
-from ..core.rule import Answer
+from ..core.scorer import Answer
 from ..core.spans import plain_spans
-from ..engines.hf.given_answers import check_answer, end_tokens
-from ..engines.hf.scored_model import ScoredModel
-from ..engines.hf.teacher_forcing import traces_of
+from ..core.thinking import decode
+from ..engines.hf.model import TracedModel
+from ..engines.hf.teacher_forcing import check_answer, end_tokens, traces_of
 from ..files.formats import plain_values
-from ..models.answer_text import AnswerText
-from ..models.answer_tokens import AnswerTokenizer
-from ..models.batches import checked_ids
-from ..models.transcripts import Transcript
+from ..models.chat import any_of, control_tokens, has_built_in_template, text_ids
+from ..models.given import checked_ids
+from ..models.transcripts import AnswerText, Transcript
 from .labelled import question_keys
+
+_ANCHORS = ("\n", "\0")  # characters that seldom share a token with the text after them
+_BEFORE_A_SPACE = re.compile(r"[A-Za-z0-9.,:;!?)\]]")
+
+
+class AnswerTokenizer:
+    """Tokenizes text as the continuation of a prompt, and ends it as the model would have.
+
+    Args:
+        tokenizer: The model's.
+        ends: The tokens at which its generation stops.
+        pads: Those that may follow the end in a log.
+    """
+
+    def __init__(self, tokenizer: Any, ends: Sequence[int], pads: Collection[int]) -> None:
+        self._tokenizer, self._pads = tokenizer, pads
+        self._ends = list(ends) or [
+            token for token in [tokenizer.eos_token_id] if token is not None
+        ]
+        self._controls, self._any_control = control_tokens(tokenizer)
+        self._control_texts = {token: text for text, token in self._controls.items()}
+        self._end_texts = {text for text, token in self._controls.items() if token in self._ends}
+        self._any_end = any_of(self._end_texts)
+        self._any_other = any_of(self._controls.keys() - self._end_texts)
+        # SentencePiece takes any text for the start of a word, and gives it a space.
+        self._letter = text_ids(tokenizer, "a")
+        self._adds_space = decode(tokenizer, self._letter * 2, special=False).endswith("a a")
+        self._drops_space = self._adds_space and decode(tokenizer, self._letter, False) == "a"
+
+    def ids(self, prompt: Sequence[int], answer: AnswerText, finished: bool) -> list[int]:
+        """The answer's tokens. A `finished` one, or one with no text, has its end token last."""
+        text, end = self._split_at_end(answer)
+        if text and not text[0].isspace() and self._lost_its_space(prompt, answer):
+            text = " " + text
+        ids = self._continuation(text)
+        is_logged_end = answer.text in answer.own  # the template added nothing
+        if end is not None and (finished or is_logged_end or not ids):
+            return [*ids, end]
+        if ids and (not finished or answer.is_closed):
+            return ids
+        return [*ids, *self._likeliest_end(prompt, answer)]
+
+    def without_padding(self, ids: list[int]) -> list[int]:
+        """Logged tokens up to the end token, if only padding or white space follows that."""
+        kept = len(ids)
+        for place in reversed(range(len(ids))):
+            if ids[place] in self._ends:
+                kept = place + 1
+            elif ids[place] not in self._pads and decode(self._tokenizer, [ids[place]]).strip():
+                break
+        return ids[:kept]
+
+    def _split_at_end(self, answer: AnswerText) -> tuple[str, int | None]:
+        """The text before its end token, and that token. One that more text follows is quoted."""
+        quoted = len(self._any_end.findall(answer.own))
+        closing = next(itertools.islice(self._any_end.finditer(answer.text), quoted, None), None)
+        pieces = self._any_control.split(answer.text[: closing.end() if closing else None])
+        kept, end = len(pieces), None
+        for place in reversed(range(len(pieces))):
+            piece = pieces[place]
+            if piece in self._end_texts:
+                kept, end = place, self._controls[piece]
+            elif piece.strip() and piece not in self._controls:
+                break
+        return "".join(pieces[:kept]), end
+
+    def _likeliest_end(self, prompt: Sequence[int], answer: AnswerText) -> list[int]:
+        """The one that opens the next turn, as in GLM, or that ended the prompt's last turn."""
+        following = text_ids(self._tokenizer, answer.next_turn)
+        # A prompt may open with the token that ends a whole document.
+        seen = (*following, *reversed(prompt[1:]))
+        ends = {self._controls[text] for text in self._end_texts}
+        in_turns = [token for token in seen if token in ends]
+        usual = [token for token in self._ends if token == self._tokenizer.eos_token_id]
+        return [*in_turns, *usual, *self._ends][:1]
+
+    def _lost_its_space(self, prompt: Sequence[int], answer: AnswerText) -> bool:
+        """Whether the answer began with a space, which SentencePiece drops as it decodes."""
+        if not self._drops_space or not prompt:
+            return False
+        after_letter = decode(self._tokenizer, [*self._letter, prompt[-1]], special=False)
+        last = self._control_texts.get(prompt[-1], after_letter[1:])
+        if not last or last[-1].isspace():
+            return False
+        if answer.after_space:
+            return True
+        if last in self._controls:  # older tokenizers start a word after each of these
+            return text_ids(self._tokenizer, f"{last}a")[-len(self._letter) :] == self._letter
+        is_raw = answer.after_space is None
+        return is_raw and answer.text[0].isalnum() and bool(_BEFORE_A_SPACE.match(last[-1]))
+
+    def _continuation(self, text: str) -> list[int]:
+        ids: list[int] = []
+        for piece in filter(None, self._any_other.split(text)):
+            if piece in self._controls and piece not in self._end_texts:
+                ids.append(self._controls[piece])
+            else:
+                ids += self._after_text(piece)
+        return ids
+
+    def _after_text(self, text: str) -> list[int]:
+        """The tokens of `text` where it does not start a document."""
+        if self._adds_space:
+            for anchor in _ANCHORS:
+                before, both = self._spelled(anchor), self._spelled(anchor + text)
+                if both[: len(before)] == before:
+                    return both[len(before) :]
+        return self._spelled(text)
+
+    def _spelled(self, text: str) -> list[int]:
+        """An end token that was generated would have ended the answer, so it was spelled out."""
+        if has_built_in_template(self._tokenizer):
+            return list(self._tokenizer.encode(text, add_special_tokens=False))
+        options = {"add_special_tokens": False, "split_special_tokens": True, "verbose": False}
+        return list(self._tokenizer(text, **options)["input_ids"])
+
 
 # Records come out in the file's order, so answers are sorted by length this many batches at a time.
 _BATCHES_PER_GROUP = 16
@@ -27,14 +144,14 @@ COPIED_COLUMNS = ("id", "question_id", *_LABELS)
 
 
 def scored_records(
-    scored: ScoredModel,
+    traced: TracedModel,
     transcripts: Sequence[Transcript],
     batch_tokens: int,
     whole_trace: bool,
     spans: str | None,
 ) -> Iterator[dict[str, Any]]:
     """Yields a record for each transcript in turn. All are checked before any is scored."""
-    answers = checked_answers(scored, transcripts)
+    answers = checked_answers(traced, transcripts)
     carried = list(_carried_over(transcripts))
     sizes = [len(answer.prompt) + len(answer.token_ids) for answer in answers]
     with tqdm(desc="Scoring", total=sum(sizes), unit="token") as bar:
@@ -43,7 +160,7 @@ def scored_records(
             tokens += size
             if tokens < _BATCHES_PER_GROUP * batch_tokens and end < len(sizes):
                 continue
-            traces = traces_of(scored, answers[start:end], batch_tokens)
+            traces = traces_of(traced, answers[start:end], batch_tokens)
             for index, trace in enumerate(traces, start):
                 whole = {"trace": trace.to_dict()} if whole_trace else {}
                 yield {**carried[index], **trace.summary(), **plain_spans(trace, spans), **whole}
@@ -51,10 +168,10 @@ def scored_records(
             start, tokens = end, 0
 
 
-def checked_answers(scored: ScoredModel, transcripts: Sequence[Transcript]) -> list[Answer]:
+def checked_answers(traced: TracedModel, transcripts: Sequence[Transcript]) -> list[Answer]:
     """The transcripts as answers that this model can read. Errors name the row."""
-    anatomy, padding = scored.anatomy, scored.rule.padding
-    tokenizer = AnswerTokenizer(scored.rule.tokenizer, end_tokens(anatomy), padding.pads)
+    anatomy, padding = traced.anatomy, traced.scorer.padding
+    tokenizer = AnswerTokenizer(traced.scorer.tokenizer, end_tokens(anatomy), padding.pads)
     answers = []
     for logged in transcripts:
         name, reason = str(logged.row.place), logged.finish_reason

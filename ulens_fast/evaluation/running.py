@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import datetime
+import functools
 import json
 import os
 import re
@@ -12,25 +14,95 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+import torch
 from tqdm.auto import tqdm
 
+from ..core.reader import project
 from ..core.space import Space
+from ..engines import is_llama
 from ..extras import require_extra
-from ..files.atomic import write_atomically
+from ..files.formats import pack_floats, plain_values, write_atomically
 from ..files.text import read_text
-from ..launcher import this_process
+from ..fitting.words import lowdin
+from ..models.anatomy import Anatomy
 from ..models.conversations import report_unused
-from ..models.loading import is_gguf
+from ..models.loading import is_gguf, this_process
+from .engines import Chats, Engine, LlamaEngine, Outcome, Refusal, TransformersEngine
 from .grading import graders
 from .prompts import INSTRUCTIONS, chat_for
-from .questions import digest_of, read_questions
-from .records import record_of
+from .questions import Question, digest_of, read_questions
 from .report import report_for
 from .run_folder import Key, RunFolder
-from .runners import engine_for, name_of
-from .runners.engine import Chats, Engine, Refusal
-from .runners.server import is_url
+from .server import Address, ServerEngine, is_url
 from .settings import Settings
+
+
+def name_of(model: Any) -> str:
+    """What messages call a model, a file or a server. It holds no password."""
+    if isinstance(model, str):
+        return Address.of(model).shown if is_url(model) else model
+    return str(model.model_path if is_llama(model) else Anatomy.of(model).model.name_or_path)
+
+
+def engine_for(
+    model: Any,
+    tokenizer: Any,
+    settings: Settings,
+    chats: Chats,
+    space: Space | None,
+    today: datetime.date,
+) -> Engine:
+    """Without a `space`, it takes the model's own. `today` is the date that prompts may show."""
+    if is_url(model):
+        return ServerEngine(Address.of(model), settings, chats)
+    if settings.extra_body:
+        raise ValueError("extra_body goes in a server's requests, and this model is no server.")
+    kind = LlamaEngine if is_gguf(model) or is_llama(model) else TransformersEngine
+    return kind(model, tokenizer, settings, chats, space, today)
+
+
+def record_of(question: Question, outcome: Outcome | Refusal, whole_trace: bool) -> dict[str, Any]:
+    """The answer, graded if it has a key, as plain JSON values.
+
+    A refusal stands as an unfinished answer with no token and no score.
+    """
+    if isinstance(outcome, Refusal):
+        nothing = {"score": None, "finish_reason": "aborted", "baselines": {"length": 0}}
+        return {**_heading(question, outcome.key, "", None), **nothing, "refused": outcome.reason}
+    trace, of_state = outcome.trace, {}
+    if (state := outcome.state) is not None:
+        control = project(torch.tensor(state)[None], random_basis(len(state), len(trace.names)))
+        of_state = {"random_cone": plain_values(control.cone.item()), "state": pack_floats(state)}
+    wrong = question.is_wrong(outcome.response) if trace.finish_reason == "stop" else None
+    return {
+        **_heading(question, outcome.key, outcome.response, wrong),
+        **trace.summary(),
+        "token_ids": trace.token_ids.tolist(),
+        **of_state,
+        "prompt_tokens": outcome.prompt_tokens,
+        "seconds": round(outcome.seconds, 4),
+        **({"trace": trace.to_dict()} if whole_trace else {}),
+    }
+
+
+def _heading(question: Question, key: Key, response: str, wrong: bool | None) -> dict[str, Any]:
+    return {
+        "id": question.id,
+        "seed": key[1],
+        "question": question.text,
+        "answer": question.answer,
+        "response": response,
+        **({} if question.answer is None else {"wrong": wrong}),
+    }
+
+
+@functools.cache
+def random_basis(width: int, directions: int, seed: int = 0) -> torch.Tensor:
+    """[D, K], uniform over orthonormal bases."""
+    generator = torch.Generator().manual_seed(seed)
+    drawn = torch.randn(directions, width, generator=generator)
+    return lowdin(drawn, ["random"] * directions).contiguous()
+
 
 DEFAULT_FOLDER = Path("ulens-eval")
 

@@ -14,23 +14,25 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from ..core.grounding import Grounding
-from ..core.identity import UNKNOWN_WEIGHTS, Identity, why_differ
-from ..core.marker import MarkerLike, find_marker
-from ..core.quantization import without_cache
+from ..core.identity import UNKNOWN_WEIGHTS, Identity, why_differ, without_cache
 from ..core.reading import BATCH_TOKENS
 from ..core.reference import FEWEST_ANSWERS, Reference
 from ..core.space import Space
 from ..core.summary import Judged, why_not_judged
-from ..engines.hf.scored_model import ScoredModel
+from ..core.thinking import MarkerLike, find_marker
+from ..engines.hf.model import TracedModel
 from ..engines.hf.teacher_forcing import traces_of
-from ..engines.llama_cpp.identity import earlier_digest_of_llama, identity_of_llama
-from ..engines.llama_cpp.loading import load_llama
-from ..engines.llama_cpp.tokenizer import GgufTokenizer
+from ..engines.llama_cpp.loading import (
+    GgufTokenizer,
+    earlier_digest_of_llama,
+    identity_of_llama,
+    load_llama,
+)
 from ..files.tables import Row, read_rows
 from ..files.text import read_lines
 from ..fitting.corpus import DATA
 from ..fitting.earlier import digest_of_folder, digest_of_model
-from ..fitting.references import stamped
+from ..fitting.stored import stamped
 from ..models.anatomy import Anatomy
 from ..models.chat import can_chat
 from ..models.conversations import report_unused
@@ -42,7 +44,7 @@ from .prompts import chat_for
 from .questions import UNGRADED, Question, read_questions
 from .rescoring import checked_answers
 from .run_folder import RunFolder
-from .runners import engine_for
+from .running import engine_for
 from .settings import Settings
 
 EVERYDAY = DATA / "everyday_questions.txt"
@@ -180,10 +182,10 @@ class UsualAnswers:
 
     def _score(self, model: Any, space: Space, grounding: Grounding | bool) -> Sequence[Judged]:
         think_end = self._settings.think_end
-        scored = ScoredModel(
+        traced = TracedModel(
             model, self._tokenizer, space, think_end, reference=None, grounding=grounding
         )
-        return traces_of(scored, checked_answers(scored, self._transcripts), BATCH_TOKENS)
+        return traces_of(traced, checked_answers(traced, self._transcripts), BATCH_TOKENS)
 
     def _ask(self, model: Any, space: Space, grounding: Grounding | bool) -> Sequence[Judged]:
         tokenizer = self._tokenizer

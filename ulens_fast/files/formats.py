@@ -1,19 +1,78 @@
-"""The version of each saved format, and the way from every older version to today's."""
+"""What users keep: files that have a format version, and are saved whole or not at all."""
 
 from __future__ import annotations
 
+import base64
+import contextlib
+import errno
+import hashlib
 import inspect
 import json
 import math
-from collections.abc import Callable, Mapping
+import os
+import re
+import shutil
+import socket
+import tempfile
+import time
+import zlib
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
+import psutil
+import safetensors
+import safetensors.torch
+import torch
+from numpy.typing import NDArray
 
-from .atomic import write_atomically
 from .text import parse_json, read_text
+
+_PREFIX = ".ulens_fast-saving-"
+_OWNER = re.compile(rf"{re.escape(_PREFIX)}(?P<host>\d+)-(?P<process>\d{{1,9}})-.*")
+_ABANDONED_AFTER = 24 * 3600  # seconds; whether another machine's process lives cannot be seen
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """Saves `content` at `path`, as `replacing` does."""
+    with replacing(path) as temporary:
+        temporary.write_bytes(content)
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Gives a file to fill. Readers of `path` see the old file or the whole new one.
+
+    The file lies in a hidden folder beside `path`, which also catches the temporary files of the
+    library that fills it. A kill leaves that folder behind, and the next save there clears it.
+    """
+    host = zlib.crc32(socket.gethostname().encode())
+    _clear_abandoned(path.parent, host)
+    try:
+        prefix = f"{_PREFIX}{host}-{os.getpid()}-"
+        with tempfile.TemporaryDirectory(prefix=prefix, dir=path.parent) as folder:
+            temporary = Path(folder, "file")
+            temporary.touch()
+            mode = temporary.stat().st_mode
+            yield temporary
+            temporary.chmod(mode)  # safetensors makes its files private
+            with temporary.open("ab") as file:
+                os.fsync(file.fileno())
+            temporary.replace(path)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+
+
+def _clear_abandoned(folder: Path, host: int) -> None:
+    with contextlib.suppress(OSError):  # another process may be clearing them too
+        for left in folder.glob(f"{_PREFIX}*"):
+            if owner := _OWNER.fullmatch(left.name):
+                dead = int(owner["host"]) == host and not psutil.pid_exists(int(owner["process"]))
+                if dead or time.time() - left.stat().st_mtime > _ABANDONED_AFTER:
+                    shutil.rmtree(left, ignore_errors=True)
+
 
 Fields = dict[str, Any]
 Loaded = TypeVar("Loaded")
@@ -114,3 +173,57 @@ def plain_values(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         return value.tolist() if np.isfinite(value).all() else plain_values(value.tolist())
     return list(map(plain_values, value)) if isinstance(value, (list, tuple)) else value
+
+
+def digest(header: object, tensors: dict[str, torch.Tensor]) -> str:
+    """SHA-256 of `header` as sorted JSON, then of the tensors' bytes in order of name."""
+    sha = hashlib.sha256(json.dumps(header, sort_keys=True).encode())
+    for name in sorted(tensors):
+        sha.update(tensors[name].contiguous().numpy().data)
+    return sha.hexdigest()
+
+
+def pack_floats(values: Any) -> str:
+    """An array as text: little-endian float32, in base64."""
+    return base64.b64encode(np.asarray(values, "<f4").tobytes()).decode()
+
+
+def unpack_floats(text: str) -> NDArray[np.float32]:
+    """The flat array that `pack_floats` made `text` from."""
+    return np.frombuffer(base64.b64decode(text), "<f4").astype(np.float32)
+
+
+def write_tensors(
+    path: Path, form: Format, header: dict[str, Any], tensors: dict[str, torch.Tensor]
+) -> None:
+    """Saves a safetensors file, with `header` and a checksum in its metadata."""
+    metadata = {name: str(value) for name, value in form.stamp.items()}
+    metadata |= {"header": json.dumps(header), "sha256": digest(header, tensors)}
+    with replacing(path) as temporary:
+        try:
+            whole = {name: tensor.contiguous() for name, tensor in tensors.items()}
+            safetensors.torch.save_file(whole, temporary, metadata)
+        except safetensors.SafetensorError as error:
+            raise OSError(errno.EIO, str(error)) from None
+
+
+def read_tensors(path: Path, form: Format) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+    """The header and tensors. Raises ValueError for a damaged, foreign or later file."""
+    if not path.is_file():
+        raise FileNotFoundError(f"There is no {form.kind} file at {path}.")
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            if metadata.get("format") != form.stamp["format"]:  # it may be a whole model
+                raise ValueError(f"{path} is a safetensors file, but not a ulens_fast {form.kind}.")
+            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+        version = metadata.get("version", "")
+        saved = {**metadata, "version": int(version) if version.isdecimal() else None}
+        saved |= {"header": json.loads(saved.get("header", "null")), "tensors": tensors}
+        current = form.open(saved, path)
+        intact = digest(saved["header"], tensors) == metadata["sha256"]
+    except (safetensors.SafetensorError, json.JSONDecodeError, KeyError, TypeError) as error:
+        raise ValueError(f"{path} is damaged or is not a {form.kind} file: {error}.") from None
+    if not intact:
+        raise ValueError(f"{path} is damaged: its contents do not match their checksum.")
+    return current["header"], current["tensors"]

@@ -11,33 +11,21 @@ smallest category is fitted afresh, and must lie in the space at a cosine above 
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import os
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-import filelock
-
 from ..core.space import Space
-from .basis import space_along, unit
 from .fit import Recipe, fit_directions, fit_smallest_category
-
-BUNDLED = Path(__file__).parent / "bundled"
+from .stored import BUNDLED, cache_directory, lock
+from .words import space_along, unit
 
 _CHECKED = "gradient_checked"  # in the provenance of a space that is known to be of a true gradient
 _CONFIRMED_ABOVE = 0.995  # a cosine, which leaves room for the same weights in another dtype
 
 # Logged rather than warned: under `-W error` a warning would stop the run.
 _log = logging.getLogger("ulens_fast")
-
-
-def cache_directory() -> Path:
-    """Where fitted spaces and checkpoints are kept. It may not exist yet."""
-    base = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    chosen = os.environ.get("ULENS_FAST_CACHE") or os.path.join(base, "ulens_fast")
-    return Path(os.path.expanduser(chosen))
 
 
 def cached_spaces(recipe: Recipe) -> list[Space]:
@@ -129,25 +117,3 @@ def _load(paths: list[Path], key: str, recipe: Recipe) -> list[Space]:
         # Dropped words are no part of the key, and an earlier release's entry has no recipe.
         space.provenance |= {**recipe.words.provenance(), "recipe": recipe.in_any_dtype}
     return spaces
-
-
-@contextlib.contextmanager
-def lock(path: Path, fitted: str) -> Iterator[None]:
-    """Saves a second process the same fit. Writes are atomic, so it is safe to go without."""
-    with contextlib.ExitStack() as held:
-        with contextlib.suppress(OSError, NotImplementedError):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            file = filelock.FileLock(path)
-            try:
-                held.enter_context(file.acquire(timeout=0))
-            except filelock.Timeout:
-                _log.warning("Waiting for another process that is fitting the same %s.", fitted)
-                held.enter_context(file.acquire())
-        yield
-
-
-def modified(path: Path) -> float:
-    """When an entry was written, or 0 for one such as a link that leads nowhere."""
-    with contextlib.suppress(OSError):
-        return path.stat().st_mtime
-    return 0

@@ -13,10 +13,8 @@ from pathlib import Path
 
 import torch
 
-from ..models.adapters import adapter_settings
-from ..models.anatomy import Anatomy
-from ..models.identity import weights_of
-from ..models.weights import sample_of
+from ..models.anatomy import Anatomy, adapter_settings
+from ..models.identity import sample_of, weights_of
 
 _RUNS, _RUN_BYTES = 256, 1024
 

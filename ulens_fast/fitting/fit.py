@@ -1,30 +1,163 @@
-"""Fitting a basis without forming the Jacobian."""
+"""Fitting a basis without forming the Jacobian.
+
+They must be right to a fraction of a percent. The words share a large component, which cancels
+between anchors and poles only if both sides are weighed alike. Random probes are too noisy for
+that, and so is taking all lengths as equal. So the part of each length that lies along the sides'
+pulled-back means is measured, and only the small remainder is estimated.
+
+The result is continuous in the pulled-back vectors. A hard stop could fall one way in float32 and
+the other in bfloat16, and then many rounds later, on a basis that a policy would take for another
+space. So the result is a blend of running means. Each round's mean gets a share that grows with how
+far its agreement exceeds what is enough, and the fit ends when the shares add up to one. The rounds
+depend on the corpus alone, and not on any batch size.
+"""
 
 from __future__ import annotations
 
+import math
+import random
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
-from ..files.tensors import digest
+from ..files.formats import digest
 from ..models.anatomy import Anatomy
-from ..models.identity import identity_of, weights_of
+from ..models.identity import identity_of, in_any_dtype, weights_of
 from ..models.passes import backward_passes
 from ..models.tokenizer import text_tokenizer
 from ..models.unembedding import token_cotangents
-from ..models.weights import in_any_dtype
-from .basis import unit
-from .checkpoint import Checkpoint
-from .convergence import converged_mean
 from .corpus import CorpusLike, prompts_for
 from .earlier import digest_of_model
 from .gradient_check import require_true_gradient
-from .pullback import Pullback
-from .word_norms import shared_weights, word_weights
-from .words import WordsLike, WordTokens, words_for
+from .pullback import Checkpoint, Pullback
+from .words import WordsLike, WordTokens, inverse_norms, nearest_orthonormal, unit, words_for
+
+_PROBES = 4  # random sums of words, which tell how much J stretches the remainder
+_SETUP_PASSES = 8  # about what the graph for forward-mode products costs
+
+
+def shared_weights(words: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """One over the lengths of `words` [blocks, N, D], as weights [N] and scales [blocks, 1].
+
+    Blocks share their cotangents, so they share the words' weights up to a scale.
+    """
+    inverses = inverse_norms(words)
+    scales = inverses.mean(1, keepdim=True).clamp(min=1e-300)
+    return (inverses / scales).mean(0), scales
+
+
+def word_weights(
+    pullback: Pullback,
+    saved: Checkpoint,
+    contrast: torch.Tensor,
+    cotangents: torch.Tensor,
+    prompt: list[int],
+) -> torch.Tensor:
+    """The weights [N] of `cotangents` [N, D] on `prompt`, with a mean of one.
+
+    Each word takes a pass of its own if they are few, or if the model has no true forward mode.
+    """
+    sides = torch.cat([contrast.clamp(min=0), contrast.clamp(max=0)]) @ cotangents
+    words = None
+    if len(cotangents) > 2 * len(sides) + _PROBES + _SETUP_PASSES:
+        words = _stand_ins(pullback, saved, sides, cotangents, prompt)
+    if words is None:
+        saved.expect("words", len(cotangents))
+        words = saved.sum("words", cotangents, [prompt])
+    return shared_weights(words)[0]
+
+
+def _stand_ins(
+    pullback: Pullback,
+    saved: Checkpoint,
+    sides: torch.Tensor,
+    cotangents: torch.Tensor,
+    prompt: list[int],
+) -> torch.Tensor | None:
+    """Vectors [1, N, *] about as long as the pulled-back words, or None if `push` fails."""
+    _, values, span = torch.linalg.svd(sides, full_matrices=False)
+    span = span[values > 1e-9 * values[0]]  # categories may share a side
+    remainders = cotangents - cotangents @ span.T @ span
+    # NumPy keeps this generator's stream the same in every release.
+    signs = np.random.RandomState(0).choice([-1.0, 1.0], (_PROBES, len(cotangents)))
+    probes = torch.cat([span, unit(torch.from_numpy(signs) @ remainders)])
+    saved.expect("probes", len(probes))
+    pulled = saved.sum("probes", probes, [prompt])
+
+    # The blocks' Jacobians count as one, side by side and at one scale.
+    scales = inverse_norms(pulled.flatten(1))[:, None, None]
+    pulled = (pulled * scales).transpose(0, 1).flatten(1)
+    axes = torch.linalg.qr(pulled[: len(span)].T).Q.T
+    by_block = axes.unflatten(1, (len(scales), -1)).transpose(0, 1) * scales
+    try:
+        pushed = pullback.push(by_block, prompt).double()
+    except RuntimeError:  # no second derivative, or no memory for it
+        return None
+    if not pullback.agree(probes @ pushed.T, along := pulled @ axes.T):
+        return None
+    stretch = (pulled - along @ axes)[len(span) :].norm() / _PROBES**0.5
+    return torch.cat([cotangents @ pushed.T, stretch * remainders], dim=1)[None]
+
+
+# Halves at this cosine put their sum at about 0.992 to the basis of an endless corpus.
+ENOUGH = 0.97
+FEWEST_PROMPTS = 16  # fewer could agree by chance
+_WHOLE_SHARE = 0.003  # the excess that ends a fit at once; about what one round gains
+_SPLITS = 8
+
+
+def converged_mean(
+    saved: Checkpoint, cotangents: torch.Tensor, prompts: list[list[int]]
+) -> tuple[torch.Tensor, list[dict[str, Any]]]:
+    """The mean v^T J [blocks, K, D] over enough `prompts`, and what each block records of it."""
+    draw = random.Random(0).random  # whose stream Python keeps the same in every release
+    prompts = sorted(prompts, key=lambda _: draw())  # they come by length, and perhaps by topic
+    rounds: list[torch.Tensor] = []
+    parts = []
+    done, needed, unshared = 0, FEWEST_PROMPTS, 1.0
+    while unshared > 0:
+        # Rounds grow, so that a fit which takes a large corpus whole keeps few sums.
+        group = prompts[done : done + max(2, done // 12)]
+        done += len(group)
+        saved.expect("rounds", len(cotangents) * min(max(needed, done), len(prompts)))
+        rounds.append(saved.sum(f"round {len(rounds)}", cotangents, group))
+        if done == len(prompts):
+            share = unshared
+        elif done >= FEWEST_PROMPTS:
+            lowest = min(agreement(rounds))
+            share = min(unshared, (lowest - ENOUGH) / _WHOLE_SHARE)
+            needed = math.ceil(done * (1 - lowest) / (1 - ENOUGH))
+        else:
+            continue
+        if share > 0:
+            parts.append(share / done * torch.stack(rounds).sum(0))
+            unshared -= share
+    saved.expect("rounds", len(cotangents) * done)
+    mean = torch.stack(parts).sum(0)
+    if len(rounds) == 1:
+        return mean, [{"prompts": done, "agreement": None, "converged": False}] * len(mean)
+    return mean, [
+        {"prompts": done, "agreement": round(cosine, 4), "converged": cosine >= ENOUGH}
+        for cosine in agreement(rounds)
+    ]
+
+
+def agreement(rounds: list[torch.Tensor]) -> list[float]:
+    """For each block, the lowest of the K cosines between the bases of two halves of `rounds`.
+
+    Each cosine is a mean over several splits, which all part the rounds 2i and 2i + 1.
+    """
+    stacked, cosines = torch.stack(rounds), []
+    for mask in range(1, 2 * _SPLITS, 2):
+        side = torch.tensor([(n & mask).bit_count() % 2 == 0 for n in range(len(rounds))])
+        one, other = (nearest_orthonormal(stacked[half].sum(0)) for half in (side, ~side))
+        cosines.append((one * other).sum(-2))
+    return torch.stack(cosines).mean(0).amin(1).tolist()
+
 
 # Part of every key: take an unused number when the same inputs give another basis.
 _VERSIONS = {"exact": 1, "full": 1, "sampled": 2}

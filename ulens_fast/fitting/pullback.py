@@ -1,12 +1,19 @@
-"""Batched products with the J-lens of some blocks, by backward passes from the last block."""
+"""Products with the J-lens of some blocks by backward passes, and their sums over prompts.
+
+The rules are those of github.com/safety-research/jpp_lens.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import logging
+import threading
+import time
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -14,11 +21,97 @@ import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import pad_sequence
+from tqdm.auto import tqdm
 
-from ..models.anatomy import Anatomy, state_of, with_state
+from ..files.formats import Format, read_tensors, write_tensors
+from ..models.anatomy import Anatomy, UnsupportedModelError, state_of, with_state
 from ..models.passes import rewire, up_to
+from ..models.unembedding import measure_norm
 from .corpus import PROMPT_TOKENS, SKIPPED_POSITIONS
-from .r_lens import RelevanceRules
+
+Slope = Callable[[Any, torch.Tensor, torch.Tensor], torch.Tensor]  # of a module, input and output
+
+
+class RelevanceRules:
+    """Each rule makes a module's gradient a fixed multiple of what comes back to it."""
+
+    def __init__(self, blocks: Iterable[nn.Module]) -> None:
+        self._slopes: dict[nn.Module, Slope] = {}
+        self._gains: dict[nn.Module, torch.Tensor] = {}
+        self._halved: list[nn.Module] = []
+        for block in blocks:
+            # A block's own children only: the norms inside attention keep their true gradient.
+            norms = [child for child in block.children() if "norm" in _kind(child)]
+            if not norms or not all("rmsnorm" in _kind(norm) for norm in norms):
+                raise _refusal(block, "does not use RMSNorm")
+            self._slopes |= dict.fromkeys(norms, self._norm_slope)
+            mlp, activation = _gated_mlp(block)
+            self._slopes[activation] = _gate_slope
+            self._halved.append(mlp)
+
+    @contextlib.contextmanager
+    def applied(self) -> Iterator[None]:
+        """For this thread's forward passes. Hooks serve here, as they keep a block's offloading."""
+        thread, unseen = threading.get_ident(), set(self._slopes)
+
+        def hook(module: nn.Module, inputs: tuple[torch.Tensor, ...], y: torch.Tensor) -> Any:
+            if threading.get_ident() != thread or not y.requires_grad:
+                return None
+            unseen.discard(module)
+            x, y = inputs[0].to(y.device), y.detach()
+            with torch.no_grad():
+                slope = self._slopes[module](module, x, y).to(y.dtype)
+            return y + (x - x.detach()).to(y.dtype) * slope
+
+        def halve(_module: nn.Module, _inputs: object, y: torch.Tensor) -> Any:
+            # Only a linear layer lies between the gated product and here.
+            return y.detach() + (y - y.detach()) / 2 if threading.get_ident() == thread else None
+
+        with contextlib.ExitStack() as hooks:
+            for module in self._halved:
+                hooks.enter_context(module.register_forward_hook(halve))
+            for module in self._slopes:
+                hooks.enter_context(module.register_forward_hook(hook))
+            yield
+        if unseen:
+            raise _refusal(unseen.pop(), "was passed over by compiled or fused code")
+
+    def _norm_slope(self, norm: nn.Module, x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+        """gain / rms, where the rms is found from the output, whatever the norm's epsilon."""
+        if norm not in self._gains:
+            self._gains[norm] = measure_norm(norm, x[:1, :1])[0].float().to(y.device)
+        gain = self._gains[norm]
+        before, after = (v.norm(dim=-1, keepdim=True) for v in (x * gain, y.float()))
+        return gain * after / before.clamp(min=1e-30)
+
+
+def _gate_slope(activation: nn.Module, z: torch.Tensor, _: torch.Tensor) -> torch.Tensor:
+    """act(z) / z, which both SiLU and GELU take to a half at 0."""
+    z = z.float()
+    return torch.where(z.abs() > 1e-20, activation.forward(z) / z, 0.5)
+
+
+def _gated_mlp(block: nn.Module) -> tuple[nn.Module, nn.Module]:
+    """The block's MLP, and its activation."""
+    mlp: Any = getattr(block, "mlp", None)
+    parts = dict(mlp.named_children()) if isinstance(mlp, nn.Module) else {}
+    activations = [m for m in parts.values() if "silu" in _kind(m) or "gelu" in _kind(m)]
+    has_experts = any("expert" in name for name, _ in block.named_modules())
+    others = parts.keys() - {"up_proj", "down_proj", "act_fn", "activation_fn"}
+    if has_experts or len(activations) != 1 or others not in ({"gate_proj"}, {"gate_up_proj"}):
+        raise _refusal(block, "does not have one dense MLP gated by SiLU or GELU")
+    return mlp, activations[0]
+
+
+def _kind(module: nn.Module) -> str:
+    return type(module).__name__.lower()
+
+
+def _refusal(module: nn.Module, why: str) -> UnsupportedModelError:
+    return UnsupportedModelError(
+        f"The R-lens cannot be fitted here: {type(module).__name__} {why}. The J-lens can."
+    )
+
 
 # Sequences in one backward pass. Beyond these, larger matrix products are no faster.
 _MOST_ON_CPU, _MOST_ON_ACCELERATOR = 8, 64
@@ -194,3 +287,81 @@ def _sizes_that_fit(anatomy: Anatomy, blocks: Sequence[int]) -> tuple[int, int]:
     in_a_block = 32
     sequences = min(most, vectors // (in_a_block + len(blocks)))
     return max(1, sequences), max(1, vectors // (in_a_block * (anatomy.depth - blocks[0])))
+
+
+# Sums of an earlier version may have come through a wrong gradient, and are not resumed.
+_FORMAT = Format("checkpoint", 3)
+_CHECKPOINT_SECONDS = 15.0
+_WORK_PER_SAVE = 30  # so that saving a lens of many gigabytes stays a small part of the time
+
+_log = logging.getLogger("ulens_fast")
+
+
+class Checkpoint:
+    """Running sums of pulled-back vectors, saved as they grow so that a fit can resume.
+
+    Leaving the context saves them once more.
+    """
+
+    def __init__(self, pullback: Pullback, path: Path | None, title: str | None) -> None:
+        """With no `path` nothing is saved, and with no `title` no progress is shown."""
+        self._pullback, self._path = pullback, path
+        self._done: dict[str, int] = {}
+        self._totals: dict[str, torch.Tensor] = {}
+        if path is not None:
+            with contextlib.suppress(OSError, ValueError):
+                self._done, self._totals = read_tensors(path, _FORMAT)
+        self._latest: tuple[str, int, slice, torch.Tensor] | None = None
+        self._expected: dict[str, int] = {}
+        self._warned = False
+        self._save_at = time.monotonic() + _CHECKPOINT_SECONDS
+        self._bar = tqdm(
+            desc=title,
+            initial=sum(self._done.values()),
+            unit="pass",
+            smoothing=0.05,
+            disable=title is None,
+        )
+
+    def expect(self, part: str, passes: int) -> None:
+        """Tells the progress bar how many passes a `part` of the work now looks like taking."""
+        self._expected[part] = passes
+        self._bar.total = max(self._bar.n, sum(self._expected.values()))
+
+    def sum(self, name: str, cotangents: torch.Tensor, prompts: list[list[int]]) -> torch.Tensor:
+        """v^T J [blocks, N, D] for `cotangents` [N, D], summed over `prompts`, in their dtype."""
+        if name not in self._totals:
+            self._totals[name] = cotangents.new_zeros(len(self._pullback.blocks), *cotangents.shape)
+        total = self._totals[name]
+        for done, rows, part in self._pullback.sweep(cotangents, prompts, self._done.get(name, 0)):
+            self._bar.update(done - self._done.get(name, 0))
+            self._latest = name, done, rows, total[:, rows] + part
+            self._record_latest()
+            if time.monotonic() > self._save_at:
+                self._save()
+        return total
+
+    def _record_latest(self) -> None:
+        """It can be repeated, so Ctrl-C cannot leave a sum and its count out of step."""
+        if self._latest is not None:
+            name, self._done[name], rows, self._totals[name][:, rows] = self._latest
+
+    def _save(self) -> None:
+        started = time.monotonic()
+        if self._path is not None and self._latest is not None:
+            self._record_latest()
+            try:
+                write_tensors(self._path, _FORMAT, self._done, self._totals)
+            except OSError as error:  # a full disk must not cost the fit itself
+                if not self._warned:
+                    _log.warning("This fit will not resume if it is stopped: %s", error)
+                self._warned = True
+        now = time.monotonic()
+        self._save_at = now + max(_CHECKPOINT_SECONDS, _WORK_PER_SAVE * (now - started))
+
+    def __enter__(self) -> Checkpoint:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._bar.close()
+        self._save()

@@ -11,15 +11,14 @@ from tqdm.auto import tqdm
 from ..core.reading import BATCH_TOKENS, Text
 from ..extras import require_extra
 from ..models.anatomy import Anatomy
+from ..models.given import ids_of, states_of
 from ..models.passes import backward_passes
-from ..models.texts import ids_of, states_of
 from ..models.tokenizer import text_tokenizer
-from .basis import unit
 from .corpus import CorpusLike, prompts_for
 from .gradient_check import require_true_gradient
-from .jacobian.lens import LensLike, direction_logits, one_block
+from .jacobian import LensLike, direction_logits, one_block
 from .pullback import Pullback
-from .words import Words, read_words, single_tokens
+from .words import Words, read_words, single_tokens, unit
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 _CANDIDATES_AT_ONCE = 256

@@ -1,14 +1,126 @@
-"""From text and chats to the tokens that a model reads."""
+"""A user's messages in the form that chat templates expect, and the tokens that a model reads."""
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import json
 import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ..core.token_texts import added_tokens
-from .messages import Message
+from ..core.thinking import added_tokens
+from ..files.text import with_plain_keys
+
+Message = dict[str, Any]  # with "role" and "content"
+
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+MAX_MESSAGES = 10_000  # in one column of a row
+
+_ROLES = {"human": "user"} | dict.fromkeys(("ai", "gpt", "bot", "chatbot", "model"), "assistant")
+_TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
+_THINKING_PARTS = ("thinking", "reasoning", "reasoning_text")
+_PART_KEYS = ("text", "value", "content", "refusal", "thinking", "reasoning")
+_MEDIA = ("images", "image", "audio", "video", "files", "attachments")
+_ARGUMENT_KEYS = ("arguments", "args", "parameters", "input")
+
+
+def checked_messages(given: object, name: str) -> list[Message]:
+    """The messages of the column `name`, each with a usual role and one string for its content."""
+    if not isinstance(given, list):
+        raise ValueError(f'"{name}" must be a list of messages, not {given!r:.60}.')
+    if len(given) > MAX_MESSAGES:
+        raise ValueError(f'"{name}" has {len(given):,} messages; the limit is {MAX_MESSAGES:,}.')
+    return [_checked_message(with_plain_keys(message, "each message")) for message in given]
+
+
+def checked_calls(given: object) -> list[dict[str, Any]]:
+    """Tool calls in OpenAI's form, with their arguments as objects."""
+    calls = [given] if isinstance(given, dict) else given
+    if not isinstance(calls, list):
+        raise ValueError(f'"tool_calls" must be a list of calls, not {given!r:.60}.')
+    return [_checked_call(with_plain_keys(call, "each tool call")) for call in calls]
+
+
+def text_of(given: object, what: str) -> str:
+    """Text that the model read or wrote. A whole number has one spelling, so it serves too."""
+    if isinstance(given, str) or type(given) is int:
+        return str(given)
+    raise ValueError(
+        f"{what} must be text, not {given!r:.60}. Give it in quotes, spelled as the model had it."
+    )
+
+
+def content_of(given: object, what: str) -> tuple[str, str]:
+    """The text and the thinking of a string, or of a list of parts, which newlines join."""
+    if not isinstance(given, list):
+        return text_of(given, what), ""
+    texts, thoughts = [], []
+    for part in given:
+        fields = {"text": part} if isinstance(part, str) else with_plain_keys(part, "each part")
+        kind = fields.get("type", "text")
+        filled = [fields[key] for key in _PART_KEYS if fields.get(key) is not None]
+        if kind not in (*_TEXT_PARTS, *_THINKING_PARTS) or len(filled) != 1:
+            raise ValueError(f"only text content can be read, and {what} has {part!r:.80}.")
+        [text] = filled
+        if isinstance(text, dict) and "value" in text:
+            text = text["value"]
+        if kind in _THINKING_PARTS:
+            thoughts.append(text_of(text, "a part's thinking"))
+        else:
+            texts.append(text_of(text, "a part's text"))
+    return "\n".join(texts), "\n".join(thoughts)
+
+
+def reasoning_of(message: Message) -> str:
+    """The thinking that a message keeps apart from its content, or ""."""
+    return next((message[name] for name in REASONING_FIELDS if message.get(name)), "")
+
+
+def with_reasoning(message: Message, reasoning: str) -> Message:
+    """`message` with this thinking under every name, since each template reads its own."""
+    rest = {key: value for key, value in message.items() if key not in REASONING_FIELDS}
+    return {**rest, **dict.fromkeys(REASONING_FIELDS, reasoning)} if reasoning else rest
+
+
+def _checked_message(given: dict[str, Any]) -> Message:
+    if not isinstance(given.get("role"), str):
+        raise ValueError(f'each message needs a "role" and a "content"; one has {[*given]!r:.60}.')
+    # Templates ask whether a key is there, and would take `"tool_calls": null` for a call.
+    message = {key: value for key, value in given.items() if value not in (None, "", [], {})}
+    if media := [key for key in _MEDIA if key in message]:
+        raise ValueError(f'only text content can be read, and a message has "{media[0]}".')
+    calls = checked_calls(message.pop("tool_calls", None) or message.pop("function_call", []))
+    content = message.pop("refusal", "") if "content" not in message else message["content"]
+    text, thinking = content_of(content, "a message's content")
+    reasoning = text_of(reasoning_of(message) or thinking, "a message's reasoning")
+    has_content = given.get("content") is not None or given.keys() & {*REASONING_FIELDS}
+    if not (text or calls or has_content or "tool_calls" in given):
+        raise ValueError(f'each message needs a "content"; one has {given!r:.80}.')
+    role = given["role"].strip().lower()
+    message |= {"role": _ROLES.get(role, role), "content": text}
+    if calls:
+        message["tool_calls"] = calls
+    return with_reasoning(message, reasoning)
+
+
+def _checked_call(call: dict[str, Any]) -> dict[str, Any]:
+    function = with_plain_keys(call.get("function") or call, 'a tool call\'s "function"')
+    name = function.get("name")
+    if not isinstance(name, str) or not name:
+        raise ValueError(f'each tool call needs a "name"; one is {call!r:.80}.')
+    arguments: object = next((function[key] for key in _ARGUMENT_KEYS if function.get(key)), {})
+    if isinstance(arguments, str):
+        with contextlib.suppress(ValueError, RecursionError):  # it is then refused as it stands
+            arguments = json.loads(arguments)
+    if not isinstance(arguments, dict):
+        raise ValueError(
+            f"the arguments of the call to {name!r:.60} must be a JSON object, not "
+            f'{arguments!r:.60}. Give a broken call as the text that was generated, in "response".'
+        )
+    moved = ("name", *_ARGUMENT_KEYS)
+    rest = {key: value for key, value in call.items() if key not in moved and value is not None}
+    return {**rest, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 def has_built_in_template(tokenizer: Any) -> bool:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..files.tables import Row
-from .messages import (
+from .chat import (
     REASONING_FIELDS,
     Message,
     checked_calls,

@@ -1,25 +1,174 @@
-"""The identity of a transformers model: of one in memory, and of a checkpoint's files."""
+"""Naming a model's weights from a sample of them, alike in memory and in a checkpoint's files.
+
+Loading renames, fuses and rounds tensors, so no one digest can be both sensitive and the same
+everywhere. A name has several, each with the scope within which it can be compared:
+
+1. The signs in the first row of each block's matrices, and in the first rows of the embeddings and
+   the head. No float dtype changes a sign, and no layout moves those rows. Engines unpack quantized
+   matrices each in their own way, so a quantized model has only a sample of its embeddings here.
+2. Values from every tensor, rounded to bfloat16. Its scope is the tensors' names and shapes.
+3. The same values as they are. Its scope is also the precision that each tensor's values have.
+4. For a quantized model, as the second, but only for those scales that no engine unpacks.
+"""
 
 from __future__ import annotations
 
 import collections
+import hashlib
 import json
 import logging
 import pickle
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import safetensors
 import torch
 from torch import nn
 
-from ..core.identity import UNKNOWN_WEIGHTS, Identity
-from ..core.quantization import UNQUANTIZED, quantization_of, without_cache
-from ..files.tensors import digest
-from .adapters import adapter_settings, adapters_in_use
-from .anatomy import Anatomy
+from ..core.identity import UNKNOWN_WEIGHTS, UNQUANTIZED, Identity, quantization_of, without_cache
+from ..files.formats import digest
+from .anatomy import Anatomy, adapter_settings, adapters_in_use
 from .passes import finish_loading
-from .weights import name_of
+
+# A few contiguous runs touch few pages, which matters when weights are memory-mapped.
+_RUNS, _RUN_LENGTH = 16, 64
+_READ_WHOLE_UP_TO = 16384
+_SIGNS, _TOKENS = 1024, 16  # of a row; and the rows of the embeddings and the head
+_SMALLEST = 2.0**-14  # below this, float16 cannot hold every bfloat16 value
+
+_BLOCK = re.compile(r"(?:^|\.)(?:layers?|h|blk|blocks)\.(\d+)\.")
+_EMBEDDINGS = re.compile(
+    r"\b(embed_tokens|embed_in|(word_|tok_)?embeddings|token_embd|wte)\.weight$"
+)
+_HEAD = re.compile(r"\b(lm_head|embed_out|output)\.weight$")
+_SCALES = re.compile(r"\.weight_scale(_inv)?$")  # of compressed-tensors and of FP8
+# Some engines leave these out, stack them, or give them another shape.
+_NOT_EVERYWHERE = re.compile(r"vision|visual|audio|projector|merger|mtp|conv|expert|exps|shexp")
+_PLAIN_FLOATS = (torch.float64, torch.float32, torch.bfloat16, torch.float16)
+
+
+class _Sample(NamedTuple):
+    """What the digests take from one tensor."""
+
+    layout: str
+    precision: str
+    rounded: str
+    exact: str
+
+    @classmethod
+    def of(cls, name: str, tensor: torch.Tensor) -> _Sample:
+        values = sample_of(tensor).to("cpu", torch.float32).flatten()
+        values = torch.where(values.bfloat16().abs() < _SMALLEST, 0, values)
+        coarse = values.bfloat16().float()
+        if coarse.equal(values):
+            precision = "bf16"
+        else:
+            precision = "f16" if values.half().float().equal(values) else "f32"
+        # Rounding twice, through float16, may not give what rounding once does.
+        rounded_twice = tensor.dtype is torch.float16 and precision != "bf16"
+        place = repr((_BLOCK.findall(name), name.split(".")[-2:], tuple(tensor.shape)))
+        return cls(
+            layout=f"{place} {rounded_twice}",
+            precision=f"{place} {precision}",
+            rounded=_digest([place, coarse.numpy().tobytes()]),
+            exact=_digest([place, values.numpy().tobytes()]),
+        )
+
+
+def name_of(
+    tensors: Mapping[str, torch.Tensor],
+    depth: int,
+    packed_by: str | None = None,
+    adapters: object = None,
+) -> str:
+    """The name that `Identity.weights` holds.
+
+    Args:
+        tensors: All of the model's, by name. Only a sample of each is read.
+        depth: How many blocks it has. A checkpoint may hold further ones, for drafting.
+        packed_by: For a quantized model, what laid its tensors out, such as "transformers".
+        adapters: Anything whose `repr` tells apart the adapters that are in use, if any are.
+    """
+    samples = {name: _Sample.of(name, tensor) for name, tensor in tensors.items()}
+    layout = [str(packed_by), *(sample.layout for sample in samples.values())]
+    rounded = [sample.rounded for sample in samples.values()]
+    signs = _signs(tensors, depth, quantized=packed_by is not None)
+    if adapters:
+        signs += [repr(adapters), *rounded]
+    precisions = [sample.precision for sample in samples.values()]
+    parts = [
+        f"s.{_digest(signs)[:12]}",
+        _part(layout, rounded),
+        _part([*layout, *precisions], [sample.exact for sample in samples.values()]),
+    ]
+    if scales := [sample for name, sample in samples.items() if _is_shared_scale(name, depth)]:
+        parts.append(_part([one.layout for one in scales], [one.rounded for one in scales]))
+    return "-".join(parts)
+
+
+def in_any_dtype(name: str) -> str:
+    """The part of a name that every copy of the weights shares."""
+    return name.partition("-")[0]
+
+
+def sample_of(tensor: torch.Tensor) -> torch.Tensor:
+    """A small tensor whole, and 1,024 values of a large one, or 64 of each expert in a stack."""
+    if hasattr(tensor, "__tensor_flatten__"):  # a quantized subclass: sample what it wraps
+        inner = [sample_of(getattr(tensor, name)) for name in tensor.__tensor_flatten__()[0]]
+        return torch.cat([part.float().flatten() for part in inner])
+    if tensor.numel() <= _READ_WHOLE_UP_TO:
+        return tensor
+    # Stacked experts can be tuned one at a time, so each gets a sample of its own.
+    slices = len(tensor) if tensor.ndim == 3 and tensor[0].numel() >= _RUNS * _RUN_LENGTH else 1
+    size = tensor.numel() // slices
+    step = (size - _RUN_LENGTH) // (_RUNS - 1)
+    runs = _RUNS if slices == 1 else 1
+    if tensor.is_contiguous():
+        return tensor.view(slices, size).unfold(1, _RUN_LENGTH, step)[:, :runs]
+    starts = torch.arange(slices)[:, None] * size + torch.arange(runs) * step
+    return tensor[torch.unravel_index(starts[..., None] + torch.arange(_RUN_LENGTH), tensor.shape)]
+
+
+def _signs(tensors: Mapping[str, torch.Tensor], depth: int, quantized: bool) -> list[str]:
+    shared = {n: t for n, t in tensors.items() if t.ndim == 2 and not _NOT_EVERYWHERE.search(n)}
+    parts = []
+    for name, tensor in shared.items():
+        block = _BLOCK.search(name)
+        if quantized and not block and _EMBEDDINGS.search(name):
+            parts.append(sample_of(tensor))
+        elif not quantized and block and int(block[1]) < depth:
+            parts.append(_first_rows(tensor, 1))
+        elif not quantized and not block and (_EMBEDDINGS.search(name) or _HEAD.search(name)):
+            parts.append(_first_rows(tensor, _TOKENS))
+    # Under names that are not known here, at least the same layout gives the same signs.
+    parts = parts or list(map(sample_of, tensors.values()))
+    signs = (part.signbit() if part.dtype in _PLAIN_FLOATS else part.float() for part in parts)
+    # As a set, so that a tied head counts once, whether or not a checkpoint holds it.
+    return sorted({_digest([part.cpu().numpy().tobytes()]) for part in signs})
+
+
+def _first_rows(matrix: torch.Tensor, count: int) -> torch.Tensor:
+    return sample_of(matrix) if hasattr(matrix, "__tensor_flatten__") else matrix[:count, :_SIGNS]
+
+
+def _is_shared_scale(name: str, depth: int) -> bool:
+    if not _SCALES.search(name) or _NOT_EVERYWHERE.search(name):
+        return False
+    block = _BLOCK.search(name)
+    return block is not None and int(block[1]) < depth
+
+
+def _part(scope: Iterable[str], values: Iterable[str]) -> str:
+    return f"{_digest(scope)[:6]}.{_digest(values)[:8]}"
+
+
+def _digest(parts: Iterable[str | bytes]) -> str:
+    """It does not depend on their order."""
+    encoded = sorted(part.encode() if isinstance(part, str) else part for part in parts)
+    return hashlib.sha256(b"\0".join(encoded)).hexdigest()
+
 
 _WATCHED = 64  # values of each weight
 # In the order in which engines prefer them. A folder may hold other files, such as a space.

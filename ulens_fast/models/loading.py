@@ -1,4 +1,4 @@
-"""Loading a model and its tokenizer by name."""
+"""Loading a model and its tokenizer by name, in this process of a launcher's."""
 
 from __future__ import annotations
 
@@ -6,13 +6,27 @@ import json
 import math
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from ..extras import require_extra
-from ..launcher import this_process
 from .tokenizer import is_whole
+
+
+class Process(NamedTuple):
+    """Without a launcher, it is rank 0 of 1."""
+
+    rank: int
+    local_rank: int  # on this machine
+    world_size: int
+
+
+def this_process() -> Process:
+    """From the launcher's environment variables."""
+    defaults = {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": 1}
+    return Process(*(int(os.environ.get(name, default)) for name, default in defaults.items()))
+
 
 DTYPES = ("auto", "float32", "bfloat16", "float16")
 

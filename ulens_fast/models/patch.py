@@ -7,7 +7,7 @@ import functools
 import operator
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 Method = Callable[..., Any]
 
@@ -154,3 +154,16 @@ def wrap_class(owner: type, name: str) -> Callable[[Method], None]:
         setattr(owner, name, method)
 
     return install
+
+
+Slot = TypeVar("Slot")
+
+
+class PerThread(threading.local, Generic[Slot]):
+    """Each thread sees a `slot` of its own, which `make` gives it on first use.
+
+    The slot is a plain object because compiled code loses assignments to a thread-local.
+    """
+
+    def __init__(self, make: Callable[[], Slot]) -> None:
+        self.slot = make()

@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import nn
 
 from .anatomy import state_of, with_state
-from .patch import Patches
-from .per_thread import PerThread
+from .patch import Patches, PerThread
 
 # By model, for as long as each one's patches are in place.
-STEERINGS: dict[Any, tuple[Steering, ...]] = {}
+STEERINGS: dict[nn.Module, tuple[Steering, ...]] = {}
 
 
 class _Slot:
@@ -44,7 +44,7 @@ class Steering:
         """Whether it changes any state of an answer of that many tokens."""
         return self._pushes_at_all and (self.window is None or self.window.start < tokens)
 
-    def covers(self, generated: Any) -> Any:
+    def covers(self, generated: torch.Tensor) -> torch.Tensor:
         """Whether to steer generated tokens of these numbers. The prompt's are negative."""
         if self.window is None:
             return generated < 0
@@ -68,18 +68,6 @@ class Steering:
 
 
 @contextlib.contextmanager
-def steerings_for_a_call(model: Any) -> Iterator[list[Steering]]:
-    """Those that apply to a call that begins now. Whatever other threads do, they last it out."""
-    with contextlib.ExitStack() as held:
-        yield [
-            steering
-            for steering in STEERINGS.get(model, ())
-            if steering.slot.generating
-            or (not steering.slot.exempt and held.enter_context(steering.patches.held()))
-        ]
-
-
-@contextlib.contextmanager
 def exempt_from(steerings: Sequence[Steering]) -> Iterator[None]:
     """This thread's passes are not steered by these, for a while."""
     before = [steering.slot.exempt for steering in steerings]
@@ -92,17 +80,50 @@ def exempt_from(steerings: Sequence[Steering]) -> Iterator[None]:
             steering.slot.exempt = exempt
 
 
-@contextlib.contextmanager
-def steered_pass(
-    steerings: Sequence[Steering], prompt_lengths: Sequence[int], positions: range
-) -> Iterator[None]:
-    """Steers a pass of our own over `positions`, as `generate` would have steered it."""
-    try:
-        for steering in steerings:
-            starts = torch.tensor(prompt_lengths, device="cpu")[:, None]
-            generated = torch.tensor(positions, device="cpu") - starts
-            steering.slot.where = steering.covers(generated)[..., None]
-        yield
-    finally:
-        for steering in steerings:
-            steering.slot.where = None
+class Steered:
+    """The steerings that hold for one call. It is all that the lens knows of steering."""
+
+    def __init__(self, steerings: Sequence[Steering] = ()) -> None:
+        self._steerings = steerings
+
+    @classmethod
+    def in_generate(cls, model: nn.Module) -> Steered:
+        """For the call of `generate` that this thread is in."""
+        return cls([steering for steering in STEERINGS.get(model, ()) if steering.slot.generating])
+
+    @classmethod
+    @contextlib.contextmanager
+    def from_now(cls, model: nn.Module) -> Iterator[Steered]:
+        """For a call of our own that begins now. Whatever other threads do, they last it out."""
+        with contextlib.ExitStack() as held:
+
+            def applies(steering: Steering) -> bool:
+                if steering.slot.generating:
+                    return True
+                return not steering.slot.exempt and held.enter_context(steering.patches.held())
+
+            yield cls(list(filter(applies, STEERINGS.get(model, ()))))
+
+    def flags(self, tokens: int) -> list[str]:
+        """Those of an answer of that many tokens."""
+        return ["steered"] if any(steering.moves(tokens) for steering in self._steerings) else []
+
+    def alone(self, model: nn.Module) -> contextlib.AbstractContextManager[None]:
+        """Keeps any steering that began after the call off this thread's passes."""
+        return exempt_from([one for one in STEERINGS.get(model, ()) if one not in self._steerings])
+
+    @contextlib.contextmanager
+    def over(self, prompt_lengths: Sequence[int], positions: range) -> Iterator[None]:
+        """Steers a pass of our own over `positions`, as `generate` would have steered it."""
+        try:
+            for steering in self._steerings:
+                starts = torch.tensor(prompt_lengths, device="cpu")[:, None]
+                generated = torch.tensor(positions, device="cpu") - starts
+                steering.slot.where = steering.covers(generated)[..., None]
+            yield
+        finally:
+            for steering in self._steerings:
+                steering.slot.where = None
+
+
+UNSTEERED = Steered()

@@ -11,10 +11,9 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from ..core.token_texts import decode
-from .chat import chat_ids, has_built_in_template
+from ..core.thinking import decode
+from .chat import Message, chat_ids, has_built_in_template
 from .conversations import INSTRUCTING_ROLES
-from .messages import Message
 
 _PROBES = re.compile(r"zq\d+probeqz")
 _OLDER_ROLES = {"function": "tool", "ipython": "tool"}

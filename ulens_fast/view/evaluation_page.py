@@ -11,9 +11,9 @@ from ..evaluation.labelled import LabelledAnswer
 from ..evaluation.ranking import Labels, Values, errors_among_lowest, length_bins, weighted_metrics
 from ..evaluation.report import METHOD_NAMES, report_on, rivals_of, scores_of
 from ..files.formats import plain_values
-from .page import page
+from .captions import printable
+from .pages import page
 from .report_text import flag_counts, verdict_lines
-from .text import printable
 
 _MOST_EXAMPLES = 1000
 

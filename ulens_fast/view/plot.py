@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 from ..core.reading import Floats
 from ..core.trace import Trace
 from ..extras import require_extra
-from .captions import COLOURS, colour_of
-from .text import printable
+from .captions import COLOURS, colour_of, printable
 
 _DASHES = ("-", "--", ":", "-.")
 

@@ -10,19 +10,20 @@ from rich.console import Console
 from rich.segment import Segment, Segments
 from rich.style import Style
 
-from ..core.rule import Rule
-from ..core.streamed import StreamedToken
+from ..core.lens import StreamedToken
+from ..core.scorer import Scorer
 from ..core.trace import Trace
 from .captions import (
     COLOURS,
+    Shading,
     answer_shares,
+    most_doubtful,
+    printable,
     score_line,
     standing_line,
     warnings_about,
     where_shares_are,
 )
-from .doubt import Shading, most_doubtful
-from .text import printable
 
 _BAR = 40
 _LEGEND = {"little": 0.0, "some": 0.1, "more": 0.35, "most": 0.6}  # the least shade of each
@@ -38,8 +39,8 @@ class _Console(Console):
 class LiveAnswer:
     """A pipe gets the answer's plain text. `NO_COLOR` drops the colours and their legend."""
 
-    def __init__(self, rule: Rule, prompt: list[int]) -> None:
-        self._rule, self._prompt = rule, prompt
+    def __init__(self, scorer: Scorer, prompt: list[int]) -> None:
+        self._scorer, self._prompt = scorer, prompt
         self._console = _Console(file=sys.stdout)
         self._coloured = self._console.color_system is not None and not self._console.no_color
         drawn = self._coloured and not self._console.options.ascii_only
@@ -61,7 +62,7 @@ class LiveAnswer:
                 self._write("  ")
                 self._write(word, self._shaded(0, shade))
             self._write("\nLeading kind:")
-            for kind, name in enumerate(self._rule.space.names):
+            for kind, name in enumerate(self._scorer.space.names):
                 self._write(f"  {self._square} {name}", self._style(kind))
             self._write("\n\n")
         # A token's colour is that of the state that has read it, which is the next step's.
@@ -78,7 +79,7 @@ class LiveAnswer:
 
     def _token(self, token: StreamedToken, shares: list[float]) -> None:
         self._ids.append(token.token_id)
-        thinking = self._rule.thinking
+        thinking = self._scorer.thinking
         undecided = not (self._thinking or self._answering) and len(self._ids) <= _TAG_TOKENS
         if undecided and thinking.find(self._prompt, self._ids).opened:
             self._thinking = True

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ulens_fast.files.atomic import write_atomically
+from ulens_fast.files.formats import write_atomically
 
 from ..subject import Subject
 from . import sampled

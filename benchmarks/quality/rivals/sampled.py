@@ -22,7 +22,7 @@ from scipy.stats import entropy
 from tqdm.auto import tqdm
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from ulens_fast.engines.hf.sampling import Sampling
+from ulens_fast.engines.hf.decoder import Sampling
 from ulens_fast.models.loading import default_device
 
 from ..subject import Subject

@@ -31,7 +31,7 @@ class Transformers:
             options["sequence_bias"] = {(int(t),): float(b) for t, b in asked["logit_bias"].items()}
         list(self.lens.stream(**options)) if stream else self.model.generate(**options)
         [trace] = self.lens.last
-        return [trace.summary() | {"shares": trace.readout_shares, "trace": trace.to_dict()}]
+        return [trace.summary() | {"trace": trace.to_dict()}]
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,7 @@ from tests.support import tiny
 from tests.support.continuous import PROMPTS, assert_right, engine, generation
 from tests.support.decoding import EXTRA, assert_each_space_is_read_alone
 from ulens_fast import attach
-from ulens_fast.ops import backends, reference
+from ulens_fast.ops import readout
 
 
 @pytest.mark.parametrize(
@@ -82,7 +82,7 @@ def test_the_manager_with_streaming_and_cancelling(model, lens):
         while not (output := manager.get_result(timeout=60)).is_finished():
             assert output.ulens is None
         [watcher] = lens._attachment._watchers
-    assert not watcher._requests
+    assert not watcher._tracer._answers
     assert output.request_id == "kept"
     assert_right(output, model)
 
@@ -90,10 +90,10 @@ def test_the_manager_with_streaming_and_cancelling(model, lens):
 def test_a_step_keeps_no_scratch_memory_in_the_engines_pool(model, monkeypatch):
     def needs_scratch(inputs, out):
         kept.append(out.scratch is not None)
-        reference.readout(inputs, out)
+        readout.reference_readout(inputs, out)
 
     kept = []
-    monkeypatch.setitem(backends.KERNELS, "torch", needs_scratch)
+    monkeypatch.setitem(readout.KERNELS, "torch", needs_scratch)
     with attach(model, space=tiny.space(), think_end=None, backend="torch"):
         model.generate_batch(PROMPTS[:1], **generation(), **engine())
     assert set(kept) == {False}

@@ -8,8 +8,7 @@ import transformers as tf
 from tests.support import oracle, tiny
 from tests.support.readout_cases import unit
 from ulens_fast import attach
-from ulens_fast.engines.hf.decoder import Decoder, Request
-from ulens_fast.engines.hf.sampling import Sampling
+from ulens_fast.engines.hf.decoder import Decoder, Request, Sampling
 
 PROMPTS = [tiny.ids(f"Say it: {text}") for text in ("a", "bcd", "efghijk", "a", "lm")]
 BUDGETS = (9, 3, 6, 45, 1)

@@ -12,8 +12,7 @@ from tests.support.continuous import engine, generation
 from tests.support.decoding import INPUTS, ONE, check
 from tests.support.policies import lenient_policy
 from ulens_fast import attach, steer
-from ulens_fast.engines.hf.decoder import Decoder, Request
-from ulens_fast.engines.hf.sampling import Sampling
+from ulens_fast.engines.hf.decoder import Decoder, Request, Sampling
 
 PROMPT = ONE["input_ids"][0].tolist()
 MODES = [

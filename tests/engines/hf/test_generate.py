@@ -10,7 +10,7 @@ import transformers as tf
 from tests.support import oracle, tiny
 from tests.support.decoding import INPUTS, ONE, PROMPTS, check
 from ulens_fast import UnsupportedModelError, attach
-from ulens_fast.core import steps
+from ulens_fast.core import reader
 
 
 @pytest.mark.parametrize(
@@ -344,8 +344,8 @@ def test_a_model_with_its_own_decoding_loop_is_refused():
 def test_a_step_is_one_native_call_that_reads_as_the_reference_does(
     dtype, logits_to_keep, monkeypatch
 ):
-    model, general, read_step = tiny.model().to(dtype), [], steps.read_step
-    monkeypatch.setattr(steps, "read_step", lambda *given: general.append(1) or read_step(*given))
+    model, general, read_step = tiny.model().to(dtype), [], reader.read_step
+    monkeypatch.setattr(reader, "read_step", lambda *given: general.append(1) or read_step(*given))
     options = {"space": tiny.space(), "extra": {"x": tiny.space(block=0)}, "deepconf": True}
     traces = {}
     for backend in ("cpu", "torch"):

@@ -16,7 +16,7 @@ from tests.support.fits import uncached
 from tests.support.readout_cases import assert_right, logit_rows, state_and_basis
 from ulens_fast import attach, fused_readout
 from ulens_fast.ops import resolve_backend
-from ulens_fast.ops.dispatch import readout_op
+from ulens_fast.ops.readout import readout_op
 
 pytestmark = pytest.mark.gpu
 each_backend = pytest.mark.parametrize("backend", ["cuda", "triton"])

@@ -11,11 +11,11 @@ import torch
 from tests.support import oracle, tiny
 from ulens_fast import Grounding, Space, attach
 from ulens_fast.cli import main
-from ulens_fast.engines.hf import grounding_fit, quiz
-from ulens_fast.fitting.cache import BUNDLED
-from ulens_fast.fitting.grounding import examples
-from ulens_fast.fitting.grounding.corpus import Frame
-from ulens_fast.fitting.grounding.findings import is_a_clear_gain
+from ulens_fast.engines.hf import grounding_fit
+from ulens_fast.fitting import grounding_corpus
+from ulens_fast.fitting.grounding import is_a_clear_gain
+from ulens_fast.fitting.grounding_corpus import Frame
+from ulens_fast.fitting.stored import BUNDLED
 
 TINY_CONTEXT = {"max_position_embeddings": 4096}
 THINKS = tiny.TEMPLATE + "{% if enable_thinking %}<think>{% endif %}"
@@ -25,9 +25,9 @@ THINKS = tiny.TEMPLATE + "{% if enable_thinking %}<think>{% endif %}"
 def small(monkeypatch):
     """A corpus of 160 short questions. An answer is wrong by a hash of its text."""
     frame = Frame("one", (0, 0.25), 4, "{question}", system="Be brief.", questions=8)
-    monkeypatch.setattr(quiz, "frames", lambda rule: [frame])
+    monkeypatch.setattr(grounding_fit, "frames", lambda rule: [frame])
     monkeypatch.setattr(
-        examples, "is_wrong", lambda said, key: zlib.crc32(f"{said}{key}".encode()) % 2 == 1
+        grounding_corpus, "is_wrong", lambda said, key: zlib.crc32(f"{said}{key}".encode()) % 2 == 1
     )
 
 
@@ -45,13 +45,13 @@ def tokens(monkeypatch):
 
 
 def test_the_examples_are_those_of_a_teacher_forced_pass(model, small, monkeypatch):
-    seen, examples_in = [], quiz.examples_in
+    seen, examples_in = [], grounding_fit.examples_in
 
     def spy(question, trace, response, states):
         seen.append((question, trace, examples_in(question, trace, response, states)))
         return seen[-1][2]
 
-    monkeypatch.setattr(quiz, "examples_in", spy)
+    monkeypatch.setattr(grounding_fit, "examples_in", spy)
     grounding = Grounding.fit(model, tiny.tokenizer(), think_end=None)
     assert (grounding.space.block, len(seen)) == (tiny.BLOCK, 160)
     for question, trace, [example] in [one for one in seen if one[2]][::19]:
@@ -98,7 +98,7 @@ def test_an_interrupted_fit_resumes_to_the_same_grounding(
 def test_the_whole_corpus_keeps_to_the_limit_and_teaches_a_random_model_nothing(
     name, tokens, monkeypatch
 ):
-    monkeypatch.setattr(quiz, "MOST_FORWARD_TOKENS", 9000)
+    monkeypatch.setattr(grounding_fit, "MOST_FORWARD_TOKENS", 9000)
     with pytest.raises(ValueError, match=r"gave \d right answers.*too little to learn from"):
         Grounding.fit(tiny.model(name, **TINY_CONTEXT), tiny.tokenizer(), think_end=None)
     assert 6000 < sum(tokens) <= 9000

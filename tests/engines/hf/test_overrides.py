@@ -10,8 +10,7 @@ from tests.support import FIXTURES, tiny
 from tests.support.continuous import engine, generation
 from tests.support.decoding import ONE, check
 from ulens_fast import Policy, Reference, attach
-from ulens_fast.engines.hf.decoder import Decoder, Request
-from ulens_fast.engines.hf.sampling import Sampling
+from ulens_fast.engines.hf.decoder import Decoder, Request, Sampling
 
 PROMPT = ONE["input_ids"][0].tolist()
 MODES = [{}, {"do_sample": True, "top_k": 1}, {"num_beams": 2}, {"prompt_lookup_num_tokens": 3}]

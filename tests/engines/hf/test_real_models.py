@@ -71,7 +71,7 @@ def test_the_default_model_needs_no_fit(dtype, no_fitting):
 
 
 def test_smollm3s_marker_is_found():
-    from ulens_fast.core.marker import find_marker
+    from ulens_fast.core.thinking import find_marker
 
     tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM3-3B")
     assert find_marker("auto", tokenizer, len(tokenizer)).ids == (128003,)

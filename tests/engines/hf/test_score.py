@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from tests.support import oracle, tiny
 from ulens_fast import attach, steer
 from ulens_fast.engines.hf import teacher_forcing
-from ulens_fast.models import given_pass
 
 token_lists = st.lists(st.integers(0, 255), min_size=1, max_size=40)
 
@@ -113,7 +112,7 @@ def test_any_engines_finish_reason_is_taken_and_an_unknown_one_is_no_stop(lens):
 
 @pytest.mark.parametrize("name", ["gemma3", "gemma4-multimodal", "mistral", "gpt-oss", "bloom"])
 def test_a_long_answer_makes_no_mask_of_every_position_against_every_other(name, monkeypatch):
-    monkeypatch.setattr(given_pass, "_CHUNK", 8)
+    monkeypatch.setattr("ulens_fast.models.given._CHUNK", 8)
     model, lengths = tiny.model(name), []
     prompt, answer = tiny.ids("A long prompt"), tiny.ids("some thinking</think>and more")
     spaces = [tiny.space(block=0)]
@@ -134,7 +133,7 @@ def test_a_long_answer_makes_no_mask_of_every_position_against_every_other(name,
 
 @pytest.mark.parametrize("name", ["qwen3.5", "rwkv", "recurrent_gemma"])
 def test_a_recurrent_model_reads_a_long_answer_in_one_pass(name, monkeypatch):
-    monkeypatch.setattr(given_pass, "_CHUNK", 8)
+    monkeypatch.setattr("ulens_fast.models.given._CHUNK", 8)
     sizes = {"vocab_size": tiny.VOCABULARY, "hidden_size": 32, "num_hidden_layers": 4}
     if name == "recurrent_gemma":
         sizes |= {"num_attention_heads": 2, "intermediate_size": 16, "lru_width": 32}

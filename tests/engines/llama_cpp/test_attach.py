@@ -24,15 +24,13 @@ from ulens_fast import Grounding, Policy, Space, Trace, UnsupportedModelError, a
 from ulens_fast.cli import main
 from ulens_fast.core.identity import Identity, why_differ
 from ulens_fast.engines.hf import grounding_fit
-from ulens_fast.engines.llama_cpp import identity, tap
-from ulens_fast.engines.llama_cpp.tokenizer import GgufTokenizer
-from ulens_fast.files.tensors import unpack_floats
-from ulens_fast.fitting import gguf
-from ulens_fast.fitting.cache import BUNDLED
+from ulens_fast.engines.llama_cpp import loading, tap
+from ulens_fast.engines.llama_cpp.loading import GgufTokenizer
+from ulens_fast.files.formats import unpack_floats
+from ulens_fast.fitting.stored import BUNDLED
 from ulens_fast.models.anatomy import Anatomy
-from ulens_fast.models.identity import identity_of
+from ulens_fast.models.identity import identity_of, name_of
 from ulens_fast.models.patch import Patch
-from ulens_fast.models.weights import name_of
 
 
 def load(path, **options):
@@ -206,7 +204,7 @@ def test_each_sampler_is_judged_and_named(llama):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("part", ["tap.Tap.state", "recording.Recording.trace"])
+@pytest.mark.parametrize("part", ["tap.Tap.state", "model.Recording.trace"])
 def test_a_failure_to_score_costs_only_the_score(llama, monkeypatch, caplog, part, stream):
     llm = attached(llama)
     monkeypatch.setattr(f"ulens_fast.engines.llama_cpp.{part}", lambda *_: 1 / 0)
@@ -228,7 +226,7 @@ def test_spans_leave_out_the_stop_string(llama):
 def test_a_file_in_half_precision_is_its_checkpoint(smol, worded, tmp_path, kind):
     model, _ = worded
     model.save_pretrained(tmp_path), smol.tokenizer.save_pretrained(tmp_path)
-    file = identity.identity_of_llama(load(converted(tmp_path, tmp_path / "m.gguf", kind)))
+    file = loading.identity_of_llama(load(converted(tmp_path, tmp_path / "m.gguf", kind)))
     assert why_differ(identity_of(Anatomy.of(model)), file) is None
     assert why_differ(Identity(smol.weights, "none"), file)
 
@@ -248,11 +246,11 @@ def test_every_part_of_a_split_file_counts(tmp_path):
         writer.write_header_to_file(), writer.write_kv_data_to_file()
         writer.write_tensors_to_file(), writer.close()
         llm = SimpleNamespace(model_path=str(tmp_path / "m-00001-of-00002.gguf"), lora_path=None)
-        files = list(identity._files_of(llm))
+        files = list(loading._files_of(llm))
         assert len(files) == 2
-        tensors = dict(pair for file in files for pair in identity._tensors_in(file))
+        tensors = dict(pair for file in files for pair in loading._tensors_in(file))
         assert tensors["blk.0.attn_v.weight"].equal(torch.full((4, 8), last, dtype=torch.float16))
-        return name_of(tensors, 1), identity.earlier_digest_of_llama(llm)
+        return name_of(tensors, 1), loading.earlier_digest_of_llama(llm)
 
     assert all(ours != theirs for ours, theirs in zip(weights(1), weights(-1), strict=True))
 
@@ -394,7 +392,7 @@ def test_the_space_is_fitted_from_the_file_once(smol, worded, tmp_path, monkeypa
     space = Space.load(tmp_path / "space")
     assert (space.basis * Space.fit(model, smol.tokenizer).basis).sum(0).min() > 0.999
     assert attach(load(path)).space.id == space.id
-    monkeypatch.setattr(gguf, "load_model", None)
+    monkeypatch.setattr(model, "load_model", None)
     lens = attach(llm := load(str(shutil.copy(path, tmp_path / "moved.gguf"))))
     llm("Hi", max_tokens=3, temperature=0)
     assert lens.space.id == space.id

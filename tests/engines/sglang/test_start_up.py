@@ -10,7 +10,7 @@ import torch
 from tests.support import scripted, tiny
 from tests.support.sglang.server import serve
 from tests.support.subjects import everything, retrained_copy
-from ulens_fast.core.serving.settings import Settings
+from ulens_fast.core.settings import Settings
 from ulens_fast.engines.sglang import arguments, hooks
 
 

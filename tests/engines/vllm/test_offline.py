@@ -13,8 +13,8 @@ from transformers import AutoModelForCausalLM
 
 from tests.support import FIXTURES, tiny
 from ulens_fast import Policy, Reference, Space
-from ulens_fast.core import steps
-from ulens_fast.core.serving.batches import BatchReader
+from ulens_fast.core import reader
+from ulens_fast.core.batches import ServerStep
 from ulens_fast.core.summary import Summary
 from ulens_fast.engines.vllm import refusals, worker
 from ulens_fast.engines.vllm.front_end import FrontEnd
@@ -82,13 +82,13 @@ def check(qwen, request):
 
 
 def test_each_output_has_its_score_and_a_step_is_one_launch(llm, qwen, monkeypatch):
-    launches, launch = [], steps.read_step
+    launches, launch = [], reader.read_step
 
     def counted(inputs, *args, **kwargs):
         launches.append(len(inputs.logits))
         return launch(inputs, *args, **kwargs)
 
-    monkeypatch.setattr(steps, "read_step", counted)
+    monkeypatch.setattr(reader, "read_step", counted)
     requests = generate(llm, ["One", "Two"], n=2, ignore_eos=True, extra_args={"ulens_steps": True})
     assert launches == [4] * 5
     for request in requests:
@@ -128,7 +128,7 @@ def test_a_failing_kernel_costs_only_the_score(llm, qwen, monkeypatch):
 
     [want] = generate(llm, ["One"])
     with monkeypatch.context() as patch:
-        patch.setattr(steps, "read_step", fail)
+        patch.setattr(reader, "read_step", fail)
         [failed] = generate(llm, ["One"])
     assert failed.outputs[0].token_ids == want.outputs[0].token_ids
     assert failed.outputs[0].ulens["score"] is None
@@ -228,7 +228,7 @@ def test_a_reference_is_given_or_else_is_the_models_own(qwen, smol, tmp_path):
     def references(subject, **entry):
         config = configure(subject, {"space": subject.space, **entry})
         (front_end := FrontEnd(settings_of(config), config, subject.tokenizer)).start()
-        return front_end._scorer.rule.references
+        return front_end._reporter.scorer.references
 
     tiny.space().save(tmp_path / "space")
     given = {"space": str(tmp_path / "space"), "reference": str(FIXTURES / "reference-v1.json")}
@@ -269,7 +269,7 @@ def test_a_model_that_cannot_return_the_state_is_refused(llm):
     with pytest.raises(ValueError, match="Linear cannot give ulens_fast a block's state"):
         refusals.require_readable(torch.nn.Linear(1, 1), parallel)
     settings = settings_of(llm.llm_engine.vllm_config)
-    reader = BatchReader(settings, torch.device("cpu"), torch.float32, 8)
+    reader = ServerStep(settings, torch.device("cpu"), torch.float32, 8)
     for shapes in ([(4, 32)], [(8, 16)], [(8, 2, 32)], []):
         with pytest.raises(RuntimeError, match="1 states of width 32 for each of 8 tokens"):
             reader.require_states(list(map(torch.zeros, shapes)), 8)

@@ -5,8 +5,7 @@ import json
 import pytest
 
 from ulens_fast.files.text import read_yaml
-from ulens_fast.fitting.grounding.corpus import FOLDER, frames
-from ulens_fast.fitting.grounding.examples import is_wrong
+from ulens_fast.fitting.grounding_corpus import FOLDER, frames, is_wrong
 
 
 @pytest.mark.parametrize("name", ["articles", "notes", "records"])

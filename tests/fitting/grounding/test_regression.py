@@ -5,9 +5,9 @@ import pytest
 from sklearn.linear_model import Ridge
 from sklearn.metrics import roc_auc_score
 
-from ulens_fast.fitting.grounding import regression
-from ulens_fast.fitting.grounding.examples import Example
-from ulens_fast.fitting.grounding.findings import finding, is_a_clear_gain
+from ulens_fast.fitting import grounding
+from ulens_fast.fitting.grounding import finding, is_a_clear_gain
+from ulens_fast.fitting.grounding_corpus import Example
 
 WIDTH = 24
 
@@ -32,11 +32,11 @@ def test_held_out_readings_are_those_of_fits_without_each_text():
     features, texts = random.normal(3, 2, (40, 12)), random.integers(6, size=40)
     labels = random.uniform(size=40) < 0.5
     importance = random.choice([0.5, 1], 40)
-    fitted = regression._ridge(features, labels, texts, importance)
+    fitted = grounding._ridge(features, labels, texts, importance)
     scaled = np.c_[(features - features.mean(0)) / features.std(0), np.full(40, 12**0.5)]
 
     def predicted(taught):
-        ridge = Ridge(regression._PENALTY * 12, fit_intercept=False)
+        ridge = Ridge(grounding._PENALTY * 12, fit_intercept=False)
         targets = (labels - labels.mean())[taught]
         return ridge.fit(scaled[taught], targets, importance[taught]).predict(scaled)
 
@@ -50,7 +50,7 @@ def test_the_aurocs_are_scikit_learns():
     random = np.random.default_rng(0)
     wrong = random.uniform(size=200) < 0.4
     ours, theirs = np.round(random.normal(size=(2, 200)) + [[1.5], [0.5]] * wrong[None])
-    found = regression._lead(ours, theirs, wrong, random.integers(40, size=200))
+    found = grounding._lead(ours, theirs, wrong, random.integers(40, size=200))
     want = [roc_auc_score(wrong, signal) for signal in (ours, theirs)]
     assert [found["auroc"], found["entropy_auroc"]] == pytest.approx(want)
     low, high = found["lead_interval"]
@@ -58,9 +58,9 @@ def test_the_aurocs_are_scikit_learns():
 
 
 def test_the_probe_finds_what_was_planted_as_well_as_its_report_says():
-    lesson, report = regression.learn(examples(600, 0) + examples(200, 1, kind="value"))
-    other, _ = regression.learn(examples(200, 2))
-    space, probes = regression.space_and_probes({"think_end": other, "prompt_end": lesson}, 1, {})
+    lesson, report = grounding.learn(examples(600, 0) + examples(200, 1, kind="value"))
+    other, _ = grounding.learn(examples(200, 2))
+    space, probes = grounding.space_and_probes({"think_end": other, "prompt_end": lesson}, 1, {})
     probe, basis, fresh = probes["prompt_end"], space.basis.numpy(), examples(2000, 3)
     np.testing.assert_allclose(basis @ probe.weights, lesson.directions, 0, 1e-5)
 
@@ -86,18 +86,18 @@ def test_the_probe_finds_what_was_planted_as_well_as_its_report_says():
 
 def test_borrowed_examples_sharpen_a_small_fit_and_are_not_counted():
     few = examples(80, 0, signal=0.4)
-    (_, alone), (_, helped) = (regression.learn(few, b) for b in ([], examples(900, 1, signal=0.4)))
+    (_, alone), (_, helped) = (grounding.learn(few, b) for b in ([], examples(900, 1, signal=0.4)))
     assert (helped["right"], helped["wrong"]) == (alone["right"], alone["wrong"])
     assert helped["auroc"] > alone["auroc"] + 0.03
 
 
 def test_states_that_show_nothing_are_reported_as_no_gain():
-    _, report = regression.learn(examples(600, 0, signal=0))
+    _, report = grounding.learn(examples(600, 0, signal=0))
     assert "no clear gain" in finding("prompt_end", report | {"forward_tokens": 1})
 
 
 @pytest.mark.parametrize("count", [0, 30])
 def test_too_few_examples_teach_nothing(count):
-    lesson, report = regression.learn(examples(count, 0))
+    lesson, report = grounding.learn(examples(count, 0))
     assert lesson is None
     assert "too little to learn from" in finding("think_end", report | {"forward_tokens": 1})

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import torch
 
-from ulens_fast.ops.native import words_of
-from ulens_fast.ops.result import MAX_SPACES
+from ulens_fast.ops.arguments import MAX_SPACES
+from ulens_fast.ops.kernels import words_of
 
 FAULTS = [None, "a load out of bounds", "a misaligned load", "a deadlock"]
 _seeds = itertools.count()

@@ -5,25 +5,33 @@ from __future__ import annotations
 import collections
 import contextlib
 import copy
+import logging
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
-import numpy as np
 import torch
+from transformers import ContinuousBatchingManager, PreTrainedModel
+from transformers.generation.continuous_batching.continuous_api import ContinuousBatchProcessor
+from transformers.generation.continuous_batching.model_runner import ModelRunner
+from transformers.generation.continuous_batching.requests import (
+    FutureRequestState,
+    GenerationOutput,
+    RequestState,
+)
 
-from ...core.overrides import CAUSES, Stage, bit_of, overriding
+from ...core.flags import Causes, Processing, Stage
+from ...core.reader import States, mark_overrides
 from ...core.reading import Floats
-from ...core.rule import Answer
-from ...core.steps import Columns, States, shortfall
+from ...core.scorer import Answer
 from ...core.trace import Trace
 from ...models.patch import Patch, require_parts
 from ...ops import Readout
-from .processors import all_causes, in_stages
-from .scored_model import ScoredModel
-from .tap import Tap
+from .model import Tap, TracedModel
+from .processors import in_stages
 from .teacher_forcing import teacher_force
+
+_log = logging.getLogger("ulens_fast")
 
 
 class _ReadingModel:
@@ -32,12 +40,13 @@ class _ReadingModel:
     It runs inside whatever the engine compiles or captures, so a replayed graph writes them too.
     """
 
-    def __init__(self, scored: ScoredModel, tap: Tap, runner: Any, rows: int) -> None:
-        self._model, self._reader, self._tap = scored.anatomy.model, scored.reader, tap
+    def __init__(
+        self, traced: TracedModel, tap: Tap, causes: Causes, runner: ModelRunner, rows: int
+    ) -> None:
+        self._model, self._reader, self._tap = traced.anatomy.model, traced.reader, tap
         self._runner, processors = runner, runner.logit_processor.logits_processor
         stages = in_stages(processors)
-        self.causes = all_causes(stages)
-        self._bits = [bit_of(cause, self.causes) for cause in stages.values()]
+        self._bits = [causes.bits(cause) for cause in stages.values()]
         self._between: list[torch.Tensor] = []  # the step's scores as each later stage got them
         if len(stages) > 1:
             runner.logit_processor = copy.copy(runner.logit_processor)  # the manager's stays as is
@@ -52,7 +61,7 @@ class _ReadingModel:
     def _supports_logits_to_keep(self) -> bool:
         return bool(self._model._supports_logits_to_keep())
 
-    def __call__(self, **batch: Any) -> Any:
+    def __call__(self, **batch: torch.Tensor) -> object:
         output = self._model(**batch)
         self._between.clear()
         logits = output.logits[0]
@@ -69,7 +78,9 @@ class _ReadingModel:
             self._between.append(scores.clone())
         return scores
 
-    def sample(self, sample: Callable[..., None], scores: Any, output_ids: torch.Tensor) -> None:
+    def sample(
+        self, sample: Callable[..., None], scores: torch.Tensor, output_ids: torch.Tensor
+    ) -> None:
         sample(scores, output_ids)
         step, self._step = self._step, None
         if step is not None:
@@ -78,54 +89,53 @@ class _ReadingModel:
             out = Readout(self.buffer[: len(tokens)], owns_scratch=False)
             rows = self._reader.read(*step, tokens, out=out)
             if self._bits:
-                first, chosen = logits.argmax(1, keepdim=True), tokens[:, None].long()
                 stages = list(map(Stage, self._bits, [*self._between, scores[0]]))
-                rows[:, Columns.overrides, None] = overriding(
-                    shortfall(rows), first, stages, chosen
-                )
+                mark_overrides(rows, logits, tokens[:, None], Processing(stages))
 
 
-@dataclass
-class _Request:
+class _Limits(NamedTuple):
+    """What ends a request."""
+
     end_tokens: set[int]
     budget: int | None  # as at its first step, before any preemption has used some up
-    rows: bytearray = field(default_factory=bytearray)
 
 
 class ManagerWatcher:
     """Gives each finished `GenerationOutput` of one manager its trace, as `output.ulens`."""
 
     def __init__(
-        self, manager: Any, scored: ScoredModel, tap: Tap, on_trace: Callable[[Trace], object]
+        self,
+        manager: ContinuousBatchingManager,
+        traced: TracedModel,
+        tap: Tap,
+        on_trace: Callable[[Trace], object],
     ) -> None:
         if manager.batch_processor is not None:
             raise NotImplementedError(
                 "ulens_fast cannot read a persistent continuous-batching manager from before "
                 "attach. Call model.destroy_cached_continuous_batching_manager() first."
             )
-        self._manager, self._scored, self._tap, self._on_trace = manager, scored, tap, on_trace
-        self._requests: dict[str, _Request] = {}
-        self._causes: Sequence[str] = CAUSES
+        self._manager, self._traced, self._tap, self._on_trace = manager, traced, tap, on_trace
+        self._tracer = traced.tracer()  # its keys are the requests' ids
+        self._limits: dict[str, _Limits] = {}  # of the requests that it has been told of
         # Asynchronous batching has two batches under way at a time.
-        self._in_flight: collections.deque[tuple[list[Any], torch.Tensor]]
+        self._in_flight: collections.deque[tuple[list[FutureRequestState], torch.Tensor]]
         self._in_flight = collections.deque(maxlen=2)
         # The processor owns the KV cache, and must be freed when the manager drops it.
         self._processor_patches: list[weakref.ref[Patch]] = []
         builder = "_get_batch_processor"
         if not hasattr(manager, builder):
             builder = "_create_batch_processor"  # its name in transformers 5.17
-        from transformers.generation.continuous_batching.requests import RequestState
-
         require_parts(RequestState("probe", [0]), "_true_initial_tokens", "_eos_token_ids")
-        require_parts(scored.anatomy.model, "_supports_logits_to_keep")
-        require_parts(scored.anatomy.model.config, "_attn_implementation")
+        require_parts(traced.anatomy.model, "_supports_logits_to_keep")
+        require_parts(traced.anatomy.model.config, "_attn_implementation")
         self._patches = [
             Patch(manager, builder, self._get_processor),
             Patch(manager.output_router, "deliver_batch", self._deliver_batch),
             Patch(manager.output_router, "deliver", self._deliver_failed),
         ]
 
-    def watches(self, manager: Any) -> bool:
+    def watches(self, manager: ContinuousBatchingManager) -> bool:
         """Whether this is its manager."""
         return manager is self._manager
 
@@ -135,16 +145,18 @@ class ManagerWatcher:
             if patch is not None:
                 patch.remove()
 
-    def _get_processor(self, get: Callable[[], Any]) -> Any:
+    def _get_processor(
+        self, get: Callable[[], ContinuousBatchProcessor]
+    ) -> ContinuousBatchProcessor:
         processor = get()
-        self._requests.clear()
+        for request_id in list(self._limits):
+            self._forget(request_id)
         runner = processor.model_runner
         if not isinstance(runner.compute_batch, Patch):
             # Kept on the runner, whose graphs write to its buffer even after detach.
             runner.ulens_model = _ReadingModel(
-                self._scored, self._tap, runner, processor.max_batch_tokens
+                self._traced, self._tap, self._tracer.causes, runner, processor.max_batch_tokens
             )
-            self._causes = runner.ulens_model.causes
             patches = [
                 Patch(runner, "compute_batch", lambda *args: self._compute(runner, *args)),
                 Patch(runner, "_sample", runner.ulens_model.sample),
@@ -154,7 +166,9 @@ class ManagerWatcher:
             self._processor_patches = [weakref.ref(patch) for patch in patches]
         return processor
 
-    def _compute(self, runner: Any, compute: Callable[..., None], _: Any, batch: Any) -> None:
+    def _compute(
+        self, runner: ModelRunner, compute: Callable[..., None], _: object, batch: object
+    ) -> None:
         slot, io = self._tap.slot, runner.inputs_and_outputs
         slot.listening = True
         try:
@@ -170,7 +184,7 @@ class ManagerWatcher:
             rows = rows.to("cpu", non_blocking=stream is not None, copy=True)
         self._in_flight.append((requests, rows))
 
-    def _collect(self, prepare: Callable[[], Any]) -> Any:
+    def _collect(self, prepare: Callable[[], tuple[object, ...]]) -> tuple[object, ...]:
         update = prepare()
         for requests, rows in self._in_flight:
             if requests is update[0]:
@@ -179,7 +193,7 @@ class ManagerWatcher:
                     self._append(state, row)
         return update
 
-    def _append(self, state: Any, row: Floats) -> None:
+    def _append(self, state: RequestState, row: Floats) -> None:
         if state.status.name not in ("PREFILLING", "DECODING"):
             return  # it finished or was preempted while this batch was under way
         # A preempted request starts again with its tokens so far added to its prompt.
@@ -187,49 +201,66 @@ class ManagerWatcher:
         step = len(state.initial_tokens) - prompt + state.generated_len()
         children = [f"{state.request_id}__child#{i}" for i in range(state.num_children)]
         for request_id in (state.request_id, *children):
-            request = self._requests.setdefault(
-                request_id, _Request(state._eos_token_ids, state.max_new_tokens)
-            )
-            request.rows[step * row.nbytes :] = row.tobytes()
+            if request_id not in self._limits:
+                self._limits[request_id] = _Limits(state._eos_token_ids, state.max_new_tokens)
+                self._tracer.start(request_id, ())
+            self._tracer.keep(request_id, step, row)
 
-    def _forget_cancelled(self, clear: Callable[[], list[Any]]) -> list[Any]:
+    def _forget(self, request_id: str) -> None:
+        self._limits.pop(request_id, None)
+        self._tracer.discard(request_id)
+
+    def _forget_cancelled(self, clear: Callable[[], list[RequestState]]) -> list[RequestState]:
         cancelled = clear()
         for state in cancelled:
-            self._requests.pop(state.request_id, None)
+            self._forget(state.request_id)
         return cancelled
 
-    def _deliver_failed(self, deliver: Callable[[Any], None], output: Any) -> None:
-        self._requests.pop(output.request_id, None)
+    def _deliver_failed(
+        self, deliver: Callable[[GenerationOutput], None], output: GenerationOutput
+    ) -> None:
+        self._forget(output.request_id)
         output.ulens = None
         deliver(output)
 
-    def _deliver_batch(self, deliver: Callable[[list[Any]], None], outputs: list[Any]) -> None:
+    def _deliver_batch(
+        self, deliver: Callable[[list[GenerationOutput]], None], outputs: list[GenerationOutput]
+    ) -> None:
         try:
             for output in outputs:
                 output.ulens = None
             for output in outputs:
                 if output.status.name == "FINISHED":
                     output.ulens = self._trace(output)
+                if output.ulens is not None:
                     self._on_trace(output.ulens)
         finally:
             deliver(outputs)  # the engine has let go of these requests, so nothing else would
 
-    def _trace(self, output: Any) -> Trace:
-        rule, ids = self._scored.rule, output.generated_tokens
-        request = self._requests.pop(output.request_id)
-        ended, at_limit = ids[-1] in request.end_tokens, len(ids) == request.budget
-        reason = "stop" if ended else "length"
-        answer = Answer(output.prompt_ids, ids, reason, ended, at_limit, causes=self._causes)
-        record = rule.columns.unpack(request.rows)[: len(ids)]
-        if rule.needs_last_token_read(answer.prompt, ids):
-            with _unpaged(self._scored.anatomy.model):
-                [(_, again)] = teacher_force(self._scored, [answer])
-            record = np.concatenate([record, again[len(ids) :]])
-        return rule.trace(answer, record)
+    def _trace(self, output: GenerationOutput) -> Trace | None:
+        key, ids, tracer = output.request_id, output.generated_tokens, self._tracer
+        try:
+            ended, at_limit = (
+                ids[-1] in self._limits[key].end_tokens,
+                len(ids) == self._limits[key].budget,
+            )
+            answer = Answer(output.prompt_ids, ids, "stop" if ended else "length", ended, at_limit)
+            tracer.scorer = self._traced.scorer  # which follows the weights
+            if tracer.scorer.needs_last_token_read(answer.prompt, ids):
+                with _unpaged(self._traced.anatomy.model):
+                    [(_, again)] = teacher_force(self._traced, [answer])
+                if len(again) > len(ids):
+                    tracer.keep(key, len(ids), again[-1])
+            return tracer.trace(key, answer)
+        except Exception:  # it costs the answer its trace, and nothing else
+            _log.exception("An answer could not be scored.")
+            return None
+        finally:
+            self._forget(key)
 
 
 @contextlib.contextmanager
-def _unpaged(model: Any) -> Iterator[None]:
+def _unpaged(model: PreTrainedModel) -> Iterator[None]:
     """Paged attention needs the engine's cache. Only the engine's thread, this one, runs it."""
     paged = model.config._attn_implementation
     model.set_attn_implementation(paged.removeprefix("paged|"))

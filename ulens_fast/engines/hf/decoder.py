@@ -9,6 +9,7 @@ rest of their tokens while the others already answer.
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import inspect
 import itertools
@@ -16,21 +17,189 @@ import random
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from transformers import DynamicCache
+from transformers.cache_utils import Cache, DynamicLayer
 
-from ...core.overrides import overriding
+from ...core.flags import BAN, PENALTY, TEMPERATURE, Processing, Stage, bit_of
+from ...core.reader import States
 from ...core.reading import Floats
-from ...core.rule import Answer
-from ...core.steps import Columns, States, shortfall
+from ...core.scorer import Answer
 from ...core.trace import Trace
-from ...models.anatomy import UnsupportedModelError, state_of
+from ...core.tracer import Tracer
+from ...models.anatomy import Anatomy, UnsupportedModelError, state_of
 from ...models.passes import evaluating, up_to
-from .layouts import Layout, Packed, Stacked
-from .sampling import Sampling
-from .scored_model import ScoredModel
+from .model import TracedModel
+
+_TOP_K_OF_GENERATE = 50
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """A `temperature` of 0 is greedy, and a `top_k` of 0 is no limit."""
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    suppress_tokens: tuple[int, ...] = ()
+
+    @classmethod
+    def of(
+        cls,
+        config: Any,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+    ) -> Sampling:
+        """What `generate` takes from a generation config. Any value given turns sampling on."""
+
+        def setting(name: str, given: Any, default: Any) -> Any:
+            return next(v for v in (given, getattr(config, name, None), default) if v is not None)
+
+        samples = config.do_sample or (temperature, top_k, top_p) != (None, None, None)
+        return cls(
+            temperature=setting("temperature", temperature, 1.0) if samples else 0.0,
+            top_k=setting("top_k", top_k, _TOP_K_OF_GENERATE),
+            top_p=setting("top_p", top_p, 1.0),
+            min_p=setting("min_p", None, 0.0),
+            repetition_penalty=setting("repetition_penalty", None, 1.0),
+            suppress_tokens=tuple(setting("suppress_tokens", None, ())),
+        )
+
+    def processed(
+        self, logits: torch.Tensor, history: torch.Tensor
+    ) -> tuple[torch.Tensor, list[Stage]]:
+        """The float32 scores [B, V] for `choose`, and the stages that may override the model.
+
+        Args:
+            logits: [B, V], raw.
+            history: [B, T], the ids so far.
+        """
+        import transformers as tf
+
+        scores, stages = logits.float(), []
+        if self.repetition_penalty != 1:
+            penalty = tf.RepetitionPenaltyLogitsProcessor(float(self.repetition_penalty))
+            scores = penalty(history.to(scores.device), scores)
+            stages.append(Stage(bit_of(PENALTY), scores))
+        if self.suppress_tokens:
+            ban = tf.SuppressTokensLogitsProcessor(self.suppress_tokens, scores.device)
+            scores = ban(history, scores)
+            stages.append(Stage(bit_of(BAN), scores))
+        if self.temperature > 1:
+            stages.append(Stage(bit_of(TEMPERATURE), scores))
+        return scores, stages
+
+    def choose(self, scores: torch.Tensor, uniforms: Sequence[float]) -> torch.Tensor:
+        """A token [B] for `processed` scores [B, V] and a draw from [0, 1) for each row."""
+        import transformers as tf
+
+        if not self.temperature:
+            return scores.argmax(1)
+        # Cutting to the top k first spares top-p a sort of the whole vocabulary.
+        scores, ids = scores.topk(min(self.top_k or scores.shape[1], scores.shape[1]))
+        scores = scores / self.temperature
+        if self.top_p < 1:
+            scores = tf.TopPLogitsWarper(self.top_p)(None, scores)
+        if self.min_p:
+            scores = tf.MinPLogitsWarper(self.min_p)(None, scores)
+        below = scores.softmax(1).cumsum(1)
+        draws = below.new_tensor(uniforms)[:, None] * below[:, -1:]
+        return ids.gather(1, (below < draws).sum(1, keepdim=True))[:, 0]
+
+
+_MOST_PACKED = 2560  # tokens after the start; each costs every row attention
+_SHARED = -1
+_GO_BY_THE_CACHE = ("doge", "llama4_text")  # their attention depends on how many tokens it holds
+
+
+class Layout(Protocol):
+    """Its `cache` is the model's, or None before the first pass."""
+
+    cache: Any
+
+    def inputs(self, ids: torch.Tensor) -> dict[str, Any]:
+        """The model's arguments for the next tokens [B, N] of each answer."""
+
+    def last(self, values: torch.Tensor) -> torch.Tensor:
+        """[B, ...], at each answer's last token, from the values of that pass."""
+
+    def keep(self, rows: Sequence[int]) -> None:
+        """Goes on with these answers alone."""
+
+
+class Stacked:
+    """A `Layout` that any model takes. Each answer has a row, and so a copy of the start."""
+
+    def __init__(self, start: Cache | None, rows: int) -> None:
+        self.cache: Any = copy.deepcopy(start)
+        if start is not None:
+            self.keep([0] * rows)
+
+    def inputs(self, ids: torch.Tensor) -> dict[str, Any]:
+        """See `Layout`."""
+        return {"input_ids": ids, "logits_to_keep": 1}
+
+    def last(self, values: torch.Tensor) -> torch.Tensor:
+        """See `Layout`."""
+        return values[:, -1]
+
+    def keep(self, rows: Sequence[int]) -> None:
+        """See `Layout`."""
+        self.cache.reorder_cache(torch.tensor(rows))
+
+
+class Packed:
+    """A `Layout` in which all the answers follow the start in one row, and a mask keeps them apart.
+
+    The start's keys and values are then stored and read once, and not once for each answer.
+    """
+
+    def __init__(self, start: Cache, rows: int, anatomy: Anatomy) -> None:
+        self.cache: Any = copy.deepcopy(start)
+        self._position = start.get_seq_length()
+        self._dtype, self._rows = anatomy.model.dtype, torch.arange(rows, device=anatomy.device)
+        self._owners = self._rows.new_full([self._position], _SHARED)  # of each cached token
+
+    @staticmethod
+    def suits(start: Cache, tokens: int, anatomy: Anatomy) -> bool:
+        """Whether the model's attention is plain, and so many `tokens` after the start are few."""
+        config = anatomy.model.config.get_text_config()
+        return (
+            tokens <= _MOST_PACKED
+            and anatomy.model.is_backend_compatible()
+            and config._attn_implementation in ("sdpa", "eager")
+            and config.model_type not in _GO_BY_THE_CACHE
+            and all(type(layer) is DynamicLayer for layer in start.layers)
+        )
+
+    def inputs(self, ids: torch.Tensor) -> dict[str, Any]:
+        """The tokens go by position, so those that end the answers come last."""
+        rows, count = ids.shape
+        positions = torch.arange(count, device=ids.device).repeat_interleave(rows) + self._position
+        new, cached = self._rows.repeat(count), len(self._owners)
+        self._owners, self._position = torch.cat([self._owners, new]), self._position + count
+        seen = ((self._owners == new[:, None]) | (self._owners == _SHARED)).tril(cached)
+        mask = torch.zeros_like(seen, dtype=self._dtype)
+        return {
+            "input_ids": ids.T.reshape(1, -1),
+            "logits_to_keep": rows,
+            "position_ids": positions[None],
+            "attention_mask": mask.masked_fill(~seen, torch.finfo(self._dtype).min)[None, None],
+        }
+
+    def last(self, values: torch.Tensor) -> torch.Tensor:
+        """See `Layout`."""
+        return values[0, -len(self._rows) :]
+
+    def keep(self, rows: Sequence[int]) -> None:
+        """The tokens of the others stay in the cache, unseen."""
+        self._rows = self._rows[list(rows)]
+
 
 # After a shared start, a recurrent state takes one token at a time. So many steps are worth that.
 _MOST_SINGLE_STEPS = 64
@@ -66,7 +235,6 @@ class _Row:
     request: Request
     draws: random.Random
     ids: list[int] = field(default_factory=list)
-    record: bytearray = field(default_factory=bytearray)
     states: dict[int, Floats] = field(default_factory=dict)  # by step
     finish_reason: str | None = None
     seconds: float = 0.0
@@ -81,7 +249,7 @@ class Decoder:
 
     def __init__(
         self,
-        scored: ScoredModel,
+        traced: TracedModel,
         sampling: Sampling,
         end_tokens: Collection[int],
         on_tokens: Callable[[int], object] = lambda count: None,
@@ -94,15 +262,15 @@ class Decoder:
         self.forward_tokens, self._keeps_all_states = 0, keeps_all_states
         self._start: tuple[list[int], Any] = [], None  # the ids that are shared, and their cache
         self._seconds_to_share = 0.0  # spent on those, and not yet counted in a reply
-        self._scored, self._sampling = scored, sampling
+        self._traced, self._sampling = traced, sampling
         self._end_tokens, self._on_tokens = end_tokens, on_tokens
-        anatomy, states = scored.anatomy, dict[int, torch.Tensor]()
+        anatomy, states = traced.anatomy, dict[int, torch.Tensor]()
 
         def keep(block: int, _: Any, output: Any) -> Any:
             states[block] = self._layout.last(state_of(output)).clone()
             return output
 
-        watchers = {module: functools.partial(keep, b) for b, module in scored.blocks.items()}
+        watchers = {module: functools.partial(keep, b) for b, module in traced.blocks.items()}
         with evaluating(anatomy.model):  # its copies of modules keep the mode that they have now
             self._run, self._states = up_to(anatomy, anatomy.model, watchers), states
         self._can_trim = "logits_to_keep" in inspect.signature(anatomy.model.forward).parameters
@@ -110,7 +278,7 @@ class Decoder:
 
     def answer(self, requests: Sequence[Request], batch_size: int) -> Iterator[Reply]:
         """Yields each request's reply as it ends."""
-        with evaluating(self._scored.anatomy.model), self.sharing([r.prompt for r in requests]):
+        with evaluating(self._traced.anatomy.model), self.sharing([r.prompt for r in requests]):
             for batch in _batches(requests, batch_size):
                 rows = [_Row(i, requests[i], random.Random(requests[i].seed)) for i in batch]
                 with self.sharing([row.request.prompt for row in rows]):
@@ -127,7 +295,7 @@ class Decoder:
             if is_recurrent:
                 known, cache = [], None
             layout, started = Stacked(cache, 1), time.perf_counter()
-            with torch.no_grad(), evaluating(self._scored.anatomy.model):
+            with torch.no_grad(), evaluating(self._traced.anatomy.model):
                 self._forward(torch.tensor([shared[len(known) :]]), layout)
             self._seconds_to_share += time.perf_counter() - started
             if type(layout.cache) is DynamicCache:  # another may hold more than it reorders
@@ -141,17 +309,20 @@ class Decoder:
     def _decode(self, rows: list[_Row]) -> Iterator[Reply]:
         started, self._seconds_to_share = time.perf_counter() - self._seconds_to_share, 0.0
         layout, cached, first_read = self._beginning(rows)
+        tracer = self._traced.tracer()
+        for row in rows:
+            tracer.start(row.index, row.request.prompt)
         history = torch.tensor([row.request.prompt[:first_read] for row in rows])
         while True:
             logits, states = self._forward(history[:, cached:], layout)
             cached = history.shape[1]
-            tokens, done = self._step(rows, history, logits, states)
+            tokens, done = self._step(tracer, rows, history, logits, states)
             history = torch.cat([history, torch.tensor(tokens)[:, None]], dim=1)
             share = (time.perf_counter() - started) / len(rows)
             for row, is_done in zip(rows, done, strict=True):
                 row.seconds += share
                 if is_done:
-                    yield self._reply(row)
+                    yield self._reply(tracer, row)
             started = time.perf_counter()
             if all(done):
                 return
@@ -162,7 +333,7 @@ class Decoder:
 
     def _beginning(self, rows: list[_Row]) -> tuple[Layout, int, int]:
         """The batch's layout, the tokens that a row has in it, and those after the first pass."""
-        (shared, cache), anatomy = self._start, self._scored.anatomy
+        (shared, cache), anatomy = self._start, self._traced.anatomy
         first_read = min(len(row.request.prompt) for row in rows)
         if first_read > anatomy.rescales_after:  # the start alone would get other rotations
             return Stacked(None, len(rows)), 0, first_read
@@ -177,7 +348,7 @@ class Decoder:
 
     def _forward(self, ids: torch.Tensor, layout: Layout) -> tuple[torch.Tensor, States]:
         """The logits [B, V] and states [B, D] after the last of each row's `ids`."""
-        anatomy, name = self._scored.anatomy, self._scored.anatomy.cache_name
+        anatomy, name = self._traced.anatomy, self._traced.anatomy.cache_name
         self._layout, inputs = layout, layout.inputs(ids.to(anatomy.device))
         if not self._can_trim:
             del inputs["logits_to_keep"]
@@ -193,21 +364,22 @@ class Decoder:
         return layout.last(output.logits), self._states
 
     def _step(
-        self, rows: list[_Row], history: torch.Tensor, logits: torch.Tensor, states: States
+        self,
+        tracer: Tracer,
+        rows: list[_Row],
+        history: torch.Tensor,
+        logits: torch.Tensor,
+        states: States,
     ) -> tuple[list[int], list[bool]]:
         """Records the step. Returns each row's next input, and whether it is done."""
-        position, rule, reader = history.shape[1], self._scored.rule, self._scored.reader
+        position, scorer = history.shape[1], tracer.scorer
         answering = [position >= len(row.request.prompt) for row in rows]
         draws = [row.draws.random() if on else 0 for row, on in zip(rows, answering, strict=True)]
         scores, stages = self._sampling.processed(logits, history)
         chosen = self._sampling.choose(scores, draws)
-        read = reader.read(logits, states, chosen)
-        if stages:
-            first, temperature = logits.argmax(1, keepdim=True), self._sampling.temperature or 1
-            read[:, Columns.overrides, None] = overriding(
-                shortfall(read), first, stages, chosen[:, None], temperature
-            )
-        recorded = read.cpu().numpy()
+        keys = [row.index if on else None for row, on in zip(rows, answering, strict=True)]
+        processing = Processing(stages, self._sampling.temperature or None) if stages else None
+        tracer.read(keys, logits[:, None], states, chosen[:, None], processing)
 
         tokens, done = chosen.tolist(), [False] * len(rows)
         for place, row in enumerate(rows):
@@ -215,9 +387,8 @@ class Decoder:
             if not answering[place]:
                 tokens[place] = prompt[position]
                 continue
-            row.record += recorded[place].tobytes()
-            if self._keeps_all_states or not row.ids or rule.thinking.just_ended(prompt, row.ids):
-                state = states[rule.space.block][place]
+            if self._keeps_all_states or not row.ids or scorer.thinking.just_ended(prompt, row.ids):
+                state = states[scorer.space.block][place]
                 row.states[len(row.ids)] = state.float().cpu().numpy().copy()
             if row.finish_reason is not None:  # this step only read a marker that ended the answer
                 done[place] = True
@@ -227,20 +398,19 @@ class Decoder:
                 row.finish_reason = "stop"
             elif len(row.ids) == row.request.max_new_tokens:
                 row.finish_reason = "length"
-            done[place] = bool(row.finish_reason) and not rule.needs_last_token_read(
+            done[place] = bool(row.finish_reason) and not scorer.needs_last_token_read(
                 prompt, row.ids
             )
         self._on_tokens(sum(answering))
         return tokens, done
 
-    def _reply(self, row: _Row) -> Reply:
+    def _reply(self, tracer: Tracer, row: _Row) -> Reply:
         assert row.finish_reason is not None
-        rule, request = self._scored.rule, row.request
+        request = row.request
         at_limit = len(row.ids) == request.max_new_tokens
         ended = row.finish_reason == "stop"
         answer = Answer(request.prompt, row.ids, row.finish_reason, ended, at_limit)
-        trace = rule.trace(answer, rule.columns.unpack(row.record))
-        return Reply(row.index, trace, row.states, row.seconds)
+        return Reply(row.index, tracer.trace(row.index, answer), row.states, row.seconds)
 
 
 def shared_start(prompts: Sequence[list[int]]) -> list[int]:

@@ -1,55 +1,233 @@
-"""`Lens`, which follows a transformers model."""
+"""The lens of a transformers model, whose patches route each thread's decoding to a `Call`.
+
+They wrap methods on the model object and register no hooks: compiled code notices a replaced
+`forward`, but not a hook that is added later. These private parts have no public form:
+
+    _get_stopping_criteria               the resolved settings, each token, and which rows are done
+    _get_logits_processor                the scores that each token was chosen from
+    _update_model_kwargs_for_generation  each step's raw logits; only the decoding loop calls it
+    _prepare_model_inputs                noticing a `generate` that bypassed `steer`
+    _sample                              noticing a model with its own loop
+
+`continuous.py` has those of continuous batching.
+"""
 
 from __future__ import annotations
 
+import functools
+import inspect
+import logging
+import threading
+import weakref
 from collections.abc import Callable, Generator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
-from ...core.lens import BaseLens
+from transformers import PreTrainedModel
+
+from ...core.lens import Lens, StreamedToken
 from ...core.reading import BATCH_TOKENS, Text, TextReading
 from ...core.space import SpaceLike, space_for
 from ...core.trace import Trace
-from ...models.texts import read_texts
+from ...core.tracer import Tracer
+from ...models.anatomy import drop_adapters_by_row
+from ...models.patch import Patch, Patches, patch_block, require_parts
 from ...ops import resolve_backend
-from .given_answers import check_answers
-from .recorder import Recorder
-from .scored_model import ScoredModel
-from .streaming import OnToken, StreamedToken, stream
-from .teacher_forcing import traces_of
+from .call import Call
+from .model import Tap, TracedModel
+
+if TYPE_CHECKING:
+    from .continuous import ManagerWatcher
+    from .streaming import OnToken
+
+_log = logging.getLogger("ulens_fast")
+_attaching = threading.Lock()
+_attached: weakref.WeakSet[Any] = weakref.WeakSet()  # models
 
 
-class Lens(BaseLens):
-    """Reads a model's answers as it generates them.
+class ThreadState(threading.local):
+    """What one lens knows of each thread's calls."""
 
-    `attach` makes one. As a context manager, it detaches on exit. That of a llama.cpp model has
-    all but `score`, `read` and `stream`.
-    """
+    call: Call | None = None
+    busy = False  # inside generate
+    on_token: OnToken | None = None  # for the next call
+    last: list[Trace] | str = "this thread has not called generate since attach"  # or why not
+
+
+def require_unattached(model: Any) -> None:
+    """Raises if the model has a lens already."""
+    if model in _attached:
+        raise RuntimeError("This model already has a lens attached; detach that one first.")
+
+
+class _HeldStreamer:
+    """Holds back the end of a caller's stream, so that its reader finds the trace ready."""
+
+    def __init__(self, streamer: Any) -> None:
+        self._streamer, self._ended = streamer, False
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._streamer, name)
+
+    def end(self) -> None:
+        self._ended = True
+
+    def release(self) -> None:
+        if self._ended:
+            self._streamer.end()
+
+
+class Attachment:
+    """Patches the model when it is made."""
 
     def __init__(
-        self, model: Any, scored: ScoredModel, on_trace: Callable[[Trace], object] | None
+        self, traced: TracedModel, thread: ThreadState, on_trace: Callable[[Trace], object]
     ) -> None:
-        from .attachment import Attachment, ThreadState
+        self.traced, self._thread, self._on_trace = traced, thread, on_trace
+        self._tap, self._patches = Tap(traced.blocks), Patches()
+        self._watchers: weakref.WeakSet[ManagerWatcher] = weakref.WeakSet()
+        model = traced.anatomy.model
+        self._positional = list(inspect.signature(model.generate).parameters)
+        wrappers: dict[str, Callable[..., Any]] = {
+            "generate": self._generate,
+            "_get_logits_processor": self._processors,
+            "_get_stopping_criteria": self._begin,
+            "_update_model_kwargs_for_generation": self._step,
+            "init_continuous_batching": self._init_continuous_batching,
+            "generate_batch": self._generate_batch,
+        }
+        require_parts(model, *wrappers)
+        with _attaching:
+            require_unattached(model)
+            _attached.add(model)
+            for name, wrapper in wrappers.items():
+                # Beneath any steering, which must last until the final step has been read.
+                self._patches.add(Patch(model, name, wrapper, inside=True))
+            for index, block in traced.blocks.items():
+                self._patches.add(*patch_block(block, self._tap.forward_of(index)))
+            self._patches.on_removal(self._remove_watchers)
 
-        self._wrapped_model, self._rule, self._thread = model, scored.rule, ThreadState()
-        self._backend = resolve_backend(scored.reader.backend, scored.anatomy.device)
+    def remove(self) -> None:
+        """Later calls are not read. One that is running on another thread ends as it began."""
+        with _attaching:
+            _attached.discard(self.traced.anatomy.model)
+            self._patches.close()
+
+    def _remove_watchers(self) -> None:
+        for watcher in self._watchers:
+            watcher.remove()
+
+    def _generate(self, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with self._patches.held() as attached:
+            if not attached and not self._thread.busy:
+                return generate(*args, **kwargs)
+            arguments = {**dict(zip(self._positional, args, strict=False)), **kwargs}
+            if (streamer := arguments.get("streamer")) is None:
+                return self._read(functools.partial(generate, *args, **kwargs), arguments)
+            held = _HeldStreamer(streamer)
+            args = tuple(held if given is streamer else given for given in args)
+            kwargs = {name: held if given is streamer else given for name, given in kwargs.items()}
+            try:
+                return self._read(functools.partial(generate, *args, **kwargs), arguments)
+            finally:
+                held.release()
+
+    def _read(self, generate: Callable[[], Any], arguments: dict[str, Any]) -> Any:
+        thread, slot = self._thread, self._tap.slot
+        outer = thread.call, thread.busy, slot.listening
+        try:
+            thread.call, thread.busy, slot.listening = None, True, False
+            if outer[1]:  # token healing and self-drafting call generate from within generate
+                return generate()
+            thread.last = "this thread's latest generate failed or gave no answer"
+            on_token, thread.on_token = thread.on_token, None
+            thread.call = call = Call(self.traced, self._tap, arguments, on_token)
+            output = generate()
+            try:
+                traces = call.traces(output)
+            except Exception as error:  # it costs the call its traces, and nothing else
+                _log.exception("The answers of a generate call could not be scored.")
+                thread.last, traces = f"scoring them raised {error!r}", None
+            output = call.returned(output, traces)
+        except BaseException:
+            drop_adapters_by_row(self.traced.anatomy.model)
+            raise
+        finally:
+            thread.call, thread.busy, slot.listening = outer
+            slot.states.clear()
+        if traces is not None:
+            try:
+                thread.last = traces
+                for trace in traces:
+                    self._on_trace(trace)
+            finally:
+                thread.last = traces  # on_trace may have generated too
+        return output
+
+    def _processors(
+        self, get_processors: Callable[..., Any], generation_config: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        processors, call = get_processors(generation_config, *args, **kwargs), self._thread.call
+        return processors if call is None else call.watch_processors(generation_config, processors)
+
+    def _begin(
+        self, get_criteria: Callable[..., Any], generation_config: Any, **kwargs: Any
+    ) -> Any:
+        criteria = get_criteria(generation_config=generation_config, **kwargs)
+        if self._thread.call is not None:
+            return self._thread.call.begin(generation_config, criteria)
+        if not self._thread.busy and self._patches.open:
+            self._thread.last = "generate was called through a reference taken before attach"
+        return criteria
+
+    def _step(self, update: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        call = self._thread.call
+        return update(*args, **kwargs) if call is None else call.step(update, *args, **kwargs)
+
+    def _init_continuous_batching(self, init: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        from .continuous import ManagerWatcher
+
+        if not self._patches.open:
+            return init(*args, **kwargs)
+        self.traced.follow_weights()
+        manager = init(*args, **kwargs)
+        if not any(watcher.watches(manager) for watcher in self._watchers):
+            self._watchers.add(ManagerWatcher(manager, self.traced, self._tap, self._on_trace))
+        return manager
+
+    def _generate_batch(self, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with self._patches.held() as attached:
+            if not attached:
+                return generate(*args, **kwargs)
+            self._thread.last = "a request of this thread's latest generate_batch failed"
+            results = generate(*args, **kwargs)
+        traces = [getattr(result, "ulens", None) for result in results.values()]
+        if traces and None not in traces:
+            self._thread.last = cast(list[Trace], traces)
+        return results
+
+
+class TransformersLens(Lens):
+    """See `Lens`."""
+
+    def __init__(
+        self, model: PreTrainedModel, traced: TracedModel, on_trace: Callable[[Trace], object]
+    ) -> None:
+        self._wrapped_model, self._scorer, self._thread = model, traced.scorer, ThreadState()
+        self._backend = resolve_backend(traced.reader.backend, traced.anatomy.device)
         self._attachment: Attachment | None
-        self._attachment = Attachment(scored, self._thread, on_trace or (lambda trace: None))
+        self._attachment = Attachment(traced, self._thread, on_trace)
 
     @property
     def backend(self) -> str:
-        """The kernel in use: "cpu", "cuda", "triton" or "torch"."""
+        """See `Lens`."""
         if self._attachment is not None:  # the model may have moved since attach
-            scored = self._attachment.scored
-            self._backend = resolve_backend(scored.reader.backend, scored.anatomy.device)
+            traced = self._attachment.traced
+            self._backend = resolve_backend(traced.reader.backend, traced.anatomy.device)
         return self._backend
 
     @property
     def last(self) -> list[Trace]:
-        """A trace for each sequence that this thread's latest `generate` returned.
-
-        It raises RuntimeError if that call failed, or there was none. `generate_batch` counts too.
-        With `return_dict_in_generate=True`, the same list is the output's `ulens`.
-        """
+        """See `Lens`."""
         if isinstance(self._thread.last, str):
             raise RuntimeError(f"There are no traces: {self._thread.last}.")
         return self._thread.last
@@ -62,30 +240,15 @@ class Lens(BaseLens):
         *,
         batch_tokens: int = BATCH_TOKENS,
     ) -> list[Trace]:
-        """Traces for answers generated elsewhere, from one teacher-forced pass.
+        """See `Lens`."""
+        from .teacher_forcing import check_answers, traces_of
 
-        Nothing shows how they were decoded, so none has `overrides`. [T, V] logits never exist,
-        and memory is linear in length, unless the model is partly recurrent or has outgrown a
-        dynamic RoPE.
-
-        Args:
-            prompt_ids: Each answer's prompt. A padded one is refused, though outside a tensor one
-                pad token that doubles as the opening or closing token cannot be told from text.
-            response_ids: Each answer. It ends at its first end-of-sequence token, or before
-                trailing padding.
-            finish_reasons: Why each ended, in the words of any engine. By default "stop" where
-                there is an end token, and otherwise "unknown".
-            batch_tokens: Answers of like length share a pass of up to this many tokens.
-
-        Example:
-            [trace] = lens.score([prompt], [tokenizer.encode("Paris.<|im_end|>")])
-        """
-        scored = self._attached()
+        traced = self._attached()
         answers = check_answers(
-            scored.anatomy, self._rule.padding, prompt_ids, response_ids, finish_reasons
+            traced.anatomy, self._scorer.padding, prompt_ids, response_ids, finish_reasons
         )
-        scored.follow_weights()
-        return traces_of(scored, answers, batch_tokens)
+        traced.follow_weights()
+        return traces_of(traced, answers, batch_tokens)
 
     def read(
         self,
@@ -94,27 +257,21 @@ class Lens(BaseLens):
         *,
         batch_tokens: int = BATCH_TOKENS,
     ) -> list[TextReading]:
-        """As `Space.read`, through `space` or by default the lens's own."""
-        scored = self._attached()
+        """See `Lens`."""
+        from ...models.given import read_texts
+
+        traced = self._attached()
         if space is None:
-            scored.follow_weights()
-        chosen = self.space if space is None else space_for(space, scored.anatomy.shape)
-        model, backend = scored.anatomy.model, scored.reader.backend
-        return read_texts(chosen, model, self._rule.tokenizer, texts, batch_tokens, backend)
+            traced.follow_weights()
+        chosen = self.space if space is None else space_for(space, traced.anatomy.shape)
+        model, backend = traced.anatomy.model, traced.reader.backend
+        return read_texts(chosen, model, self._scorer.tokenizer, texts, batch_tokens, backend)
 
     def stream(self, *args: Any, **generate_kwargs: Any) -> Generator[StreamedToken, None, None]:
-        """Runs `generate` for one sequence, and yields each token with its readings.
+        """See `Lens`."""
+        from .streaming import stream
 
-        The last token carries the trace. Leaving the loop, or closing the iterator if you kept it,
-        stops generation; `last` then holds an "aborted" trace. Decoding is greedy or sampled, on a
-        thread of its own, and waits for the device at every token. A `streamer=` keeps working.
-
-        Example:
-            for token in lens.stream(**inputs, max_new_tokens=256):
-                print(token.text, end="")
-            print(token.trace.score)
-        """
-        scored, model = self._attached(), self._wrapped_model
+        traced, model = self._attached(), self._wrapped_model
         self._thread.last = "this thread's latest stream is unfinished, or failed"
 
         def generate(on_token: OnToken) -> list[Trace]:
@@ -125,7 +282,7 @@ class Lens(BaseLens):
         def keep(traces: list[Trace]) -> None:
             self._thread.last = traces
 
-        return stream(generate, self._rule, scored.anatomy.device, keep)
+        return stream(generate, self._scorer, traced.anatomy.device, keep)
 
     def detach(self) -> None:
         """Leaves the model as it was found, once any running call has ended. `last` stays."""
@@ -133,12 +290,11 @@ class Lens(BaseLens):
             self._attachment.remove()
         self._attachment = self._wrapped_model = None
 
-    def _attached(self) -> ScoredModel:
+    def _attached(self) -> TracedModel:
         if self._attachment is None:
             raise RuntimeError("This lens is detached; call attach again.")
-        return self._attachment.scored
+        return self._attachment.traced
 
-    def _recorder_of_this_thread(self) -> Recorder:
-        if self._thread.call is None:
-            raise RuntimeError("StopWhenUncertain works only on the model that its lens reads.")
-        return self._thread.call.recorder
+    def _tracer_of_this_thread(self) -> Tracer:
+        call = self._thread.call
+        return super()._tracer_of_this_thread() if call is None else call.tracer

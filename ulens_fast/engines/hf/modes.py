@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from ...models.adapters import has_adapters_by_row
 from ...models.anatomy import (
     CACHE_NAMES,
     Anatomy,
     UnsupportedModelError,
+    has_adapters_by_row,
     refuse_input_dependent_adapters,
 )
 from ...models.patch import require_parts

@@ -4,24 +4,21 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import torch
 from transformers import LogitsProcessorList
 
-from ...core.overrides import (
+from ...core.flags import (
     BAN,
     BUDGET,
-    CAUSES,
     GRAMMAR,
     PENALTY,
     TEMPERATURE,
+    Causes,
+    Processing,
     Stage,
-    bit_of,
-    overriding,
     own_cause,
 )
-from ...core.steps import shortfall
 
 Processor = Callable[..., torch.Tensor]
 
@@ -48,7 +45,7 @@ _CAUSE_OF_CLASS = {
 
 def cause_of(processor: Processor) -> str | None:
     """What `Trace.overrides` calls a processor, or None if all that it does is plain sampling."""
-    kind: Any = type(processor)
+    kind = type(processor)
     if not kind.__module__.startswith("transformers."):
         return own_cause(processor)
     if kind.__name__.endswith("TemperatureLogitsWarper"):
@@ -68,29 +65,21 @@ def in_stages(processors: Sequence[Processor]) -> dict[int, str]:
     return dict(next(run) for _, run in runs)
 
 
-def all_causes(stages: dict[int, str]) -> list[str]:
-    """The causes of `in_stages`, numbered after those that every engine has."""
-    return list(dict.fromkeys([*CAUSES, *stages.values()]))
-
-
 class _Watched(LogitsProcessorList):
-    """Processors of which some may override the model.
+    """Processors of which some may override the model. Their causes are added to `causes`."""
 
-    Attributes:
-        causes: What the bits of its steps stand for.
-    """
-
-    def __init__(self, processors: Sequence[Processor]) -> None:
+    def __init__(self, processors: Sequence[Processor], causes: Causes) -> None:
         super().__init__(processors)
         stages = in_stages(processors)
-        self.causes = all_causes(stages)
         edges = itertools.pairwise([0, *list(stages)[1:], len(processors)])
         self._parts = [
-            (bit_of(cause, self.causes), LogitsProcessorList(processors[start:end]))
+            (causes.bits(cause), LogitsProcessorList(processors[start:end]))
             for cause, (start, end) in zip(stages.values(), edges, strict=True)
         ]
 
-    def _run(self, input_ids: torch.Tensor, scores: torch.Tensor, **kwargs: Any) -> Iterator[Stage]:
+    def _run(
+        self, input_ids: torch.Tensor, scores: torch.Tensor, **kwargs: object
+    ) -> Iterator[Stage]:
         for place, (bits, part) in enumerate(self._parts):
             # A processor may write in place, and the stage before still holds its scores.
             scores = part(input_ids, scores.clone() if place else scores, **kwargs)
@@ -98,26 +87,23 @@ class _Watched(LogitsProcessorList):
 
 
 class WatchedProcessors(_Watched):
-    """For greedy decoding and sampling, where each call of the processors is one step."""
+    """For greedy decoding and sampling, where each call of the processors is one step.
 
-    def __init__(self, processors: Sequence[Processor], samples: bool) -> None:
-        super().__init__(processors)
-        self._samples = samples
-        self._stages: list[Stage] = []
+    Attributes:
+        latest: What they did at the latest step.
+    """
 
-    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor, **kwargs: Any) -> Any:
+    def __init__(self, processors: Sequence[Processor], causes: Causes, greedy: bool) -> None:
+        super().__init__(processors, causes)
+        self.latest = Processing((), greedy=greedy)
+
+    def __call__(
+        self, input_ids: torch.Tensor, scores: torch.Tensor, **kwargs: object
+    ) -> torch.Tensor:
         """Runs the processors, and keeps what is needed to judge them."""
-        self._stages = list(self._run(input_ids, scores, **kwargs))
-        return self._stages[-1].scores
-
-    def judge(self, rows: torch.Tensor, logits: torch.Tensor, tokens: torch.Tensor) -> torch.Tensor:
-        """The bits of what forced a step's `tokens` [B, 1], given its rows and raw logits."""
-        if not self._samples and len(self._stages) == 1:
-            return (shortfall(rows) < 0) * self._stages[0].bits  # it put the token first
-        # A finished row's padding may be no token at all.
-        tokens = tokens.to(logits.device).clamp(0, logits.shape[1] - 1)
-        stages = [Stage(bits, scores.to(logits.device)) for bits, scores in self._stages]
-        return overriding(shortfall(rows), logits.argmax(1, keepdim=True), stages, tokens)
+        stages = list(self._run(input_ids, scores, **kwargs))
+        self.latest = Processing(stages, greedy=self.latest.greedy)
+        return stages[-1].scores
 
 
 class WatchedCandidates(_Watched):
@@ -128,11 +114,13 @@ class WatchedCandidates(_Watched):
     several calls for one position, the last is the one that was kept.
     """
 
-    def __init__(self, processors: Sequence[Processor]) -> None:
-        super().__init__(processors)
+    def __init__(self, processors: Sequence[Processor], causes: Causes) -> None:
+        super().__init__(processors, causes)
         self._bits: dict[int, torch.Tensor] = {}  # by position, [beams]
 
-    def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor, **kwargs: Any) -> Any:
+    def __call__(
+        self, input_ids: torch.Tensor, scores: torch.Tensor, **kwargs: object
+    ) -> torch.Tensor:
         """Runs the processors, and keeps what is needed to judge them."""
         models = best = _leaders(scores)
         blamed = torch.zeros(len(scores), dtype=torch.long, device=scores.device)

@@ -1,4 +1,4 @@
-"""Teacher forcing: the step records of answers that already exist."""
+"""Teacher forcing: the traces of answers that already exist."""
 
 from __future__ import annotations
 
@@ -9,35 +9,90 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from ...core.flags import Padding, finish_reason_of, id_list
+from ...core.reader import States
 from ...core.reading import BATCH_TOKENS, Floats
-from ...core.rule import Answer
-from ...core.steps import States
+from ...core.scorer import Answer
 from ...core.trace import Trace
-from ...models.batches import like_lengths
-from ...models.given_pass import given_pass
+from ...models.anatomy import Anatomy
+from ...models.given import MAX_TOKENS, checked_ids, given_pass, like_lengths, require_unpadded
 from ...models.passes import evaluating, rewire
-from ...models.steering import Steering, steerings_for_a_call
-from .scored_model import ScoredModel
+from ...models.steering import UNSTEERED, Steered
+from .model import TracedModel
+
+
+def check_answers(
+    anatomy: Anatomy,
+    padding: Padding,
+    prompt_ids: Any,
+    response_ids: Any,
+    finish_reasons: Sequence[str | None] | None,
+) -> list[Answer]:
+    """The arguments of `Lens.score`, once they are known to be sound."""
+    reasons = [None] * len(response_ids) if finish_reasons is None else finish_reasons
+    if isinstance(reasons, str) or not len(prompt_ids) == len(response_ids) == len(reasons):
+        raise ValueError(
+            f"Each answer needs a prompt, a response and, if any are given, a finish reason; "
+            f"got {len(prompt_ids)}, {len(response_ids)} and {finish_reasons!r:.60}."
+        )
+    answers, ends = [], end_tokens(anatomy)
+    for index, given in enumerate(zip(prompt_ids, response_ids, reasons, strict=True)):
+        prompt, response, reason = given
+        name = f"answer {index}"
+        ids = checked_ids(response, f"The response of {name}", anatomy.vocabulary)
+        end = next((place for place, token in enumerate(ids, 1) if token in ends), None)
+        answers.append(check_answer(anatomy, padding, prompt, ids[:end], reason, name))
+    if hasattr(prompt_ids, "shape") and any(
+        rows := padding.padded_rows([a.prompt for a in answers])
+    ):
+        raise ValueError(
+            f"The prompt of answer {rows.index(True)} is padded to the length of the others. "
+            "Pass each prompt without it: ids[attention_mask.bool()]."
+        )
+    return answers
+
+
+def end_tokens(anatomy: Anatomy) -> list[int]:
+    """The tokens at which the model's generation stops."""
+    return id_list(anatomy.model.generation_config.eos_token_id)
+
+
+def check_answer(
+    anatomy: Anatomy, padding: Padding, prompt: Any, response: Any, reason: str | None, name: str
+) -> Answer:
+    """One answer, whole but for any padding after it. Errors call it `name`."""
+    prompt = checked_ids(prompt, f"The prompt of {name}", anatomy.vocabulary)
+    response = checked_ids(response, f"The response of {name}", anatomy.vocabulary)
+    require_unpadded(prompt, f"The prompt of {name}", padding)
+    pads = {*padding.pads} - {*padding.closers}
+    while len(response) > 1 and response[-1] in pads:
+        response.pop()  # generate pads a row that a criterion has stopped
+    length, limit = len(prompt) + len(response) - 1, min(anatomy.max_tokens, MAX_TOKENS)
+    if length > limit:
+        raise ValueError(f"Scoring {name} takes {length:,} positions; the limit is {limit:,}.")
+    has_end = response[-1] in end_tokens(anatomy)
+    reason = finish_reason_of(reason) or ("stop" if has_end else "unknown")
+    return Answer(prompt, response, reason, has_end)
+
 
 _LOGITS_PER_CHUNK = 2**25
 
 
-def traces_of(scored: ScoredModel, answers: Sequence[Answer], batch_tokens: int) -> list[Trace]:
+def traces_of(traced: TracedModel, answers: Sequence[Answer], batch_tokens: int) -> list[Trace]:
     """The answers' traces in their order, under any steering that this thread has entered."""
     traces = {}
-    with steerings_for_a_call(scored.anatomy.model) as steerings:
-        for index, record in teacher_force(scored, answers, steerings, batch_tokens):
-            answer = answers[index]
-            if any(steering.moves(len(answer.token_ids)) for steering in steerings):
-                answer = dataclasses.replace(answer, flags=["steered"])
-            traces[index] = scored.rule.trace(answer, record)
+    with Steered.from_now(traced.anatomy.model) as steered:
+        for index, record in teacher_force(traced, answers, steered, batch_tokens):
+            flags = steered.flags(len(answers[index].token_ids))
+            answer = dataclasses.replace(answers[index], flags=flags)
+            traces[index] = traced.scorer.trace(answer, record)
     return [traces[index] for index in range(len(answers))]
 
 
 def teacher_force(
-    scored: ScoredModel,
+    traced: TracedModel,
     answers: Sequence[Answer],
-    steerings: Sequence[Steering] = (),
+    steered: Steered = UNSTEERED,
     batch_tokens: int = BATCH_TOKENS,
     embeddings: Sequence[torch.Tensor] | None = None,
 ) -> Iterator[tuple[int, Floats]]:
@@ -45,7 +100,7 @@ def teacher_force(
 
     `embeddings` has each prompt as [P, D], to be read in place of its ids.
     """
-    anatomy = scored.anatomy
+    anatomy = traced.anatomy
     prompts: Sequence[Any] = embeddings or [answer.prompt for answer in answers]
     fed = []
     for answer, prompt in zip(answers, prompts, strict=True):
@@ -53,17 +108,17 @@ def teacher_force(
         ids = list(answer.token_ids)
         fits = len(prompt) + len(ids) <= anatomy.max_tokens
         fed.append(
-            ids if fits and scored.rule.needs_last_token_read(answer.prompt, ids) else ids[:-1]
+            ids if fits and traced.scorer.needs_last_token_read(answer.prompt, ids) else ids[:-1]
         )
     lengths = [len(prompt) + len(ids) for prompt, ids in zip(prompts, fed, strict=True)]
     for batch in like_lengths(lengths, batch_tokens, anatomy.rescales_after):
         with torch.no_grad(), evaluating(anatomy.model):
-            inputs = pad_sequence([_input(scored, prompts[i], fed[i]) for i in batch], True)
+            inputs = pad_sequence([_input(traced, prompts[i], fed[i]) for i in batch], True)
             starts = [len(prompts[i]) for i in batch]
             states, decoded = given_pass(
-                anatomy, inputs, scored.blocks, anatomy.decoder, steerings, starts
+                anatomy, inputs, traced.blocks, anatomy.decoder, steered, starts
             )
-            head, records = _Head(scored, decoded), []
+            head, records = _Head(traced, decoded), []
             for row, index in enumerate(batch):
                 where = row, slice(starts[row] - 1, lengths[index])
                 finals = decoded.last_hidden_state[where]
@@ -76,11 +131,11 @@ def _part(states: States, where: Any) -> States:
     return {block: state[where] for block, state in states.items()}
 
 
-def _input(scored: ScoredModel, prompt: Sequence[int] | torch.Tensor, fed: list[int]) -> Any:
-    device = scored.anatomy.device
+def _input(traced: TracedModel, prompt: Sequence[int] | torch.Tensor, fed: list[int]) -> Any:
+    device = traced.anatomy.device
     if not isinstance(prompt, torch.Tensor):
         return torch.tensor([*prompt, *fed], device=device)
-    embed = scored.anatomy.model.get_input_embeddings()
+    embed = traced.anatomy.model.get_input_embeddings()
     answer = embed(torch.tensor(fed, dtype=torch.long, device=device))
     return torch.cat([prompt.to(answer), answer])
 
@@ -88,8 +143,8 @@ def _input(scored: ScoredModel, prompt: Sequence[int] | torch.Tensor, fed: list[
 class _Head:
     """The model's own code after its decoder, cap and scale included, run on a chunk at a time."""
 
-    def __init__(self, scored: ScoredModel, decoded: Any) -> None:
-        self._scored, anatomy = scored, scored.anatomy
+    def __init__(self, traced: TracedModel, decoded: Any) -> None:
+        self._traced, anatomy = traced, traced.anatomy
         self._chunk = chunk = [torch.empty(0)]
         output_type = type(decoded)
         self._run = rewire(
@@ -99,12 +154,12 @@ class _Head:
 
     def read(self, finals: torch.Tensor, states: States, token_ids: Sequence[int]) -> Floats:
         """Takes the decoder's output and the read blocks', [T or T + 1, D], for T tokens."""
-        reader, parts = self._scored.reader, []
+        reader, parts = self._traced.reader, []
         targets = torch.tensor([*token_ids, 0])[: len(finals)]
         for start in range(0, len(finals), self._rows):
             rows = slice(start, start + self._rows)
             self._chunk[:] = [finals[None, rows]]
-            unused_ids = torch.zeros_like(targets[None, rows], device=self._scored.anatomy.device)
+            unused_ids = torch.zeros_like(targets[None, rows], device=self._traced.anatomy.device)
             logits = self._run(input_ids=unused_ids).logits[0]
             parts.append(reader.read(logits, _part(states, rows), targets[rows]))
             del logits  # so that two chunks of logits never exist at once

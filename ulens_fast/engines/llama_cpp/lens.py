@@ -11,12 +11,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...core.finish_reasons import finish_reason_of
-from ...core.lens import BaseLens
+from ...core.flags import finish_reason_of
+from ...core.lens import Lens
 from ...core.trace import Trace
 from ...models.patch import Method, Patch, Patches
-from .recording import Recording
-from .scored_llama import ScoredLlama
+from .model import Recording, TracedLlama
 
 Chunk = dict[str, Any]  # a whole response, or a piece of a streamed one
 
@@ -46,26 +45,26 @@ class _Call:
     failed: bool = False  # whether scoring did
 
 
-class LlamaLens(BaseLens):
+class LlamaLens(Lens):
     """See `Lens`."""
 
-    def __init__(self, scored: ScoredLlama, on_trace: Callable[[Trace], object] | None) -> None:
-        self._scored, self._rule, self._on_trace = scored, scored.scorer.rule, on_trace
+    def __init__(self, traced: TracedLlama, on_trace: Callable[[Trace], object]) -> None:
+        self._traced, self._scorer, self._on_trace = traced, traced.reporter.scorer, on_trace
         self._thread = threading.local()
         self._running: _Call | None = None  # only while the model's own code is
         self._patches = Patches()
-        self._patches.on_removal(scored.close)
+        self._patches.on_removal(traced.close)
         self._patches.add(
-            Patch(scored.llm, "create_chat_completion", self._call),
-            Patch(scored.llm, "create_completion", self._completion),
-            Patch(scored.llm, "create_completion", self._call),
-            Patch(scored.llm, "generate", self._generate),
+            Patch(traced.llm, "create_chat_completion", self._call),
+            Patch(traced.llm, "create_completion", self._completion),
+            Patch(traced.llm, "create_completion", self._call),
+            Patch(traced.llm, "generate", self._generate),
         )
 
     @property
     def backend(self) -> str:
         """The kernel in use. llama.cpp's results are on the host, wherever the model runs."""
-        return self._scored.reader.backend
+        return self._traced.reader.backend
 
     @property
     def last(self) -> list[Trace]:
@@ -132,7 +131,7 @@ class LlamaLens(BaseLens):
             self._thread.call = None
             return generated
         call.completions += 1
-        call.recording, call.request.result = Recording(self._scored, tokens), None
+        call.recording, call.request.result = Recording(self._traced, tokens), None
         return call.recording.follow(generated)
 
     def _finish(self, call: _Call, reason: str, arguments: Mapping[str, Any]) -> None:
@@ -144,15 +143,14 @@ class LlamaLens(BaseLens):
         try:
             trace = recording.trace(reason, arguments.get("max_tokens"), stops)
             if call.completions == 1:  # no one trace describes an answer that is made of several
-                served, options = self._scored.scorer.served, call.request.options
+                served, options = self._traced.reporter.served, call.request.options
                 call.request.result = served(trace, recording.prompt, False, **options)
         except Exception:
             _log.exception("An answer could not be scored.")
             call.failed = True
             return
         call.traces.append(trace)
-        if self._on_trace is not None:
-            self._on_trace(trace)
+        self._on_trace(trace)
 
 
 def _reason(chunk: Chunk) -> Any:

@@ -6,12 +6,12 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from ...core.serving.choices import fill_body
-from ...core.serving.settings import Settings, requested
+from ...core.choices import fill_body
+from ...core.settings import Settings, requested
 from ...models.patch import Method, wrap_class
 from .lens import SERVING, LlamaLens, Request
 from .loading import library
-from .scored_llama import ScoredLlama
+from .model import TracedLlama
 
 
 def serve(settings: Settings | None, arguments: Sequence[str]) -> None:
@@ -29,8 +29,8 @@ def serve(settings: Settings | None, arguments: Sequence[str]) -> None:
             raise ValueError(f"A space is for one model, and the server is given {len(models)}.")
         assert settings is not None
         original(self, models)
-        LlamaLens(scored := ScoredLlama(self(), settings), None)
-        print(scored.scorer.description(), file=sys.stderr)
+        LlamaLens(traced := TracedLlama(self(), settings), lambda trace: None)
+        print(traced.reporter.description(), file=sys.stderr)
 
     # A stream's method is taken from the class, which would pass the lens by.
     @wrap_class(app, "get_event_publisher")

@@ -1,17 +1,33 @@
-"""The logits and block outputs of a `Llama`'s latest batch, seen where llama.cpp keeps them."""
+"""A token's logits, block outputs and sampling, seen where llama.cpp keeps them."""
 
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Iterable
+import functools
+import math
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
+from ...core.flags import (
+    BAN,
+    BUDGET,
+    GRAMMAR,
+    PENALTY,
+    TEMPERATURE,
+    Causes,
+    Processing,
+    Stage,
+    own_cause,
+)
+from ...core.reader import mark_overrides
+from ...core.reading import Floats
 from ...models.anatomy import UnsupportedModelError
 from ...models.patch import Method, Patch
-from ...ops.native import native
+from ...ops.kernels import native
 from .loading import library
 
 # Asking any other architecture for a layer's input aborts the process, and nothing says beforehand
@@ -131,3 +147,66 @@ def array_at(address: int, count: int, kind: np.dtype[Any] = _FLOAT) -> NDArray[
     """A view of memory that llama.cpp owns."""
     memory: Any = (ctypes.c_char * (count * kind.itemsize)).from_address(address)
     return np.frombuffer(memory, kind)
+
+
+_CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
+_TYPICAL = "TypicalLogitsWarper"  # as in transformers; it may cut off the model's first choice
+
+
+class WatchedSampler:
+    """The chain of one completion. Plain sampling is left as it is, and costs nothing to watch.
+
+    Attributes:
+        causes: What the bits of its steps stand for.
+    """
+
+    def __init__(self, sampler: Any, options: Mapping[str, Any]) -> None:
+        """`sampler` is what `Llama._init_sampler` has made from `options`."""
+        own = [_cause_of(processor) for processor in options.get("logits_processor") or ()]
+        self.causes = Causes()
+        by_name = {"penalties": [PENALTY], "grammar": [GRAMMAR], "typical": [_TYPICAL]}
+        if options.get("temp", 1) > 1:
+            by_name["temp"] = [TEMPERATURE]
+        llama_cpp, chain = library(), sampler.sampler
+        count = llama_cpp.llama_sampler_chain_n(chain)
+        links = [llama_cpp.llama_sampler_chain_remove(chain, 0) for _ in range(count)]
+        self._bits: list[int] = []  # of each stage
+        self._left: dict[int, NDArray[Any]] = {}  # the candidates that each left, at this step
+        # The link that runs the caller's processors has no name, and asking for it would crash.
+        callers = [place for place, _ in sampler.custom_samplers]
+        for place, link in enumerate(links):
+            if place in callers:
+                causes = own
+            else:  # one that is set to do nothing has a "?" before its name
+                causes = by_name.get(llama_cpp.llama_sampler_name(link).decode(), [])
+            if causes:
+                if self._bits:
+                    sampler.add_custom(functools.partial(self._note, len(self._bits) - 1))
+                self._bits.append(self.causes.bits(*causes))
+            llama_cpp.llama_sampler_chain_add(chain, link)
+        if self._bits:  # last in the chain, where the choice has been made
+            sampler.add_custom(functools.partial(self._note, len(self._bits) - 1))
+
+    def judge(self, row: Floats, logits: Floats, token: int) -> None:
+        """Writes to the latest token's `row` what overrode the model, given its raw logits [V]."""
+        if not self._bits or (first := int(logits.argmax())) == token:
+            return
+        stages = []
+        for place, bits in enumerate(self._bits):
+            # The sampler drops the candidates that it cuts off, and may reorder the rest.
+            candidates, scores = self._left[place], np.full_like(logits, -math.inf)
+            scores[candidates["id"]] = candidates["logit"]
+            stages.append(Stage(bits, torch.from_numpy(scores[None])))
+        rows, raw = torch.from_numpy(row[None]), torch.from_numpy(logits[None])
+        chosen, first_choice = torch.tensor([[[token]], [[first]]], device="cpu")
+        mark_overrides(rows, raw, chosen, Processing(stages), first_choice)
+
+    def _note(self, stage: int, array: Any) -> None:
+        address, size = ctypes.addressof(array.contents.data.contents), array.contents.size
+        candidates = array_at(address, size, _CANDIDATE)
+        self._left[stage] = candidates if stage == len(self._bits) - 1 else candidates.copy()
+
+
+def _cause_of(processor: object) -> str:
+    name = own_cause(processor)
+    return {"logit_bias_processor": BAN, "MinTokensLogitsProcessor": BUDGET}.get(name, name)

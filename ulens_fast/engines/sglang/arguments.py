@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ...core.serving.settings import Settings, refuse_any
+from ...core.settings import Settings, refuse_any
 
 # These count a layer by its input, unless the first is layer 1. The others count by its output.
 _BY_INPUT = ("sglang.srt.models.deepseek_v2", "sglang.srt.models.glm4_moe_lite")

@@ -11,15 +11,13 @@ import sys
 from collections.abc import AsyncGenerator, Sequence
 from typing import Any
 
-from ...core.finish_reasons import finish_reason_of
-from ...core.identity import Identity
-from ...core.quantization import quantization_of, with_cache
-from ...core.rule import Answer
-from ...core.serving.choices import Results
-from ...core.serving.metrics import observe
-from ...core.serving.scorer import Scorer, ServedModel, Stored
-from ...core.serving.settings import Settings, requested
-from ...fitting.references import served_checkpoint
+from ...core.choices import Results
+from ...core.flags import finish_reason_of
+from ...core.identity import Identity, quantization_of, with_cache
+from ...core.reporter import Reporter, ServedModel, observe
+from ...core.scorer import Answer, Stored
+from ...core.settings import Settings, requested
+from ...fitting.stored import served_checkpoint
 from .worker import Ended
 
 KEY = "ulens"
@@ -38,26 +36,26 @@ class FrontEnd:
             sampling_defaults=config.get_default_sampling_params(),
             reasoning_parser=manager.config_value("reasoning_parser"),
         )
-        self._scorer = Scorer(settings, served)
+        self._reporter = Reporter(settings, served)
         self._observe = functools.partial(observe, manager.served_model_name)
         self._started = False
         if os.path.isdir(config.model_path):  # so that a refusal need not wait for the engine
             self.start()
 
     def start(self) -> None:
-        """Call it once the weights' files are there. Raises ValueError as `Scorer.start` does."""
+        """Call it once the weights' files are there. Raises ValueError as `Reporter.start` does."""
         if not self._started:
-            self._scorer.start(*self._checkpoint())
+            self._reporter.start(*self._checkpoint())
             self._started = True
-            print(self._scorer.description(), file=sys.stderr)
+            print(self._reporter.description(), file=sys.stderr)
 
     def note_reload(self) -> None:
         """The running server has loaded a checkpoint."""
-        self._scorer.reload(*self._checkpoint())
+        self._reporter.reload(*self._checkpoint())
 
     def note_update(self) -> None:
         """The running server is sent weights that no file holds."""
-        self._scorer.lose_weights()
+        self._reporter.lose_weights()
 
     def score(self, message: Any, ended: Sequence[Ended | None]) -> None:
         """Leaves each ended answer's `ulens` object in its finish reason, for `watch` to take.
@@ -90,10 +88,10 @@ class FrontEnd:
         )
         counted = self._observe if self._manager.enable_metrics and request.log_metrics else None
         options = requested(
-            request.sampling_params.get("custom_params"), self._scorer.settings.allow_traces
+            request.sampling_params.get("custom_params"), self._reporter.settings.allow_traces
         )
-        record = self._scorer.rule.columns.unpack(rows)
-        return self._scorer.result(answer, record, options, bool(request.lora_path), counted)
+        record = self._reporter.scorer.columns.unpack(rows)
+        return self._reporter.result(answer, record, options, bool(request.lora_path), counted)
 
     def _checkpoint(self) -> tuple[Identity, Stored]:
         config, value = self._manager.model_config, self._manager.config_value

@@ -6,9 +6,9 @@ from typing import Any
 
 from packaging.specifiers import SpecifierSet
 
-from ...core.serving.choices import Results, fill_body, fill_stream
-from ...core.serving.settings import VARIABLE, Settings
-from ...fitting.grounding.stored import groundings_of
+from ...core.choices import Results, fill_body, fill_stream
+from ...core.settings import VARIABLE, Settings
+from ...fitting.stored import groundings_of
 from ...models.patch import Method, wrap_class
 from . import arguments
 from .front_end import KEY, FrontEnd, is_one_stream, require_options, watch

@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...core.overrides import BAN, BUDGET, CAUSES, GRAMMAR, PENALTY, TEMPERATURE, bit_of, own_cause
-from ...core.serving.batches import BatchReader
-from ...core.serving.settings import Settings
+from ...core.batches import ServerStep
+from ...core.flags import BAN, BUDGET, CAUSES, GRAMMAR, PENALTY, TEMPERATURE, bit_of, own_cause
+from ...core.settings import Settings
 from ...models.patch import Method, Patch
-from ...ops.native import native
+from ...ops.kernels import native
 
 _temperature_of = operator.attrgetter("sampling_params.temperature")
 _least_length_of = operator.attrgetter("sampling_params.min_new_tokens")
@@ -46,7 +46,7 @@ class Steps:
             "cpu" if runner.device == "cpu" else f"{runner.device}:{runner.gpu_id}"
         )
         config = runner.model_config
-        self._reader = BatchReader(settings, device, config.dtype, config.vocab_size)
+        self._reader = ServerStep(settings, device, config.dtype, config.vocab_size)
         self._width, self._log = len(settings.space.basis), native.RowLog(settings.columns.width)
         self._device = torch.get_device_module(device)
         self._on_their_way: collections.deque[tuple[Any, ...]] = collections.deque()

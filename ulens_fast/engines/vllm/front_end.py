@@ -7,17 +7,13 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ...core.finish_reasons import finish_reason_of
-from ...core.identity import Identity
-from ...core.overrides import BAN, BUDGET, bit_of
-from ...core.quantization import quantization_of, with_cache
-from ...core.rule import Answer
-from ...core.serving.metrics import observe
-from ...core.serving.scorer import Scorer, ServedModel, Stored
-from ...core.serving.settings import Settings, requested
-from ...core.serving.shown import without_further_calls
-from ...core.steps import Columns
-from ...fitting.references import served_checkpoint
+from ...core.flags import BAN, BUDGET, bit_of, finish_reason_of
+from ...core.identity import Identity, quantization_of, with_cache
+from ...core.reader import Columns
+from ...core.reporter import Reporter, ServedModel, observe, without_further_calls
+from ...core.scorer import Answer, Stored
+from ...core.settings import Settings, requested
+from ...fitting.stored import served_checkpoint
 from .settings import FIRST_CALL_ONLY, causes_of
 
 
@@ -34,24 +30,24 @@ class FrontEnd:
             sampling_defaults=model.get_diff_sampling_param(),
             reasoning_parser=config.structured_outputs_config.reasoning_parser,
         )
-        self._scorer = Scorer(settings, served)
+        self._reporter = Reporter(settings, served)
         self._causes, self._source = causes_of(config), (model.model, model.revision)
         self.width = settings.columns.width
         self._observe = functools.partial(observe, model.served_model_name)
 
     def start(self) -> None:
-        """Call it once the weights' files are there. Raises ValueError as `Scorer.start` does."""
-        self._scorer.start(*self._checkpoint())
-        print(self._scorer.description(), file=sys.stderr)
+        """Call it once the weights' files are there. Raises ValueError as `Reporter.start` does."""
+        self._reporter.start(*self._checkpoint())
+        print(self._reporter.description(), file=sys.stderr)
 
     def note_call(self, method: object, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         """Takes a call that goes to the workers, some of which replace the weights."""
         if method == "reload_weights" and not args and kwargs.get("weights_iterator") is None:
             if path := kwargs.get("weights_path"):  # which a worker keeps for later reloads too
                 self._source = path, None
-            self._scorer.reload(*self._checkpoint())
+            self._reporter.reload(*self._checkpoint())
         elif method in ("reload_weights", "start_weight_update", "update_weights"):
-            self._scorer.lose_weights()
+            self._reporter.lose_weights()
 
     def _checkpoint(self) -> tuple[Identity, Stored]:
         config, model = self._config, self._config.model_config
@@ -99,13 +95,13 @@ class FrontEnd:
         )
         # vLLM makes requests of one token for its own ends, such as beam search.
         counted = None if params.max_tokens == 1 else self._observe
-        record = self._scorer.rule.columns.unpack(rows)
+        record = self._reporter.scorer.columns.unpack(rows)
         if params.trace_decode_token_ids:  # given tokens replace those that were judged
             record = record.copy()
             unwanted = record[:, Columns.token_logit] < record[:, Columns.logit_max]
             record[:, Columns.overrides] = unwanted * bit_of(BAN)
-        options = requested(params.extra_args, self._scorer.settings.allow_traces)
-        result = self._scorer.result(answer, record, options, adapted, counted)
+        options = requested(params.extra_args, self._reporter.settings.allow_traces)
+        result = self._reporter.result(answer, record, options, adapted, counted)
         if result is not None and FIRST_CALL_ONLY in (params.extra_args or {}):
             return without_further_calls(result)
         return result

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ...models.patch import Method, Patch, wrap_class
-from ...ops.native import native
+from ...ops.kernels import native
 from . import refusals, responses
 from .settings import is_enabled, is_pinned, pin, settings_of, validate_options
 from .worker import start_worker

@@ -6,7 +6,7 @@ from typing import Any
 
 from packaging.specifiers import SpecifierSet
 
-from ...core.serving.settings import Settings, refuse_any
+from ...core.settings import Settings, refuse_any
 from .settings import KEY
 
 SUPPORTED_VLLM = SpecifierSet("==0.36.*", prereleases=False)

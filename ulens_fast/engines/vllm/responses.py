@@ -10,7 +10,7 @@ import re
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable
 from typing import Any
 
-from ...core.serving.choices import Results, fill_stream, for_client, shows_something
+from ...core.choices import Results, fill_stream, for_client, shows_something
 from ...models.patch import Method, Patch, wrap_class
 from .settings import FIRST_CALL_ONLY, validate_options
 

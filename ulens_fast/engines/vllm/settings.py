@@ -6,9 +6,9 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from ...core.overrides import CAUSES, own_cause
-from ...core.serving.settings import FILES, Settings, checked_entry, requested
-from ...fitting.grounding.stored import groundings_of
+from ...core.flags import CAUSES, own_cause
+from ...core.settings import FILES, Settings, checked_entry, requested
+from ...fitting.stored import groundings_of
 
 KEY = "ulens"
 # An endpoint puts this among a request's options if it will drop all tool calls but the first.
@@ -79,4 +79,4 @@ def is_enabled(config: Any) -> bool:
 
 
 def _identity(settings: Settings) -> list[str]:
-    return [space.id for space in settings.spaces]
+    return [space.id for space in settings.columns.spaces]

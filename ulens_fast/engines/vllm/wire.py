@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from vllm.v1.outputs import ModelRunnerOutput
 
-from ...ops.native import native
+from ...ops.kernels import native
 
 _CARGO = "ulens_fast"
 _vllm_fields = operator.attrgetter(*(field.name for field in dataclasses.fields(ModelRunnerOutput)))

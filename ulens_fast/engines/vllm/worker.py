@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...core.overrides import BAN, BUDGET, GRAMMAR, PENALTY, TEMPERATURE, bit_of, own_cause
-from ...core.serving.batches import BatchReader
+from ...core.batches import ServerStep
+from ...core.flags import BAN, BUDGET, GRAMMAR, PENALTY, TEMPERATURE, bit_of, own_cause
 from ...models.patch import Method, Patch
 from . import refusals
 from .settings import causes_of, settings_of
@@ -54,7 +54,7 @@ def _tap(runner: Any, drafts_from_states: bool, init_runtime_state: Method, **op
     init_runtime_state(**options)
     if not runner.is_last_pp_rank:
         return
-    steps = BatchReader(settings, runner.device, runner.dtype, runner.vocab_size)
+    steps = ServerStep(settings, runner.device, runner.dtype, runner.vocab_size)
 
     def first_pass(execute_model: Method, *args: Any, **kwargs: Any) -> Any:
         once.remove()
@@ -102,7 +102,7 @@ def ask_for_states(runner: Any, layers: list[int], drafters: list[int]) -> Choos
     return chooser(layers)
 
 
-def read_steps(runner: Any, steps: BatchReader, ours: Chooser) -> None:
+def read_steps(runner: Any, steps: ServerStep, ours: Chooser) -> None:
     """Has each step's rows ride on the runner's output."""
     from .wire import key_of, with_rows
 
@@ -170,7 +170,7 @@ def _keys_of_rows(by_slot: Any, batch: Any) -> Any:
     return keys.repeat(np.diff(batch.cu_num_logits_np)) if batch.num_draft_tokens else keys
 
 
-def _watch_sampler(runner: Any, steps: BatchReader) -> Any:
+def _watch_sampler(runner: Any, steps: ServerStep) -> Any:
     """Shows `steps` what was sampled. Returns, by request slot, whether more than plain sampling
     applies: a bias, penalty, ban, thinking budget, temperature above 1 or operator's processor.
     """

@@ -6,8 +6,7 @@ import re
 import string
 from collections.abc import Sequence
 
-from .stance import NEGATIVE_QUESTION, Stance, after_retraction, mentions, spans
-from .words import words
+from .words import NEGATIVE_QUESTION, Stance, after_retraction, mentions, spans, words
 
 LETTERS = string.ascii_uppercase
 _MOST_STATEMENTS = 50  # a response that loops can hold thousands

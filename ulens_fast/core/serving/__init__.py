@@ -1,1 +1,0 @@
-"""What every server shares, from the operator's settings to the `ulens` object of a choice."""

@@ -1,0 +1,175 @@
+"""What an operator sets for a server, and what a client sets for one request."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..files.text import parse_json
+from .grounding import Grounding, fullest, grounding_named
+from .policy import Policy
+from .reference import AUTO, references_named
+from .scorer import Options
+from .signals import reads_grounding
+from .space import Space, further_spaces
+from .spans import FORMS
+
+VARIABLE = "ULENS_FAST_SERVE"  # holds the settings, for a server with no option for a plugin
+FILES = ("space", "policy")
+_KEYS = (
+    *FILES,
+    "grounding",
+    "reference",
+    "think_end",
+    "backend",
+    "deepconf",
+    "extra",
+    "allow_weights",
+    "allow_traces",
+)
+_SWITCH = {"true": True, "false": False, "1": True, "0": False}
+_REQUEST_OPTIONS: dict[str, dict[str, Any]] = {
+    "ulens_steps": _SWITCH,
+    "ulens_spans": {form: form for form in FORMS},
+    "ulens_trace": _SWITCH,
+    "ulens_space": _SWITCH,
+}
+
+StoredGroundings = Callable[[str | None], Sequence[Grounding]]  # finds those of some weights
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(Options):
+    """A server's options, with their files opened.
+
+    Attributes:
+        policy: The one that decides on each answer, if any.
+        allow_traces: Whether a client may ask for whole traces and for the space.
+    """
+
+    policy: Policy | None = None
+    allow_traces: bool = False
+
+    @classmethod
+    def of(
+        cls, entry: Mapping[str, Any], stored: StoredGroundings, judges: bool = True
+    ) -> Settings:
+        """From a `checked_entry`. A worker `judges` nothing, and opens fewer files."""
+        may_be_carried = "space" not in entry or entry.get("grounding") is True
+        wanted = "policy" in entry and (judges or may_be_carried)
+        allowed = entry.get("allow_weights")
+        policy = Policy.load(entry["policy"], allow_weights=allowed) if wanted else None
+        space = Space.load(entry["space"]) if "space" in entry else getattr(policy, "space", None)
+        if space is None:
+            raise ValueError(
+                f'The policy in {entry["policy"]} does not carry its space; give "space" too.'
+            )
+        grounding = _grounding_of(entry, policy, space, stored)
+        if policy is not None:
+            _require_usable(policy, space, grounding, entry)
+        return cls(
+            space,
+            policy=policy,
+            think_end=entry.get("think_end", "auto"),
+            backend=entry.get("backend", "auto"),
+            references=references_named(entry.get("reference", AUTO)) if judges else [],
+            deepconf=entry.get("deepconf", False),
+            extra=further_spaces(entry.get("extra"), None),
+            allow_traces=entry.get("allow_traces", False),
+            grounding=grounding,
+        )
+
+    @classmethod
+    def from_environment(cls, stored: StoredGroundings) -> Settings | None:
+        """Those that `VARIABLE` holds as JSON, or None if it is not set."""
+        if not (text := os.environ.get(VARIABLE, "").strip()):
+            return None
+        entry = parse_json(text, VARIABLE) if text.startswith("{") else text
+        return cls.of(checked_entry(entry, VARIABLE), stored)
+
+
+def refuse_any(obstacles: Mapping[str, object]) -> None:
+    """Takes what cannot be served with -> whether it applies. The error names all that do."""
+    if met := [what for what, applies in obstacles.items() if applies]:
+        raise ValueError(f"ulens_fast cannot serve with {'; or with '.join(met)}.")
+
+
+def checked_entry(entry: Any, name: str, *further_keys: str) -> Mapping[str, Any]:
+    """Raises ValueError unless `entry`, which errors call `name`, has the form of settings."""
+    if not isinstance(entry, Mapping) or entry.keys().isdisjoint(FILES):
+        raise ValueError(
+            f'{name} must be like {{"space": "space.safetensors"}}, not {entry!r:.80}. '
+            "`ulens-fast fit -o space.safetensors` makes the file."
+        )
+    if unknown := [key for key in entry if key not in (*_KEYS, *further_keys)]:
+        raise ValueError(f"{name} takes {', '.join(_KEYS)}, not {unknown[0]!r:.60}.")
+    for key in FILES:
+        if not isinstance(entry.get(key, ""), (str, os.PathLike)):
+            raise ValueError(f'"{key}" must name a file, not {entry[key]!r:.60}.')
+    if not isinstance(grounding := entry.get("grounding", False), (bool, str, os.PathLike)):
+        raise ValueError(f'"grounding" must be true, false or a file, not {grounding!r:.60}.')
+    for key in ("deepconf", "allow_traces"):
+        if not isinstance(entry.get(key, False), bool):
+            raise ValueError(f'"{key}" must be true or false, not {entry[key]!r:.60}.')
+    is_tied = "policy" in entry or grounding
+    if "allow_weights" in entry and not (is_tied and isinstance(entry["allow_weights"], str)):
+        raise ValueError(
+            '"allow_weights" goes with a "policy" or a "grounding", and is the name of the '
+            f"weights that are served, as a refusal gives it; not {entry['allow_weights']!r:.60}."
+        )
+    return entry
+
+
+def requested(options: Any, allow_traces: bool) -> dict[str, Any]:
+    """Ours among a request's options, without their prefix. Raises ValueError for a bad one."""
+    wanted = {}
+    for name, value in options.items() if isinstance(options, Mapping) else ():
+        if name in _REQUEST_OPTIONS:
+            if (word := str(value).lower()) not in (meanings := _REQUEST_OPTIONS[name]):
+                raise ValueError(f"{name} must be {' or '.join(meanings)}, not {value!r:.60}.")
+            wanted[name.removeprefix("ulens_")] = meanings[word]
+        elif str(name).lower().startswith("ulens"):
+            known = ", ".join(_REQUEST_OPTIONS)
+            raise ValueError(f"{name!r:.60} is not an option of ulens_fast; it has {known}.")
+    if (wanted.get("trace") or wanted.get("space")) and not allow_traces:
+        raise ValueError(
+            "This server gives no ulens_trace or ulens_space, which hold the model's thinking and "
+            'its space. Its operator can allow them with the setting "allow_traces": true.'
+        )
+    return wanted
+
+
+def _grounding_of(
+    entry: Mapping[str, Any], policy: Policy | None, space: Space, stored: StoredGroundings
+) -> Grounding | None:
+    """A file goes first, and then the policy's. A server fits none."""
+    carried = policy.grounding if policy else None
+    named = grounding_named(entry.get("grounding", bool(carried)), entry.get("allow_weights"))
+    if named is not True:
+        return named or None
+    # The model has not been read yet. It is held to the grounding's weights once it has.
+    weights = (policy and policy.weights) or space.provenance.get("weights")
+    found = [carried] if carried else stored(weights)
+    return fullest(found).for_weights(entry.get("allow_weights"))
+
+
+def _require_usable(
+    policy: Policy, space: Space, grounding: Grounding | None, entry: Mapping[str, Any]
+) -> None:
+    if not policy.serves(space):
+        fault = f"was fitted through space {policy.space_id}, and the space given is {space.id}"
+    elif policy.signal is None:
+        fault = "is for unnamed numbers, which no server gives. Calibrate with a --signal"
+    elif policy.signal == "deepconf" and not entry.get("deepconf"):
+        fault = 'is for deepconf; set "deepconf" to true'
+    elif reads_grounding(policy.signal, policy.combination) and grounding is None:
+        fault = 'reads ungrounded; set "grounding" to true, or to its file'
+    elif grounding and policy.grounding_id not in (None, grounding.id):
+        fault = f"was fitted with grounding {policy.grounding_id}, and not {grounding.id}"
+    elif policy.readout_at == "think_end" and entry.get("think_end", "auto") is None:
+        fault = 'is for answers that think, and "think_end" is null'
+    else:
+        return
+    raise ValueError(f"The policy in {entry['policy']} {fault}.")

@@ -1,0 +1,157 @@
+"""`TracedModel`: a transformers model with its scorer and reader, and the tap on its blocks."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...core.grounding import Grounding, GroundingLike, grounding_named
+from ...core.identity import Identity, why_differ
+from ...core.reader import Reader, States
+from ...core.reference import AUTO, Reference, ReferenceLike, references_named
+from ...core.scorer import Options, Scorer
+from ...core.space import Space, SpaceLike, further_spaces, space_for
+from ...core.thinking import MarkerLike, Tokenizer, find_marker
+from ...core.tracer import Tracer
+from ...fitting.earlier import digest_of_model
+from ...fitting.stored import stored_references, with_digest
+from ...models.anatomy import BLOCK_DID_NOT_RUN, Anatomy, state_of
+from ...models.identity import identity_of, revision
+from ...models.passes import finish_loading
+from ...models.patch import PerThread
+from ...models.tokenizer import own_tokenizer, text_tokenizer
+from ...ops import resolve_backend
+
+
+class _Slot:
+    def __init__(self) -> None:
+        self.listening = False
+        self.states: dict[int, torch.Tensor] = {}
+
+
+class Tap:
+    """Hands the outputs of `blocks` to the thread that ran them, if that thread is listening."""
+
+    def __init__(self, blocks: Collection[int]) -> None:
+        self._count, self._thread = len(blocks), PerThread(_Slot)
+
+    @property
+    def slot(self) -> _Slot:
+        """This thread's state."""
+        return self._thread.slot
+
+    def forward_of(self, block: int) -> Callable[..., Any]:
+        """The wrapper for that block. In a compiled model its assignment becomes a graph output."""
+
+        def forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            output, slot = original(*args, **kwargs), self._thread.slot
+            if slot.listening:
+                # Continuous batching packs requests into one row and says where each one ends.
+                ends, state = kwargs.get("logits_indices"), state_of(output)
+                # A copy lets a long prompt's states be freed, and no later block can change it.
+                slot.states[block] = (
+                    torch.select_copy(state, 1, -1) if ends is None else state[0, ends]
+                )
+            return output
+
+        return forward
+
+    def take(self) -> States:
+        """The states [B, D] that produced the latest logits."""
+        slot = self._thread.slot
+        states, slot.states = slot.states, {}
+        if len(states) < self._count:
+            raise RuntimeError(BLOCK_DID_NOT_RUN)
+        return states
+
+
+class TracedModel:
+    """The arguments are those of `attach`. The model is not patched.
+
+    Attributes:
+        anatomy: The model's parts.
+        scorer: How its answers are scored.
+        reader: What reads its steps.
+        blocks: Index -> module of those whose states the reader needs.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        tokenizer: Tokenizer | None = None,
+        space: SpaceLike | None = None,
+        think_end: MarkerLike = "auto",
+        backend: str = "auto",
+        deepconf: bool = False,
+        extra: Mapping[str, SpaceLike] | None = None,
+        reference: ReferenceLike = AUTO,
+        grounding: GroundingLike = False,
+    ) -> None:
+        self.anatomy = anatomy = Anatomy.of(model)
+        resolve_backend(backend, anatomy.device)
+        finish_loading(anatomy.model)  # before any block is patched
+
+        # Whatever can be refused is refused before any fit.
+        if space is not None:
+            space = space_for(space, anatomy.shape)
+            space.require_scorable()
+        further = further_spaces(extra, anatomy.shape)
+        references, grounding = references_named(reference), grounding_named(grounding)
+        tokenizer = own_tokenizer(anatomy) if tokenizer is None else text_tokenizer(tokenizer)
+        if tokenizer is None and (space is None or grounding is True):
+            raise ValueError(
+                f"No tokenizer could be loaded for the model {anatomy.model.name_or_path!r}. "
+                "Pass tokenizer=, or both space= and think_end=, and any grounding as a file."
+            )
+        find_marker(think_end, tokenizer, anatomy.vocabulary)
+        identity, self._revision = identity_of(anatomy), revision(anatomy.model)
+        if isinstance(grounding, Grounding):
+            grounding.require_model(identity)
+            grounding.space.require_match(anatomy.shape)
+
+        if grounding is True:
+            grounding = Grounding.fit(model, tokenizer, think_end=think_end)
+        options = Options(
+            space or Space.fit(model, tokenizer),
+            think_end=think_end,
+            backend=backend,
+            references=references,
+            deepconf=bool(deepconf),
+            extra=further,
+            grounding=grounding or None,
+        )
+        scorer = Scorer.of(options, tokenizer, anatomy.vocabulary, *anatomy.configs)
+        self.scorer = self._attached = scorer.for_model(identity, self._stored_references)
+        self.reader = Reader(options.columns, backend)
+        self.blocks = {block: anatomy.blocks[block] for block in options.blocks}
+        self._chose_space = space is None
+
+    def tracer(self) -> Tracer:
+        """A new one, for one call or one batch of answers."""
+        return Tracer.of(self.scorer, self.reader)
+
+    def follow_weights(self) -> None:
+        """Keeps the scorer's identity, and its references, those of the weights that are in use.
+
+        Raises:
+            RuntimeError: If they have changed, and the space was one that `attach` chose for them.
+        """
+        if (now := revision(self.anatomy.model)) == self._revision:
+            return
+        identity = identity_of(self.anatomy)
+        if self._chose_space and why_differ(self.scorer.model, identity):
+            raise RuntimeError(
+                "The model's weights or active adapters have changed since attach() chose its "
+                "space. Detach and attach again to get a space for them, or attach with "
+                "space=lens.space to keep this one."
+            )
+        self.scorer = self._attached.following(identity, self._stored_references)
+        self._revision = now
+
+    def _stored_references(self, space: Space, identity: Identity) -> list[Reference]:
+        earlier_digest = functools.cache(lambda: digest_of_model(self.anatomy))
+        return stored_references(space, identity, with_digest(earlier_digest))

@@ -1,0 +1,326 @@
+"""`TracedLlama`: a `Llama` with its scorer, reader and tap, and the recording of its answers."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import dataclasses
+import functools
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...core.grounding import Grounding, GroundingLike, grounding_named
+from ...core.identity import Identity
+from ...core.lens import StreamedToken, StreamedTokens
+from ...core.reader import Reader
+from ...core.reading import Floats
+from ...core.reference import AUTO, ReferenceLike, references_named
+from ...core.reporter import Reporter, ServedModel
+from ...core.scorer import Answer
+from ...core.settings import Settings
+from ...core.space import ModelShape, Space, SpaceLike, further_spaces, space_for
+from ...core.thinking import Marker, MarkerLike, decode, find_marker
+from ...core.trace import Trace
+from ...core.tracer import Tracer
+from ...fitting.stored import (
+    cache_directory,
+    cache_grounding,
+    groundings_of,
+    stored_grounding,
+    stored_references,
+    with_digest,
+)
+from ...models.anatomy import UnsupportedModelError
+from ...models.loading import load_model, load_tokenizer
+from ...models.patch import Method, Patch
+from ...ops import resolve_backend
+from .loading import GgufTokenizer, earlier_digest_of_llama, identity_of_llama, library
+from .tap import Tap, WatchedSampler, array_at
+
+
+def space_of_gguf(path: Path, weights: str, earlier_digest: str, block: int | None) -> Space:
+    """It is cached under the name of the file's own `weights` too, since unpacking is slow."""
+    earlier, entry = (
+        cache_directory() / f"gguf-{name}-{block}.safetensors"
+        for name in (earlier_digest[:32], weights)
+    )
+    for file in (earlier, entry):
+        with contextlib.suppress(OSError, ValueError):
+            return Space.load(file)
+    tokenizer = load_tokenizer(str(path))
+    space = Space.fit(load_model(str(path)), tokenizer, block=block)
+    with contextlib.suppress(OSError):  # of which the fit has warned
+        space.save(entry)
+    return space
+
+
+def grounding_of_gguf(
+    path: Path, weights: str, think_end: MarkerLike, marker: Marker | None
+) -> Grounding:
+    """It is cached for the file's own `weights`. `think_end` names the `marker`."""
+    if stored := stored_grounding(weights, marker):
+        return stored
+    tokenizer = load_tokenizer(str(path))
+    grounding = Grounding.fit(load_model(str(path)), tokenizer, think_end=think_end)
+    cache_grounding(own := grounding.for_weights(weights))
+    return own
+
+
+def default_space(llm: Any, block: int | None = None) -> Space:
+    """The one that is fitted from the model's file."""
+    if llm.lora_path:
+        raise ValueError("No space can be fitted through llama.cpp's adapter; pass space=.")
+    weights = str(identity_of_llama(llm).weights)
+    return space_of_gguf(Path(llm.model_path), weights, earlier_digest_of_llama(llm), block)
+
+
+def default_grounding(llm: Any, think_end: MarkerLike) -> Grounding:
+    """The one that is fitted from the model's file."""
+    if llm.lora_path:
+        raise ValueError("No grounding can be fitted through llama.cpp's adapter; pass its file.")
+    marker = find_marker(think_end, GgufTokenizer(llm._model), llm.n_vocab())
+    weights = str(identity_of_llama(llm).weights)
+    return grounding_of_gguf(Path(llm.model_path), weights, think_end, marker)
+
+
+def settings_for(
+    llm: Any,
+    space: SpaceLike | None,
+    think_end: MarkerLike,
+    backend: str = "auto",
+    deepconf: bool = False,
+    extra: Mapping[str, SpaceLike] | None = None,
+    reference: ReferenceLike = AUTO,
+    grounding: GroundingLike = False,
+) -> Settings:
+    """From the arguments of `attach`. What is not given is fitted from the model's file."""
+    require_readable(llm)  # like the files, before any fit
+    references, further = references_named(reference), further_spaces(extra, None)
+    if (grounding := grounding_named(grounding)) is True:
+        grounding = default_grounding(llm, think_end)
+    return Settings(
+        default_space(llm) if space is None else space_for(space, None),
+        think_end=think_end,
+        backend=backend,
+        references=references,
+        deepconf=bool(deepconf),
+        extra=further,
+        grounding=grounding or None,
+    )
+
+
+def require_readable(llm: Any) -> None:
+    """Raises for a model that does not generate, or that something else is reading."""
+    library()
+    if isinstance(patch := vars(llm).get("_init_sampler"), Patch) and patch.active:
+        raise RuntimeError("This model is already attached; detach that lens first.")
+    if llm.ctx is None or llm.context_params.embeddings or llm.model_params.vocab_only:
+        raise UnsupportedModelError(
+            "This Llama is closed, or was loaded with embedding=True or vocab_only=True."
+        )
+
+
+class TracedLlama:
+    """Taps the model until `close`. `tokenizer` is by default the file's.
+
+    Attributes:
+        llm: The model.
+        reporter: How its answers are judged.
+        reader: What reads its steps.
+        read_row: Writes one, from addresses, as `CpuStep.read_row` does.
+        tap: Where a step's logits and states are.
+        sampler: That of the latest completion.
+    """
+
+    def __init__(self, llm: Any, settings: Settings, tokenizer: Any = None) -> None:
+        require_readable(llm)
+        _require_match(llm, settings)
+        self.llm = llm
+        model = ServedModel(
+            tokenizer=tokenizer or GgufTokenizer(llm._model), vocabulary=llm.n_vocab()
+        )
+        identity = identity_of_llama(llm)
+        self.reporter = Reporter(_with_own_grounding(settings, identity), model)
+        is_its_own = with_digest(functools.cache(lambda: earlier_digest_of_llama(llm)))
+        stored = functools.partial(stored_references, is_its_own=is_its_own)
+        self.reporter.start(identity, stored)
+        self.reader = Reader(
+            settings.columns, resolve_backend(settings.backend, torch.device("cpu"))
+        )
+        self.vocabulary, self.width = llm.n_vocab(), llm.n_embd()
+        direct = self.reader.direct(torch.device("cpu"))
+        self.read_row = self._read_as_tensors if direct is None else direct.read_row
+        self.sampler: WatchedSampler  # from the first completion on
+        self.tap = Tap(llm, settings.blocks)
+        self._patch = Patch(llm, "_init_sampler", self._init_sampler)
+
+    def is_end(self, token: int) -> bool:
+        """Whether this token ends an answer."""
+        return bool(library().llama_vocab_is_eog(self.llm._model.vocab, token))
+
+    def close(self) -> None:
+        """Leaves the model to run as before."""
+        self._patch.remove()
+        self.tap.close()
+
+    def _read_as_tensors(
+        self, logits: int, size: int, states: Sequence[int], token: int, out: int
+    ) -> None:
+        def view(address: int, count: int) -> torch.Tensor:
+            return torch.from_numpy(array_at(address, count)[None])
+
+        seen = {b: view(at, self.width) for b, at in zip(self.reader.blocks, states, strict=True)}
+        rows = self.reader.read(view(logits, size), seen, torch.tensor([token], device="cpu"))
+        view(out, rows.shape[1]).copy_(rows)
+
+    def _init_sampler(self, init_sampler: Method, **options: Any) -> Any:
+        sampler = init_sampler(**options)
+        self.sampler = WatchedSampler(sampler, options)
+        return sampler
+
+
+def _with_own_grounding(settings: Settings, model: Identity) -> Settings:
+    """One that was fitted on the unpacked file is cached for the file's own weights too."""
+    if (given := settings.grounding) is None or not given.why_not_for(model):
+        return settings
+    copies = (one for one in groundings_of(model.weights) if one.id == given.id)
+    return dataclasses.replace(settings, grounding=next(copies, given))
+
+
+def _require_match(llm: Any, settings: Settings) -> None:
+    """GGUF names architectures its own way, so only the width and depth can be held to."""
+    width, depth = llm.n_embd(), library().llama_model_n_layer(llm.model)
+    for space in settings.columns.spaces:
+        space.require_match(ModelShape(space.provenance.get("architecture", ""), width, depth))
+    settings.require_before_last(depth, "llama.cpp")
+
+
+_KEY = 0  # of a tracer's only answer
+
+
+class Recording:
+    """One answer, as `Llama.generate` gives it after `prompt`.
+
+    Attributes:
+        token_ids: Those so far.
+        row: That of the latest step.
+        states: The scored block's output [D] at each step, if it `keeps_states`.
+    """
+
+    def __init__(
+        self, traced: TracedLlama, prompt: Sequence[int], keeps_states: bool = False
+    ) -> None:
+        self._traced, self.prompt, self._keeps_states = traced, list(prompt), keeps_states
+        self.token_ids: list[int] = []
+        self.row: Floats = np.empty(traced.reader.columns.width, np.float32)
+        self.states: list[Floats] = []
+        self._address = self.row.ctypes.data
+        self._tracer = Tracer.of(traced.reporter.scorer, traced.reader)
+        self._tracer.start(_KEY, self.prompt)
+        self._broken_off = False
+        self._failure: Exception | None = None
+
+    def follow(self, tokens: Iterable[int]) -> Iterator[int]:
+        """Passes the tokens through, and reads the step behind each while it is still there."""
+        for token in tokens:
+            if self._failure is None:
+                try:
+                    self._read(token, sampled=True)
+                except Exception as error:  # it costs the answer its trace, and nothing else
+                    self._failure = error
+            self.token_ids.append(token)
+            yield token
+        self._broken_off = True  # only a stopping criterion makes `generate` return
+
+    def require_read(self) -> None:
+        """Raises what has kept a step from being read, if anything has."""
+        if self._failure is not None:
+            raise self._failure
+
+    def trace(self, reason: str, limit: int | None = None, stops: Collection[str] = ()) -> Trace:
+        """Scores the answer, which has a token, and ended for one of `FINISH_REASONS`."""
+        self.require_read()
+        traced, llm, ids = self._traced, self._traced.llm, self.token_ids
+        scorer, position = traced.reporter.scorer, len(self.prompt) + len(ids) - 1
+        # After an abort the model may have gone on to another answer.
+        idle = reason != "aborted" and position < llm.n_ctx()
+        if idle and scorer.needs_last_token_read(self.prompt, ids):
+            llm.n_tokens = position  # drops any drafts
+            llm.eval(ids[-1:])
+            self._read(ids[-1], sampled=False)
+        end_token = reason == "stop" and traced.is_end(ids[-1])
+        if reason == "stop" and not end_token:
+            # llama-cpp-python also says "stop" if a draft that it never verified is an end token.
+            text = decode(scorer.tokenizer, ids, special=False)
+            reason = "stop" if any(stop in text for stop in stops) else "length"
+        answer = Answer(
+            prompt=self.prompt,
+            token_ids=ids,
+            finish_reason="aborted" if self._broken_off else reason,
+            end_token=end_token,
+            at_limit=len(ids) == limit,
+            stop_strings=stops,
+            trims_stop=True,
+        )
+        return self._tracer.trace(_KEY, answer)
+
+    def _read(self, token: int, sampled: bool) -> None:
+        traced, step = self._traced, len(self.token_ids)
+        position = len(self.prompt) + step - 1
+        address = ctypes.addressof(traced.tap.logits(position).contents)
+        states = [traced.tap.state(block, position) for block in traced.reader.blocks]
+        if self._keeps_states:
+            self.states.append(array_at(states[0], traced.width).copy())
+        traced.read_row(address, traced.vocabulary, states, token, self._address)
+        if sampled:
+            traced.sampler.judge(self.row, array_at(address, traced.vocabulary), token)
+            self._tracer.causes = traced.sampler.causes
+        self._tracer.keep(_KEY, step, self.row)
+
+
+def sampling_of(
+    metadata: Mapping[str, str],
+    temperature: float | None = None,
+    top_k: int | None = None,
+    top_p: float | None = None,
+    samples: bool = False,
+) -> dict[str, float]:
+    """The options of `Llama.generate`: those given, or else the file's, or else none that act.
+
+    It is greedy unless it `samples`, an option is given, or the file names a temperature.
+    """
+    given = {"temp": temperature, "top_k": top_k, "top_p": top_p, "min_p": None}
+    samples = samples or any(value is not None for value in given.values())
+    options = {}
+    for name, idle in {"temp": float(samples), "top_k": 0, "top_p": 1.0, "min_p": 0.0}.items():
+        own = type(idle)(metadata.get(f"general.sampling.{name}", idle))
+        options[name] = own if (value := given[name]) is None else value
+    return options
+
+
+def answer(
+    traced: TracedLlama, recording: Recording, budget: int, seed: int, sampling: Mapping[str, Any]
+) -> Iterator[str | None]:
+    """Fills `recording`. After each token it yields None, or for the last the finish reason."""
+    traced.llm.set_seed(seed % (2**32 - 1))  # the largest asks for a random one
+    for token in recording.follow(traced.llm.generate(recording.prompt, **sampling)):
+        full = len(recording.token_ids) == budget
+        yield (reason := "stop" if traced.is_end(token) else "length" if full else None)
+        if reason:
+            return
+
+
+def streamed_answer(
+    traced: TracedLlama, prompt: list[int], budget: int, seed: int | None
+) -> Generator[StreamedToken, None, None]:
+    """Greedy, or with a `seed` under the model's own sampling. The last token has the trace."""
+    recording, shown = Recording(traced, prompt), StreamedTokens(traced.reporter.scorer)
+    sampling = sampling_of(traced.llm.metadata, 0 if seed is None else None, samples=True)
+    for reason in answer(traced, recording, budget, seed or 0, sampling):
+        recording.require_read()
+        token = shown.next(recording.token_ids[-1], recording.row, reason is not None)
+        yield dataclasses.replace(token, trace=recording.trace(reason, budget)) if reason else token

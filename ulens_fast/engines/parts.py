@@ -1,0 +1,78 @@
+"""The parts of a server that a plugin wraps. Each plugin lists them in one table."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import pkgutil
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+# Calls the wrapped function with the arguments that it was given, but for any that are named.
+Proceed = Callable[..., object]
+
+
+class Part(NamedTuple):
+    """A function or method of another library.
+
+    Attributes:
+        path: Such as "package.module:Class.method".
+        takes: The names of those of its arguments that the wrapper is given, in that order.
+    """
+
+    path: str
+    takes: tuple[str, ...] = ()
+
+    def fault(self) -> str | None:
+        """How the installed release differs from what is listed, if it does."""
+        try:
+            parameters = inspect.signature(pkgutil.resolve_name(self.path)).parameters
+        except (ImportError, AttributeError):
+            return f"it has no {self.path}"
+        missing = [name for name in self.takes if name not in parameters]
+        return f"its {self.path} has no argument {missing[0]}" if missing else None
+
+    def wrap(self, wrapper: Callable[..., object], instance: object = None) -> None:
+        """Makes each call go to `wrapper(proceed, *taken)`: on one `instance`, or else on all."""
+        owner_path, _, name = self.path.replace(":", ".").rpartition(".")
+        owner = pkgutil.resolve_name(owner_path) if instance is None else instance
+        original = getattr(owner, name)
+        signature = inspect.signature(original)
+        getters = [_getter(signature, taken) for taken in self.takes]
+
+        @functools.wraps(original)
+        def wrapped(*args: object, **kwargs: object) -> object:
+            def proceed(**changed: object) -> object:
+                if not changed:
+                    return original(*args, **kwargs)
+                bound = signature.bind(*args, **kwargs)
+                bound.arguments.update(changed)
+                return original(*bound.args, **bound.kwargs)
+
+            return wrapper(proceed, *[get(args, kwargs) for get in getters])
+
+        setattr(owner, name, wrapped)
+
+
+def require_parts(parts: Iterable[Part], release: str) -> None:
+    """Refuses a `release`, such as "vLLM 0.40.0", by the name of each part that differs."""
+    if faults := list(filter(None, map(Part.fault, parts))):
+        raise NotImplementedError(
+            f"ulens_fast cannot serve with {release}: {'; '.join(faults)}. Upgrade ulens_fast, or "
+            "install a release that docs/serving.md lists as tested."
+        )
+
+
+def _getter(
+    signature: inspect.Signature, name: str
+) -> Callable[[tuple[object, ...], dict[str, object]], object]:
+    """Finds one argument of a call, in far less time than `Signature.bind` takes."""
+    parameter, place = signature.parameters[name], list(signature.parameters).index(name)
+    may_be_positional = parameter.kind is not parameter.KEYWORD_ONLY
+
+    def get(args: tuple[object, ...], kwargs: dict[str, object]) -> object:
+        if may_be_positional and place < len(args):
+            return args[place]
+        return kwargs.get(name, parameter.default)
+
+    return get

@@ -1,1 +1,0 @@
-"""The parts of a grounding's fit that run no model."""

@@ -1,1 +1,0 @@
-"""Whole J-lenses: their fit, their files, and the spaces that they give."""
