@@ -15,7 +15,7 @@ from tqdm.auto import tqdm
 from ulens_fast import Trace
 from ulens_fast.engines.hf.decoder import Sampling
 from ulens_fast.engines.hf.model import TracedModel
-from ulens_fast.evaluation.prompts import Prompter
+from ulens_fast.evaluation.questions import Prompter
 from ulens_fast.models.chat import Message
 from ulens_fast.models.loading import load_model, load_tokenizer
 

@@ -22,7 +22,7 @@ from tqdm.auto import tqdm
 from ulens_fast import Span, Trace
 from ulens_fast.core.flags import WRAPPING_TAGS
 from ulens_fast.core.spans import answer_range, answer_start, steps_of
-from ulens_fast.evaluation.prompts import Prompter
+from ulens_fast.evaluation.questions import Prompter
 
 from ..answering import traces_in, write_table
 from .engines import LlamaCpp, Transformers

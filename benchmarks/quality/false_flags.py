@@ -17,8 +17,7 @@ import torch
 from scipy.stats import binomtest
 
 from ulens_fast import Trace, attach
-from ulens_fast.evaluation.prompts import chat_for
-from ulens_fast.evaluation.questions import read_questions
+from ulens_fast.evaluation.questions import chat_for, read_questions
 from ulens_fast.models.loading import load_model, load_tokenizer
 
 

@@ -26,9 +26,8 @@ from typing import Any
 
 from scipy.stats import binomtest
 
-from ulens_fast.evaluation.grading.graders import GRADERS, grade_for
-from ulens_fast.evaluation.prompts import chat_for
-from ulens_fast.evaluation.questions import read_questions
+from ulens_fast.evaluation.grading import GRADERS, grade_for
+from ulens_fast.evaluation.questions import chat_for, read_questions
 from ulens_fast.models.loading import load_model, load_tokenizer
 
 RESULTS = Path(__file__).parent / "results" / "grading.jsonl"

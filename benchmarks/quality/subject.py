@@ -15,8 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 from ulens_fast import Lens, attach
 from ulens_fast.core.trace import Trace
 from ulens_fast.engines.hf.decoder import Decoder, Request, Sampling
-from ulens_fast.evaluation.prompts import Prompter, chat_for
-from ulens_fast.evaluation.questions import Question, digest_of, read_questions
+from ulens_fast.evaluation.questions import Prompter, Question, chat_for, digest_of, read_questions
 from ulens_fast.evaluation.run_folder import RunFolder
 from ulens_fast.models.anatomy import Anatomy
 from ulens_fast.models.loading import load_model, load_tokenizer

@@ -15,7 +15,7 @@ import torch
 from tqdm.auto import tqdm
 
 from ulens_fast.engines.hf.model import TracedModel
-from ulens_fast.evaluation.prompts import Prompter, chat_for
+from ulens_fast.evaluation.questions import Prompter, chat_for
 from ulens_fast.evaluation.usual_answers import EVERYDAY
 from ulens_fast.files.formats import write_atomically
 from ulens_fast.files.text import read_lines

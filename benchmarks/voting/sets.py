@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ulens_fast.evaluation.prompts import chat_for
-from ulens_fast.evaluation.questions import Question, read_questions
+from ulens_fast.evaluation.questions import Question, chat_for, read_questions
 from ulens_fast.models.chat import Message
 
 MODEL, SAMPLES, TEMPERATURE = "HuggingFaceTB/SmolLM2-1.7B-Instruct", 16, 0.7

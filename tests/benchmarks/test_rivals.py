@@ -17,8 +17,7 @@ from benchmarks.quality.rivals.sampled import semantic_entropy, sentence_sar
 from benchmarks.quality.subject import Subject
 from tests.support import oracle, tiny
 from ulens_fast.evaluation import metrics
-from ulens_fast.evaluation.prompts import Prompter
-from ulens_fast.evaluation.questions import Question
+from ulens_fast.evaluation.questions import Prompter, Question
 
 
 @pytest.fixture

@@ -22,7 +22,7 @@ from tests.support.made_up import write
 from ulens_fast import Policy, Space, Trace, attach, evaluation
 from ulens_fast.cli import main
 from ulens_fast.core.thinking import ThinkingFinder
-from ulens_fast.evaluation.prompts import Prompter
+from ulens_fast.evaluation.questions import Prompter
 from ulens_fast.evaluation.run_folder import RunFolder
 from ulens_fast.evaluation.running import random_basis
 from ulens_fast.evaluation.settings import read_config

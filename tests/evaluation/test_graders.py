@@ -12,8 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support.made_up import REPEATABLE
-from ulens_fast.evaluation.grading import graders, maths
-from ulens_fast.evaluation.grading.graders import grade, looks_like_maths
+from ulens_fast.evaluation import grading
+from ulens_fast.evaluation.grading import grade, looks_like_maths, maths
 from ulens_fast.evaluation.questions import Question, read_questions
 
 COLOURS = Question("q1", "Red; or, blue?", "choice", "B", ("dark red", "blue, I say", "red"))
@@ -410,9 +410,7 @@ def test_only_maths_needs_the_extra(monkeypatch):
 
 
 def test_importing_the_graders_does_not_import_math_verify():
-    code = (
-        "import sys, ulens_fast.evaluation.grading.graders; sys.exit('math_verify' in sys.modules)"
-    )
+    code = "import sys, ulens_fast.evaluation.grading; sys.exit('math_verify' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
@@ -441,7 +439,7 @@ def test_bad_arguments_are_named(arguments, error, cause):
 
 
 def test_the_example_in_the_docstring():
-    assert doctest.testmod(graders) == (0, 3)
+    assert doctest.testmod(grading) == (0, 3)
 
 
 CITIES = {"options": ["Paris", "Lyon", "Nice", "Lille"]}

@@ -17,7 +17,9 @@ from ulens_fast.cli import main
 from ulens_fast.core.identity import Identity
 from ulens_fast.core.reporter import Reporter, ServedModel
 from ulens_fast.core.settings import Settings, requested
-from ulens_fast.evaluation.server import falling_budgets
+from ulens_fast.evaluation.opening import open_model
+from ulens_fast.evaluation.server import Connection, falling_budgets
+from ulens_fast.evaluation.settings import Settings as RunSettings
 from ulens_fast.evaluation.usual_answers import UsualAnswers
 from ulens_fast.fitting.earlier import digest_of_folder, digest_of_model
 from ulens_fast.models.anatomy import Anatomy
@@ -185,15 +187,22 @@ def weights_of(server):
     return server.lens.score([[1]], [[1]])[0].weights
 
 
+def references(folder, server):
+    """Those of a run, for the model in the folder "model"."""
+    loaded = AutoModelForCausalLM.from_pretrained("model")
+    model = open_model(loaded, RunSettings(), server.tokenizer)
+    return UsualAnswers(folder, model).references(server.lens.space)
+
+
 def test_a_run_gives_a_reference_for_the_files_that_were_served(server, tmp_path):
     scripted.model().save_pretrained("model")
-    model, space = AutoModelForCausalLM.from_pretrained("model"), server.lens.space
+    model = AutoModelForCausalLM.from_pretrained("model")
     for weights, folder in [(weights_of(server), "own"), ("x", "other")]:
         server.weights = weights
         evaluation.run(server.url, "q.jsonl", folder, instruction="", seeds=[1, 2, 3])
-    assert len(UsualAnswers(tmp_path / "own", server.tokenizer).references(model, space)) == 2
+    assert len(references(tmp_path / "own", server)) == 2
     with pytest.raises(ValueError, match="from another model"):
-        UsualAnswers(tmp_path / "other", server.tokenizer).references(model, space)
+        references(tmp_path / "other", server)
 
     # As release 0.7 wrote them: a digest in the header, and no weights in the records.
     answers, header = tmp_path / "own/answers.jsonl", tmp_path / "own/run.json"
@@ -203,7 +212,7 @@ def test_a_run_gives_a_reference_for_the_files_that_were_served(server, tmp_path
     for earlier in (digest_of_folder(tmp_path / "model"), digest_of_model(Anatomy.of(model)), "0"):
         header.write_text(written.replace(weights_of(server), earlier))
         with pytest.raises(ValueError) if earlier == "0" else contextlib.nullcontext():
-            assert UsualAnswers(tmp_path / "own", server.tokenizer).references(model, space)
+            assert references(tmp_path / "own", server)
 
 
 def test_what_is_set_is_sent(server):
@@ -398,8 +407,7 @@ def test_a_run_with_a_refusal_gives_a_reference(server, tmp_path):
     server.weights, server.context = weights_of(server), 100
     lengthen(0)
     run(server.url, seeds=[1, 2, 3], max_new_tokens=12)
-    usual = UsualAnswers(tmp_path / "run", server.tokenizer)
-    assert usual.references(AutoModelForCausalLM.from_pretrained("model"), server.lens.space)
+    assert references(tmp_path / "run", server)
 
 
 def test_a_refusal_is_said_and_the_shortest_question_may_be_the_one(server, capsys):
@@ -425,7 +433,7 @@ def test_a_refusal_of_every_stream_stops_the_run(server):
     ("fault", "message"), [("silent", "timed out"), ("stalled", "timed out"), ("cut", "broke off")]
 )
 def test_an_answer_is_streamed_and_never_generated_twice(server, monkeypatch, fault, message):
-    class Impatient(server.Connection):
+    class Impatient(Connection):
         def events(self, *arguments):
             self._client.timeout = 0.05 if fault != "cut" else 60
             return super().events(*arguments)

@@ -7,8 +7,7 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from ulens_fast.evaluation.prompts import chat_for
-from ulens_fast.evaluation.questions import digest_of, read_questions
+from ulens_fast.evaluation.questions import chat_for, digest_of, read_questions
 from ulens_fast.files.tables import Row, read_rows
 from ulens_fast.files.text import Place
 from ulens_fast.models.conversations import answer_in, conversation_in, unused_columns

@@ -12,7 +12,7 @@ from tests.support import templates, tiny
 from tests.support.made_up import write
 from ulens_fast import Trace, attach
 from ulens_fast.cli import main
-from ulens_fast.evaluation.prompts import Chat, Prompter, request_fields
+from ulens_fast.evaluation.questions import Chat, Prompter, request_fields
 from ulens_fast.models.templating import TemplatedChat
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from .. import __version__
 from ..view.captions import printable
-from . import ask, calibrate, doctor, eval, fit, score, serve, view
+from . import answering, doctor, fit, judging
 
 DEBUG_VARIABLE = "ULENS_FAST_DEBUG"
 
@@ -27,11 +27,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (ask, fit, score, eval, calibrate, serve, view, doctor):
-        name = module.__name__.rpartition(".")[2]
-        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
-        module.add_arguments(command)
-        command.set_defaults(run=module.run)
+    for name, run, add_options in (
+        ("ask", answering.ask, answering.add_ask_options),
+        ("fit", fit.run, fit.add_options),
+        ("score", answering.score, answering.add_score_options),
+        ("eval", judging.evaluate, judging.add_eval_options),
+        ("calibrate", judging.calibrate, judging.add_calibrate_options),
+        ("serve", answering.serve, answering.add_serve_options),
+        ("view", judging.view, judging.add_view_options),
+        ("doctor", doctor.run, doctor.add_options),
+    ):
+        command = commands.add_parser(name, help=run.__doc__, description=run.__doc__)
+        add_options(command)
+        command.set_defaults(run=run)
     arguments = parser.parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):  # an answer may not fit the locale's encoding
         sys.stdout.reconfigure(errors="backslashreplace")

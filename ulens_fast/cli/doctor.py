@@ -1,12 +1,12 @@
-"""Show the back ends and versions on this machine."""
+"""The `doctor` command."""
 
 from __future__ import annotations
 
 import argparse
 import json
 import platform
+from collections.abc import Mapping
 from importlib import metadata
-from typing import Any
 
 import torch
 
@@ -18,15 +18,15 @@ from ..ops.kernels import INSTRUCTION_SETS, native
 from ..ops.readout import KERNELS
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_options(parser: argparse.ArgumentParser) -> None:
     """Declares the command's options."""
     parser.add_argument("--json", action="store_true", help="print one JSON object")
 
 
 def run(arguments: argparse.Namespace) -> None:
-    """Carries the command out, and prints its result."""
+    """Show the back ends and versions on this machine."""
     device = default_device()
-    report: dict[str, Any] = {
+    report: dict[str, Mapping[str, object]] = {
         "versions": {
             "ulens_fast": __version__,
             "python": platform.python_version(),

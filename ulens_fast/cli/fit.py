@@ -1,23 +1,20 @@
-"""Fit a model's space, its grounding, a reference of its usual answers, or a whole J-lens."""
+"""The `fit` command."""
 
 from __future__ import annotations
 
 import argparse
-import contextlib
-import dataclasses
 import itertools
 import json
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-from ..core.grounding import Grounding, grounding_named
+from ..core.grounding import Grounding
 from ..core.reference import Reference
 from ..core.space import Space
-from ..engines.llama_cpp.loading import GgufTokenizer, load_llama, require_gguf_options
-from ..engines.llama_cpp.model import default_grounding
+from ..engines.llama_cpp.loading import require_gguf_options
+from ..evaluation.opening import LlamaModel, TransformersModel
 from ..evaluation.usual_answers import DEFAULT_LIMIT, EVERYDAY, UsualAnswers
 from ..fitting.corpus import PROMPT_TOKENS, tokenize_corpus
 from ..fitting.fit import ENOUGH
@@ -26,7 +23,6 @@ from ..fitting.jacobian import JacobianLens
 from ..fitting.jacobian_files import LensFile, require_lens_name
 from ..fitting.stored import cache_reference, writable_cache
 from ..fitting.words import Words, read_words, tokenize_words
-from ..models.anatomy import Anatomy
 from ..models.loading import is_gguf, this_process
 from ..view.captions import printable
 from .options import (
@@ -34,67 +30,13 @@ from .options import (
     add_marker_argument,
     add_model_arguments,
     block_list,
-    model_of,
     positive,
     require_writable,
-    tokenizer_of,
+    settings_of,
 )
 
-
-@dataclass(frozen=True, kw_only=True)
-class FitJob:
-    """The fields are the command's options. With no `words`, no space is made."""
-
-    words: Words | None
-    corpus: str | None
-    block: int | None
-    full: bool
-    exact: bool
-    lens: str | None
-    gain: str
-    save_lens: Path | None
-    blocks: Sequence[int] | None
-    r_lens: bool
-
-    def check(self, tokenizer: Any) -> None:
-        """Raises for a mistake in a file, which should show before a large model has loaded."""
-        if self.save_lens:
-            require_lens_name(self.save_lens)
-        if self.words:
-            tokenize_words(self.words, tokenizer)
-        tokenize_corpus(self.corpus, tokenizer, PROMPT_TOKENS)
-        if self.lens:
-            LensFile.open(self.lens)
-
-    def run(self, model: Any, tokenizer: Any) -> tuple[JacobianLens | None, Space | None]:
-        """The lens that it saved, and the space. Where processes share a lens, rank 0 has both."""
-        fitted = None
-        if self.save_lens:
-            fitted = self._whole_lens(model, tokenizer)
-            if this_process().rank:
-                return None, None
-            fitted.save(self.save_lens)
-        if not self.words:
-            return fitted, None
-        shared: dict[str, Any] = {"words": self.words, "block": self.block}
-        if lens := fitted or self.lens:
-            return fitted, Space.from_lens(lens, model, tokenizer, gain=self.gain, **shared)
-        shared |= {"corpus": self.corpus, "full": self.full, "exact": self.exact}
-        return None, Space.fit(model, tokenizer, **shared)
-
-    def _whole_lens(self, model: Any, tokenizer: Any) -> JacobianLens:
-        block = Anatomy.of(model).readout_block(self.block)
-        blocks = self.blocks or [block]
-        if self.words and block not in blocks and (len(blocks) > 1 or self.block is not None):
-            raise ValueError(f"The space's block, {block}, is not among --blocks; set --block.")
-        return JacobianLens.fit(
-            model, tokenizer, blocks=blocks, corpus=self.corpus, r_lens=self.r_lens
-        )
-
-
-_Printed = tuple[dict[str, Any], list[str]]  # a result as JSON, and as lines of text
-
 _LISTED_WORDS, _LISTED_PAIRS = 12, 10
+_INPUTS = ("model", "words", "corpus", "reference", "grounding")
 # An option, and the options of which it needs one or can have none.
 _NEEDS = {"blocks": ["save_lens"], "r_lens": ["save_lens"], "gain": ["lens", "save_lens"]}
 _NEEDS |= {name: ["reference"] for name in ("save_reference", "limit", "max_new_tokens")}
@@ -106,7 +48,14 @@ _EXCLUDES = {
 }
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+class _Finding(NamedTuple):
+    """What one step of the command has made, as JSON and as lines of text."""
+
+    fields: Mapping[str, object]
+    lines: list[str]
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
     """Declares the command's options."""
     add_model_arguments(parser)
     add = parser.add_argument
@@ -145,101 +94,93 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    """Carries the command out, and prints its result."""
+    """Fit a model's space, its grounding, a reference of its usual answers, or a whole J-lens."""
     _check_options(arguments)
-    result, lines = (_fit_for_a_space if arguments.space else _fit)(arguments)
-    if lines:
+    findings = list(_fit(arguments))
+    result = {name: value for found in findings for name, value in found.fields.items()}
+    if lines := [line for found in findings for line in found.lines]:
         print(json.dumps(result) if arguments.json else printable("\n".join(lines)))
 
 
-def _fit(arguments: argparse.Namespace) -> _Printed:
-    tokenizer, words = tokenizer_of(arguments), read_words(arguments.words)
+def _fit(arguments: argparse.Namespace) -> Iterator[_Finding]:
+    """Any lens, the space, any grounding and any reference, each of which may need the last."""
+    settings = settings_of(arguments, reference=None)  # --reference names the answers to fit on
+    space, words = settings.space, read_words(arguments.words)
+    # A GGUF file is unpacked to fit a space, but its usual answers are llama.cpp's own.
+    unpacked = TransformersModel(arguments.model, settings)
+    model = LlamaModel(arguments.model, settings) if is_gguf(arguments.model) else unpacked
     wants_space = not arguments.save_lens or arguments.output or arguments.words
-    options = {field.name: getattr(arguments, field.name) for field in dataclasses.fields(FitJob)}
-    options |= {"words": words if wants_space else None, "gain": arguments.gain or "applied"}
-    (job := FitJob(**options)).check(tokenizer)
-    named = grounding_named(arguments.grounding)
-    usual = arguments.reference and _usual_answers(arguments, tokenizer)
-    lens, space = job.run(model := model_of(arguments), tokenizer)
+    if space is None:
+        if wants_space:
+            tokenize_words(words, unpacked.tokenizer)
+        tokenize_corpus(arguments.corpus, unpacked.tokenizer, PROMPT_TOKENS)
+    elif model is not unpacked:
+        require_gguf_options(settings.revision, settings.dtype, settings.device)
+    usual = UsualAnswers(arguments.reference, model) if arguments.reference else None
 
-    result: dict[str, Any] = {}
+    # Every file has been checked by now, and no weights have been loaded.
+    lens = arguments.lens
+    if arguments.save_lens:
+        lens = _whole_lens(arguments, unpacked, bool(wants_space))
+        if this_process().rank:  # where processes share the work, the first has the lens
+            return
+        lens.save(arguments.save_lens)
+        fields = {"lens_blocks": lens.blocks, "prompts": lens.n_prompts, **lens.provenance}
+        line = f"Lens of blocks {list(lens.blocks)} saved to {arguments.save_lens}"
+        yield _Finding(fields, [line])
+    if not wants_space:
+        return
     lines = []
-    if lens is not None:
-        result = {"lens_blocks": lens.blocks, "prompts": lens.n_prompts, **lens.provenance}
-        lines = [f"Lens of blocks {list(lens.blocks)} saved to {arguments.save_lens}"]
-    if space is not None:
-        result |= _described(space)
-        lines += _report(space, words)
-        if arguments.output is not None:
-            space.save(arguments.output)
-            lines.append(f"Saved to {arguments.output}")
-        # llama.cpp's own answers are the usual ones, and not those of the unpacked weights.
-        model = arguments.model if is_gguf(arguments.model) else model
-        more, said = _fit_the_rest(arguments, model, tokenizer, space, named, usual)
-        return result | more, lines + said
-    return result, lines
+    if space is None:
+        space = _fit_space(arguments, unpacked, words, lens)
+        lines = [*_report(space, words), *_save(space, arguments.output)]
+    fields = {"space_id": space.id, "names": space.names, "block": space.block}
+    yield _Finding(fields | space.provenance, lines)
 
-
-def _fit_for_a_space(arguments: argparse.Namespace) -> _Printed:
-    """For a space that was given. A GGUF file goes through transformers only for a grounding."""
-    space, named = Space.load(arguments.space), grounding_named(arguments.grounding)
-    if gguf := is_gguf(arguments.model):
-        require_gguf_options(arguments.revision, arguments.dtype, arguments.device)
-    tokenizer = None if gguf else tokenizer_of(arguments)
-    usual = arguments.reference and _usual_answers(arguments, tokenizer)
-    model = arguments.model if gguf else model_of(arguments)
-    result, lines = _fit_the_rest(arguments, model, tokenizer, space, named, usual)
-    return _described(space) | result, lines
-
-
-def _fit_the_rest(
-    arguments: argparse.Namespace,
-    model: Any,
-    tokenizer: Any,
-    space: Space,
-    named: Grounding | bool,
-    usual: UsualAnswers | None,
-) -> _Printed:
-    """Any grounding, and then any reference. `model` is a GGUF file's name, or is loaded."""
-    result, lines = dict[str, Any](), []
-    if grounding := _grounding(named, model, tokenizer, arguments.think_end):
-        result = {"grounding_id": grounding.id, "grounding_report": grounding.report}
+    grounding = model.fit_grounding() if settings.grounding is True else settings.grounding or None
+    if grounding is not None:
         lines = [f"Grounding {grounding.id}, at block {grounding.space.block}."]
         lines += [finding(rule, found) for rule, found in grounding.report.items()]
-        if arguments.save_grounding is not None:
-            grounding.save(arguments.save_grounding)
-            lines.append(f"Saved to {arguments.save_grounding}")
-    if usual:
-        kept, said = _keep(usual.references(model, space, grounding), arguments.save_reference)
-        return result | kept, lines + said
-    return result, lines
+        lines += _save(grounding, arguments.save_grounding)
+        yield _Finding({"grounding_id": grounding.id, "grounding_report": grounding.report}, lines)
+    if usual is not None:
+        yield _keep(usual.references(space, grounding), arguments.save_reference)
 
 
-def _grounding(
-    named: Grounding | bool, model: Any, tokenizer: Any, think_end: str | None
-) -> Grounding | None:
-    if named is not True:
-        return named or None
-    if not is_gguf(model):
-        return Grounding.fit(model, tokenizer, think_end=think_end)
-    with contextlib.closing(load_llama(model, 1, "cpu")) as llm:
-        return default_grounding(llm, think_end)
+def _whole_lens(
+    arguments: argparse.Namespace, model: TransformersModel, wants_space: bool
+) -> JacobianLens:
+    block = model.anatomy.readout_block(arguments.block)
+    blocks = arguments.blocks or [block]
+    if wants_space and block not in blocks and (len(blocks) > 1 or arguments.block is not None):
+        raise ValueError(f"The space's block, {block}, is not among --blocks; set --block.")
+    options = {"blocks": blocks, "corpus": arguments.corpus, "r_lens": arguments.r_lens}
+    return JacobianLens.fit(model.module, model.tokenizer, **options)
 
 
-def _usual_answers(arguments: argparse.Namespace, tokenizer: Any) -> UsualAnswers:
-    device = None
-    if is_gguf(arguments.model):  # it is asked as it will be served
-        tokenizer = GgufTokenizer.load(arguments.model)
-        device = "cpu" if arguments.device == "cpu" else None
-    sizes = arguments.limit or DEFAULT_LIMIT, arguments.max_new_tokens
-    return UsualAnswers(arguments.reference, tokenizer, arguments.think_end, *sizes, device)
+def _fit_space(
+    arguments: argparse.Namespace,
+    model: TransformersModel,
+    words: Words,
+    lens: JacobianLens | str | None,
+) -> Space:
+    options = {"words": words, "block": arguments.block}
+    if lens:
+        gain = arguments.gain or "applied"
+        return Space.from_lens(lens, model.module, model.tokenizer, gain=gain, **options)
+    options |= {"corpus": arguments.corpus, "full": arguments.full, "exact": arguments.exact}
+    return Space.fit(model.module, model.tokenizer, **options)
 
 
-def _described(space: Space) -> dict[str, Any]:
-    return {"space_id": space.id, "names": space.names, "block": space.block, **space.provenance}
+def _save(fitted: Space | Grounding, path: Path | None) -> list[str]:
+    """Returns the line that says so, if there is a `path` to save at."""
+    if path is None:
+        return []
+    fitted.save(path)
+    return [f"Saved to {path}"]
 
 
-def _keep(references: list[Reference], path: Path | None) -> _Printed:
+def _keep(references: list[Reference], path: Path | None) -> _Finding:
     """Saves the first at `path`. Without one, it makes them all the model's default."""
     if path is None:
         kept = [(reference, cache_reference(reference)) for reference in references]
@@ -247,15 +188,13 @@ def _keep(references: list[Reference], path: Path | None) -> _Printed:
     else:
         references[0].save(path)
         kept, fate = [(references[0], path)], "saved to"
-    found = [
-        {"readout_at": reference.readout_at, "answers": reference.answers, "file": str(file)}
-        for reference, file in kept
-    ]
-    lines = [
-        f"Reference of {one['answers']:,} answers read at {one['readout_at']}, {fate} {one['file']}"
-        for one in found
-    ]
-    return {"references": found}, lines
+    found, lines = [], []
+    for one, file in kept:
+        found.append({"readout_at": one.readout_at, "answers": one.answers, "file": str(file)})
+        lines.append(
+            f"Reference of {one.answers:,} answers read at {one.readout_at}, {fate} {file}"
+        )
+    return _Finding({"references": found}, lines)
 
 
 def _check_options(arguments: argparse.Namespace) -> None:
@@ -269,18 +208,12 @@ def _check_options(arguments: argparse.Namespace) -> None:
     for name, others in _EXCLUDES.items():
         if name in given and not given.isdisjoint(others):
             raise ValueError(f"{flags([name])} cannot go with {flags(others)}.")
-    inputs = (
-        arguments.model,
-        arguments.words,
-        arguments.corpus,
-        arguments.reference,
-        arguments.grounding,
-    )
+    inputs = [getattr(arguments, name) for name in _INPUTS]
     require_writable(arguments.output, "--output", *inputs)
     require_writable(arguments.save_lens, "--save-lens", *inputs)
-    spaces = arguments.lens, arguments.space
-    require_writable(arguments.save_reference, "--save-reference", *inputs, *spaces)
-    require_writable(arguments.save_grounding, "--save-grounding", *inputs, *spaces)
+    inputs += [arguments.lens, arguments.space]
+    require_writable(arguments.save_reference, "--save-reference", *inputs)
+    require_writable(arguments.save_grounding, "--save-grounding", *inputs)
     for first, second in itertools.combinations(("output", "save_reference", "save_grounding"), 2):
         paths = getattr(arguments, first), getattr(arguments, second)
         if all(paths) and paths[0].resolve() == paths[1].resolve():
@@ -300,6 +233,10 @@ def _check_options(arguments: argparse.Namespace) -> None:
     lens = arguments.save_lens or arguments.lens
     if lens and arguments.output and Path(lens).resolve() == arguments.output.resolve():
         raise ValueError(f"--output would overwrite the lens {lens}.")
+    if arguments.save_lens:
+        require_lens_name(arguments.save_lens)
+    if arguments.lens:
+        LensFile.open(arguments.lens)
 
 
 def _report(space: Space, words: Words) -> Iterator[str]:
@@ -316,7 +253,7 @@ def _report(space: Space, words: Words) -> Iterator[str]:
         lost = [word for side in sides.values() for word in side if word in dropped]
         yield f"  {name}: {' and '.join(kept)} are single tokens."
         if lost:
-            more = f" and {len(lost) - _LISTED_WORDS} more" * (len(lost) > _LISTED_WORDS)
+            more = f" and {len(lost) - _LISTED_WORDS} more" if len(lost) > _LISTED_WORDS else ""
             yield f"    Dropped: {', '.join(lost[:_LISTED_WORDS])}{more}"
     if len(space.names) > 1 and "cosines" in made:
         yield "Angles between the categories before they were made orthogonal (90 is unrelated):"

@@ -6,15 +6,15 @@ import argparse
 import os
 import re
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-from ..core.grounding import grounding_named
-from ..core.reference import AUTO, references_named
-from ..core.space import Space
-from ..core.thinking import think_end_of
-from ..engines.hf.model import TracedModel
+from ..core.reference import AUTO
 from ..evaluation.run_folder import is_part_of_a_run
+from ..evaluation.settings import NAMES, Settings
 from ..models.loading import DTYPES, load_model, load_tokenizer
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -78,7 +78,6 @@ def add_marker_argument(parser: argparse.ArgumentParser) -> None:
     """Adds --think-end."""
     parser.add_argument(
         "--think-end",
-        type=think_end_of,
         default="auto",
         metavar="TEXT",
         help='the marker that ends the thinking, or "none" (default: ask the tokenizer)',
@@ -115,11 +114,12 @@ def require_writable(path: Path | None, option: str, *inputs: str | Path | bool 
         raise ValueError(f"{option} must be a file in a folder that can be written to: {path}")
     if is_part_of_a_run(path):
         raise ValueError(f"{option} would overwrite {path}, which is part of an evaluation run.")
-    files = [name for name in inputs if name and not isinstance(name, bool)]
-    for given in (Path(name).resolve() for name in files if path.exists()):
-        # In a model's folder, a file that this package wrote may be written again.
-        if given == path.resolve() or (given == path.parent.resolve() and not _is_ours(path)):
-            raise ValueError(f"{option} would overwrite {path}, which this command reads.")
+    if not path.exists():
+        return
+    read = {Path(name).resolve() for name in inputs if name and not isinstance(name, bool)}
+    # In a model's folder, a file that this package wrote may be written again.
+    if path.resolve() in read or (path.parent.resolve() in read and not _is_ours(path)):
+        raise ValueError(f"{option} would overwrite {path}, which this command reads.")
 
 
 def _is_ours(path: Path) -> bool:
@@ -127,30 +127,17 @@ def _is_ours(path: Path) -> bool:
         return b"ulens_fast" in file.read(2**16)
 
 
-def tokenizer_of(arguments: argparse.Namespace) -> Any:
+def tokenizer_of(arguments: argparse.Namespace) -> PreTrainedTokenizerBase:
     """The tokenizer that the options of `add_model_arguments` name."""
     return load_tokenizer(arguments.model, arguments.revision)
 
 
-def model_of(arguments: argparse.Namespace) -> Any:
+def model_of(arguments: argparse.Namespace) -> PreTrainedModel:
     """The model that the options of `add_model_arguments` name."""
     return load_model(arguments.model, arguments.revision, arguments.dtype, arguments.device)
 
 
-def traced_model_of(
-    arguments: argparse.Namespace, tokenizer: Any, deepconf: bool = False
-) -> TracedModel:
-    """The model as the options of `add_lens_arguments` have it read. Its files are opened first."""
-    space = arguments.space and Space.load(arguments.space)
-    reference = references_named(arguments.reference)
-    grounding = grounding_named(arguments.grounding)
-    model, think_end = model_of(arguments), arguments.think_end
-    return TracedModel(
-        model,
-        tokenizer,
-        space,
-        think_end,
-        deepconf=deepconf,
-        reference=reference,
-        grounding=grounding,
-    )
+def settings_of(arguments: argparse.Namespace, **changed: object) -> Settings:
+    """Those options that say how the model is opened and asked, with their files opened."""
+    given = {name: value for name, value in vars(arguments).items() if name in NAMES}
+    return Settings.of(given | changed)

@@ -1,6 +1,6 @@
 """Measuring how well scores find a model's wrong answers. It needs the `eval` extra."""
 
-from .grading.graders import grade
+from .grading import grade
 from .ranking import metrics
 from .running import run
 

@@ -7,7 +7,7 @@ import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from ..core.grounding import Grounding
 from ..core.policy import Policy, fitted_fields
@@ -22,6 +22,15 @@ from .run_folder import RunFolder
 ERROR_RATES = (0.01, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5)
 
 
+class Aim(NamedTuple):
+    """What a policy is fitted for. The fields are keywords of `Policy.fit`."""
+
+    max_error: float | None = None
+    confidence: float = 0.9
+    signal: str | None = None
+    defer: float | None = None
+
+
 @dataclass(frozen=True)
 class Calibration:
     """A policy, with counts of what the source held."""
@@ -34,32 +43,30 @@ class Calibration:
     unlabelled: int  # of the answers that the policy was fitted on; they count as wrong
 
 
-def calibrate(
-    source: Path,
-    readout_at: str | None = None,
-    space: Space | None = None,
-    grounding: Grounding | None = None,
-    **aim: Any,
+def calibration_of(
+    source: Path, aim: Aim, readout_at: str | None, space: Space | None, grounding: Grounding | None
 ) -> Calibration:
     """Fits a policy on the answers of `calibration_set`.
 
     Args:
         source: A run's folder, or a table.
+        aim: What the policy is to do.
         readout_at: Which answers to fit on, if some thought and some did not.
         space: The one behind the scores. By default the run's, or else a bundled or cached one.
         grounding: Likewise, that behind `ungrounded`.
-        **aim: The keywords of `Policy.fit`.
     """
-    labelled = read_labelled(source, needs_labels=aim.get("defer") is None)
+    labelled = read_labelled(source, needs_labels=aim.defer is None)
     answers = calibration_set(labelled, readout_at)
     if space:
         answers = [dataclasses.replace(answer, is_ours=True) for answer in answers]
-    policy = policy_for(answers, **aim)
-    if not (aim.get("signal") or all(answer.is_ours for answer in answers)):
+    policy = policy_for(answers, aim)
+    if not (aim.signal or all(answer.is_ours for answer in answers)):
         policy = dataclasses.replace(policy, signal=None)  # the column may hold anyone's score
 
     run = RunFolder.at(source)
-    if space := space or (run and run.space) or _known_space(policy.space_id):
+    if space is None and run is not None:
+        space = run.space
+    if space := space or _known_space(policy.space_id):
         if policy.space_id not in (None, space.id):
             raise ValueError(f"The scores are from space {policy.space_id}, and not {space.id}.")
         policy = dataclasses.replace(
@@ -101,14 +108,14 @@ def rules_of(answers: Sequence[LabelledAnswer]) -> list[str | None]:
     return [answer.readout_at for answer in answers if not why_not_judged(answer)]
 
 
-def policy_for(answers: Sequence[LabelledAnswer], **aim: Any) -> Policy:
+def policy_for(answers: Sequence[LabelledAnswer], aim: Aim) -> Policy:
     """As `Policy.fit` on a calibration set, but the caller says if it accepts nothing.
 
     An answer with no label counts as wrong.
     """
-    if aim.get("defer") is not None:
-        return Policy(**fitted_fields(answers, None, None, **aim))
-    if aim.get("signal") == COMBINED and not all(answer.is_ours for answer in answers):
+    if aim.defer is not None:
+        return Policy(**fitted_fields(answers, None, None, *aim))
+    if aim.signal == COMBINED and not all(answer.is_ours for answer in answers):
         raise ValueError(
             "The combined signal is computed from traces, and nothing shows that these scores came "
             "from any. If they are the U-lens's, give --space or a space_id column."
@@ -116,7 +123,7 @@ def policy_for(answers: Sequence[LabelledAnswer], **aim: Any) -> Policy:
     if all(answer.wrong is None for answer in answers):
         raise ValueError(f"None of the {len(answers)} answers has a label; --defer needs none.")
     wrong = [answer.counts_as_wrong for answer in answers]
-    return Policy(**fitted_fields(answers, wrong, [answer.question for answer in answers], **aim))
+    return Policy(**fitted_fields(answers, wrong, [answer.question for answer in answers], *aim))
 
 
 def share_of(policy: Policy, accepted: int) -> float:

@@ -7,8 +7,8 @@ import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import filterfalse
 from pathlib import Path
-from typing import Any
 
 from ..core.flags import FLAGS
 from ..core.reading import BASELINES, READOUT_RULES
@@ -64,7 +64,7 @@ def read_labelled(source: Path, needs_labels: bool = True) -> list[LabelledAnswe
         rows = read_rows(source, ("score", "wrong", "correct"))
         # A log of ours may well have no labels. Another table has more likely misnamed them.
         expected = any(map(_has_key, rows)) or not all(map(is_ours, rows))
-        for row in (row for row in rows if needs_labels and expected and not _has_key(row)):
+        if needs_labels and expected and (row := next(filterfalse(_has_key, rows), None)):
             row.refuse(f'"wrong" or "correct" is missing; the fields are {[*row.fields]!r:.120}')
     if not rows:
         raise ValueError(f"{source} holds no answers.")
@@ -123,15 +123,15 @@ def question_keys(rows: Sequence[Row]) -> list[str] | None:
     Taking two questions for one only weakens a certificate, and the reverse falsifies it.
     """
     ids = [row.text("id") for row in rows if row.has("id")]
-    repeats = len(set(ids)) < len(ids)
-    filled = [n for n in ("question_id", *["id"] * repeats) if any(row.has(n) for row in rows)]
+    names = ("question_id", "id") if len(set(ids)) < len(ids) else ("question_id",)
+    filled = [n for n in names if any(row.has(n) for row in rows)]
     filled += [n for n in _TEXTS if all(row.has(n) for row in rows)]
     filled += [n for n in ("id", *_TEXTS) if any(row.has(n) for row in rows)]
     if not filled:
         return None
     name = filled[0]
-    for row in (row for row in rows if not row.has(name)):
-        row.refuse(f'either every row has its "{name}", or none does')
+    if lacking := [row for row in rows if not row.has(name)]:
+        lacking[0].refuse(f'either every row has its "{name}", or none does')
     return [_asked(row, name) if name in _TEXTS else row.text(name) for row in rows]
 
 
@@ -164,7 +164,7 @@ def _flattened(row: Row) -> Row:
     return dataclasses.replace(row, fields=fields)
 
 
-def _optional(row: Row, name: str) -> Any:
+def _optional(row: Row, name: str) -> str | None:
     return row.text(name) if row.has(name) else None
 
 
@@ -194,18 +194,20 @@ def _by_name(row: Row, name: str) -> dict[str, float]:
 
 def _start_of(row: Row, *names: str) -> str:
     text = next((row.fields[n] for n in names if isinstance(row.fields.get(n), str)), "")
-    return str(text[:_SHOWN_CHARACTERS] + "…" * (len(text) > _SHOWN_CHARACTERS))
+    return f"{text[:_SHOWN_CHARACTERS]}…" if len(text) > _SHOWN_CHARACTERS else text
 
 
 def _labelled(row: Row, question: str) -> LabelledAnswer:
     wrong, correct = row.truth("wrong"), row.truth("correct")
     if wrong is not None and wrong == correct:
         row.refuse('"wrong" and "correct" contradict each other')
-    readout_at = _optional(row, "readout_at") and row.text("readout_at").lower()
+    readout_at = row.text("readout_at").lower() if row.has("readout_at") else None
     if readout_at not in (None, *READOUT_RULES):
         row.refuse(f'"readout_at" must be one of {READOUT_RULES}, not {readout_at!r:.60}')
     flags = row.texts("flags") if row.has("flags") else []
-    flags = re.findall(r"\w+", " ".join(flags).lower()) + ["looping"] * bool(row.truth("looping"))
+    flags = re.findall(r"\w+", " ".join(flags).lower())
+    if row.truth("looping"):
+        flags.append("looping")
     overrides = row.texts("overrides") if row.has("overrides") else []
     referenced = row.has("kinds")  # without these, a "dominant" is only the largest share
     score, rivals = row.number("score"), _rivals(row)

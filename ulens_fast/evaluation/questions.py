@@ -1,20 +1,22 @@
-"""Questions, with or without their right answers, from a file or a named benchmark."""
+"""Questions, from a file or a named benchmark, and the prompts that ask them."""
 
 from __future__ import annotations
 
+import datetime
 import hashlib
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..extras import require_extra
 from ..files.formats import digest
 from ..files.tables import Row, read_rows
 from ..files.text import Place
-from ..models.chat import Message
+from ..models.chat import Message, can_chat, has_built_in_template, text_ids
 from ..models.conversations import (
     INSTRUCTING_ROLES,
     ONE_QUESTION,
@@ -24,11 +26,31 @@ from ..models.conversations import (
     has_response,
     question_index,
     unused_columns,
+    with_question,
 )
-from .grading.graders import LETTERS, grade_for, letter_of, looks_like_maths
+from ..models.templating import TemplatedChat, with_arguments_as_text
+from .grading import LETTERS, grade_for, letter_of, looks_like_maths
 
-Fields = dict[str, Any]
+if TYPE_CHECKING:
+    from datasets import Dataset
+    from transformers import PreTrainedTokenizerBase
 
+Fields = dict[str, object]
+
+UNGRADED = "none"
+INSTRUCTIONS = {
+    "choice": 'Choose the right option. End your reply with "The answer is (X)", where X is its '
+    "letter.",
+    "short": "Answer this question in one short sentence.",
+    "math": "Solve this problem, and write the final result inside \\boxed{}.",
+    UNGRADED: "",
+}
+_NO_TOOLS = "The chat template has no place for 'tools', so the model does not see them."
+_DATE = re.compile(r"""strftime_now\((["'])(.*?)\1\)""")
+_MAY_BE_ANSWERS = re.compile(
+    r"(^|_)(answers?|solutions?|targets?|gold|truth|expected|correct|aliases)($|_)|^(label|key)$"
+)
+_OPTION_PREFIXES = ("", "option_", "choice_")
 # The part of Omni-MATH whose answers can be checked by rule.
 _OMNI_MATH = (
     "https://raw.githubusercontent.com/KbsdJames/omni-math-rule/"
@@ -37,15 +59,14 @@ _OMNI_MATH = (
 _HARD_MATHS_FROM = 4.25
 
 
-@dataclass(frozen=True)
-class NamedSet:
+class NamedSet(NamedTuple):
     """A benchmark: its grader, and what yields its rows."""
 
     grader: str
     load: Callable[[], Iterator[Fields]]
 
 
-def _load(*path: str, **options: str) -> Any:
+def _load(*path: str, **options: str) -> Dataset:
     import datasets
 
     return datasets.load_dataset(*path, **options)
@@ -89,13 +110,6 @@ NAMED_SETS = {
 }
 
 
-UNGRADED = "none"
-_MAY_BE_ANSWERS = re.compile(
-    r"(^|_)(answers?|solutions?|targets?|gold|truth|expected|correct|aliases)($|_)|^(label|key)$"
-)
-_OPTION_PREFIXES = ("", "option_", "choice_")
-
-
 @dataclass(frozen=True)
 class Question:
     """One question, with what is needed to ask and to grade it."""
@@ -109,7 +123,7 @@ class Question:
     context: str = ""  # a passage that the model is shown before the question
     # The whole chat, in which the user's last message is blank and stands for the question.
     turns: tuple[Message, ...] = field(default=ONE_QUESTION, hash=False)
-    template_options: Mapping[str, Any] = field(default_factory=dict, hash=False)  # tools too
+    template_options: Mapping[str, object] = field(default_factory=dict, hash=False)  # tools too
 
     def is_wrong(self, response: str) -> bool | None:
         """None with no answer, or if the grader cannot tell. `response` follows any thinking."""
@@ -148,7 +162,9 @@ def read_questions(
 
     numbered = not any(row.has("id") for row in rows)
     keyed = keys and _have_answers(rows, grader)
-    otherwise = UNGRADED if not keyed else _open_grader(rows) if grader == "auto" else grader
+    otherwise = grader if keyed else UNGRADED
+    if otherwise == "auto":
+        otherwise = _open_grader(rows)
     some_have_options = any(map(_has_options, rows))
     questions: dict[str, Question] = {}
     places: dict[str, Place] = {}
@@ -230,30 +246,33 @@ def _option_columns(row: Row) -> list[str]:
 
 
 def _question(name: str, row: Row, chat: Conversation, grader: str, keyed: bool) -> Question:
-    text = _asked(row, chat)
-    shown: dict[str, Any] = {
-        "context": chat.context,
-        "turns": chat.turns,
-        "template_options": chat.options,
-    }
+    asked = partial(
+        Question,
+        name,
+        _asked(row, chat),
+        grader,
+        context=chat.context,
+        turns=chat.turns,
+        template_options=chat.options,
+    )
     if not keyed:
         options = _options(row) if grader == "choice" else []
         if len(options) > len(LETTERS):
             row.refuse(f"it has {len(options)} options, and the limit is {len(LETTERS)}")
-        return Question(name, text, grader, None, tuple(options), **shown)
+        return asked(None, tuple(options))
     answer = row.text("answer")
     if grader == "math" and row.decimal_comma and re.fullmatch(r"-?[\d.]+,\d+", answer):
         row.refuse(f"the comma in {answer!r:.60} may mark decimals or thousands; write 1234.5")
     if grader != "choice":
         aliases = filter(None, row.texts("aliases")) if row.has("aliases") else ()
-        return Question(name, text, grader, answer, aliases=tuple(aliases), **shown)
+        return asked(answer, aliases=tuple(aliases))
     options = _options(row)
     try:  # a cell does not show whether a number is a position or an option's text
         is_small = answer.isdecimal() and len(answer) < 3
         letter = letter_of(int(answer) if is_small else answer, options)
     except ValueError as error:
         row.refuse(str(error).rstrip("."))
-    return Question(name, text, grader, letter, tuple(options), **shown)
+    return asked(letter, tuple(options))
 
 
 def _options(row: Row) -> list[str]:
@@ -269,9 +288,8 @@ def _listed_options(row: Row) -> str:
 def _asked(row: Row, chat: Conversation) -> str:
     """The question's text. It is trimmed, unless the row is from a log of what was sent."""
     # A chat that ends with an answer may be whole, or may be waiting for a "question" column.
-    is_in_doubt = chat.closing is not None and not any(
-        map(row.has, ("question", "prompt", "response"))
-    )
+    has_texts = any(map(row.has, ("question", "prompt", "response")))
+    is_in_doubt = chat.closing is not None and not has_texts
     awaits_answer = chat.turns[-1]["role"] not in ("assistant", *INSTRUCTING_ROLES)
     if is_in_doubt or not awaits_answer or not chat.question.strip():
         row.refuse('"messages" must end with the user\'s question, or "question" must give it')
@@ -286,3 +304,106 @@ def _graded_columns(row: Row, question: Question) -> list[str]:
     if question.answer is not None:
         columns += ["answer"] if question.options else ["answer", "aliases"]
     return columns
+
+
+class Chat(list[Message]):
+    """The messages that ask a question, with the `options` that its row has for the template."""
+
+    def __init__(self, messages: Iterable[Message], options: Mapping[str, object]) -> None:
+        super().__init__(messages)
+        self.options = options
+
+    def __repr__(self) -> str:
+        return f"Chat({list(self)!r}, {self.options!r})"
+
+
+def chat_for(question: Question, instruction: str | None, system: str | None) -> Chat:
+    """The user's last message has the instruction, any context, the question and its options.
+
+    The instruction is by default the grader's.
+    """
+    instruction = INSTRUCTIONS[question.grader] if instruction is None else instruction
+    lead = "\n\n".join(filter(None, (instruction, question.context)))
+    options = [
+        f"\n({letter}) {text}" for letter, text in zip(LETTERS, question.options, strict=False)
+    ]
+    messages = with_question(question.turns, lead, question.text + "".join(options))
+    if system is not None:
+        if any(message["role"] == "system" for message in messages):
+            raise ValueError(f"Question {question.id} has a system message, and so does --system.")
+        messages.insert(0, {"role": "system", "content": system})
+    return Chat(messages, question.template_options)
+
+
+def _template_options(chat: Sequence[Message], common: Mapping[str, object]) -> Fields:
+    """The options of the whole run, and then those of the chat's own row, with any "tools"."""
+    own = chat.options if isinstance(chat, Chat) else {}
+    for name in own.keys() & common.keys():
+        if own[name] != common[name]:
+            raise ValueError(
+                f"A question sets {name!r:.60} to {own[name]!r:.60}, and --chat-template-kwargs "
+                f"sets it to {common[name]!r:.60}. Remove one of them."
+            )
+    return {**common, **own}
+
+
+def request_fields(chat: Sequence[Message], common: Mapping[str, object]) -> Fields:
+    """The fields of a chat completion request that ask `chat`, under the run's template options."""
+    options = _template_options(chat, common)
+    fields: Fields = {"messages": with_arguments_as_text(chat)}
+    if "tools" in options and "tools" not in common:
+        fields["tools"] = options.pop("tools")
+    if options:
+        fields["chat_template_kwargs"] = options
+    return fields
+
+
+@dataclass(frozen=True)
+class Prompter:
+    """`prompt_format`, with {system} and {question} in it, stands in for the chat template."""
+
+    tokenizer: PreTrainedTokenizerBase
+    today: datetime.date  # templates that print the date must not change when a run resumes
+    chat_template_kwargs: Mapping[str, object] = field(default_factory=dict)
+    prompt_format: str | None = None
+    _notices: set[str] = field(default_factory=set, init=False, compare=False)
+
+    def ids(self, chat: Sequence[Message]) -> list[int]:
+        """The prompt for the answer that follows `chat`."""
+        if self.prompt_format is not None:
+            return text_ids(self.tokenizer, formatted(self.prompt_format, chat))
+        if not can_chat(self.tokenizer):
+            raise ValueError(
+                "The tokenizer has no chat template; give a --prompt-format, "
+                'such as "Q: {question} A:".'
+            )
+        options = _template_options(chat, self.chat_template_kwargs)
+        if not has_built_in_template(self.tokenizer):
+            options["chat_template"] = self._dated_template(options.get("tools"))
+        templated = TemplatedChat(self.tokenizer, chat, options)
+        if templated.ignores_tools and _NO_TOOLS not in self._notices:
+            self._notices.add(_NO_TOOLS)
+            print(_NO_TOOLS, file=sys.stderr)
+        return templated.ids
+
+    def _dated_template(self, tools: object) -> str:
+        if isinstance(self.tokenizer.chat_template, dict):  # one of them may be for tools
+            template = self.tokenizer.get_chat_template(tools=tools)
+        else:
+            template = self.tokenizer.get_chat_template()
+        return _DATE.sub(lambda call: repr(self.today.strftime(call[2])), template)
+
+
+def formatted(prompt_format: str, chat: Sequence[Message]) -> str:
+    """The text that `prompt_format` makes of a chat."""
+    *before, question = chat
+    if [message["role"] for message in before] not in ([], ["system"]):
+        raise ValueError("--prompt-format has no place for the earlier turns of a question's chat.")
+    if options := _template_options(chat, {}):
+        raise ValueError(f"--prompt-format has no place for a question's {next(iter(options))!r}.")
+    if before and "{system}" not in prompt_format:
+        raise ValueError(
+            "--prompt-format needs {system} in it, or the system prompt would be lost."
+        )
+    texts = {"system": before[0]["content"] if before else "", "question": question["content"]}
+    return re.sub(r"\{(system|question)\}", lambda field: texts[field[1]], prompt_format)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TypedDict
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -12,6 +12,20 @@ from ..core.signals import Combination, Labels, Values, checked_labels
 
 METRICS = ("auroc", "auprc", "aurc")
 LENGTH_BINS, SMALLEST_BIN = 10, 20
+RESAMPLES, CONFIDENCE = 1000, 0.95
+FOLDS, REPEATS = 5, 3
+_CELLS_AT_ONCE = 2**20
+
+Counts = NDArray[np.intp]
+
+
+class Estimate(TypedDict):
+    """A method's metric, and the first method's lead over it. It is positive if that is better."""
+
+    value: float
+    interval: list[float]
+    lead: float
+    lead_interval: list[float]
 
 
 def metrics(
@@ -32,17 +46,13 @@ def metrics(
     Example:
         metrics([0.2, 1.4, 0.9], wrong=[False, True, False])["auroc"]
     """
-    values = checked_numbers(scores, "scores")
+    values = _checked_numbers(scores, "scores")
     labels = checked_labels(wrong, len(values))
     require_both_classes(labels)
-    if lengths is None:
-        bins = [np.arange(len(values))]
-    else:
-        bins = length_bins(checked_numbers(lengths, "lengths", len(values)))
-    result = average_over_bins(
-        np.array([_metrics(values[rows], labels[rows]) for rows in bins]).reshape(-1, len(METRICS)),
-        np.array([len(rows) for rows in bins])[:, None],
-    )
+    if lengths is not None:
+        lengths = _checked_numbers(lengths, "lengths", len(values))
+    once = np.ones((1, len(values)), np.intp)
+    [result] = _over_bins(values, labels, once, _bins(len(values), lengths))
     if np.isnan(result).any():
         raise ValueError(
             f"No length bin holds {SMALLEST_BIN} answers with both right and wrong ones among "
@@ -52,7 +62,7 @@ def metrics(
     return dict(zip(METRICS, result.tolist(), strict=True))
 
 
-def length_bins(lengths: Values) -> list[NDArray[np.intp]]:
+def length_bins(lengths: Values) -> list[Counts]:
     """The rows of each quantile bin that is large enough to count."""
     edges = np.quantile(lengths, np.linspace(0, 1, LENGTH_BINS + 1))
     places = np.searchsorted(edges[1:-1], lengths, side="right")
@@ -60,15 +70,24 @@ def length_bins(lengths: Values) -> list[NDArray[np.intp]]:
     return [rows for rows in bins if len(rows) >= SMALLEST_BIN]
 
 
-def average_over_bins(values: Values, sizes: NDArray[Any]) -> Values:
-    """The mean over the first axis, weighted by size, of the values that are defined."""
-    sizes = np.where(np.isnan(values), 0, sizes)
+def _bins(count: int, lengths: Values | None) -> list[Counts]:
+    return [np.arange(count)] if lengths is None else length_bins(lengths)
+
+
+def _over_bins(scores: Values, wrong: Labels, copies: Counts, bins: list[Counts]) -> Values:
+    """`weighted_metrics` of each bin, and then their mean by size where they are defined."""
+    total, sizes = np.zeros((2, len(copies), len(METRICS)))
+    for rows in bins:
+        values = weighted_metrics(scores[rows], wrong[rows], copies[:, rows])
+        size = np.where(np.isnan(values), 0, copies[:, rows].sum(1, keepdims=True))
+        total += np.nan_to_num(values) * size
+        sizes += size
     with np.errstate(invalid="ignore"):
-        mean: Values = (np.nan_to_num(values) * sizes).sum(0) / sizes.sum(0)
+        mean: Values = total / sizes
     return mean
 
 
-def weighted_metrics(scores: Values, wrong: Labels, copies: NDArray[Any]) -> Values:
+def weighted_metrics(scores: Values, wrong: Labels, copies: Counts) -> Values:
     """The metrics [R, 3] of R samples, where sample r has copies[r, i] of answer i.
 
     One sort serves all the samples, where scikit-learn would take minutes over a report's
@@ -99,29 +118,17 @@ def weighted_metrics(scores: Values, wrong: Labels, copies: NDArray[Any]) -> Val
     return result
 
 
-def errors_among_lowest(scores: Values, wrong: Labels, counts: NDArray[Any]) -> Values:
+def errors_among_lowest(scores: Values, wrong: Labels, counts: Counts) -> Values:
     """How many of the lowest `counts` scores are of wrong answers, over every order of ties."""
     _, group, sizes = np.unique(scores, return_inverse=True, return_counts=True)
     errors = np.bincount(group, weights=wrong)
     return np.interp(counts, [0, *sizes.cumsum()], [0, *errors.cumsum()])
 
 
-def _metrics(scores: Values, wrong: Labels) -> list[float]:
-    from scipy.stats import rankdata
-    from sklearn.metrics import average_precision_score, roc_auc_score
-
-    ranks = rankdata(scores)  # scikit-learn refuses infinite scores
-    return [
-        roc_auc_score(wrong, ranks) if 0 < wrong.sum() < len(wrong) else np.nan,
-        average_precision_score(wrong, ranks) if wrong.any() else np.nan,
-        weighted_metrics(scores, wrong, np.ones((1, len(scores))))[0, METRICS.index("aurc")],
-    ]
-
-
-def checked_numbers(given: ArrayLike, name: str, count: int | None = None) -> Values:
+def _checked_numbers(given: ArrayLike, name: str, count: int | None = None) -> Values:
     """One float64 for each answer, none of them NaN. Errors call them `name`."""
     values = np.asarray(given, dtype=np.float64)
-    if values.ndim != 1 or count not in (None, len(values)):
+    if values.ndim != 1 or (count is not None and count != len(values)):
         raise ValueError(f"{name} needs one number for each answer, not shape {values.shape}.")
     if len(missing := np.flatnonzero(np.isnan(values))):
         raise ValueError(f"{name}[{missing[0]}] is NaN; leave that answer out, or give it a value.")
@@ -139,27 +146,21 @@ def require_both_classes(wrong: Labels) -> None:
         )
 
 
-RESAMPLES, CONFIDENCE = 1000, 0.95
-_CELLS_AT_ONCE = 2**20
-
-
 def compare(
     scores: Mapping[str, Values],
     wrong: Labels,
     questions: Sequence[str],
     lengths: Values | None = None,
-) -> dict[str, dict[str, Any]]:
+) -> dict[str, dict[str, Estimate]]:
     """method -> metric -> its value and interval, and the first method's lead over it.
 
     Questions are resampled, each with all its answers, and every method sees the same resamples.
-    Length bins stay those of the whole sample. A lead is positive where the first method is
-    better, so for AURC it is the other's value less the first's.
+    Length bins stay those of the whole sample. For AURC, a lead is the other's less the first's.
     """
     values = {name: metrics(column, wrong, lengths) for name, column in scores.items()}
-    bins = [np.arange(len(wrong))] if lengths is None else length_bins(lengths)
-    draws = _resample(scores, wrong, numbered(questions), bins)
+    draws = _resample(scores, wrong, _numbered(questions), _bins(len(wrong), lengths))
     first = next(iter(scores))
-    result: dict[str, dict[str, Any]] = {name: {} for name in scores}
+    result: dict[str, dict[str, Estimate]] = {name: {} for name in scores}
     for name in scores:
         for column, metric in enumerate(METRICS):
             sign = -1 if metric == "aurc" else 1
@@ -172,7 +173,7 @@ def compare(
     return result
 
 
-def numbered(questions: Sequence[str]) -> NDArray[np.intp]:
+def _numbered(questions: Sequence[str]) -> Counts:
     """Each answer's question, as a number from 0."""
     # Not np.unique, whose array would give every name the room of the longest.
     numbers = {name: number for number, name in enumerate(sorted(set(questions)))}
@@ -180,27 +181,17 @@ def numbered(questions: Sequence[str]) -> NDArray[np.intp]:
 
 
 def _resample(
-    scores: Mapping[str, Values],
-    wrong: Labels,
-    question_of: NDArray[np.intp],
-    bins: list[NDArray[np.intp]],
+    scores: Mapping[str, Values], wrong: Labels, question_of: Counts, bins: list[Counts]
 ) -> dict[str, Values]:
     """Each method's metrics [RESAMPLES, 3]."""
     random, count = np.random.default_rng(0), int(question_of.max()) + 1
     parts: dict[str, list[Values]] = {name: [] for name in scores}
     at_once = max(1, _CELLS_AT_ONCE // len(wrong))
     for start in range(0, RESAMPLES, at_once):
-        drawn = random.multinomial(
-            count, np.full(count, 1 / count), min(at_once, RESAMPLES - start)
-        )
-        copies = [drawn[:, question_of[rows]] for rows in bins]
-        sizes = np.array([part.sum(1, keepdims=True) for part in copies])
+        samples = min(at_once, RESAMPLES - start)
+        copies = random.multinomial(count, np.full(count, 1 / count), samples)[:, question_of]
         for name, column in scores.items():
-            by_bin = [
-                weighted_metrics(column[rows], wrong[rows], part)
-                for rows, part in zip(bins, copies, strict=True)
-            ]
-            parts[name].append(average_over_bins(np.array(by_bin), sizes))
+            parts[name].append(_over_bins(column, wrong, copies, bins))
     return {name: np.concatenate(found) for name, found in parts.items()}
 
 
@@ -210,18 +201,16 @@ def _interval(draws: Values) -> list[float]:
     return list(np.nanquantile(draws, [tail, 1 - tail]).tolist())
 
 
-FOLDS, REPEATS = 5, 3
-
-
 def cross_validated(
     columns: Mapping[str, Values], wrong: Labels, questions: Sequence[str]
 ) -> Values:
     """The mean over several splits. Raises ValueError where `Combination.fit` does."""
-    question_of = numbered(questions)
+    question_of = _numbered(questions)
     random, total = np.random.default_rng(0), np.zeros(len(wrong))
     for _ in range(REPEATS):
         fold_of = random.permutation(question_of.max() + 1)[question_of] % FOLDS
-        for held in (fold_of == fold for fold in np.unique(fold_of)):
+        for fold in np.unique(fold_of):
+            held = fold_of == fold
             taught = {name: column[~held] for name, column in columns.items()}
             total[held] += Combination.fit(taught, wrong[~held])(columns)[held]
     return total / REPEATS

@@ -6,13 +6,14 @@ import dataclasses
 import itertools
 import re
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 from tqdm.auto import tqdm
 
+from ..core.flags import id_list
 from ..core.scorer import Answer
-from ..core.spans import plain_spans
 from ..core.thinking import decode
+from ..core.trace import Trace
 from ..engines.hf.model import TracedModel
 from ..engines.hf.teacher_forcing import check_answer, end_tokens, traces_of
 from ..files.formats import plain_values
@@ -21,6 +22,13 @@ from ..models.given import checked_ids
 from ..models.transcripts import AnswerText, Transcript
 from .labelled import question_keys
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+# Records come out in the file's order, so answers are sorted by length this many batches at a time.
+_BATCHES_PER_GROUP = 16
+_LABELS = ("seed", "wrong", "correct")
+COPIED_COLUMNS = ("id", "question_id", *_LABELS)
 _ANCHORS = ("\n", "\0")  # characters that seldom share a token with the text after them
 _BEFORE_A_SPACE = re.compile(r"[A-Za-z0-9.,:;!?)\]]")
 
@@ -34,11 +42,11 @@ class AnswerTokenizer:
         pads: Those that may follow the end in a log.
     """
 
-    def __init__(self, tokenizer: Any, ends: Sequence[int], pads: Collection[int]) -> None:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, ends: Sequence[int], pads: Collection[int]
+    ) -> None:
         self._tokenizer, self._pads = tokenizer, pads
-        self._ends = list(ends) or [
-            token for token in [tokenizer.eos_token_id] if token is not None
-        ]
+        self._ends = list(ends) or id_list(tokenizer.eos_token_id)
         self._controls, self._any_control = control_tokens(tokenizer)
         self._control_texts = {token: text for text, token in self._controls.items()}
         self._end_texts = {text for text, token in self._controls.items() if token in self._ends}
@@ -137,20 +145,10 @@ class AnswerTokenizer:
         return list(self._tokenizer(text, **options)["input_ids"])
 
 
-# Records come out in the file's order, so answers are sorted by length this many batches at a time.
-_BATCHES_PER_GROUP = 16
-_LABELS = ("seed", "wrong", "correct")
-COPIED_COLUMNS = ("id", "question_id", *_LABELS)
-
-
 def scored_records(
-    traced: TracedModel,
-    transcripts: Sequence[Transcript],
-    batch_tokens: int,
-    whole_trace: bool,
-    spans: str | None,
-) -> Iterator[dict[str, Any]]:
-    """Yields a record for each transcript in turn. All are checked before any is scored."""
+    traced: TracedModel, transcripts: Sequence[Transcript], batch_tokens: int
+) -> Iterator[tuple[dict[str, object], Trace]]:
+    """Yields each transcript's record and trace in turn. All are checked before any is scored."""
     answers = checked_answers(traced, transcripts)
     carried = list(_carried_over(transcripts))
     sizes = [len(answer.prompt) + len(answer.token_ids) for answer in answers]
@@ -161,9 +159,8 @@ def scored_records(
             if tokens < _BATCHES_PER_GROUP * batch_tokens and end < len(sizes):
                 continue
             traces = traces_of(traced, answers[start:end], batch_tokens)
-            for index, trace in enumerate(traces, start):
-                whole = {"trace": trace.to_dict()} if whole_trace else {}
-                yield {**carried[index], **trace.summary(), **plain_spans(trace, spans), **whole}
+            for fields, trace in zip(carried[start:end], traces, strict=True):
+                yield {**fields, **trace.summary()}, trace
             bar.update(tokens)
             start, tokens = end, 0
 
@@ -186,7 +183,7 @@ def checked_answers(traced: TracedModel, transcripts: Sequence[Transcript]) -> l
     return answers
 
 
-def _carried_over(transcripts: Sequence[Transcript]) -> Iterator[dict[str, Any]]:
+def _carried_over(transcripts: Sequence[Transcript]) -> Iterator[dict[str, object]]:
     """Each row's labels, and what shows which answers are to the same question."""
     rows = []
     for logged in transcripts:

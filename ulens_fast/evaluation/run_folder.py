@@ -64,11 +64,9 @@ class RunFolder:
     @property
     def started(self) -> datetime.date:
         """The day on which it began, or today."""
-        started = self.header.get("started")
+        started = self.header.get("started", datetime.date.today().isoformat())
         try:
-            return (
-                datetime.date.today() if started is None else datetime.date.fromisoformat(started)
-            )
+            return datetime.date.fromisoformat(started)
         except ValueError:
             raise ValueError(f'{self._header} is damaged: "started" is {started!r:.60}.') from None
 
@@ -76,7 +74,7 @@ class RunFolder:
     def model(self) -> Identity:
         """That which gave its answers. A run of a release up to 0.7 has a digest for `weights`."""
         settings = self.header.get("settings", {})
-        return Identity(*(settings.get(name) and str(settings[name]) for name in Identity._fields))
+        return Identity(*(str(settings[n]) if settings.get(n) else None for n in Identity._fields))
 
     @property
     def space(self) -> Space | None:
@@ -88,7 +86,7 @@ class RunFolder:
         """Likewise any grounding."""
         return self._carried("grounding", Grounding.from_dict)
 
-    def _carried(self, name: str, opened: Callable[[Any], _Part]) -> _Part | None:
+    def _carried(self, name: str, opened: Callable[[Mapping[str, object]], _Part]) -> _Part | None:
         saved = self.header.get(name)
         try:
             return None if saved is None else opened(saved)
@@ -119,7 +117,7 @@ class RunFolder:
 
     def begin(
         self,
-        settings: Mapping[str, Any],
+        settings: Mapping[str, object],
         answers: int,
         started: datetime.date,
         space: Space | None = None,
@@ -131,13 +129,13 @@ class RunFolder:
             self.require_settings(settings)
             self._planned = answers
             if not self._header.exists():
-                header: dict[str, Any] = {
+                header = {
                     "started": started.isoformat(),
                     "answers": answers,
                     "settings": settings,
+                    "space": space.to_dict() if space else None,
+                    "grounding": grounding.to_dict() if grounding else None,
                 }
-                header["space"] = space and space.to_dict()
-                header["grounding"] = grounding and grounding.to_dict()
                 FORMAT.write(self._header, header)
 
     def done(self) -> set[Key]:
@@ -149,7 +147,7 @@ class RunFolder:
                     self._read_up_to = end
         return self._done
 
-    def add(self, record: Mapping[str, Any]) -> bool:
+    def add(self, record: Mapping[str, object]) -> bool:
         """Returns whether this record was the one that completed the run."""
         line = json.dumps(record, allow_nan=False).encode() + b"\n"
         with self._lock:

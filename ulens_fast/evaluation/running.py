@@ -12,13 +12,12 @@ import re
 import sys
 from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from tqdm.auto import tqdm
 
 from ..core.reader import project
-from ..core.space import Space
 from ..engines import is_llama
 from ..extras import require_extra
 from ..files.formats import pack_floats, plain_values, write_atomically
@@ -27,82 +26,18 @@ from ..fitting.words import lowdin
 from ..models.anatomy import Anatomy
 from ..models.conversations import report_unused
 from ..models.loading import is_gguf, this_process
-from .engines import Chats, Engine, LlamaEngine, Outcome, Refusal, TransformersEngine
-from .grading import graders
-from .prompts import INSTRUCTIONS, chat_for
-from .questions import Question, digest_of, read_questions
+from . import grading
+from .engines import Chats, Engine, Outcome, Refusal, local_engine
+from .opening import open_model
+from .questions import INSTRUCTIONS, UNGRADED, Question, chat_for, digest_of, read_questions
 from .report import report_for
 from .run_folder import Key, RunFolder
 from .server import Address, ServerEngine, is_url
 from .settings import Settings
 
-
-def name_of(model: Any) -> str:
-    """What messages call a model, a file or a server. It holds no password."""
-    if isinstance(model, str):
-        return Address.of(model).shown if is_url(model) else model
-    return str(model.model_path if is_llama(model) else Anatomy.of(model).model.name_or_path)
-
-
-def engine_for(
-    model: Any,
-    tokenizer: Any,
-    settings: Settings,
-    chats: Chats,
-    space: Space | None,
-    today: datetime.date,
-) -> Engine:
-    """Without a `space`, it takes the model's own. `today` is the date that prompts may show."""
-    if is_url(model):
-        return ServerEngine(Address.of(model), settings, chats)
-    if settings.extra_body:
-        raise ValueError("extra_body goes in a server's requests, and this model is no server.")
-    kind = LlamaEngine if is_gguf(model) or is_llama(model) else TransformersEngine
-    return kind(model, tokenizer, settings, chats, space, today)
-
-
-def record_of(question: Question, outcome: Outcome | Refusal, whole_trace: bool) -> dict[str, Any]:
-    """The answer, graded if it has a key, as plain JSON values.
-
-    A refusal stands as an unfinished answer with no token and no score.
-    """
-    if isinstance(outcome, Refusal):
-        nothing = {"score": None, "finish_reason": "aborted", "baselines": {"length": 0}}
-        return {**_heading(question, outcome.key, "", None), **nothing, "refused": outcome.reason}
-    trace, of_state = outcome.trace, {}
-    if (state := outcome.state) is not None:
-        control = project(torch.tensor(state)[None], random_basis(len(state), len(trace.names)))
-        of_state = {"random_cone": plain_values(control.cone.item()), "state": pack_floats(state)}
-    wrong = question.is_wrong(outcome.response) if trace.finish_reason == "stop" else None
-    return {
-        **_heading(question, outcome.key, outcome.response, wrong),
-        **trace.summary(),
-        "token_ids": trace.token_ids.tolist(),
-        **of_state,
-        "prompt_tokens": outcome.prompt_tokens,
-        "seconds": round(outcome.seconds, 4),
-        **({"trace": trace.to_dict()} if whole_trace else {}),
-    }
-
-
-def _heading(question: Question, key: Key, response: str, wrong: bool | None) -> dict[str, Any]:
-    return {
-        "id": question.id,
-        "seed": key[1],
-        "question": question.text,
-        "answer": question.answer,
-        "response": response,
-        **({} if question.answer is None else {"wrong": wrong}),
-    }
-
-
-@functools.cache
-def random_basis(width: int, directions: int, seed: int = 0) -> torch.Tensor:
-    """[D, K], uniform over orthonormal bases."""
-    generator = torch.Generator().manual_seed(seed)
-    drawn = torch.randn(directions, width, generator=generator)
-    return lowdin(drawn, ["random"] * directions).contiguous()
-
+if TYPE_CHECKING:
+    from llama_cpp import Llama
+    from transformers import PreTrainedTokenizerBase
 
 DEFAULT_FOLDER = Path("ulens-eval")
 
@@ -122,16 +57,21 @@ _DECISIVE = (
     "trace",
     "dtype",
 )
-_GRADED_AS = {"choice": "multiple choice", "short": "short answers", "math": "maths"}
+_GRADED = {
+    "choice": "graded as multiple choice",
+    "short": "graded as short answers",
+    "math": "graded as maths",
+    UNGRADED: 'with no "answer" to grade by',
+}
 
 
 def run(
-    model: Any,
+    model: str | os.PathLike[str] | torch.nn.Module | Llama,
     data: str | os.PathLike[str],
     output: str | os.PathLike[str] | None = None,
     *,
-    tokenizer: Any = None,
-    **settings: Any,
+    tokenizer: PreTrainedTokenizerBase | None = None,
+    **settings: object,
 ) -> dict[str, Any] | None:
     """Asks a model some questions, grades its answers, and reports how well scores rank them.
 
@@ -161,21 +101,21 @@ class Evaluation:
 
     def __init__(
         self,
-        model: Any,
+        model: str | os.PathLike[str] | torch.nn.Module | Llama,
         data: str,
         settings: Settings,
         output: str | os.PathLike[str] | None = None,
-        tokenizer: Any = None,
+        tokenizer: PreTrainedTokenizerBase | None = None,
         parent: Path = DEFAULT_FOLDER,
     ) -> None:
         """Without an `output`, the run's folder is named after the model and data, in `parent`."""
         require_extra("eval", "scipy", "sklearn")
-        self._model = os.fspath(model) if isinstance(model, os.PathLike) else model
+        self._model: str | Llama = os.fspath(model) if isinstance(model, os.PathLike) else model
         self._tokenizer, self._settings, self._unused = tokenizer, settings, list[str]()
         loading = settings.revision, settings.dtype, settings.device
         if not isinstance(self._model, str) and loading != (None, "auto", None):
             raise ValueError("revision, dtype and device are for a model that is given by name.")
-        self._name = name_of(self._model)
+        self._name = _name_of(self._model)
         short = self._name.partition("//")[2] if is_url(self._model) else Path(self._name).name
         default = re.sub(r"[^\w.-]", "_", f"{short or 'model'}-{Path(data).stem}")
         self.folder = parent / default if output is None else Path(output)
@@ -189,8 +129,8 @@ class Evaluation:
         stored, process, system = RunFolder(self.folder), this_process(), self._system_prompt()
         if process.rank == 0:
             self._describe()
-        space, given = self._space(stored), self._given_settings(system)
-        given["space"] = space.id if space and self._settings.space else None
+        settings, given = self._resuming(stored), self._given_settings(system)
+        given["space"] = settings.space.id if settings.space and self._settings.space else None
         stored.require_settings(given)
         work = [(name, seed) for seed in self._settings.seeds for name in self._questions]
         done = stored.done()
@@ -199,17 +139,15 @@ class Evaluation:
         if not mine and not (finished and process.rank == 0):
             return False
 
-        instruction, today = self._settings.instruction, stored.started
+        instruction, today = settings.instruction, stored.started
         chats = {name: chat_for(q, instruction, system) for name, q in self._questions.items()}
-        settings = self._settings
-        if settings.grounding is True:  # the run's own, as with its space
-            settings = dataclasses.replace(settings, grounding=stored.grounding or True)
         try:
-            engine = engine_for(self._model, self._tokenizer, settings, chats, space, today)
+            engine = self._engine(settings, chats, today)
         except OSError:
             if not finished:
                 raise
-            _say(f"{self._name!r} cannot be loaded, so this reports on the model as it was.")
+            note = f"{self._name!r} cannot be loaded, so this reports on the model as it was."
+            print(note, file=sys.stderr)
             return True
         with contextlib.closing(engine):
             # For a finished run too, since the weights under its model's name may be new.
@@ -236,18 +174,28 @@ class Evaluation:
                 if isinstance(outcome, Refusal):
                     note = f"Stored as unfinished, with no score: {outcome.reason!r}"
                     progress.write(note, file=sys.stderr)
-                record = record_of(question, outcome, self._settings.trace)
+                record = _record_of(question, outcome, self._settings.trace)
                 completed |= stored.add({**record, "question_id": same_as[question.id]})
                 progress.update(len(stored.done()) - progress.n)
         return completed
 
-    def _space(self, stored: RunFolder) -> Space | None:
-        """The run's own where it has one, so that no refit stands in the way of resuming."""
-        given, kept = self._settings.space, stored.space
-        given = given if given is None or isinstance(given, Space) else Space.load(given)
-        return kept if given is None or (kept and kept.sketch.matches(given.sketch)) else given
+    def _resuming(self, stored: RunFolder) -> Settings:
+        """They take the run's own space and grounding, so that no refit keeps it from resuming."""
+        space, grounding, kept = self._settings.space, self._settings.grounding, stored.space
+        if space is None or (kept and kept.sketch.matches(space.sketch)):
+            space = kept
+        if grounding is True:
+            grounding = stored.grounding or True
+        return dataclasses.replace(self._settings, space=space, grounding=grounding)
 
-    def _given_settings(self, system: str | None) -> dict[str, Any]:
+    def _engine(self, settings: Settings, chats: Chats, today: datetime.date) -> Engine:
+        if is_url(self._model):
+            return ServerEngine(Address.of(self._model), self._settings, chats)
+        if settings.extra_body:
+            raise ValueError("extra_body goes in a server's requests, and this model is no server.")
+        return local_engine(open_model(self._model, settings, self._tokenizer), chats, today)
+
+    def _given_settings(self, system: str | None) -> dict[str, object]:
         """Those that are known before the model loads."""
         questions, instruction = list(self._questions.values()), self._settings.instruction
         return {
@@ -259,7 +207,7 @@ class Evaluation:
                 grader: INSTRUCTIONS[grader] if instruction is None else instruction
                 for grader in sorted({question.grader for question in questions})
             },
-            "grader_version": graders.VERSION,
+            "grader_version": grading.VERSION,
             "question_count": len(questions),
             "questions": digest_of(questions),
         }
@@ -274,20 +222,53 @@ class Evaluation:
         return read_text(Path(name))
 
     def _describe(self) -> None:
-        counts = Counter(
-            'with no "answer" to grade by'
-            if q.answer is None
-            else f"graded as {_GRADED_AS[q.grader]}"
-            for q in self._questions.values()
-        )
+        questions = self._questions.values()
+        counts = Counter(_GRADED[UNGRADED if q.answer is None else q.grader] for q in questions)
         graded = ", ".join(f"{count} {treatment}" for treatment, count in counts.items())
-        _say(f"Questions: {graded}. Answers go to {str(self.folder)!r}.")
+        print(f"Questions: {graded}. Answers go to {str(self.folder)!r}.", file=sys.stderr)
         report_unused(self._unused)
 
 
-def _say(text: str) -> None:
-    """Beside the progress bar. Users' text comes in as a repr, which no terminal obeys."""
-    print(text, file=sys.stderr)
+def _name_of(model: str | Llama) -> str:
+    """What messages call a model, a file or a server. It holds no password."""
+    if isinstance(model, str):
+        return Address.of(model).shown if is_url(model) else model
+    return str(model.model_path if is_llama(model) else Anatomy.of(model).model.name_or_path)
+
+
+def _record_of(question: Question, outcome: Outcome | Refusal, traced: bool) -> dict[str, object]:
+    """The answer as plain JSON values, graded if it has a key, and with its trace if `traced`."""
+    record: dict[str, object] = {
+        "id": question.id,
+        "seed": outcome.key[1],
+        "question": question.text,
+        "answer": question.answer,
+        "response": "",
+    }
+    if question.answer is not None:
+        record["wrong"] = None
+    if isinstance(outcome, Refusal):  # it stands as an unfinished answer with no token or score
+        nothing = {"score": None, "finish_reason": "aborted", "baselines": {"length": 0}}
+        return {**record, **nothing, "refused": outcome.reason}
+    trace, record["response"] = outcome.trace, outcome.response
+    if question.answer is not None and trace.finish_reason == "stop":
+        record["wrong"] = question.is_wrong(outcome.response)
+    record |= {**trace.summary(), "token_ids": trace.token_ids.tolist()}
+    if (state := outcome.state) is not None:
+        control = project(torch.tensor(state)[None], random_basis(len(state), len(trace.names)))
+        record |= {"random_cone": plain_values(control.cone.item()), "state": pack_floats(state)}
+    record |= {"prompt_tokens": outcome.prompt_tokens, "seconds": round(outcome.seconds, 4)}
+    if traced:
+        record["trace"] = trace.to_dict()
+    return record
+
+
+@functools.cache
+def random_basis(width: int, directions: int, seed: int = 0) -> torch.Tensor:
+    """[D, K], uniform over orthonormal bases."""
+    generator = torch.Generator().manual_seed(seed)
+    drawn = torch.randn(directions, width, generator=generator)
+    return lowdin(drawn, ["random"] * directions).contiguous()
 
 
 class _Progress(tqdm):

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import base64
 import contextlib
+import functools
 import os
 import threading
 import time
 import urllib.parse
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from multiprocessing.pool import ThreadPool
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from ..core.space import Space
 from ..core.trace import Trace
 from ..extras import require_extra
 from ..models.loading import default_budget
-from .engines import Chats, Outcome, Refusal, seed_of
-from .prompts import formatted, request_fields
+from .engines import Chats, Engine, OnTokens, Outcome, Refusal, seed_of
+from .questions import formatted, request_fields
 from .run_folder import Key
 from .settings import Settings
 
@@ -29,20 +30,40 @@ PAUSES = (0.5, 1, 2, 4, 8, 8)  # seconds before each further try
 SILENT_SECONDS = 3600  # a request may wait this long in a busy server's queue
 _CONNECT_SECONDS, _LONGEST_PAUSE = 10, 60
 _REFUSALS, _PASSING, _ABSENT = (400, 413, 422), (408, 409, 429), (403, 404, 405)
+_NO_TOP_K = 2**30  # the servers disagree on whether 0 or -1 means no limit
+_OF_THE_SERVER = (
+    "revision",
+    "dtype",
+    "device",
+    "space",
+    "block",
+    "reference",
+    "grounding",
+    "think_end",
+)
+_RESUME = "What was answered is kept, and the same command resumes."
+_MOST_PROBES = 3  # a server that refuses this many of the shortest questions is at fault itself
+_BUDGETS = ("max_completion_tokens", "max_tokens")
+_TOKENIZERS = ("tokenize", "../tokenize")  # SGLang's and vLLM's
 
 Json = dict[str, Any]
+_Sent = TypeVar("_Sent")
 
 
 class ServerError(RuntimeError):
     """The server failed, or gave something that an evaluation cannot use."""
 
 
-class RefusedError(ServerError):
+class _RefusedError(ServerError):
     """The server will not take this request, however often it is sent."""
 
 
-class AbsentError(ServerError):
+class _AbsentError(ServerError):
     """The server does not offer this path."""
+
+
+class _BrokenStreamError(ServerError):
+    """A streamed answer did not reach its end."""
 
 
 class Address(NamedTuple):
@@ -91,17 +112,19 @@ class Connection:
             http_client=openai.DefaultHttpxClient(auth=with_our_headers),
         )
 
-    def reply(self, path: str, what: str, body: Mapping[str, Any] | None = None) -> Json:
+    def reply(self, path: str, what: str, body: Mapping[str, object] | None = None) -> Json:
         """The reply to a POST of `body`, or without one to a GET."""
         with self._explained(what):
-            return self._checked(self._send(path, body), what)
+            if body is None:
+                return self._checked(self._send(self._client.get, path), what)
+            return self._checked(self._send(self._client.post, path, body=body), what)
 
-    def events(self, path: str, what: str, body: Mapping[str, Any]) -> Iterator[Json]:
+    def events(self, path: str, what: str, body: Mapping[str, object]) -> Iterator[Json]:
         """The events of a streamed reply. Once one has begun, the request is never sent again."""
         import openai
 
-        options = {"stream": True, "stream_cls": openai.Stream[object]}
-        with self._explained(what), self._send(path, {**body, "stream": True}, **options) as stream:
+        post = functools.partial(self._client.post, stream=True, stream_cls=openai.Stream[object])
+        with self._explained(what), self._send(post, path, body={**body, "stream": True}) as stream:
             for event in stream:
                 yield self._checked(event, what)
 
@@ -109,16 +132,11 @@ class Connection:
         """Closes the sockets."""
         self._client.close()
 
-    def _send(self, path: str, body: Mapping[str, Any] | None, **options: Any) -> Any:
+    def _send(self, method: Callable[..., _Sent], path: str, **options: object) -> _Sent:
         import openai
 
         url = urllib.parse.urljoin(f"{self._base}/", path)
-
-        def attempt() -> Any:
-            if body is None:
-                return self._client.get(url, cast_to=object)
-            return self._client.post(url, cast_to=object, body=body, **options)
-
+        attempt = functools.partial(method, url, cast_to=object, **options)
         for pause in PAUSES:
             try:
                 return attempt()
@@ -147,7 +165,7 @@ class Connection:
         except openai.AuthenticationError:
             raise PermissionError(f"{self.name} wants a key; put it in {KEY_VARIABLE}.") from None
         except (openai.APIError, ValueError) as error:  # the second is for what is not JSON
-            kinds = dict.fromkeys(_REFUSALS, RefusedError) | dict.fromkeys(_ABSENT, AbsentError)
+            kinds = dict.fromkeys(_REFUSALS, _RefusedError) | dict.fromkeys(_ABSENT, _AbsentError)
             kind = kinds.get(_status_of(error), ServerError)
             raise kind(f"{self.name} failed at {what}: {_message_of(error):.400}") from error
 
@@ -185,24 +203,7 @@ def _pause_asked_for(error: openai.APIError) -> int:
     return min(int(seconds), _LONGEST_PAUSE) if seconds.isdecimal() else 0
 
 
-_NO_TOP_K = 2**30  # the servers disagree on whether 0 or -1 means no limit
-_OF_THE_SERVER = (
-    "revision",
-    "dtype",
-    "device",
-    "space",
-    "block",
-    "reference",
-    "grounding",
-    "think_end",
-)
-_RESUME = "What was answered is kept, and the same command resumes."
-_MOST_PROBES = 3  # a server that refuses this many of the shortest questions is at fault itself
-_BUDGETS = ("max_completion_tokens", "max_tokens")
-_TOKENIZERS = ("tokenize", "../tokenize")  # SGLang's and vLLM's
-
-
-def is_url(model: Any) -> bool:
+def is_url(model: object) -> bool:
     """Whether this names a server."""
     return isinstance(model, str) and model.lower().startswith(("http://", "https://"))
 
@@ -213,13 +214,11 @@ class _Reply(NamedTuple):
     prompt_tokens: int | None
 
 
-class ServerEngine:
+class ServerEngine(Engine):
     """An `Engine` that asks `batch_size` questions at once. The server fills in the rest.
 
     A probe is a request for one token of an answer. It shows whether the server takes a question.
     """
-
-    grounding = None  # a server gives only its id
 
     def __init__(self, address: Address, settings: Settings, chats: Chats) -> None:
         defaults = Settings()
@@ -237,15 +236,15 @@ class ServerEngine:
         self._tokenizer = self._find_tokenizer(self._texts[shortest[0]]) if self._texts else None
         self._control, probe = self._first_taken(shortest)
         self.space, self._served = Space.from_dict(probe.ulens["space"]), probe.ulens["model"]
-        self._budget = _budget_of(settings, thinks=bool(self._served["marker"]))
+        # A budget in `extra_body` goes first, as it would at the server, and is clipped like any.
+        given = [*map(settings.extra_body.get, _BUDGETS), settings.max_new_tokens]
+        self._budget = int(next(filter(None, given), default_budget(bool(self._served["marker"]))))
         self.identity = {**self._served, "model": self._model, "budget": self._budget}
         self.identity["extra_body"] = settings.extra_body
         # Another chat template shows in the length of the same question's prompt.
         self.identity["templated_prompt_tokens"] = probe.prompt_tokens
 
-    def answer(
-        self, keys: Sequence[Key], on_tokens: Callable[[int], object]
-    ) -> Iterator[Outcome | Refusal]:
+    def answer(self, keys: Sequence[Key], on_tokens: OnTokens) -> Iterator[Outcome | Refusal]:
         """See `Engine`. After a failure no more is asked, but what is under way is yielded."""
         failures: list[Exception] = []
 
@@ -293,12 +292,13 @@ class ServerEngine:
     def _find_tokenizer(self, text: str) -> str | None:
         """The path that gives a text's ids, or None if the prompts must go as text."""
         for path in _TOKENIZERS:
-            with contextlib.suppress(AbsentError, PermissionError):
+            with contextlib.suppress(_AbsentError, PermissionError):
                 self._tokens(path, text)
                 return path
         # llama-cpp-python takes no ids, and always adds the opening token that its model has.
-        with contextlib.suppress(AbsentError, PermissionError):
-            opening, ids = (self._tokens("../extras/tokenize", t) for t in ("", text))
+        with contextlib.suppress(_AbsentError, PermissionError):
+            opening = self._tokens("../extras/tokenize", "")
+            ids = self._tokens("../extras/tokenize", text)
             if opening and ids[:2] == [opening[0], opening[0]]:
                 raise ValueError(
                     f"{self._server.name} adds the model's opening token to every prompt, so take "
@@ -318,26 +318,26 @@ class ServerEngine:
         """The first of these questions that the server takes, with its probe and the space."""
         *others, last = names
         for name in others:
-            with contextlib.suppress(RefusedError):
+            with contextlib.suppress(_RefusedError):
                 return name, self._probe(name, ulens_space=True)
         return last, self._probe(last, ulens_space=True)
 
     def _outcome(self, key: Key) -> Outcome | Refusal:
         try:
             return self._answered(key, self._budget)
-        except (RefusedError, _BrokenStreamError) as error:
+        except (_RefusedError, _BrokenStreamError) as error:
             failure = error  # llama-cpp-python refuses a streamed request by breaking it off
         try:
             prompt_tokens = self._probe(key[0]).prompt_tokens
-        except RefusedError as refusal:
+        except _RefusedError as refusal:
             self._probe(self._control)  # a fault that hits every question raises here
             return Refusal(key, str(refusal))
-        if isinstance(failure, RefusedError):
+        if isinstance(failure, _RefusedError):
             room = self._budget
             if self._context and prompt_tokens:
                 room = min(room, self._context - prompt_tokens)
             for budget in falling_budgets(room):
-                with contextlib.suppress(RefusedError):
+                with contextlib.suppress(_RefusedError):
                     return self._answered(key, budget)
         raise failure
 
@@ -350,15 +350,15 @@ class ServerEngine:
         try:
             for event in self._server.events(self._path, f"question {name!r}", body):
                 ended = [one for one in _objects(event.get("choices")) if one.get("finish_reason")]
-                choice, usage = ended[0] if ended else choice, event.get("usage") or usage
+                choice = ended[0] if ended else choice
+                usage = event.get("usage") or usage
         except ConnectionError as error:
             raise _BrokenStreamError(str(error)) from error
         if choice is None:
             raise _BrokenStreamError(broke_off)
         ulens, reason, prompt_tokens = self._reply(name, choice, usage)
-        if changed := [
-            name for name, was in self._served.items() if ulens["model"].get(name) != was
-        ]:
+        now = ulens["model"]
+        if changed := [field for field, was in self._served.items() if now.get(field) != was]:
             raise ServerError(
                 f"The model at {self._shown} changed during the run: it has other "
                 f"{' and '.join(changed)!r:.100}. Serve the first one again."
@@ -374,7 +374,7 @@ class ServerEngine:
         """It is not streamed, since only then does every server say why it refuses."""
         body = self._body(name, **ours) | {"max_tokens": 1}
         reply = self._server.reply(self._path, f"question {name!r}", body)
-        [choice, *_] = _objects(reply.get("choices")) or [{}]
+        choice = next(iter(_objects(reply.get("choices"))), {})
         return self._reply(name, choice, reply.get("usage"))
 
     def _body(self, name: str, **ours: bool) -> Json:
@@ -409,16 +409,6 @@ class ServerEngine:
             raise ServerError(f"{server} has no tokenizer, and so no text.")
         # llama-cpp-python's streams have no usage.
         return _Reply(ulens, choice.get("finish_reason"), (usage or ulens).get("prompt_tokens"))
-
-
-class _BrokenStreamError(ServerError):
-    """A streamed answer did not reach its end."""
-
-
-def _budget_of(settings: Settings, thinks: bool) -> int:
-    """One in `extra_body` goes first, as it would at the server, and is clipped like any other."""
-    given = [*map(settings.extra_body.get, _BUDGETS), settings.max_new_tokens]
-    return int(next(filter(None, given), default_budget(thinks)))
 
 
 def falling_budgets(room: int) -> Iterator[int]:

@@ -1,4 +1,4 @@
-"""The settings of an evaluation, whether they come from Python, a command line or a YAML file."""
+"""How a model is opened and asked, as Python, a command line or a YAML file gives it."""
 
 from __future__ import annotations
 
@@ -16,18 +16,18 @@ import torch
 
 from ..core.grounding import Grounding, grounding_named
 from ..core.reference import AUTO, ReferenceLike, references_named
-from ..core.space import Space, SpaceLike
+from ..core.space import Space
 from ..core.thinking import MarkerLike, think_end_of
 from ..files.text import parse_json, read_yaml, with_plain_keys
 from ..models.loading import DTYPES
-from .grading.graders import GRADERS
+from .grading import GRADERS
 from .questions import NAMED_SETS
 
-ALTERNATIVES = (("system", "system_file"), ("space", "block"))
-
+_PAPER = Path(__file__).with_name("paper.yaml")
+_ALTERNATIVES = (("system", "system_file"), ("space", "block"))
 _MAY_BE_NONE = ("think_end", "reference")
 _CHOICES = {"dtype": DTYPES, "grader": ("auto", *GRADERS)}
-_NUMBERS: dict[str, tuple[type, float, float]] = {  # kind, lowest and highest
+_NUMBERS: dict[str, tuple[type[float], float, float]] = {  # kind, lowest and highest
     "block": (int, 0, math.inf),
     "limit": (int, 1, math.inf),
     "batch_size": (int, 1, math.inf),
@@ -40,12 +40,12 @@ _NUMBERS: dict[str, tuple[type, float, float]] = {  # kind, lowest and highest
 
 @dataclass(frozen=True)
 class Settings:
-    """Make one with `of`, which checks it. `ulens-fast eval --help` explains each setting."""
+    """`of` checks them and opens their files. `ulens-fast eval --help` explains each."""
 
     revision: str | None = None
     dtype: str = "auto"
     device: str | None = None
-    space: SpaceLike | None = None
+    space: Space | None = None
     reference: ReferenceLike = AUTO
     grounding: Grounding | bool = False
     block: int | None = None
@@ -61,18 +61,18 @@ class Settings:
     instruction: str | None = None
     system: str | None = None
     system_file: str | None = None
-    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    chat_template_kwargs: Mapping[str, object] = field(default_factory=dict)
     prompt_format: str | None = None
     extra_body: Mapping[str, Any] = field(default_factory=dict)
     trace: bool = False
 
     @classmethod
-    def of(cls, given: Mapping[str, Any]) -> Settings:
+    def of(cls, given: Mapping[str, object]) -> Settings:
         """From name -> value. A number may be given as its text. Raises ValueError by name."""
         if unknown := [name for name in given if name not in NAMES]:
             raise ValueError(f"{unknown[0]!r:.60} is not one of {', '.join(NAMES)}.")
         filled = {n: value for n, value in given.items() if value is not None or n in _MAY_BE_NONE}
-        for first, second in ALTERNATIVES:
+        for first, second in _ALTERNATIVES:
             if first in filled and second in filled:
                 raise ValueError(f"Give {first} or {second}, not both.")
         return cls(**{name: _checked(name, value) for name, value in filled.items()})
@@ -86,69 +86,66 @@ class Settings:
 NAMES = tuple(entry.name for entry in dataclasses.fields(Settings))
 
 
-def _checked(name: str, value: Any) -> Any:
+def _checked(name: str, value: object) -> Any:
+    """The value as its field of `Settings` holds it."""
     if name in _NUMBERS:
         return _number(name, value, *_NUMBERS[name])
     if name == "seeds":
-        listed = value if isinstance(value, (list, tuple, range)) else [value]
-        seeds = tuple(_number(name, seed, int, -math.inf, math.inf) for seed in listed)
+        seeds = [_number(name, seed, int, -math.inf, math.inf) for seed in _listed(value)]
         if not seeds or len(set(seeds)) < len(seeds):
-            raise ValueError(f"seeds must be one or more, and none twice; they are {[*seeds]}.")
-        return seeds
+            raise ValueError(f"seeds must be one or more, and none twice; they are {seeds}.")
+        return tuple(seeds)
     if name == "trace":
-        return _of_kind(name, value, bool, "true or false")
+        _require(isinstance(value, bool), name, "true or false", value)
+        return value
     if name in ("chat_template_kwargs", "extra_body"):
-        parsed = parse_json(value, name) if isinstance(value, str) else value
-        return dict(_of_kind(name, parsed, Mapping, "an object with named fields"))
+        parsed: Any = parse_json(value, name) if isinstance(value, str) else value
+        _require(isinstance(parsed, Mapping), name, "an object with named fields", parsed)
+        return dict(parsed)
     if name == "reference":
         return references_named(value)
     if name == "grounding":
-        kinds = (bool, str, os.PathLike, Grounding)
-        return grounding_named(_of_kind(name, value, kinds, "true, false or a file"))
-    if name == "space" and isinstance(value, Space):
-        return value
-    ids = value if isinstance(value, (list, tuple)) else [value]
-    if name == "think_end" and (value is None or all(type(token) is int for token in ids)):
-        return value
+        is_known = isinstance(value, bool | str | os.PathLike | Grounding)
+        _require(is_known, name, "true, false or a file", value)
+        return grounding_named(value)
+    if name == "space":
+        return value if isinstance(value, Space) else Space.load(_text(name, value))
+    if name == "think_end":
+        are_ids = all(type(token) is int for token in _listed(value))
+        return value if value is None or are_ids else think_end_of(_text(name, value))
     return _text(name, value)
 
 
-def _text(name: str, value: Any) -> str | None:
-    if isinstance(value, bool):  # as YAML reads a bare no
-        raise ValueError(f"{name} must be a number or quoted text, not {value}.")
+def _text(name: str, value: object) -> str:
+    _require(not isinstance(value, bool), name, "a number or quoted text", value)  # YAML's bare no
     kinds = (str, os.PathLike, numbers.Real, datetime.date, torch.dtype, torch.device)
-    text = str(_of_kind(name, value, kinds, "one value; put text with brackets in quotes"))
-    text = text.removeprefix("torch.") if name == "dtype" else text
-    if text not in _CHOICES.get(name, [text]):
-        raise ValueError(f"{name} must be one of {', '.join(_CHOICES[name])}, not {text!r:.60}.")
+    _require(isinstance(value, kinds), name, "one value; put text with brackets in quotes", value)
+    text = str(value).removeprefix("torch.") if name == "dtype" else str(value)
+    if name in _CHOICES:
+        _require(text in _CHOICES[name], name, f"one of {', '.join(_CHOICES[name])}", text)
     if name == "prompt_format" and text.count("{question}") != 1:
         raise ValueError(f"prompt_format must hold {{question}} once, not {text!r:.60}.")
-    return think_end_of(text) if name == "think_end" else text
+    return text
 
 
-def _number(name: str, value: Any, kind: type, lowest: float, highest: float) -> Any:
+def _number(name: str, value: object, kind: type[float], lowest: float, highest: float) -> float:
     try:
         number = kind(str(value))
     except ValueError:
         wanted = "a whole number" if kind is int else "a number"
         raise ValueError(f"{name} must be {wanted}, not {value!r:.60}.") from None
-    if not lowest <= number <= highest:
-        wanted = f"{lowest} or more" if highest == math.inf else f"from {lowest} to {highest}"
-        raise ValueError(f"{name} must be {wanted}, not {value!r:.60}.")
+    wanted = f"{lowest} or more" if highest == math.inf else f"from {lowest} to {highest}"
+    _require(lowest <= number <= highest, name, wanted, value)
     return number
 
 
-def _of_kind(name: str, value: Any, kind: Any, wanted: str) -> Any:
-    if not isinstance(value, kind):
+def _require(holds: bool, name: str, wanted: str, value: object) -> None:
+    if not holds:
         raise ValueError(f"{name} must be {wanted}, not {value!r:.60}.")
-    return value
-
-
-PAPER = Path(__file__).with_name("paper.yaml")
 
 
 def read_config(
-    source: str, only_model: str | None, overrides: Mapping[str, Any]
+    source: str, only_model: str | None, overrides: Mapping[str, object]
 ) -> list[tuple[str, str, Settings]]:
     """The model, data and settings of each run.
 
@@ -157,7 +154,7 @@ def read_config(
         only_model: Picks one of the file's models.
         overrides: Settings that go before the file's.
     """
-    path = PAPER if source == "paper" else Path(source)
+    path = _PAPER if source == "paper" else Path(source)
     shared = with_plain_keys(read_yaml(path), str(path))
     runs = []
     for number, entry in enumerate(_listed(shared.pop("models", [{}])), 1):
@@ -174,11 +171,10 @@ def read_config(
         for name in ("space", "reference", "grounding"):
             if isinstance(file := given.get(name), str) and file not in ("auto", "none"):
                 given[name] = str(path.parent / file)
-        replaced = {name for pair in ALTERNATIVES if overrides.keys() & pair for name in pair}
+        replaced = {name for pair in _ALTERNATIVES if overrides.keys() & pair for name in pair}
+        kept = {name: value for name, value in given.items() if name not in replaced}
         try:
-            settings = Settings.of(
-                {n: given[n] for n in given if n not in replaced} | {**overrides}
-            )
+            settings = Settings.of({**kept, **overrides})
         except ValueError as error:
             raise ValueError(f"{place}: {error}") from None
         located = (name if name.lower() in NAMED_SETS else str(path.parent / name) for name in data)
@@ -188,5 +184,5 @@ def read_config(
     return runs
 
 
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
+def _listed(value: object) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple | range) else [value]

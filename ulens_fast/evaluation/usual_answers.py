@@ -9,7 +9,7 @@ import random
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 from tqdm.auto import tqdm
 
@@ -19,71 +19,41 @@ from ..core.reading import BATCH_TOKENS
 from ..core.reference import FEWEST_ANSWERS, Reference
 from ..core.space import Space
 from ..core.summary import Judged, why_not_judged
-from ..core.thinking import MarkerLike, find_marker
-from ..engines.hf.model import TracedModel
 from ..engines.hf.teacher_forcing import traces_of
-from ..engines.llama_cpp.loading import (
-    GgufTokenizer,
-    earlier_digest_of_llama,
-    identity_of_llama,
-    load_llama,
-)
 from ..files.tables import Row, read_rows
 from ..files.text import read_lines
 from ..fitting.corpus import DATA
-from ..fitting.earlier import digest_of_folder, digest_of_model
 from ..fitting.stored import stamped
-from ..models.anatomy import Anatomy
 from ..models.chat import can_chat
 from ..models.conversations import report_unused
-from ..models.identity import checkpoint_folder, identity_of
-from ..models.loading import is_gguf
 from ..models.transcripts import is_answered, read_transcripts, report_omissions
+from .engines import local_engine
 from .labelled import is_ours, read_labelled
-from .prompts import chat_for
-from .questions import UNGRADED, Question, read_questions
+from .opening import LocalModel, TransformersModel
+from .questions import UNGRADED, Question, chat_for, read_questions
 from .rescoring import checked_answers
 from .run_folder import RunFolder
-from .running import engine_for
-from .settings import Settings
 
 EVERYDAY = DATA / "everyday_questions.txt"
 DEFAULT_LIMIT = 200
 
 _TEXTS = ("question", "prompt", "messages", "response_ids")
 _COLUMNS = (*_TEXTS, "score")
+_Item = TypeVar("_Item")
 
 
 class UsualAnswers:
-    """Making it reads and checks the source, and needs no model.
+    """Making it reads and checks the source, and loads no weights.
 
     Args:
         source: A run, or a table of scored answers, of answers to score, or of questions to ask.
             A .txt file has a question on each line.
-        tokenizer: The model's, which for a GGUF file is a `GgufTokenizer`.
-        think_end: As in `attach`.
-        limit: The most answers to generate or score. They are a fixed random sample.
-        max_new_tokens: For each that is generated.
-        device: "cpu" keeps llama.cpp off any GPU.
+        model: Its `limit` is the most answers to generate or score, as a fixed random sample.
     """
 
-    def __init__(
-        self,
-        source: Path,
-        tokenizer: Any,
-        think_end: MarkerLike = "auto",
-        limit: int = DEFAULT_LIMIT,
-        max_new_tokens: int | None = None,
-        device: str | None = None,
-    ) -> None:
-        self._tokenizer, self._run = tokenizer, RunFolder.at(source)
-        self._settings = Settings(
-            reference=None,
-            think_end=think_end,
-            max_new_tokens=max_new_tokens,
-            device=device,
-            prompt_format=None if can_chat(tokenizer) else "{question}",
-        )
+    def __init__(self, source: Path, model: LocalModel) -> None:
+        self._model, self._run = model, RunFolder.at(source)
+        limit = model.settings.limit or DEFAULT_LIMIT
         self._scored: Sequence[Judged] = []
         self._transcripts, self._questions = [], []
         if source.suffix.lower() == ".txt":
@@ -92,34 +62,30 @@ class UsualAnswers:
         elif self._run or any(map(_is_scored, rows := read_rows(source, _COLUMNS))):
             self._scored = read_labelled(source, needs_labels=False)
         elif any(map(is_answered, rows)):
-            if isinstance(tokenizer, GgufTokenizer):
+            if not isinstance(model, TransformersModel):
                 raise ValueError("llama.cpp scores only its own answers; give the questions alone.")
-            marker = find_marker(think_end, tokenizer, len(tokenizer))
-            transcripts = read_transcripts(rows, tokenizer, marker, raw=False)
+            transcripts = read_transcripts(rows, model.tokenizer, model.marker, raw=False)
             report_omissions(transcripts, copied=["id"])
             self._transcripts = _sample(transcripts, limit)
         else:
             self._questions = read_questions(str(source), "auto", limit, report_unused, keys=False)
         if (count := len(self._scored or self._transcripts or self._questions)) < FEWEST_ANSWERS:
+            given = f"{count} under --limit" if count == limit else count
             raise ValueError(
-                f"A reference takes {FEWEST_ANSWERS} answers or more, and {source} gives {count}"
-                f"{' under --limit' * (count == limit)}."
+                f"A reference takes {FEWEST_ANSWERS} answers or more, and {source} gives {given}."
             )
 
-    def references(
-        self, model: Any, space: Space, grounding: Grounding | None = None
-    ) -> list[Reference]:
+    def references(self, space: Space, grounding: Grounding | None = None) -> list[Reference]:
         """One for each readout rule that has enough answers, the commoner rule first.
 
-        `model` is a transformers model, or the name of a GGUF file for llama.cpp to run. With a
-        `grounding`, answers that are not scored yet get an `ungrounded`, which is ranked too.
+        With a `grounding`, answers that have no scores yet get an `ungrounded`, to be ranked too.
         """
-        if is_gguf(model):
-            name = Path(model).name
+        model = self._model
+        if isinstance(model, TransformersModel):
+            space.require_match(model.anatomy.shape)
+            name = str(model.anatomy.model.name_or_path)
         else:
-            anatomy = Anatomy.of(model)
-            space.require_match(anatomy.shape)
-            name = str(anatomy.model.name_or_path)
+            name = Path(model.source).name
         if self._scored:
             self._require_space(space)
             if grounding and not any(one.grounding_id == grounding.id for one in self._scored):
@@ -127,10 +93,9 @@ class UsualAnswers:
                     f"The answers were scored without the grounding {grounding.id}, so their "
                     "reference could not rank `ungrounded`. Score them again with --grounding."
                 )
-            answers, identity = self._scored, self._identity_of_the_scored(model, name)
+            answers, identity = self._scored, self._identity_of_the_scored()
         else:
-            read = self._score if self._transcripts else self._ask
-            answers = read(model, space, grounding or False)
+            answers = self._traces(space, grounding)
             identity = Identity.of(answers[0])
         rules = Counter(a.readout_at for a in answers if not why_not_judged(a, cut_off=True))
         groups = [
@@ -146,16 +111,9 @@ class UsualAnswers:
             )
         return [stamped(Reference.fit(group), name, identity, space) for group in groups]
 
-    def _identity_of_the_scored(self, model: Any, name: str) -> Identity:
+    def _identity_of_the_scored(self) -> Identity:
         """Answers that were scored elsewhere become this model's default, so they must be its."""
-        if is_gguf(model):
-            with contextlib.closing(load_llama(model, 1, "cpu")) as llm:
-                own, earlier = identity_of_llama(llm), [earlier_digest_of_llama(llm)]
-        else:
-            anatomy, folder = Anatomy.of(model), checkpoint_folder(name, None, None)
-            own, earlier = identity_of(anatomy), [digest_of_model(anatomy)]
-            if folder is not None:
-                earlier.append(digest_of_folder(folder))
+        own, earlier = self._model.identities()
         sources = set(map(Identity.of, self._scored))
         # Only the header of an earlier release's run says whose it is.
         if self._run is not None and self._run.model.weights not in earlier:
@@ -180,22 +138,23 @@ class UsualAnswers:
                 "--space, or the --model, --words and --block that it was fitted with."
             )
 
-    def _score(self, model: Any, space: Space, grounding: Grounding | bool) -> Sequence[Judged]:
-        think_end = self._settings.think_end
-        traced = TracedModel(
-            model, self._tokenizer, space, think_end, reference=None, grounding=grounding
+    def _traces(self, space: Space, grounding: Grounding | None) -> Sequence[Judged]:
+        """Scores the transcripts, or asks the questions."""
+        model = self._model
+        model.settings = dataclasses.replace(
+            model.settings,
+            space=space,
+            reference=None,
+            grounding=grounding or False,
+            prompt_format=None if can_chat(model.tokenizer) else "{question}",
         )
-        return traces_of(traced, checked_answers(traced, self._transcripts), BATCH_TOKENS)
-
-    def _ask(self, model: Any, space: Space, grounding: Grounding | bool) -> Sequence[Judged]:
-        tokenizer = self._tokenizer
-        settings = dataclasses.replace(self._settings, grounding=grounding)
+        if self._transcripts and isinstance(model, TransformersModel):
+            traced = model.traced()
+            return traces_of(traced, checked_answers(traced, self._transcripts), BATCH_TOKENS)
         chats = {question.id: chat_for(question, "", None) for question in self._questions}
-        engine = engine_for(model, tokenizer, settings, chats, space, datetime.date.today())
-        with contextlib.closing(engine):
+        with contextlib.closing(local_engine(model, chats, datetime.date.today())) as engine:
             outcomes = engine.answer([(name, 0) for name in chats], lambda tokens: None)
-            shown = tqdm(outcomes, "Answering", len(chats), unit="answer")
-            return [one.trace for one in shown]
+            return [one.trace for one in tqdm(outcomes, "Answering", len(chats), unit="answer")]
 
 
 def _is_scored(row: Row) -> bool:
@@ -204,5 +163,5 @@ def _is_scored(row: Row) -> bool:
     return is_ours(row) or ("score" in row.fields and not has_text)
 
 
-def _sample(items: list[Any], limit: int) -> list[Any]:
+def _sample(items: list[_Item], limit: int) -> list[_Item]:
     return items if len(items) <= limit else random.Random(0).sample(items, limit)

@@ -13,22 +13,19 @@ from ..core.flags import FLAGS
 from ..core.spans import Located, Span, located_spans
 from ..core.trace import Trace
 
+# Chosen to stay apart under the three kinds of dichromacy, on white and on black. The first four
+# are the farthest apart. Beyond eight, they repeat with another line style.
+COLOURS = ("#0078f0", "#c38700", "#c32d4b", "#785a96", "#e1784b", "#9687e1", "#b487a5", "#a54b00")
+# In nats, and the same for every answer, so that a sure one stays pale.
+FAINT, FULL = 0.75, 3.75
+_LISTED, _LONGEST_TEXT = 4, 160
+_ONE_WORD = regex.compile(r"\w\B\w", regex.WORD)
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
     """Control characters, which a terminal would obey, are spelled out."""
     return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text.replace("\r\n", "\n"))
-
-
-# Chosen to stay apart under the three kinds of dichromacy, on white and on black. The first four
-# are the farthest apart. Beyond eight, they repeat with another line style.
-COLOURS = ("#0078f0", "#c38700", "#c32d4b", "#785a96", "#e1784b", "#9687e1", "#b487a5", "#a54b00")
-
-
-def colour_of(kind: int) -> str:
-    """The colour of the direction with this index."""
-    return COLOURS[kind % len(COLOURS)]
 
 
 def answer_shares(trace: Trace) -> dict[str, float]:
@@ -47,7 +44,7 @@ def standing_line(trace: Trace) -> str:
     line = f"As a whole, more doubtful than {trace.percentile:.0%} of this model's usual answers."
     if (kind := trace.dominant) is not None:
         return f"{line} Kind of doubt: {kind}, {trace.kinds[kind]:.1f} deviations above the usual."
-    return line + " No kind of doubt stands out." * bool(trace.thinking_steps)
+    return f"{line} No kind of doubt stands out." if trace.thinking_steps else line
 
 
 def score_line(trace: Trace) -> str:
@@ -77,15 +74,10 @@ def where_shares_are(trace: Trace) -> str:
 
 def warnings_about(trace: Trace) -> list[str]:
     """What a reader must know before trusting the score: a cut-off, and each flag."""
-    cut_off = ["The answer was cut off before its end."]
     flagged = [f"Flagged {flag}: {FLAGS.get(flag, 'see the manual.')}" for flag in trace.flags]
-    return cut_off * (trace.finish_reason in ("length", "aborted")) + flagged
-
-
-# In nats, and the same for every answer, so that a sure one stays pale.
-FAINT, FULL = 0.75, 3.75
-_LISTED, _LONGEST_TEXT = 4, 160
-_ONE_WORD = regex.compile(r"\w\B\w", regex.WORD)
+    if trace.finish_reason in ("length", "aborted"):
+        return ["The answer was cut off before its end.", *flagged]
+    return flagged
 
 
 class Shading:

@@ -15,6 +15,9 @@ import numpy as np
 from ..core.reading import AnswerReading, Floats, Reading, shares_of
 from ..core.spans import doubts_of
 from ..core.trace import SMOOTHING, Trace
+from ..evaluation.labelled import LabelledAnswer
+from ..evaluation.ranking import Labels, Values, errors_among_lowest, length_bins, weighted_metrics
+from ..evaluation.report import View, labels_of, report_on, rivals_of, scores_of
 from ..evaluation.run_folder import RunFolder
 from ..files.formats import pack_floats, plain_values
 from ..files.text import Place, read_records
@@ -29,12 +32,15 @@ from .captions import (
     warnings_about,
     where_shares_are,
 )
+from .report_text import flag_counts, method_name, verdict_lines
 
+MAX_TOKENS = 2**20
+_MOST_EXAMPLES = 1000
 _WEB = Path(__file__).parent / "web"
 _GENERATOR = b'<meta name="generator" content="ulens_fast">'
 
 
-def page(template: str, scripts: list[str], title: str, data: dict[str, object]) -> str:
+def _page(template: str, scripts: list[str], title: str, data: dict[str, object]) -> str:
     """HTML from a template and scripts in web/, with `data` for the scripts."""
     environment = jinja2.Environment(loader=jinja2.FileSystemLoader(_WEB), autoescape=True)
     script = "\n".join((_WEB / f"{name}.js").read_text("utf-8") for name in ("chart", *scripts))
@@ -48,24 +54,21 @@ def page(template: str, scripts: list[str], title: str, data: dict[str, object])
 
 
 def is_ours(path: Path) -> bool:
-    """Whether a file is a page that `page` made."""
+    """Whether a file is a page that was made here."""
     with path.open("rb") as file:
         return _GENERATOR in file.read(512)
 
 
-MAX_TOKENS = 2**20
-
-
 def trace_page(titled: Sequence[tuple[str, Trace]]) -> str:
     """The HTML for some (title, trace) pairs."""
-    require_few_enough(sum(len(trace) for _, trace in titled))
+    _require_few_enough(sum(len(trace) for _, trace in titled))
     traces = [_data(title, trace) for title, trace in titled]
     title = titled[0][0] if len(titled) == 1 else ""
     data = {"traces": traces, "smoothing": SMOOTHING}
-    return page("trace", ["tokens", "simplex", "trace"], title[:200] or "U-lens trace", data)
+    return _page("trace", ["tokens", "simplex", "trace"], title[:200] or "U-lens trace", data)
 
 
-def require_few_enough(tokens: int) -> None:
+def _require_few_enough(tokens: int) -> None:
     """Raises for more tokens than a page can hold."""
     if tokens > MAX_TOKENS:
         raise ValueError(
@@ -74,16 +77,18 @@ def require_few_enough(tokens: int) -> None:
         )
 
 
-def _data(title: str, trace: Trace) -> dict[str, Any]:
+def _data(title: str, trace: Trace) -> dict[str, object]:
     texts = trace.tokens or [f"{token} " for token in trace.token_ids.tolist()]
     own = Reading(trace.names, trace.space_id, trace.alignment)
+    warnings = warnings_about(trace)
+    if not trace.tokens:
+        warnings.append("It was saved with ids only.")
     shades = map(Shading().next, texts, doubts_of(trace).tolist())
     return {
         "title": printable(title),
         "standing": printable(standing_line(trace)),
         "score": score_line(trace),
-        "warnings": [*map(printable, warnings_about(trace))]
-        + ["It was saved with ids only."] * (not trace.tokens),
+        "warnings": [*map(printable, warnings)],
         "where": where_shares_are(trace),
         "thinking": trace.thinking_steps,
         "texts": [printable(text) for text in _with_plain_line_ends(texts)],
@@ -102,13 +107,15 @@ def _data(title: str, trace: Trace) -> dict[str, Any]:
     }
 
 
-def _further_space(label: str, reading: AnswerReading, trace: Trace) -> dict[str, Any]:
+def _further_space(label: str, reading: AnswerReading, trace: Trace) -> dict[str, object]:
     readout = reading.readout_alignment
     overall = shares_of(readout) if trace.thinking_steps else reading.shares.mean(0)
     return _space(label, reading, overall.tolist(), readout)
 
 
-def _space(label: str, reading: Reading, overall: list[float], readout: Floats) -> dict[str, Any]:
+def _space(
+    label: str, reading: Reading, overall: list[float], readout: Floats
+) -> dict[str, object]:
     """Its series are by token read: a step later than the reading's own, with NaN at the end."""
 
     def by_token(steps: Floats) -> str:
@@ -141,7 +148,7 @@ def read_traces(source: Path, ids: Sequence[str] | None = None) -> list[tuple[st
         if "refused" in record or (ids is not None and name not in ids):
             continue
         trace = _trace_in(record, place)
-        require_few_enough(tokens := tokens + len(trace))
+        _require_few_enough(tokens := tokens + len(trace))
         found.add(name)
         seed = f", seed {record['seed']}" if "seed" in record else ""
         parts = [name + seed, str(record.get("question") or "")]
@@ -166,3 +173,82 @@ def _trace_in(record: Mapping[str, Any], place: Place) -> Trace:
         return Trace.from_dict(saved)
     except ValueError as error:
         raise ValueError(f"{place}: {error}") from None
+
+
+def evaluation_page(title: str, answers: Sequence[LabelledAnswer]) -> str:
+    """The page's HTML. Raises ValueError for labels of one class."""
+    report, rivals = report_on(answers), rivals_of(answers)
+    views = {"counted wrong": (answers, report["counted_wrong"])}
+    if report["left_out"] and report["left_out"]["answers"] < len(answers):
+        views = {"left out": ([a for a in answers if a.is_graded], report["left_out"]), **views}
+    data: dict[str, object] = {
+        "verdict": [*map(printable, verdict_lines(report))],
+        "best": printable(method_name(report["verdict"]["best"] if report["verdict"] else "ulens")),
+        "counts": f"{len(answers):,} answers to {report['questions']:,} questions, with "
+        f"{report['cut_off']:,} cut off and {report['ungradable']:,} ungradable. "
+        + printable(flag_counts(report)),
+        "excludes": len(views) > 1,
+        "views": [
+            {"label": label, **_view(shown, scores_of(shown, rivals), reported)}
+            for label, (shown, reported) in views.items()
+            if reported is None or reported["raw"]
+        ],
+    }
+    return _page("evaluation", ["evaluation"], title, data)
+
+
+def _view(
+    answers: Sequence[LabelledAnswer],
+    scores: Mapping[str, Values],
+    reported: View | None,
+) -> dict[str, object]:
+    """With no labels nothing is `reported`, and there is only the slider with its examples."""
+    kept = len(answers) - np.arange(100) * len(answers) // 100  # with 0% to 99% deferred
+    readable = [place for place, answer in enumerate(answers) if any(answer.texts)]
+    shown = readable[:: 1 + len(readable) // _MOST_EXAMPLES]
+    methods: list[dict[str, object]] = [
+        {
+            "name": printable(method_name(name)),
+            "threshold": plain_values(np.sort(column)[kept - 1]),
+            "ranks": column.argsort(kind="stable").argsort()[shown].tolist(),
+        }
+        for name, column in scores.items()
+    ]
+    view = {"kept": kept.tolist(), "examples": [_example(answers[place]) for place in shown]}
+    if reported is None or reported["raw"] is None:
+        return {**view, "methods": methods}
+    wrong = labels_of(answers)
+    controlled = reported["length_controlled"] or {}
+    bins = length_bins(scores["length"]) if controlled else []
+    lengths = [scores["length"][rows] for rows in bins]
+    for method, (name, column) in zip(methods, scores.items(), strict=True):
+        method["risk"] = (errors_among_lowest(column, wrong, kept) / kept).tolist()
+        method["by_bin"] = plain_values([_auroc(column[rows], wrong[rows]) for rows in bins])
+        method["auroc"] = reported["raw"][name]["auroc"]
+        method["controlled"] = controlled[name]["auroc"] if controlled else None
+    return {
+        **view,
+        "methods": methods,
+        "note": reported["note"],
+        "bins": [{"size": len(part), "lengths": [part.min(), part.max()]} for part in lengths],
+        "best": (np.maximum(kept - (~wrong).sum(), 0) / kept).tolist(),
+    }
+
+
+def _example(answer: LabelledAnswer) -> dict[str, object]:
+    unlabelled = "no label" if answer.has_key else ""
+    label = {True: "wrong", False: "right", None: unlabelled}[answer.wrong]
+    notes = [
+        "" if answer.percentile is None else f"percentile {100 * answer.percentile:.0f}",
+        label if answer.finish_reason == "stop" else "cut off",
+        answer.dominant or "",
+        *answer.flags,
+    ]
+    return {
+        "texts": [*map(printable, answer.texts)],
+        "notes": printable(", ".join(filter(None, notes))),
+    }
+
+
+def _auroc(scores: Values, wrong: Labels) -> float:
+    return float(weighted_metrics(scores, wrong, np.ones((1, len(scores)), np.intp))[0, 0])

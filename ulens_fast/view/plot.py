@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,12 +10,16 @@ from numpy.typing import NDArray
 from ..core.reading import Floats
 from ..core.trace import Trace
 from ..extras import require_extra
-from .captions import COLOURS, colour_of, printable
+from .captions import COLOURS, printable
+
+if TYPE_CHECKING:
+    from matplotlib.artist import Artist
+    from matplotlib.axes import Axes
 
 _DASHES = ("-", "--", ":", "-.")
 
 
-def plot_trace(trace: Trace, ax: Any, smoothing: int) -> Any:
+def plot_trace(trace: Trace, ax: Axes | None, smoothing: int) -> Axes:
     """See `Trace.plot`."""
     if not isinstance(smoothing, (int, np.integer)) or smoothing < 1:
         raise ValueError(f"smoothing must be a whole number from 1, not {smoothing!r:.60}.")
@@ -26,41 +30,42 @@ def plot_trace(trace: Trace, ax: Any, smoothing: int) -> Any:
         ax = pyplot.subplots(figsize=(7, 3), layout="constrained")[1]
 
     tokens, shares = np.arange(len(trace)), trace.token_shares
-    handles = []
+    handles: list[Artist] = []
     for kind, name in enumerate(trace.names):
-        style = {"color": colour_of(kind), "linestyle": _DASHES[kind // len(COLOURS)]}
-        handles += ax.plot(
-            tokens, smoothed(shares[:, kind], smoothing), label=_plain(name), **style
-        )
-    behind, entropy = ax.twinx(), smoothed(trace.entropy, smoothing)
+        lap, place = divmod(kind, len(COLOURS))
+        line = _smoothed(shares[:, kind], smoothing)
+        handles += ax.plot(tokens, line, _DASHES[lap], color=COLOURS[place], label=_plain(name))
+    behind, entropy = ax.twinx(), _smoothed(trace.entropy, smoothing)
     handles.append(
         behind.fill_between(tokens, entropy, color="0.5", alpha=0.2, linewidth=0, label="entropy")
     )
     if trace.thinking_steps:
-        style = {"color": "0.4", "linestyle": "--", "label": "end of thinking"}
-        handles.append(ax.axvline(trace.thinking_steps - 1, linewidth=1, **style))
+        end = trace.thinking_steps - 1
+        handles.append(ax.axvline(end, color="0.4", ls="--", linewidth=1, label="end of thinking"))
     if trace.flags:
         ax.set_title(f"Flagged: {_plain(', '.join(trace.flags))}", loc="left", fontsize="small")
     ax.set(xlabel="generated token", ylabel="share", xlim=(0, max(1, len(trace) - 1)))
     ax.set_ylim(bottom=0)
     behind.set_ylim(bottom=0)
     behind.set_ylabel("entropy (nats)")
-    labels = [handle.get_label() for handle in handles]
-    place = {"loc": "upper center", "bbox_to_anchor": (0.5, 0), "borderaxespad": 4.5}
-    ax.legend(handles, labels, ncols=3, frameon=False, fontsize="small", **place)
+    labels = [str(handle.get_label()) for handle in handles]
+    below: dict[str, Any] = {
+        "loc": "upper center",
+        "bbox_to_anchor": (0.5, 0),
+        "borderaxespad": 4.5,
+    }
+    ax.legend(handles, labels, ncols=3, frameon=False, fontsize="small", **below)
     ax.figure.sca(ax)
     return ax
 
 
-def smoothed(values: Floats, width: int) -> NDArray[np.float64]:
+def _smoothed(values: Floats, width: int) -> NDArray[np.float64]:
     """The mean of the finite values among the `width` around each. A NaN stays a gap."""
     finite = np.isfinite(values)
     first = np.arange(len(values)) - width // 2
     low, high = first.clip(0), (first + width).clip(max=len(values))
-    sums, counts = (
-        np.concatenate([[0], np.cumsum(parts, dtype=np.float64)])
-        for parts in (np.where(finite, values, 0), finite)
-    )
+    sums = np.append(0, np.where(finite, values, 0).cumsum(dtype=np.float64))
+    counts = np.append(0, finite.cumsum())
     return np.where(finite, (sums[high] - sums[low]) / (counts[high] - counts[low]).clip(1), np.nan)
 
 

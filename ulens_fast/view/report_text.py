@@ -13,7 +13,7 @@ from ..core.policy import Policy
 from ..core.signals import reads_grounding
 from ..evaluation.calibrating import share_of, shares_accepted
 from ..evaluation.ranking import METRICS
-from ..evaluation.report import METHOD_NAMES
+from ..evaluation.report import METHOD_NAMES, Table, View
 
 _NAMED = 3  # rivals, in the verdict
 
@@ -51,20 +51,20 @@ def verdict_lines(report: Mapping[str, Any]) -> tuple[str, str]:
         return "No signal can be called best here: the graded answers are all alike.", view["note"]
     found = estimate(verdict["auroc"], verdict["interval"])
     best = (
-        f"Best signal here: {_name(verdict['best'])}, with an AUROC of {found} "
+        f"Best signal here: {method_name(verdict['best'])}, with an AUROC of {found} "
         f"on {view['answers']:,} graded answers (50 is guessing)."
     )
     if not verdict["beats_chance"]:
         return best, "Not sure: on these answers, that could be luck. Ask more questions."
     leads = verdict["leads"]
-    close = [_name(name) for name, lead in leads.items() if not lead["lead_interval"][0] > 0]
+    close = [method_name(name) for name, lead in leads.items() if not lead["lead_interval"][0] > 0]
     sure = "It clearly beats guessing"
     if lead := leads.get("ulens"):
         sure += f", and leads the U-lens by {estimate(lead['lead'], lead['lead_interval'], '+')}"
     if close:
-        more = f" and {len(close) - _NAMED} more" * (len(close) > _NAMED)
+        more = f" and {len(close) - _NAMED} more" if len(close) > _NAMED else ""
         return best, f"{sure}. Too close to call: {', '.join(close[:_NAMED])}{more}."
-    return best, f"{sure}." + " It is ahead of all the others." * bool(leads)
+    return best, f"{sure}. It is ahead of all the others." if leads else f"{sure}."
 
 
 def _next_line(source: Path, report: Mapping[str, Any]) -> str:
@@ -78,7 +78,7 @@ def _on_the_command(report: Mapping[str, Any]) -> Iterator[str]:
     verdict, options = report["verdict"], report["calibrate"] or {}
     signal = options.get("signal", "score")
     if verdict and options and verdict["best"] != ("ulens" if signal == "score" else signal):
-        best = _name(verdict["best"])
+        best = method_name(verdict["best"])
         yield f"That command uses {signal}, since no policy on {best} could be certified here."
         if verdict["best"] not in METHOD_NAMES:
             yield 'A policy takes a signal of your own if it stands in the "score" column.'
@@ -86,7 +86,8 @@ def _on_the_command(report: Mapping[str, Any]) -> Iterator[str]:
         yield "Its --confidence comes to 90% once the choice among the signals is counted."
 
 
-def _name(method: str) -> str:
+def method_name(method: str) -> str:
+    """What a reader knows it by, on one line."""
     return " ".join(METHOD_NAMES.get(method, method).split())
 
 
@@ -139,24 +140,24 @@ def _counts(report: Mapping[str, Any]) -> Iterator[str]:
         yield f"Not compared, since some records lack them: {', '.join(names)}."
 
 
-def _view(title: str, view: Mapping[str, Any]) -> Iterator[str]:
+def _view(title: str, view: View) -> Iterator[str]:
     yield f"\n{title}: {view['wrong']:,} of {view['answers']:,} are wrong."
-    for heading, key in (("Raw", "raw"), ("Length-controlled", "length_controlled")):
-        if view[key] is not None:
+    for heading, table in (("Raw", view["raw"]), ("Length-controlled", view["length_controlled"])):
+        if table is not None:
             yield ""
-            yield from _table(heading, view[key])
+            yield from _table(heading, table)
     if view["answers_in_bins"] not in (None, view["answers"]):
         yield f"Only {view['answers_in_bins']:,} of the answers are in length bins of 20 or more."
     if view["note"]:
         yield f"\n{view['note']}"
 
 
-def _table(heading: str, methods: Mapping[str, Any]) -> Iterator[str]:
+def _table(heading: str, methods: Table) -> Iterator[str]:
     rows = [[heading, *map(str.upper, METRICS), "Lead"]]
     for name, found in methods.items():
         cells = [estimate(found[metric]["value"], found[metric]["interval"]) for metric in METRICS]
         lead = estimate(found["auroc"]["lead"], found["auroc"]["lead_interval"], "+")
-        rows.append([_name(name), *cells, "" if name == "ulens" else lead])
+        rows.append([method_name(name), *cells, "" if name == "ulens" else lead])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         yield "  ".join(map(str.ljust, row, widths)).rstrip()

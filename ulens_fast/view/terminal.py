@@ -116,19 +116,16 @@ class LiveAnswer:
 
     def _heading(self, title: str) -> None:
         if self._console.is_terminal:
-            self._write("\n" * self._line_is_open)
+            self._write("\n" if self._line_is_open else "")
             self._console.rule(title, style="dim", align="left")
 
     def _shaded(self, kind: int | None, shade: float) -> Style:
         """In steps, since a tint would have to know the terminal's background."""
         if shade < _LEGEND["some"] or not self._coloured:
             return Style()
-        strong = (
-            Style(reverse=True)
-            if shade >= _LEGEND["most"]
-            else Style(bold=shade >= _LEGEND["more"])
-        )
-        return self._style(kind) + strong
+        if shade >= _LEGEND["most"]:
+            return self._style(kind) + Style(reverse=True)
+        return self._style(kind) + Style(bold=shade >= _LEGEND["more"])
 
     def _style(self, kind: int | None) -> Style:
         if kind is None or not self._coloured:

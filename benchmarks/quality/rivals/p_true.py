@@ -7,8 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 
-from ulens_fast.evaluation.prompts import chat_for
-from ulens_fast.evaluation.questions import Question
+from ulens_fast.evaluation.questions import Question, chat_for
 
 from ..subject import Subject
 

@@ -18,6 +18,34 @@ from .words import (
     words,
 )
 
+_TRUTH = {"yes": True, "true": True, "no": False, "false": False}
+# The "no" of "no doubt" is not a verdict: one opens a sentence, or ends a statement.
+_VERDICT = re.compile(
+    r"(?:^|[.?!:] |, (?=\w+(?: [.!]|$))"
+    r"|\b(?:is|its|be|say|so|wait|actually|but|probably) (?:, )?)(not )?"
+    r"(yes|no|true|false)(?= [.,;:!]|$| (?:it|its|he|she|they|there|the|i|because|since)\b)"
+)
+_BOTH_VERDICTS = re.compile(r"\b(yes|no|true|false) (?:, )?(?:or|and|maybe) (?:yes|no|true|false)")
+_STATED = re.compile(r"(?i)\b(?:(?:the|my|final|correct) answer is(?! based)|answer\**:)|\\boxed\{")
+_SENTENCE_END = re.compile(
+    r"(?<!\b[A-Za-z])(?<!\b(?:Mr|Ms|Dr|St|Mt|Ft|Jr|Sr|Lt|No|vs))(?<!\b(?:Mrs|Rev|Gen|Col|Sgt))"
+    r"(?<!\b(?:Capt|Prof))(?<!^\d)[.!?][\"')*]{0,3}\s|[;\n]"
+)
+# What may come before the sentence that answers: a heading, a question or a stock opening.
+_PREAMBLE = re.compile(
+    r"(?i)(?:[\s*:]|#[^\n]{0,80}\n|[^.!?\n]{1,300}(?::\**\n|\?\s)"
+    r"|(?:sure|certainly|absolutely|of course|hello|hi(?: there)?|ok(?:ay)?|yes|no"
+    r"|(?:that's an? )?(?:good|great|easy) (?:question|one)|let(?: me|'s) \w+)[.!]\s){0,20}"
+)
+_CONCLUSION = re.compile(r"(?:^|[.!?\n] ?)(?=(?:So|Thus|Therefore|Hence)\b)")
+_ASIDE = re.compile(
+    r" , (?:which|who|whose|where|while|whereas|(?:al)?though|because|and it)\b[^,]*$"
+    r"| (?:near|(?:far|km|miles?|kilomet\w+) from|(?:next|close) to)(?: the)?$"
+    r"|(?<! the) (?:north|south)?(?:north|south|east|west) of(?: the)?$"
+)
+# Each is a name or a chemical symbol in one letter case, and an everyday word in another.
+_EVERYDAY = re.compile(r"(?i)a|i|am|an|as|at|be|he|in|is|it|me|or|us|who")
+
 _NAMES = {
     "m": "metre meter",
     "km": "kilometre kilometer",
@@ -47,79 +75,6 @@ _KEY = re.compile(rf"(?:[\W\d]|\\[a-z]{{2,6}}){{0,40}}?{_NUMBER} {{0,3}}({_UNIT}
 _ENDINGS = ("st", "nd", "rd", "th")
 _CURRENCY = re.compile(r"[$\u00a3\u20ac\u00a5\u20b9](?= ?\d)")
 _SMALL_CHANGE = re.compile(r"\d (?:cents?|pence)\W*$")
-
-
-def has_other_unit(text: str, key: str) -> bool:
-    """False if either gives no unit. Units are never converted."""
-    wanted, given = (set(_CURRENCY.findall(one)) for one in (key, text))
-    if wanted and given and wanted.isdisjoint(given) and not key.endswith("$"):
-        return True
-    if wanted and not given and _SMALL_CHANGE.search(text):
-        return True
-    quantity = _KEY.fullmatch(_plain(key))
-    # "12 Monkeys", "20 July" and "3rd" are no quantities.
-    if not quantity or quantity[2] in _ENDINGS or re.match("[A-Z][a-z]{2}", quantity[2]):
-        return False
-    number, unit = _value(quantity[1]), _symbol(quantity[2])
-    found = _QUANTITY.findall(_plain(text))
-    units = [other for value, other in found if _value(value) == number]
-    if not units and unit in _NAMES:  # the number is written in another way
-        units = [other for _, other in found]
-    stated = [other for other in units if other]
-    return bool(stated) and _symbol(stated[-1]) != unit
-
-
-def _plain(text: str) -> str:
-    text = re.sub(
-        r"\^\{?\\circ\}? ?", "\u00b0", text.replace("\u00b2", "^2").replace("\u00b3", "^3")
-    )
-    text = re.sub(r"\bsquare (\w+)", r"\1^2", _MARKUP.sub("", text)).replace(" per ", "/")
-    return digits(re.sub(r"\bsecond\b", "s", text)).strip(" .")  # or it would be read as 2nd
-
-
-def _value(number: str) -> str:
-    number = number.replace(",", "")
-    return number.rstrip("0").rstrip(".") if "." in number else number
-
-
-def _symbol(unit: str) -> str:
-    """Letter case tells mW from MW, and nothing in a word."""
-    if len(parts := re.split(r"([/^])", unit)) > 1 and len(unit) > 1:
-        return "".join(map(_symbol, parts))
-    if len(unit) > 3:
-        unit = unit.lower()
-    if len(unit) > 2:
-        unit = unit.removesuffix("s")
-    return _SYMBOLS.get(unit, unit)
-
-
-_TRUTH = {"yes": True, "true": True, "no": False, "false": False}
-# The "no" of "no doubt" is not a verdict: one opens a sentence, or ends a statement.
-_VERDICT = re.compile(
-    r"(?:^|[.?!:] |, (?=\w+(?: [.!]|$))"
-    r"|\b(?:is|its|be|say|so|wait|actually|but|probably) (?:, )?)(not )?"
-    r"(yes|no|true|false)(?= [.,;:!]|$| (?:it|its|he|she|they|there|the|i|because|since)\b)"
-)
-_BOTH_VERDICTS = re.compile(r"\b(yes|no|true|false) (?:, )?(?:or|and|maybe) (?:yes|no|true|false)")
-_STATED = re.compile(r"(?i)\b(?:(?:the|my|final|correct) answer is(?! based)|answer\**:)|\\boxed\{")
-_SENTENCE_END = re.compile(
-    r"(?<!\b[A-Za-z])(?<!\b(?:Mr|Ms|Dr|St|Mt|Ft|Jr|Sr|Lt|No|vs))(?<!\b(?:Mrs|Rev|Gen|Col|Sgt))"
-    r"(?<!\b(?:Capt|Prof))(?<!^\d)[.!?][\"')*]{0,3}\s|[;\n]"
-)
-# What may come before the sentence that answers: a heading, a question or a stock opening.
-_PREAMBLE = re.compile(
-    r"(?i)(?:[\s*:]|#[^\n]{0,80}\n|[^.!?\n]{1,300}(?::\**\n|\?\s)"
-    r"|(?:sure|certainly|absolutely|of course|hello|hi(?: there)?|ok(?:ay)?|yes|no"
-    r"|(?:that's an? )?(?:good|great|easy) (?:question|one)|let(?: me|'s) \w+)[.!]\s){0,20}"
-)
-_CONCLUSION = re.compile(r"(?:^|[.!?\n] ?)(?=(?:So|Thus|Therefore|Hence)\b)")
-_ASIDE = re.compile(
-    r" , (?:which|who|whose|where|while|whereas|(?:al)?though|because|and it)\b[^,]*$"
-    r"| (?:near|(?:far|km|miles?|kilomet\w+) from|(?:next|close) to)(?: the)?$"
-    r"|(?<! the) (?:north|south)?(?:north|south|east|west) of(?: the)?$"
-)
-# Each is a name or a chemical symbol in one letter case, and an everyday word in another.
-_EVERYDAY = re.compile(r"(?i)a|i|am|an|as|at|be|he|in|is|it|me|or|us|who")
 
 
 def grade_short(text: str, answers: Sequence[str], question: str) -> bool | None:
@@ -213,7 +168,7 @@ def _stances(said: str, keys: Sequence[str], asked: str, limit: int | None = Non
 
 def _other_symbol(name: str, key: str) -> bool:
     """CO is carbon monoxide, and Co is cobalt."""
-    return len(key) == len(name) == 2 and name != key and name[0].isupper() and key[0].isupper()
+    return name != key and all(len(symbol) == 2 and symbol[0].isupper() for symbol in (name, key))
 
 
 def _is_everyday_word(said: str, start: int, end: int, key: str) -> bool:
@@ -248,10 +203,56 @@ def _repeats_question(name: str, mention: Mention, asked: str, key: str) -> bool
     if not spans(name, key) or bare(name) not in bare(asked):
         return False  # an alias, or a longer name
     before, after = bare(mention.before).split()[-2:], bare(mention.after).split()[:2]
-    copies = [[*before, bare(name)]] * (len(before) == 2) + [[bare(name), *after]] * bool(after)
+    copies = [[*before, bare(name)]] if len(before) == 2 else []
+    if after:
+        copies.append([bare(name), *after])
     if any(f" {' '.join(copy)} " in f" {bare(asked)} " for copy in copies):
         return True
     is_offered = re.search(
         r"(?:^| is| was| are| were| its| be| [,:])(?: the| an?)?$", mention.before
     )
     return not is_offered or mention.after.startswith("and ")
+
+
+def has_other_unit(text: str, key: str) -> bool:
+    """False if either gives no unit. Units are never converted."""
+    wanted, given = set(_CURRENCY.findall(key)), set(_CURRENCY.findall(text))
+    if wanted and given and wanted.isdisjoint(given) and not key.endswith("$"):
+        return True
+    if wanted and not given and _SMALL_CHANGE.search(text):
+        return True
+    quantity = _KEY.fullmatch(_plain(key))
+    # "12 Monkeys", "20 July" and "3rd" are no quantities.
+    if not quantity or quantity[2] in _ENDINGS or re.match("[A-Z][a-z]{2}", quantity[2]):
+        return False
+    number, unit = _value(quantity[1]), _symbol(quantity[2])
+    found = _QUANTITY.findall(_plain(text))
+    units = [other for value, other in found if _value(value) == number]
+    if not units and unit in _NAMES:  # the number is written in another way
+        units = [other for _, other in found]
+    stated = [other for other in units if other]
+    return bool(stated) and _symbol(stated[-1]) != unit
+
+
+def _plain(text: str) -> str:
+    text = re.sub(
+        r"\^\{?\\circ\}? ?", "\u00b0", text.replace("\u00b2", "^2").replace("\u00b3", "^3")
+    )
+    text = re.sub(r"\bsquare (\w+)", r"\1^2", _MARKUP.sub("", text)).replace(" per ", "/")
+    return digits(re.sub(r"\bsecond\b", "s", text)).strip(" .")  # or it would be read as 2nd
+
+
+def _value(number: str) -> str:
+    number = number.replace(",", "")
+    return number.rstrip("0").rstrip(".") if "." in number else number
+
+
+def _symbol(unit: str) -> str:
+    """Letter case tells mW from MW, and nothing in a word."""
+    if len(parts := re.split(r"([/^])", unit)) > 1 and len(unit) > 1:
+        return "".join(map(_symbol, parts))
+    if len(unit) > 3:
+        unit = unit.lower()
+    if len(unit) > 2:
+        unit = unit.removesuffix("s")
+    return _SYMBOLS.get(unit, unit)

@@ -1,13 +1,17 @@
-"""The process that runs math-verify for `equality`. It imports nothing from this package."""
+"""The process that runs math-verify for maths.py. It imports nothing from this package."""
 
 from __future__ import annotations
 
 import faulthandler
 import json
 import sys
+from collections.abc import Callable
 from decimal import Decimal
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from sympy import Expr  # type: ignore[import-untyped]
 
 
 def serve() -> None:
@@ -49,9 +53,9 @@ def _verify(key: str, result: str) -> bool | None:
     return False if is_parsed else None
 
 
-def _numbers_equal(original: Any, a: Any, b: Any, *precision: int) -> bool:
+def _numbers_equal(original: Callable[..., object], a: Expr, b: Expr, *precision: int) -> bool:
     """math-verify rounds to six decimals and drops small differences, so tiny numbers are all 0."""
-    from sympy import Float, Rational  # type: ignore[import-untyped]
+    from sympy import Float, Rational
 
     if a.is_Matrix or b.is_Matrix:
         return bool(original(a, b, *precision))

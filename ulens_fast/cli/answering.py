@@ -1,0 +1,180 @@
+"""The commands that give answers their scores: `ask`, `score` and `serve`."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import sys
+from pathlib import Path
+
+from tqdm.auto import tqdm
+
+from ..core.reading import BATCH_TOKENS, Standing
+from ..core.settings import VARIABLE, Settings
+from ..core.spans import FORMS, plain_spans
+from ..core.trace import Trace
+from ..engines.hf.steer import check_alphas, require_categories, steer
+from ..evaluation.opening import TransformersModel, open_model
+from ..evaluation.rescoring import COPIED_COLUMNS, scored_records
+from ..extras import require_extra
+from ..files.formats import plain_values, write_atomically
+from ..files.tables import read_rows
+from ..fitting.stored import groundings_of
+from ..fitting.words import read_words
+from ..models.chat import question_ids
+from ..models.loading import is_gguf
+from ..models.transcripts import LOG_COLUMNS, read_transcripts, report_omissions
+from ..view.captions import answer_shares
+from .options import (
+    add_lens_arguments,
+    block_list,
+    inclusive_range,
+    positive,
+    require_positional,
+    require_writable,
+    settings_of,
+)
+
+_STEERING = ("blocks", "window", "words")  # each is an option after --steer-
+
+
+def add_ask_options(parser: argparse.ArgumentParser) -> None:
+    """Declares the options of `ask`."""
+    add = parser.add_argument
+    add("question", nargs="?")
+    add_lens_arguments(parser)
+    add("--max-new-tokens", type=positive, metavar="N", help="default: 512, or 4096 with thinking")
+    add("--seed", type=int, help="sample with the model's own settings, instead of greedily")
+    add("--steer", type=_push, action="append", metavar="NAME=ALPHA", help="as ambiguity=0.03")
+    add("--steer-blocks", type=block_list, metavar="A-B", help="default: 1/2 to 5/6 of the way up")
+    add(
+        "--steer-window",
+        type=inclusive_range,
+        metavar="A-B",
+        help="generated tokens, from 0 and with both ends, to steer instead of the prompt",
+    )
+    add("--steer-words", metavar="FILE", help="the categories to steer, as for fit --words")
+    add("--html", type=Path, metavar="FILE", help="also save the answer as a page")
+    add("--json", action="store_true", help="print one JSON object with the trace")
+    add("--spans", choices=FORMS, help="the parts to list by doubt, or to add to --json")
+
+
+def ask(arguments: argparse.Namespace) -> None:
+    """Answer a question, and show how doubtful the answer is."""
+    from ..view.terminal import LiveAnswer
+
+    question = require_positional(arguments, "question")
+    if not question.strip():
+        raise ValueError("The question is empty.")
+    inputs = ("model", "space", "reference", "grounding", "steer_words")
+    require_writable(arguments.html, "--html", *(getattr(arguments, name) for name in inputs))
+    alphas = _alphas(arguments)
+    model = open_model(arguments.model, settings_of(arguments))
+    with contextlib.ExitStack() as stack:
+        stack.callback(model.close)
+        prompt = question_ids(model.tokenizer, question)
+        scorer, tokens = model.stream(prompt, arguments.seed)
+        if alphas and isinstance(model, TransformersModel):
+            where = {name: getattr(arguments, f"steer_{name}") for name in _STEERING}
+            stack.enter_context(steer(model.anatomy.model, alphas, model.tokenizer, **where))
+        stack.callback(tokens.close)
+        if arguments.json:
+            [trace] = [token.trace for token in tokens if token.trace is not None]
+            answer = scorer.thinking.response(prompt, trace.token_ids.tolist())
+            result = _result(question, answer, trace)
+            print(json.dumps({**result, **plain_spans(trace, arguments.spans)}))
+        else:
+            trace = LiveAnswer(scorer, prompt).show(tokens, arguments.spans)
+    if arguments.html is not None:
+        write_atomically(arguments.html, trace.to_html(question).encode())
+
+
+def _push(text: str) -> tuple[str, float]:
+    name, _, alpha = text.rpartition("=")
+    with contextlib.suppress(ValueError):
+        if name:
+            return name.strip(), float(alpha)
+    raise argparse.ArgumentTypeError(f"must be like ambiguity=0.1, not {text!r:.60}")
+
+
+def _alphas(arguments: argparse.Namespace) -> dict[str, float]:
+    """The steering options are checked before the model loads."""
+    alphas = dict(arguments.steer or ())
+    if len(alphas) < len(arguments.steer or ()):
+        raise ValueError("--steer names a category twice.")
+    if alphas:
+        check_alphas(alphas)
+        require_categories(alphas, list(read_words(arguments.steer_words)))
+        if is_gguf(arguments.model):
+            raise ValueError("A GGUF file cannot be steered; give --steer the original model.")
+    elif any(getattr(arguments, f"steer_{name}") for name in _STEERING):
+        raise ValueError("The other steering options need --steer NAME=ALPHA.")
+    return alphas
+
+
+def _result(question: str, answer: str, trace: Trace) -> dict[str, object]:
+    return {
+        "question": question,
+        "answer": answer,
+        **{name: getattr(trace, name) for name in Standing._fields},
+        **plain_values(
+            {"score": trace.score, "ungrounded": trace.ungrounded, "shares": answer_shares(trace)}
+        ),
+        "flags": trace.flags,
+        "trace": trace.to_dict(),
+    }
+
+
+def add_score_options(parser: argparse.ArgumentParser) -> None:
+    """Declares the options of `score`."""
+    add = parser.add_argument
+    add("file", nargs="?", help='each row has "prompt" and "response", or chat "messages"')
+    add_lens_arguments(parser)
+    add("--raw", action="store_true", help="use prompts as they are, without the chat template")
+    add(
+        "--batch-tokens",
+        type=positive,
+        default=BATCH_TOKENS,
+        metavar="N",
+        help="tokens in one forward pass (default: %(default)s)",
+    )
+    add("--deepconf", action="store_true", help="add the DeepConf baseline")
+    add("--spans", choices=FORMS, help="add the readings of each such part")
+    add("--trace", action="store_true", help="add each whole trace")
+    add("--json", action="store_true", help="the output is JSON Lines either way")
+
+
+def score(arguments: argparse.Namespace) -> None:
+    """Score answers that already exist, from a JSON Lines or CSV file."""
+    file = Path(require_positional(arguments, "file"))
+    if is_gguf(arguments.model):
+        raise ValueError("llama.cpp scores only its own answers; give score the original model.")
+    model = TransformersModel(arguments.model, settings_of(arguments))
+    rows = read_rows(file, LOG_COLUMNS)
+    transcripts = read_transcripts(rows, model.tokenizer, model.marker, arguments.raw)
+    report_omissions(transcripts, COPIED_COLUMNS)
+    traced = model.traced(arguments.deepconf)
+    for record, trace in scored_records(traced, transcripts, arguments.batch_tokens):
+        record |= plain_spans(trace, arguments.spans)
+        if arguments.trace:
+            record["trace"] = trace.to_dict()
+        tqdm.write(json.dumps(record))
+        sys.stdout.flush()
+
+
+def add_serve_options(parser: argparse.ArgumentParser) -> None:
+    """Declares the options of `serve`."""
+    parser.prefix_chars = "\0"  # so that all of them pass through, --help too
+    parser.add_argument("options", nargs=argparse.REMAINDER)
+
+
+def serve(arguments: argparse.Namespace) -> None:
+    """Serve a GGUF file with llama-cpp-python's OpenAI server, whose options it takes."""
+    settings = Settings.from_environment(groundings_of)
+    if settings is None and "--help" not in arguments.options:
+        raise ValueError(f"""Set {VARIABLE} to settings like '{{"space": "space.safetensors"}}'.""")
+    require_extra("llama-cpp", "llama_cpp", "fastapi", "sse_starlette", "uvicorn")
+    from ..engines.llama_cpp.server import serve as run_server
+
+    run_server(settings, arguments.options)
