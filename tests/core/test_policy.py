@@ -153,10 +153,11 @@ def test_answers_that_are_never_accepted_do_not_count_towards_the_bound(policy):
 def test_another_space_or_rule_is_refused(policy):
     assert (policy.space_id, policy.readout_at) == (SAVED.space_id, "prompt_end")
     for name, other in (("space_id", {"space_id": "x"}), ("readout_at", {"thinking_steps": 2})):
-        with pytest.raises(ValueError, match=name):
-            policy.accepts(trace(0.01, **other))
         with pytest.raises(ValueError, match=f"serves one {name}"):
             Policy.fit([trace(1), trace(2, **other)], [0, 1], max_error=0.1)
+    with pytest.raises(ValueError, match="space_id"):
+        policy.accepts(trace(0.01, space_id="x"))
+    assert policy.accepts(trace(0.01)) and not policy.accepts(trace(0.01, thinking_steps=2))
     with pytest.raises(TypeError, match="takes a Trace"):
         policy.accepts(0.01)
 

@@ -15,8 +15,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
+from torch import nn
 
-from ..files.formats import Format, digest, read_tensors, write_tensors
+from ..files.formats import Fields, Format, digest, read_tensors, write_tensors
 from .flags import WRAPPING_TAGS
 from .identity import Identity, why_differ
 from .reading import READOUT_RULES, Floats, mean
@@ -155,12 +156,12 @@ class Probe:
         """From the alignment [K] of its first step."""
         return float(alignment @ self.weights[:, NULL]) + self.offsets[NULL]
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> Fields:
         """Plain JSON values."""
         return {**vars(self), "weights": self.weights.tolist(), "offsets": list(self.offsets)}
 
     @classmethod
-    def from_dict(cls, saved: Mapping[str, Any], directions: int) -> Probe:
+    def from_dict(cls, saved: Fields, directions: int) -> Probe:
         """The inverse of `to_dict`, for a grounding of so many directions."""
         weights, entropy = np.array(saved["weights"], np.float32), float(saved["entropy"])
         offsets = tuple(map(float, saved["offsets"]))
@@ -204,12 +205,12 @@ class GroundingReading:
             return self.probe.of_null(self.alignment[steps.start])
         return self.probe.of_claim(self.alignment[with_the_next(steps)], entropy[steps])
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> Fields:
         """Its fields, with those of the probe."""
         return vars(self) | {"probe": self.probe and self.probe.to_dict()}
 
     @classmethod
-    def from_dict(cls, saved: Mapping[str, Any], steps: int) -> GroundingReading:
+    def from_dict(cls, saved: Fields, steps: int) -> GroundingReading:
         """The inverse of `to_dict`, for an answer of so many steps."""
         alignment, probe = np.array(saved["alignment"], np.float32), saved["probe"]
         if alignment.ndim != 2 or len(alignment) != steps:
@@ -256,7 +257,9 @@ class Grounding:
     marker: tuple[int, ...] | None = field(default=None, repr=False)
 
     @classmethod
-    def fit(cls, model: Any, tokenizer: Any, *, think_end: MarkerLike = "auto") -> Grounding:
+    def fit(
+        cls, model: nn.Module, tokenizer: Tokenizer, *, think_end: MarkerLike = "auto"
+    ) -> Grounding:
         """Fits a grounding, or loads the one that is bundled or cached for these weights.
 
         The model answers made-up questions on made-up texts, and the grounding learns from its
@@ -303,12 +306,12 @@ class Grounding:
             raise ValueError(f"{path} does not hold a valid grounding: {error}") from None
         return grounding.for_weights(allow_weights)
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> Fields:
         """The whole grounding as plain JSON values, for a file that carries it."""
         return {**FORMAT.stamp, **self._header(), "space": self.space.to_dict()}
 
     @classmethod
-    def from_dict(cls, saved: Mapping[str, Any]) -> Grounding:
+    def from_dict(cls, saved: Fields) -> Grounding:
         """The inverse of `to_dict`."""
         fields = FORMAT.open(saved, "Its grounding")
         return cls._of(Space.from_dict(fields["space"]), fields)
@@ -347,13 +350,13 @@ class Grounding:
                 "for a quantized copy, give those weights as allow_weights."
             )
 
-    def _header(self) -> dict[str, Any]:
+    def _header(self) -> Fields:
         probes = {rule: probe.to_dict() for rule, probe in self.probes.items()}
         rest = {"weights": self.weights, "report": self.report, "marker": self.marker}
         return {"probes": probes, **rest}
 
     @classmethod
-    def _of(cls, space: Space, header: Mapping[str, Any]) -> Grounding:
+    def _of(cls, space: Space, header: Fields) -> Grounding:
         saved, weights = dict(header["probes"]), header["weights"]
         if not saved or not saved.keys() <= set(READOUT_RULES):
             raise ValueError(f"its probes must be for one or both of {READOUT_RULES}")

@@ -19,7 +19,7 @@ _PLAIN_CACHES = (None, "auto", "float32", "float16", "bfloat16", "f32", "f16", "
 _ENGINES_OWN = re.compile(r"^(gpt_oss|deepseek_v\d+)_|(?<=^modelopt)_\w+")
 
 
-def quantization_of(config: Any, at_load: str | None = None) -> str:
+def quantization_of(config: object, at_load: str | None = None) -> str:
     """Such as "awq-4bit" or "compressed-tensors-8bit+wint8-aint8", alike in every engine.
 
     Args:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from .reading import BATCH_TOKENS, Floats, Text, TextReading, by_name, shares_of, token_doubts
 from .scorer import Scorer
@@ -154,7 +154,9 @@ class Lens(abc.ABC):
         """As `Space.read`, through `space` or by default the lens's own."""
         raise self._lacks("read")
 
-    def stream(self, *args: Any, **generate_kwargs: Any) -> Generator[StreamedToken, None, None]:
+    def stream(
+        self, *args: object, **generate_kwargs: object
+    ) -> Generator[StreamedToken, None, None]:
         """Runs `generate` for one sequence, and yields each token with its readings.
 
         The last token carries the trace. Leaving the loop, or closing the iterator if you kept it,

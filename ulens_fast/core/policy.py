@@ -106,20 +106,25 @@ def fitted_fields(
     }
 
 
-def require_fraction(name: str, value: Any) -> None:
+def require_fraction(name: str, value: object) -> None:
     """Raises ValueError unless the setting `name` lies strictly between 0 and 1."""
     if not isinstance(value, numbers.Real) or not 0 < cast(float, value) < 1:
         raise ValueError(f"{name} must lie between 0 and 1, such as 0.1, not {value!r:.60}.")
 
 
-def _require_one_aim(wrong: Any, max_error: Any, defer: Any, signal: Any) -> None:
+def _require_one_aim(
+    wrong: ArrayLike | None, max_error: float | None, defer: float | None, signal: str | None
+) -> None:
     if signal not in (None, *SIGNALS):
         raise ValueError(f"signal must be one of {', '.join(SIGNALS)}, not {signal!r:.60}.")
     bounds_errors = wrong is not None and max_error is not None and defer is None
     defers_a_share = wrong is None and max_error is None and defer is not None
     if not (bounds_errors or defers_a_share):
         raise ValueError("Give wrong and max_error, or with no labels give defer alone.")
-    require_fraction(*(("max_error", max_error) if defer is None else ("defer", defer)))
+    if defer is None:
+        require_fraction("max_error", max_error)
+    else:
+        require_fraction("defer", defer)
     if defer is not None and signal == COMBINED:
         raise ValueError(
             "The combined signal learns from labels; to defer a share, choose another."
@@ -300,14 +305,13 @@ class Policy:
         value, reason = self._read(as_judged(trace, self.signal))
         if reason is not None:
             return Decision(False, reason, None)
-        accept, chance = bool(value <= self.threshold), self.curve and self.probability(value)
-        return Decision(accept, None if accept else "above threshold", cast(float | None, chance))
+        accept = bool(value <= self.threshold)
+        chance = None if self.curve is None else self.probability(value)
+        return Decision(accept, None if accept else "above threshold", chance)
 
     def accepts(self, trace: Judged | float) -> bool:
-        """`decide(trace).accept`, except that the other readout rule raises ValueError too."""
-        if (decision := self.decide(trace)).reason == "other rule":
-            raise self._mismatch("readout_at", trace)
-        return decision.accept
+        """Whether `decide` accepts the answer."""
+        return self.decide(trace).accept
 
     def serves(self, read: Space | Judged) -> bool:
         """Whether this space, or the one that this answer was read through, is the policy's.
@@ -374,11 +378,12 @@ class Policy:
             require_fraction("max_error", self.max_error)
             require_fraction("confidence", self.confidence)
             _require_curve(self.curve)
-        elif (self.max_error, self.curve) != (None, None):
+        elif self.max_error is not None or self.curve is not None:
             raise ValueError("a policy with defer has no max_error and no curve.")
         if self.signal not in (None, *SIGNALS):
             raise ValueError(f"signal must be one of {SIGNALS}, not {self.signal!r:.60}.")
-        if (self.signal == COMBINED) != (self.combination is not None):
+        is_combined, has_combination = self.signal == COMBINED, self.combination is not None
+        if is_combined != has_combination:
             raise ValueError("the combined signal, and no other, has a combination.")
         threshold = self.threshold
         if type(threshold) not in (int, float) or not (
@@ -420,7 +425,7 @@ class Policy:
 
     def _mismatch(self, name: str, answer: object) -> ValueError:
         part, remedy = name.removesuffix("_id"), ""
-        if name.endswith("_id") and getattr(self, part) is not None:
+        if getattr(self, part) is not None:
             remedy = f", or for the same model attach with {part}=policy.{part}"
         return ValueError(
             f"This policy is for answers with {name} {getattr(self, name)!r}, and this one has "

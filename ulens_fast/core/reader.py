@@ -90,7 +90,14 @@ class Reader:
         direct, (batch, _, vocabulary) = self.direct(logits.device), logits.shape
         return direct.of_last_steps(batch, vocabulary, self.blocks).read if direct else None
 
-    def check(self, batch: int, logits: torch.Tensor, states: States, tokens: torch.Tensor) -> None:
+    def check(
+        self,
+        batch: int,
+        logits: torch.Tensor,
+        states: States,
+        tokens: torch.Tensor,
+        processed: Sequence[tuple[str, torch.Tensor]],
+    ) -> None:
         """Raises unless a caller's step of `batch` rows is as `Tracer.step` describes it."""
         _require("logits", logits, (batch, "V"), DTYPE_CODES)
         _require("tokens", tokens, (batch,), (torch.int32, torch.int64))
@@ -98,6 +105,8 @@ class Reader:
             raise ValueError(f"states must map each of the blocks {self.blocks} to its output.")
         for block, width in zip(self.blocks, self._widths, strict=True):
             _require(f"states[{block}]", states[block], (batch, width), DTYPE_CODES)
+        for name, scores in processed:
+            _require(f"The scores of {name!r}", scores, logits.shape, DTYPE_CODES)
 
     def give_up(self, error: Exception, rows: torch.Tensor | None = None) -> None:
         """A step that cannot be read costs its answers their scores, and nothing else.

@@ -97,7 +97,7 @@ class Standing(NamedTuple):
 UNKNOWN = Standing(None, None, None)
 
 
-def by_name(names: Sequence[str], values: NDArray[Any]) -> dict[str, float]:
+def by_name(names: Sequence[str], values: NDArray[np.floating]) -> dict[str, float]:
     """Pairs a space's names with values [K]."""
     return dict(zip(names, values.tolist(), strict=True))
 

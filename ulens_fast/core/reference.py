@@ -9,7 +9,6 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -74,7 +73,7 @@ class Reference:
     deviations: Mapping[str, float] = field(repr=False)
     overrides: Sequence[str] = ()
     space_sketch: Sketch | None = field(default=None, repr=False)
-    provenance: Mapping[str, Any] = field(default_factory=dict, repr=False)
+    provenance: Mapping[str, str | None] = field(default_factory=dict, repr=False)
     grounding_id: str | None = None
     ungrounded: Sequence[float] | None = field(default=None, repr=False)
 
@@ -86,12 +85,12 @@ class Reference:
         have an `ungrounded`, it ranks that too.
         """
         given = list(traces)
-        for other in (trace for trace in given if not isinstance(trace, Judged)):
-            raise TypeError(f"A reference is fitted on traces, not on {other!r:.60}.")
+        if others := [trace for trace in given if not isinstance(trace, Judged)]:
+            raise TypeError(f"A reference is fitted on traces, not on {others[0]!r:.60}.")
         sample = Sample.of(given, "reference", cut_off=True)
         usable, first = [given[place] for place in sample.places], sample.first
         if len(usable) < FEWEST_ANSWERS:
-            left_out = f" Left out: {sample.left_out}." * bool(sample.left_out)
+            left_out = f" Left out: {sample.left_out}." if sample.left_out else ""
             raise ValueError(
                 f"A reference takes {FEWEST_ANSWERS} answers or more, and there are "
                 f"{len(usable)}.{left_out}"
@@ -238,20 +237,25 @@ OneReference = Reference | str | os.PathLike[str]
 ReferenceLike = OneReference | Sequence[OneReference] | None
 
 
-def _opened_references(given: ReferenceLike) -> list[Reference]:
-    """Those that a caller gave, or their files: none, one, or one for each readout rule."""
-    listed: Any = [] if given is None else given if isinstance(given, (list, tuple)) else [given]
-    for other in (one for one in listed if not isinstance(one, (Reference, str, os.PathLike))):
-        raise TypeError(f"Expected a Reference or its file, not {type(other).__name__}.")
-    found = [one if isinstance(one, Reference) else Reference.load(one) for one in listed]
+def references_named(given: ReferenceLike) -> list[Reference] | str:
+    """Those that an option names, opened: none, one, or one for each readout rule.
+
+    `AUTO` stays as it is, and "none" names none.
+    """
+    if given == AUTO:
+        return AUTO
+    if given is None or given == "none":
+        return []
+    found = list(map(_opened, given if isinstance(given, (list, tuple)) else [given]))
     if len({reference.readout_at for reference in found}) < len(found):
         raise ValueError("Two of the references are for the same readout rule; give one.")
     return found
 
 
-def references_named(given: Any) -> list[Reference] | str:
-    """The references that an option names, opened, or `AUTO` itself. "none" names none."""
-    return AUTO if given == AUTO else _opened_references(None if given == "none" else given)
+def _opened(given: object) -> Reference:
+    if not isinstance(given, (Reference, str, os.PathLike)):
+        raise TypeError(f"Expected a Reference or its file, not {type(given).__name__}.")
+    return given if isinstance(given, Reference) else Reference.load(given)
 
 
 def require_serving(references: Iterable[Reference], space: Space, model: Identity) -> None:

@@ -9,7 +9,7 @@ import math
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ..files.formats import digest, plain_values
 from .flags import FLAGS
@@ -22,11 +22,17 @@ from .settings import Settings
 from .space import Space
 from .spans import answer_range, plain_spans
 from .summary import why_not_judged
-from .thinking import Marker, ThinkingFinder
+from .thinking import Marker, ThinkingFinder, Tokenizer
 from .trace import Trace
 
+if TYPE_CHECKING:
+    from prometheus_client import Counter, Histogram
 
-def shown_spans(trace: Trace, by: str, marker: Marker | None, has_parser: bool) -> dict[str, Any]:
+
+Result = dict[str, Any]  # a `ulens` object, in plain JSON values
+
+
+def shown_spans(trace: Trace, by: str, marker: Marker | None, has_parser: bool) -> Result:
     """As `plain_spans`, with a text that holds no thinking and no stop string.
 
     Args:
@@ -57,7 +63,7 @@ def shown_response(trace: Trace, prompt: Sequence[int], thinking: ThinkingFinder
     return response.removesuffix(cut_off.strip()).rstrip()
 
 
-def without_further_calls(ulens: dict[str, Any]) -> dict[str, Any]:
+def without_further_calls(ulens: Result) -> Result:
     """For a server that gives its client only the first of several tool calls."""
     paths = [path for _, _, path in json_values(ulens.get("text") or "")]
     names = [path for path in paths if path[-1:] == ("name",) and len(path) <= 2]
@@ -71,8 +77,6 @@ def _may_hold_thinking(text: str, marker: Marker | None) -> bool:
         return True
     return any(tag in text for tag in (marker.openings if marker.is_header else marker.tags))
 
-
-Result = dict[str, Any]  # a `ulens` object, in plain JSON values
 
 _STEP_READINGS = ("entropy", "cone", "alignment", "shares")
 _PUBLIC_PROVENANCE = ("architecture", "depth", "dtype", "weights", "estimator", "prompts", "recipe")
@@ -88,17 +92,17 @@ class ServedModel:
     Attributes:
         tokenizer: The model's, or None.
         vocabulary: How many logits it has.
-        config: Anything else that has its `pad_token_id`, `bos_token_id` or `eos_token_id`.
+        config: objectthing else that has its `pad_token_id`, `bos_token_id` or `eos_token_id`.
         dtype: That in which it is run, if the engine says.
         sampling_defaults: What the server takes for a request that does not set it.
         reasoning_parser: The server's, if it has one.
     """
 
-    tokenizer: Any
+    tokenizer: Tokenizer | None
     vocabulary: int
-    config: Any = None
+    config: object = None
     dtype: str | None = None
-    sampling_defaults: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    sampling_defaults: Mapping[str, object] = dataclasses.field(default_factory=dict)
     reasoning_parser: str | None = None
 
 
@@ -223,7 +227,7 @@ class Reporter:
             result |= shown_spans(answer, spans, self.scorer.thinking.marker, has_parser)
         return result
 
-    def model(self) -> dict[str, Any]:
+    def model(self) -> dict[str, object]:
         """Whatever on the engine's side decides an answer's readings."""
         marker = self.scorer.thinking.marker
         return {
@@ -264,7 +268,7 @@ def _without_paths(space: Space) -> Space:
     return Space(space.basis, space.names, space.block, kept)
 
 
-def _further(trace: Trace, steps: bool) -> dict[str, Any]:
+def _further(trace: Trace, steps: bool) -> Result:
     further = {}
     for label, reading in trace.extra.items():
         peaks = peaks_of(reading.alignment[: trace.thinking_steps or None])
@@ -280,7 +284,7 @@ def _further(trace: Trace, steps: bool) -> dict[str, Any]:
 _BUCKETS = (0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.65, 0.8, 1, 1.25, 1.5, 2, 2.5, 3, 4, 6, 10)
 
 
-def observe(model_name: str, ulens: Mapping[str, Any] | None) -> None:
+def observe(model_name: str, ulens: Result | None) -> None:
     """Counts one answer by its `ulens` object, which is None if it could not be scored."""
     if ulens is None:
         _answers(model_name, "none", "none", "error").inc()
@@ -295,17 +299,17 @@ def observe(model_name: str, ulens: Mapping[str, Any] | None) -> None:
 
 
 @functools.cache
-def _scores(*labels: str) -> Any:
+def _scores(*labels: str) -> Histogram:
     return _families()[0].labels(*labels)
 
 
 @functools.cache
-def _answers(*labels: str) -> Any:
+def _answers(*labels: str) -> Counter:
     return _families()[1].labels(*labels)
 
 
 @functools.cache
-def _families() -> tuple[Any, Any]:
+def _families() -> tuple[Histogram, Counter]:
     # Not before: the import fixes where values are kept, which the server sets as it starts.
     from prometheus_client import Counter, Histogram
 

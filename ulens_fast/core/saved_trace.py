@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
@@ -70,7 +68,7 @@ def saved_form(trace: Trace) -> Fields:
     return {**FORMAT.stamp, **trace.summary(), **plain_values(saved)}
 
 
-def fields_from(data: Any) -> Fields:
+def fields_from(data: object) -> Fields:
     """The checked arguments of `Trace`, from a saved trace of any version."""
     saved = FORMAT.open(data, "This")
     try:
@@ -120,7 +118,7 @@ def _checked(saved: Fields) -> Fields:
     }
 
 
-def _answer_start(pair: Any, steps: int) -> tuple[int, int] | None:
+def _answer_start(pair: list[int] | None, steps: int) -> tuple[int, int] | None:
     if pair is None:
         return None
     if [type(part) for part in pair] != [int, int] or min(pair) < 0 or pair[0] > steps:
@@ -140,7 +138,7 @@ def _standing(saved: Fields) -> Standing:
     return Standing(float(percentile), by_name, dominant, of_ungrounded)
 
 
-def _reading(saved: Mapping[str, Any], steps: int) -> Fields:
+def _reading(saved: Fields, steps: int) -> Fields:
     names = _texts(saved, "names", len(saved["names"]))
     if not 1 <= len(names) <= MAX_DIRECTIONS or len(set(names)) < len(names):
         raise ValueError(f"names is {names!r:.80}")
@@ -152,14 +150,14 @@ def _reading(saved: Mapping[str, Any], steps: int) -> Fields:
     }
 
 
-def _floats(saved: Mapping[str, Any], name: str, *shape: int) -> Floats:
+def _floats(saved: Fields, name: str, *shape: int) -> Floats:
     values = np.array(saved[name], dtype=np.float32)
     if values.shape != shape:
         raise ValueError(f"{name} has shape {values.shape}, not {shape}")
     return values
 
 
-def _texts(saved: Mapping[str, Any], name: str, size: int) -> list[str]:
+def _texts(saved: Fields, name: str, size: int) -> list[str]:
     values = saved[name]
     if not isinstance(values, list) or [type(value) for value in values] != [str] * size:
         raise ValueError(f"{name} is not a list of {size} strings")

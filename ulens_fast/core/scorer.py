@@ -275,8 +275,9 @@ class Scorer:
         """The tokens of the answer's text, and how many of their characters a stop string takes."""
         ids = answer.token_ids
         if answer.end_token:
-            may_be_text = self.tokenizer is not None and not answer.trims_stop
-            is_word = may_be_text and decode(self.tokenizer, ids[-1:]).strip().isalnum()
+            is_word = False
+            if self.tokenizer is not None and not answer.trims_stop:
+                is_word = decode(self.tokenizer, ids[-1:]).strip().isalnum()
             return ids if is_word else ids[:-1], 0  # a word may be the answer
         if self.tokenizer is None or not answer.stop_strings:
             return ids, 0

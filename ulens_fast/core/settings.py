@@ -30,7 +30,7 @@ _KEYS = (
     "allow_traces",
 )
 _SWITCH = {"true": True, "false": False, "1": True, "0": False}
-_REQUEST_OPTIONS: dict[str, dict[str, Any]] = {
+_REQUEST_OPTIONS: dict[str, Mapping[str, object]] = {
     "ulens_steps": _SWITCH,
     "ulens_spans": {form: form for form in FORMS},
     "ulens_trace": _SWITCH,
@@ -96,7 +96,7 @@ def refuse_any(obstacles: Mapping[str, object]) -> None:
         raise ValueError(f"ulens_fast cannot serve with {'; or with '.join(met)}.")
 
 
-def checked_entry(entry: Any, name: str, *further_keys: str) -> Mapping[str, Any]:
+def checked_entry(entry: object, name: str, *further_keys: str) -> Mapping[str, Any]:
     """Raises ValueError unless `entry`, which errors call `name`, has the form of settings."""
     if not isinstance(entry, Mapping) or entry.keys().isdisjoint(FILES):
         raise ValueError(
@@ -122,7 +122,7 @@ def checked_entry(entry: Any, name: str, *further_keys: str) -> Mapping[str, Any
     return entry
 
 
-def requested(options: Any, allow_traces: bool) -> dict[str, Any]:
+def requested(options: object, allow_traces: bool) -> dict[str, Any]:
     """Ours among a request's options, without their prefix. Raises ValueError for a bad one."""
     wanted = {}
     for name, value in options.items() if isinstance(options, Mapping) else ():

@@ -98,7 +98,7 @@ def _candidates(thresholds: Values, accepted: Places, bounds: Values) -> list[Ca
 
 def certified_threshold(
     values: Values, wrong: Labels, max_error: float, confidence: float, repeats: Repeats | None
-) -> tuple[float, dict[str, list[float]], dict[str, Any]]:
+) -> tuple[float, dict[str, list[float]], dict[str, object]]:
     """The highest threshold within `max_error` or -inf, a policy's curve, and its counts."""
     require_extra("eval", "scipy")
     if repeats is None:

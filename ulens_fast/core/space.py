@@ -13,10 +13,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
+from torch import nn
 
-from ..files.formats import Format, digest, pack_floats, read_tensors, unpack_floats, write_tensors
+from ..files.formats import (
+    Fields,
+    Format,
+    digest,
+    pack_floats,
+    read_tensors,
+    unpack_floats,
+    write_tensors,
+)
 from ..ops.arguments import MAX_DIRECTIONS
 from .reading import BATCH_TOKENS, Text, TextReading
+from .thinking import Tokenizer
 
 _PROJECTIONS = 64
 # Distances between two unit directions. Refits of one recipe may stop at different passages, and
@@ -55,7 +66,7 @@ class Sketch:
         )
 
     @classmethod
-    def from_dict(cls, saved: Mapping[str, Any]) -> Sketch:
+    def from_dict(cls, saved: Fields) -> Sketch:
         """The inverse of `dataclasses.asdict`."""
         directions = np.array(saved["directions"], dtype=np.int16).reshape(-1, _PROJECTIONS)
         rows = tuple(map(tuple, directions.tolist()))
@@ -103,7 +114,7 @@ class Space:
 
     def __init__(
         self,
-        basis: Any,
+        basis: torch.Tensor | ArrayLike,
         names: Sequence[str],
         block: int,
         provenance: Mapping[str, Any] | None = None,
@@ -111,11 +122,8 @@ class Space:
         self._basis = _checked_basis(basis)
         self._names = tuple(names)
         columns = self._basis.shape[1]
-        if (
-            isinstance(names, str)
-            or not all(isinstance(name, str) for name in self._names)
-            or not len(self._names) == len(set(self._names)) == columns
-        ):
+        are_texts = not isinstance(names, str) and all(isinstance(n, str) for n in self._names)
+        if not are_texts or len(self._names) != columns or len(set(self._names)) != columns:
             raise ValueError(f"The basis needs {columns} distinct names, not {names!r}.")
         if isinstance(block, bool) or not isinstance(block, int) or block < 0:
             raise ValueError(f"block must be a zero-based integer, not {block!r}.")
@@ -151,8 +159,8 @@ class Space:
     @classmethod
     def fit(
         cls,
-        model: Any,
-        tokenizer: Any,
+        model: nn.Module,
+        tokenizer: Tokenizer,
         *,
         words: WordsLike = None,
         corpus: CorpusLike = None,
@@ -188,14 +196,16 @@ class Space:
                 model needs a space that was fitted on another copy.
         """
         blocks = None if block is None else [block]
-        options: dict[str, Any] = {"words": words, "corpus": corpus, "full": full, "exact": exact}
-        return cls.fit_blocks(model, tokenizer, blocks, **options)[0]
+        [space] = cls.fit_blocks(
+            model, tokenizer, blocks, words=words, corpus=corpus, full=full, exact=exact
+        )
+        return space
 
     @classmethod
     def fit_blocks(
         cls,
-        model: Any,
-        tokenizer: Any,
+        model: nn.Module,
+        tokenizer: Tokenizer,
         blocks: Iterable[int] | None,
         *,
         words: WordsLike = None,
@@ -217,8 +227,8 @@ class Space:
     def from_lens(
         cls,
         lens: Any,
-        model: Any,
-        tokenizer: Any,
+        model: nn.Module,
+        tokenizer: Tokenizer,
         *,
         words: WordsLike = None,
         block: int | None = None,
@@ -239,7 +249,12 @@ class Space:
         return space_from_lens(lens, model, tokenizer, words, block, gain)
 
     def read(
-        self, model: Any, tokenizer: Any, texts: Sequence[Text], *, batch_tokens: int = BATCH_TOKENS
+        self,
+        model: nn.Module,
+        tokenizer: Tokenizer | None,
+        texts: Sequence[Text],
+        *,
+        batch_tokens: int = BATCH_TOKENS,
     ) -> list[TextReading]:
         """Reads given texts token by token, without generating.
 
@@ -266,17 +281,17 @@ class Space:
         except (KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{path} does not hold a valid space: {error}") from None
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> Fields:
         """The whole space as plain JSON values, for a file that carries it."""
         return {**self._header(), "basis": pack_floats(self._basis.numpy())}
 
     @classmethod
-    def from_dict(cls, saved: Mapping[str, Any]) -> Space:
+    def from_dict(cls, saved: Fields) -> Space:
         """The inverse of `to_dict`."""
         basis = unpack_floats(saved["basis"]).reshape(-1, len(saved["names"]))
         return cls(basis, saved["names"], saved["block"], saved["provenance"])
 
-    def _header(self) -> dict[str, Any]:
+    def _header(self) -> Fields:
         return {"names": self._names, "block": self._block, "provenance": self.provenance}
 
     def require_scorable(self) -> None:
@@ -310,14 +325,16 @@ def space_for(given: SpaceLike, model: ModelShape | None) -> Space:
     return space
 
 
-def further_spaces(extra: Any, model: ModelShape | None) -> dict[str, Space]:
+def further_spaces(
+    extra: Mapping[str, SpaceLike] | None, model: ModelShape | None
+) -> dict[str, Space]:
     """As `space_for`, for the option `extra`: label -> space, or None."""
     if not isinstance(extra or {}, Mapping) or not all(isinstance(n, str) for n in extra or ()):
         raise TypeError(f'extra must be like {{"feelings": space}}, not {extra!r:.60}.')
     return {label: space_for(one, model) for label, one in (extra or {}).items()}
 
 
-def differences(known: Mapping[str, Any], block: int, model: ModelShape) -> str:
+def differences(known: Mapping[str, object], block: int, model: ModelShape) -> str:
     """How what is `known` of a space or lens at `block` fails to suit a model, if at all."""
     found = [
         f"{quantity} {known[quantity]}, but the model has {getattr(model, quantity)}"
@@ -329,7 +346,7 @@ def differences(known: Mapping[str, Any], block: int, model: ModelShape) -> str:
     return "; ".join(found)
 
 
-def _checked_basis(given: Any) -> torch.Tensor:
+def _checked_basis(given: torch.Tensor | ArrayLike) -> torch.Tensor:
     basis = torch.as_tensor(given).detach().to("cpu", torch.float32, copy=True).contiguous()
     if basis.ndim != 2 or not 1 <= basis.shape[1] <= MAX_DIRECTIONS:
         raise ValueError(

@@ -6,13 +6,15 @@ import itertools
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from .flags import FLAGS, FORCED, PENALTY, forces, is_allowed
-from .grounding import Grounding
 from .identity import Identity, why_differ
 from .space import Sketch, Space
 from .trace import Trace
+
+if TYPE_CHECKING:
+    from .grounding import Grounding
 
 # A service that overrides this share of its answers by one cause, such as a grammar, does so by
 # design.
@@ -122,7 +124,7 @@ def why_not_judged(
     """The reason why no reading of an answer counts, or None.
 
     Args:
-        answer: Any.
+        answer: A trace or a summary.
         allowed: The causes that may have overridden the model. By default, any may.
         cut_off: Whether one that did not finish counts.
     """
@@ -137,8 +139,20 @@ def why_not_judged(
     return "no score" if answer.has_nan else None
 
 
-def same_space(ours: Any, theirs: Any) -> bool:
-    """Whether two things with a `space_id` and `space_sketch` are of one space or its refit."""
+class OfASpace(Protocol):
+    """An answer, a policy or a reference."""
+
+    @property
+    def space_id(self) -> str | None:
+        """The `id` of its space."""
+
+    @property
+    def space_sketch(self) -> Sketch | None:
+        """What that is known by after a refit."""
+
+
+def same_space(ours: OfASpace, theirs: OfASpace) -> bool:
+    """Whether the two are of one space or its refit."""
     if ours.space_id == theirs.space_id:
         return True
     sketch, other = ours.space_sketch, theirs.space_sketch

@@ -32,13 +32,13 @@ class Tokenizer(Protocol):
         """The text of some ids."""
 
 
-def decode(tokenizer: Any, token_ids: Iterable[int], special: bool = True) -> str:
+def decode(tokenizer: Tokenizer, token_ids: Iterable[int], special: bool = True) -> str:
     """The exact text of some tokens, with or without the special ones."""
     options = {"skip_special_tokens": not special, "clean_up_tokenization_spaces": False}
     return str(tokenizer.decode(list(token_ids), **options))
 
 
-def added_tokens(tokenizer: Any) -> dict[str, int]:
+def added_tokens(tokenizer: Tokenizer) -> dict[str, int]:
     """Text -> id of the tokens that are never split."""
     special = dict(zip(tokenizer.all_special_tokens, tokenizer.all_special_ids, strict=True))
     # Mistral's own tokenizers have special tokens only.
@@ -46,7 +46,7 @@ def added_tokens(tokenizer: Any) -> dict[str, int]:
     return {**special, **added}
 
 
-def token_texts(tokenizer: Any, token_ids: Iterable[int]) -> list[str]:
+def token_texts(tokenizer: Tokenizer, token_ids: Iterable[int]) -> list[str]:
     """Each token's text, as `TokenTexts` gives it."""
     texts, ids = TokenTexts(tokenizer), list(map(int, token_ids))
     return [texts.next(token, place == len(ids)) for place, token in enumerate(ids, 1)]
@@ -58,7 +58,7 @@ class TokenTexts:
     A character split over several tokens goes to the token that completes it.
     """
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         # Decoding after the previous piece's tokens keeps a leading space that would be dropped.
         self._before: list[int] = []
@@ -170,7 +170,9 @@ KNOWN_MARKERS = {
 }
 
 
-def find_marker(think_end: MarkerLike, tokenizer: Any, vocabulary: int) -> Marker | None:
+def find_marker(
+    think_end: MarkerLike, tokenizer: Tokenizer | None, vocabulary: int
+) -> Marker | None:
     """Resolves `think_end`: "auto", text, a token id, a list of ids, or None for no thinking."""
     if think_end is None:
         return None
@@ -198,9 +200,9 @@ def think_end_of(text: str) -> str | None:
     return None if text.lower() == "none" else text
 
 
-def _as_ids(given: Any) -> tuple[int, ...]:
+def _as_ids(given: object) -> tuple[int, ...]:
     given = given.tolist() if hasattr(given, "tolist") else given
-    ids = given if isinstance(given, (list, tuple)) else [given]
+    ids: Sequence[Any] = given if isinstance(given, (list, tuple)) else [given]
     if not ids or not all(isinstance(i, numbers.Integral) and not isinstance(i, bool) for i in ids):
         raise TypeError(
             f"think_end must be text, a token id, a list of ids or None, not {given!r:.60}."
@@ -214,7 +216,7 @@ def _checked(ids: tuple[int, ...], vocabulary: int) -> tuple[int, ...]:
     return ids
 
 
-def _detect(tokenizer: Any) -> str | None:
+def _detect(tokenizer: Tokenizer) -> str | None:
     added = added_tokens(tokenizer)
     if {"<|channel|>", "<|message|>"} <= added.keys():
         return _HARMONY
@@ -238,7 +240,7 @@ def _detect(tokenizer: Any) -> str | None:
     return None
 
 
-def _spelled(text: str, tokenizer: Any, vocabulary: int) -> Marker:
+def _spelled(text: str, tokenizer: Tokenizer, vocabulary: int) -> Marker:
     added = added_tokens(tokenizer)
     ids = [added[text]] if text in added else tokenizer.encode(text, add_special_tokens=False)
     if not ids or tokenizer.unk_token_id in ids:
@@ -250,7 +252,7 @@ def _spelled(text: str, tokenizer: Any, vocabulary: int) -> Marker:
     return replace(_with_tags(text, tokenizer), ids=_checked(tuple(ids), vocabulary), fixed=fixed)
 
 
-def _with_tags(text: str, tokenizer: Any) -> Marker:
+def _with_tags(text: str, tokenizer: Tokenizer) -> Marker:
     opening = text.replace("/", "").replace("END", "START").replace("end", "start").strip()
     marker = Marker(text, (opening,) if opening != text.strip() and opening else ())
     marker = next((m for tag, m in KNOWN_MARKERS.items() if text.strip().endswith(tag)), marker)
@@ -258,14 +260,14 @@ def _with_tags(text: str, tokenizer: Any) -> Marker:
     return replace(marker, text=text, openings=(*declared, *marker.openings))
 
 
-def _thinking_fields(tokenizer: Any) -> Iterator[dict[str, Any]]:
+def _thinking_fields(tokenizer: Tokenizer) -> Iterator[dict[str, Any]]:
     template = getattr(tokenizer, "response_template", None) or {}
     for name, field in template.get("fields", {}).items():
         if _THINKING_FIELD.search(name):
             yield field
 
 
-def _declared(tokenizer: Any, key: str) -> Iterator[str]:
+def _declared(tokenizer: Tokenizer, key: str) -> Iterator[str]:
     """What the response template says will "open" or "close" the thinking."""
     for field in _thinking_fields(tokenizer):
         literals = field.get(key, [])
@@ -322,7 +324,7 @@ class ThinkingFinder:
         marker: The one that the caller or the tokenizer names, or None.
     """
 
-    def __init__(self, think_end: MarkerLike, tokenizer: Any, vocabulary: int) -> None:
+    def __init__(self, think_end: MarkerLike, tokenizer: Tokenizer | None, vocabulary: int) -> None:
         self.tokenizer, self.marker = tokenizer, find_marker(think_end, tokenizer, vocabulary)
         self._markers = [] if self.marker is None else [self.marker]
         if isinstance(think_end, str) and think_end == "auto":  # a fine-tune may use other tags
@@ -348,7 +350,7 @@ class ThinkingFinder:
             ids = self._markers[0].ids
             end = _end_of(ids, token_ids)
             return Thinking(end=end, blank=end == len(ids), response_start=end)
-        turn, head = self._last_turn(prompt), decode(self.tokenizer, token_ids[:_OPENING])
+        turn, head = self._last_turn(prompt), self._text(token_ids[:_OPENING])
         for marker in self._markers:
             thinking = self._find(marker, turn, head, token_ids)
             # Without a sign from the tokenizer, a tag amid the prompt's text may be a mention.
@@ -364,10 +366,10 @@ class ThinkingFinder:
         The token that opens a tool call counts too, although the marker may yet come after it.
         """
         if (could := self._could_complete.get(last := token_ids[-1])) is None:
-            text = "" if self.tokenizer is None else decode(self.tokenizer, [last])
+            text = "" if self.tokenizer is None else self._text([last])
             could = self._could_complete[last] = not self._last_characters.isdisjoint(text)
         if could:
-            tail = decode(self.tokenizer, token_ids[-_WINDOW:])
+            tail = self._text(token_ids[-_WINDOW:])
             could = any(marker.pattern.search(tail) for marker in self._markers)
         could = could or (self.marker is not None and last == self.marker.ids[-1])
         if last in self._call_endings:
@@ -375,12 +377,16 @@ class ThinkingFinder:
         thinking = self.find(prompt, token_ids) if could else None
         return thinking if thinking and thinking.end == len(token_ids) else None
 
+    def _text(self, token_ids: Iterable[int], special: bool = True) -> str:
+        assert self.tokenizer is not None
+        return decode(self.tokenizer, token_ids, special)
+
     def response(self, prompt: Sequence[int], token_ids: Sequence[int]) -> str:
         """The text after any thinking. It is empty if a thinking was opened and never closed."""
         if (thinking := self.find(prompt, token_ids)).unclosed:
             return ""
         messages = self._messages(token_ids[thinking.response_start :])
-        rest = "\n".join(decode(self.tokenizer, message, special=False) for message in messages)
+        rest = "\n".join(self._text(message, special=False) for message in messages)
         return (thinking.overhang + rest).strip()
 
     def is_tag(self, text: str) -> bool:
@@ -402,12 +408,12 @@ class ThinkingFinder:
         for last in _places_of(marker.ids[-1:], token_ids):
             window = range(max(previous, last - _WINDOW), last + 1)
             previous = window.stop
-            text = decode(self.tokenizer, token_ids[window.start : window.stop])
+            text = self._text(token_ids[window.start : window.stop])
             if header := HARMONY_HEADER.search(text):
                 before = bisect.bisect_right(
                     window,
                     header.start(),
-                    key=lambda n: len(decode(self.tokenizer, token_ids[window.start : n + 1])),
+                    key=lambda n: len(self._text(token_ids[window.start : n + 1])),
                 )
                 yield window[before:]
 
@@ -416,7 +422,7 @@ class ThinkingFinder:
         start = len(prompt)
         while start and prompt[start - 1] not in self._turn_breaks:
             start -= 1
-        return decode(self.tokenizer, prompt[start:])
+        return self._text(prompt[start:])
 
     def _with_sequels(
         self, thinking: Thinking, marker: Marker, token_ids: Sequence[int]
@@ -427,8 +433,8 @@ class ThinkingFinder:
         """
         for _ in range(_MOST_SEQUELS if thinking.end else 0):
             rest = token_ids[thinking.response_start :]
-            head = thinking.overhang + decode(self.tokenizer, rest[:_OPENING])
-            resumes = marker.is_header and marker.openings[0] in decode(self.tokenizer, rest)
+            head = thinking.overhang + self._text(rest[:_OPENING])
+            resumes = marker.is_header and marker.openings[0] in self._text(rest)
             if not resumes and not head.lstrip().startswith(marker.openings):
                 break
             if not (sequel := self._find(marker, "", head, rest)).end:
@@ -452,9 +458,8 @@ class ThinkingFinder:
             return _NO_THINKING
         closer = marker.pattern
         *before, after = closer.split(turn)
-        bare = before and not (
-            after.strip() and before[-1].rstrip(" ")[-1:].isalnum()
-        )  # with no opening
+        is_mention = bool(before and after.strip()) and before[-1].rstrip(" ")[-1:].isalnum()
+        bare = bool(before) and not is_mention  # a marker with no opening
         if closer.search(given) or (bare and not opened):
             return _NO_THINKING  # the prompt closed it, so a marker in the answer is a mention
 
@@ -467,7 +472,7 @@ class ThinkingFinder:
         blank = prefilled = False
         if given or 0 < end <= _LONGEST_EMPTY_THINKING:
             thought_ids = token_ids[:response_start] if end else token_ids
-            thought = closer.split(decode(self.tokenizer, thought_ids), 1)[0]
+            thought = closer.split(self._text(thought_ids), 1)[0]
             prefilled = len(given) > _PREFILLED_SHARE * (len(given) + len(thought))
             thought = "".join(thought.split())
             for tag in (*marker.openings, *marker.framing):
@@ -493,8 +498,8 @@ class ThinkingFinder:
                 continue
             start = token_ids.index(opening)
             tail = token_ids[start + 1 :][-_OPENING:]
-            _, found, after = decode(self.tokenizer, tail).rpartition(ending)
-            after = after.removesuffix(decode(self.tokenizer, tail[-1:]))  # the end token
+            _, found, after = self._text(tail).rpartition(ending)
+            after = after.removesuffix(self._text(tail[-1:]))  # the end token
             if not tail or (found and not after.strip("] \n")):
                 return start
         return None
@@ -504,7 +509,7 @@ class ThinkingFinder:
         overlap = _OPENING + len(marker.text.encode())  # so that some window holds all of it
 
         def match(end: int) -> re.Match[str] | None:
-            return marker.pattern.search(decode(self.tokenizer, token_ids[start:end]))
+            return marker.pattern.search(self._text(token_ids[start:end]))
 
         for low in range(0, len(token_ids), _WINDOW):
             start, high = max(0, low - overlap), min(low + _WINDOW, len(token_ids))

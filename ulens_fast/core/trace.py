@@ -7,12 +7,12 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..files.formats import plain_values
+from ..files.formats import Fields, plain_values
 from .loops import is_looping
 from .reading import (
     BASELINES,
@@ -304,7 +304,7 @@ class Trace:
         return len(self.token_ids)
 
     def __repr__(self) -> str:
-        percentile = self.percentile and round(self.percentile, 2)
+        percentile = None if self.percentile is None else round(self.percentile, 2)
         ungrounded = "" if self.ungrounded is None else f"ungrounded={self.ungrounded:.3g}, "
         return (
             f"Trace(score={self.score:.4g}, {ungrounded}percentile={percentile}, "
@@ -312,22 +312,23 @@ class Trace:
             f"finish_reason={self.finish_reason!r}, flags={self.flags})"
         )
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         # With the texts at hand, no tokenizer is copied along.
-        return vars(self) | {"tokens": self.tokens, "_texts": self.tokens and self.tokens.copy}
+        texts = None if self.tokens is None else self.tokens.copy
+        return vars(self) | {"tokens": self.tokens, "_texts": texts}
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self) -> Fields:
         """What concerns the answer as a whole, in the plain values of `to_dict`."""
         return {name: plain_values(getattr(self, name)) for name in _SUMMARY}
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> Fields:
         """Plain values that make strict JSON. NaN becomes None, and -inf the text "-inf"."""
         from .saved_trace import saved_form
 
         return saved_form(self)
 
     @classmethod
-    def from_dict(cls, data: Mapping[str, Any]) -> Trace:
+    def from_dict(cls, data: Mapping[str, object]) -> Trace:
         """Opens what `to_dict` gave, in any release. Raises ValueError if it is damaged."""
         from .saved_trace import fields_from
 

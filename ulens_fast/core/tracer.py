@@ -193,7 +193,9 @@ class Tracer:
             processed: If more than plain sampling applies, each stage's name and the scores [B, V]
                 that it left, in order. `Trace.overrides` lists the usual names.
         """
-        self.reader.check(len(keys), logits, states, tokens)
+        self.reader.check(len(keys), logits, states, tokens, processed)
+        if len(keys) == 0:
+            return
         stages = [Stage(self.causes.bits(name), scores) for name, scores in processed]
         processing = Processing(stages) if stages else None
         self.read(keys, logits[:, None], states, tokens[:, None], processing)
@@ -228,8 +230,7 @@ class Tracer:
         """Forgets an answer without scoring it. A key that is not in use is ignored."""
         self._answers.pop(key, None)
         self._current = None
-        under_way = set(map(id, self._answers.values()))
-        self._runs = [run for run in self._runs if not under_way.isdisjoint(map(id, run.answers))]
+        self._runs = [run for run in self._runs if any(key in self._answers for key in run.keys)]
 
     # The package's engines know their tokens and endings, and so use the methods below.
 

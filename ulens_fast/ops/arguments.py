@@ -97,11 +97,9 @@ def check_inputs(logits: torch.Tensor, hidden: torch.Tensor, basis: torch.Tensor
     _check_matrix("logits", logits, "[B, V]")
     _check_matrix("hidden", hidden, "[B, D]")
     _check_matrix("basis", basis, "[D, K]")
-    (batch, vocabulary), (states, width), (height, directions) = (
-        logits.shape,
-        hidden.shape,
-        basis.shape,
-    )
+    batch, vocabulary = logits.shape
+    states, width = hidden.shape
+    height, directions = basis.shape
     if states != batch:
         raise ValueError(f"logits has {batch} rows but hidden has {states}; they must pair up.")
     if height != width:

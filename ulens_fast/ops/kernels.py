@@ -112,7 +112,9 @@ class CpuStep:
         self, batch: int, logits: int, size: int, tokens: int, states: Sequence[int], out: int
     ) -> bytes:
         code = DTYPE_CODES[torch.float32]
-        words = [batch, logits, code, size, size, tokens, 8, 1, 0, 0, 0, batch, out, *self._out]
+        of_logits = logits, code, size, size  # its address, dtype, width and stride
+        of_tokens = tokens, 8, 1  # its address, item size and stride
+        words = [batch, *of_logits, *of_tokens, *_indices(None), batch, out, *self._out]
         for state, (width, basis, directions) in zip(states, self._spaces, strict=True):
             words += state, code, width, width, basis, directions
         return PACK[len(states)](*words)
@@ -138,9 +140,9 @@ def readout_if_plain(
     except (ValueError, KeyError, RuntimeError):
         return None
     if not (
-        batch == states > 0 < vocabulary
-        and width == height > 0 < directions <= MAX_DIRECTIONS
-        and logits_step == hidden_step == 1
+        batch == states and batch > 0 and vocabulary > 0
+        and width == height and width > 0 and 0 < directions <= MAX_DIRECTIONS
+        and logits_step == 1 and hidden_step == 1
         and logits.is_cpu and hidden.is_cpu and basis.is_cpu
         # Once its storage is freed, a view's address is only its offset.
         and of_logits[0] > 4 * logits.storage_offset()

@@ -7,7 +7,6 @@ import itertools
 import logging
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 
@@ -277,7 +276,12 @@ def _unshared(inputs: Inputs, backend: str) -> torch.Tensor:
 
 
 def _new_values(
-    logits: torch.Tensor, states: Any, bases: Sequence[torch.Tensor], tail: int, *_: Any, **__: Any
+    logits: torch.Tensor,
+    states: object,
+    bases: Sequence[torch.Tensor],
+    tail: int,
+    *_: object,
+    **__: object,
 ) -> torch.Tensor:
     width = ALIGNMENT + sum(basis.shape[1] for basis in bases) + tail
     return bases[0].new_empty(logits.shape[0], width)

@@ -1,10 +1,13 @@
+import re
+from pathlib import Path
+
 import pytest
 import torch
 
 from tests.support import scripted
 from tests.support.conformance import Conformance
 from tests.support.subjects import scripted_llama
-from ulens_fast import attach
+from ulens_fast import Tracer, attach
 
 
 class Transformers:
@@ -34,10 +37,62 @@ class Transformers:
         return [trace.summary() | {"trace": trace.to_dict()}]
 
 
+class OwnLoop:
+    """The loop of docs/own-decoder.md, as it stands there, with a sampler of its own."""
+
+    def __init__(self, subject):
+        guide = (Path(__file__).parents[3] / "docs" / "own-decoder.md").read_text("utf-8")
+        blocks = re.findall(r"```python\n(.*?)```", guide, re.DOTALL)
+        [self.code] = [block for block in blocks if "def answer" in block]
+        self.subject, self.model = subject, scripted.model()
+
+    def ask(self, prompt, chat=False, max_tokens=12, temperature=0, seed=0, stop=(), **asked):
+        chosen, draws = [], torch.Generator().manual_seed(seed)
+
+        def choose(logits):
+            scores, processed = logits, []
+            if "frequency_penalty" in asked:
+                counts = torch.tensor(chosen, dtype=torch.long).bincount(minlength=len(logits[0]))
+                processed.append(
+                    ("penalty", scores := scores - asked["frequency_penalty"] * counts)
+                )
+            for token, bias in asked.get("logit_bias", {}).items():
+                is_biased = torch.arange(len(logits[0])) == int(token)
+                processed.append(("ban", scores := scores + bias * is_biased))
+            if temperature:
+                processed.append(("temperature", scores := scores / temperature))
+            tokens = scores.argmax(1)
+            if temperature:
+                tokens = scores.softmax(1).multinomial(1, generator=draws)[0]
+            chosen.append(int(tokens))
+            return tokens, processed
+
+        subject, (space, further) = self.subject, scripted.spaces()
+        options = {"deepconf": True, "extra": {"more": further}, "checkpoint": subject.name}
+        tracer = Tracer(space, subject.tokenizer, grounding=subject.lens.grounding, **options)
+        names = {"torch": torch, "tracer": tracer, "model": self.model}
+        exec(self.code, names := names | {"tokenizer": subject.tokenizer})
+        trace = names["answer"](subject.prompt(prompt, chat), max_tokens, choose, stop)
+        return [trace.summary() | {"trace": trace.to_dict()}]
+
+
 @pytest.fixture(scope="module")
-def engine(tmp_path_factory):
-    return Transformers(scripted_llama(tmp_path_factory.mktemp("scripted")))
+def subject(tmp_path_factory):
+    return scripted_llama(tmp_path_factory.mktemp("scripted"))
 
 
 class TestTransformers(Conformance):
     reads_on = True
+
+    @pytest.fixture(scope="class")
+    def engine(self, subject):
+        return Transformers(subject)
+
+
+class TestOwnLoop(Conformance):
+    @pytest.fixture(scope="class")
+    def engine(self, subject):
+        return OwnLoop(subject)
+
+    def test_the_loop_has_at_most_twenty_lines(self, engine):
+        assert len(engine.code.splitlines()) <= 20

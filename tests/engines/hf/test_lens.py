@@ -297,3 +297,15 @@ def test_a_release_of_transformers_without_a_private_part_is_refused_by_name(mod
     with pytest.raises(NotImplementedError, match=r"_get_stopping_criteria.*of transformers"):
         attach(model, tiny.tokenizer(), space=tiny.space())
     assert oracle.attributes(model) == before
+
+
+@pytest.mark.parametrize("wants_dict", [False, True])
+def test_a_failure_to_score_costs_only_the_traces(model, lens, monkeypatch, caplog, wants_dict):
+    inputs = {"inputs": torch.tensor([[1, 2, 3]]), "max_new_tokens": 4, "num_beams": 2}
+    want = model.generate(**inputs)
+    monkeypatch.setattr("ulens_fast.core.scorer.Scorer.trace", lambda *_: 1 / 0)
+    got = model.generate(**inputs, return_dict_in_generate=wants_dict)
+    assert torch.equal(got.sequences if wants_dict else got, want)
+    assert "ZeroDivisionError" in caplog.text
+    with pytest.raises(RuntimeError, match="scoring them raised ZeroDivisionError"):
+        _ = lens.last

@@ -20,8 +20,13 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
-from transformers import DynamicCache
-from transformers.cache_utils import Cache, DynamicLayer
+import transformers
+from transformers import (
+    Cache,
+    DynamicCache,
+    GenerationConfig,
+)
+from transformers.cache_utils import DynamicLayer
 
 from ...core.flags import BAN, PENALTY, TEMPERATURE, Processing, Stage, bit_of
 from ...core.reader import States
@@ -50,7 +55,7 @@ class Sampling:
     @classmethod
     def of(
         cls,
-        config: Any,
+        config: GenerationConfig,
         temperature: float | None = None,
         top_k: int | None = None,
         top_p: float | None = None,
@@ -60,7 +65,7 @@ class Sampling:
         def setting(name: str, given: Any, default: Any) -> Any:
             return next(v for v in (given, getattr(config, name, None), default) if v is not None)
 
-        samples = config.do_sample or (temperature, top_k, top_p) != (None, None, None)
+        samples = config.do_sample or any(v is not None for v in (temperature, top_k, top_p))
         return cls(
             temperature=setting("temperature", temperature, 1.0) if samples else 0.0,
             top_k=setting("top_k", top_k, _TOP_K_OF_GENERATE),
@@ -79,15 +84,13 @@ class Sampling:
             logits: [B, V], raw.
             history: [B, T], the ids so far.
         """
-        import transformers as tf
-
         scores, stages = logits.float(), []
         if self.repetition_penalty != 1:
-            penalty = tf.RepetitionPenaltyLogitsProcessor(float(self.repetition_penalty))
+            penalty = transformers.RepetitionPenaltyLogitsProcessor(float(self.repetition_penalty))
             scores = penalty(history.to(scores.device), scores)
             stages.append(Stage(bit_of(PENALTY), scores))
         if self.suppress_tokens:
-            ban = tf.SuppressTokensLogitsProcessor(self.suppress_tokens, scores.device)
+            ban = transformers.SuppressTokensLogitsProcessor(self.suppress_tokens, scores.device)
             scores = ban(history, scores)
             stages.append(Stage(bit_of(BAN), scores))
         if self.temperature > 1:
@@ -96,17 +99,15 @@ class Sampling:
 
     def choose(self, scores: torch.Tensor, uniforms: Sequence[float]) -> torch.Tensor:
         """A token [B] for `processed` scores [B, V] and a draw from [0, 1) for each row."""
-        import transformers as tf
-
         if not self.temperature:
             return scores.argmax(1)
         # Cutting to the top k first spares top-p a sort of the whole vocabulary.
         scores, ids = scores.topk(min(self.top_k or scores.shape[1], scores.shape[1]))
         scores = scores / self.temperature
         if self.top_p < 1:
-            scores = tf.TopPLogitsWarper(self.top_p)(None, scores)
+            scores = transformers.TopPLogitsWarper(self.top_p)(None, scores)
         if self.min_p:
-            scores = tf.MinPLogitsWarper(self.min_p)(None, scores)
+            scores = transformers.MinPLogitsWarper(self.min_p)(None, scores)
         below = scores.softmax(1).cumsum(1)
         draws = below.new_tensor(uniforms)[:, None] * below[:, -1:]
         return ids.gather(1, (below < draws).sum(1, keepdim=True))[:, 0]
@@ -120,9 +121,9 @@ _GO_BY_THE_CACHE = ("doge", "llama4_text")  # their attention depends on how man
 class Layout(Protocol):
     """Its `cache` is the model's, or None before the first pass."""
 
-    cache: Any
+    cache: Cache | None
 
-    def inputs(self, ids: torch.Tensor) -> dict[str, Any]:
+    def inputs(self, ids: torch.Tensor) -> dict[str, object]:
         """The model's arguments for the next tokens [B, N] of each answer."""
 
     def last(self, values: torch.Tensor) -> torch.Tensor:
@@ -136,11 +137,11 @@ class Stacked:
     """A `Layout` that any model takes. Each answer has a row, and so a copy of the start."""
 
     def __init__(self, start: Cache | None, rows: int) -> None:
-        self.cache: Any = copy.deepcopy(start)
+        self.cache: Cache | None = copy.deepcopy(start)
         if start is not None:
             self.keep([0] * rows)
 
-    def inputs(self, ids: torch.Tensor) -> dict[str, Any]:
+    def inputs(self, ids: torch.Tensor) -> dict[str, object]:
         """See `Layout`."""
         return {"input_ids": ids, "logits_to_keep": 1}
 
@@ -150,6 +151,7 @@ class Stacked:
 
     def keep(self, rows: Sequence[int]) -> None:
         """See `Layout`."""
+        assert self.cache is not None
         self.cache.reorder_cache(torch.tensor(rows))
 
 
@@ -160,7 +162,7 @@ class Packed:
     """
 
     def __init__(self, start: Cache, rows: int, anatomy: Anatomy) -> None:
-        self.cache: Any = copy.deepcopy(start)
+        self.cache: Cache | None = copy.deepcopy(start)
         self._position = start.get_seq_length()
         self._dtype, self._rows = anatomy.model.dtype, torch.arange(rows, device=anatomy.device)
         self._owners = self._rows.new_full([self._position], _SHARED)  # of each cached token
@@ -177,7 +179,7 @@ class Packed:
             and all(type(layer) is DynamicLayer for layer in start.layers)
         )
 
-    def inputs(self, ids: torch.Tensor) -> dict[str, Any]:
+    def inputs(self, ids: torch.Tensor) -> dict[str, object]:
         """The tokens go by position, so those that end the answers come last."""
         rows, count = ids.shape
         positions = torch.arange(count, device=ids.device).repeat_interleave(rows) + self._position
@@ -260,13 +262,16 @@ class Decoder:
         A reply has the state that the score reads, or with `keeps_all_states` that of every step.
         """
         self.forward_tokens, self._keeps_all_states = 0, keeps_all_states
-        self._start: tuple[list[int], Any] = [], None  # the ids that are shared, and their cache
+        self._start: tuple[list[int], Cache | None] = (
+            [],
+            None,
+        )  # the ids that are shared, and their cache
         self._seconds_to_share = 0.0  # spent on those, and not yet counted in a reply
         self._traced, self._sampling = traced, sampling
         self._end_tokens, self._on_tokens = end_tokens, on_tokens
         anatomy, states = traced.anatomy, dict[int, torch.Tensor]()
 
-        def keep(block: int, _: Any, output: Any) -> Any:
+        def keep(block: int, _: object, output: object) -> object:
             states[block] = self._layout.last(state_of(output)).clone()
             return output
 

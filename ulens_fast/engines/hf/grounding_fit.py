@@ -5,11 +5,14 @@ from __future__ import annotations
 import dataclasses
 import logging
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 from tqdm.auto import tqdm
+from transformers import (
+    PreTrainedTokenizerBase,
+)
 
 from ...core.flags import id_list
 from ...core.grounding import Grounding
@@ -41,6 +44,9 @@ _OPENING = 16  # tokens, within which a model shows whether it thinks
 _SWITCHES = ("enable_thinking", "thinking")  # the options by which chat templates turn it on
 
 
+_log = logging.getLogger("ulens_fast")
+
+
 class Quiz:
     """Answers are greedy. Each batch's examples are kept in `progress`, and taken from there.
 
@@ -50,7 +56,11 @@ class Quiz:
     """
 
     def __init__(
-        self, anatomy: Anatomy, tokenizer: Any, think_end: MarkerLike, progress: Progress
+        self,
+        anatomy: Anatomy,
+        tokenizer: PreTrainedTokenizerBase,
+        think_end: MarkerLike,
+        progress: Progress,
     ) -> None:
         self._tokenizer, self._progress = tokenizer, progress
         if not can_chat(self._tokenizer):
@@ -147,10 +157,9 @@ class Quiz:
         return self._prompt([joined, *rest], rule)
 
 
-_log = logging.getLogger("ulens_fast")
-
-
-def grounding_for(model: Any, tokenizer: Any, think_end: MarkerLike) -> Grounding:
+def grounding_for(
+    model: nn.Module, tokenizer: PreTrainedTokenizerBase, think_end: MarkerLike
+) -> Grounding:
     """See `Grounding.fit`."""
     anatomy, tokenizer = Anatomy.of(model), text_tokenizer(tokenizer)
     marker = find_marker(think_end, tokenizer, anatomy.vocabulary)
@@ -169,7 +178,11 @@ def grounding_for(model: Any, tokenizer: Any, think_end: MarkerLike) -> Groundin
 
 
 def _fit(
-    anatomy: Anatomy, tokenizer: Any, think_end: MarkerLike, weights: str, progress: Progress
+    anatomy: Anatomy,
+    tokenizer: PreTrainedTokenizerBase,
+    think_end: MarkerLike,
+    weights: str,
+    progress: Progress,
 ) -> Grounding:
 
     quiz = Quiz(anatomy, tokenizer, think_end, progress)

@@ -19,10 +19,17 @@ import inspect
 import logging
 import threading
 import weakref
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, cast
 
-from transformers import PreTrainedModel
+from transformers import (
+    ContinuousBatchingManager,
+    GenerationConfig,
+    LogitsProcessorList,
+    PreTrainedModel,
+    StoppingCriteriaList,
+)
+from transformers.generation.streamers import BaseStreamer
 
 from ...core.lens import Lens, StreamedToken
 from ...core.reading import BATCH_TOKENS, Text, TextReading
@@ -41,7 +48,7 @@ if TYPE_CHECKING:
 
 _log = logging.getLogger("ulens_fast")
 _attaching = threading.Lock()
-_attached: weakref.WeakSet[Any] = weakref.WeakSet()  # models
+_attached: weakref.WeakSet[PreTrainedModel] = weakref.WeakSet()
 
 
 class ThreadState(threading.local):
@@ -53,7 +60,7 @@ class ThreadState(threading.local):
     last: list[Trace] | str = "this thread has not called generate since attach"  # or why not
 
 
-def require_unattached(model: Any) -> None:
+def require_unattached(model: PreTrainedModel) -> None:
     """Raises if the model has a lens already."""
     if model in _attached:
         raise RuntimeError("This model already has a lens attached; detach that one first.")
@@ -62,10 +69,10 @@ def require_unattached(model: Any) -> None:
 class _HeldStreamer:
     """Holds back the end of a caller's stream, so that its reader finds the trace ready."""
 
-    def __init__(self, streamer: Any) -> None:
+    def __init__(self, streamer: BaseStreamer) -> None:
         self._streamer, self._ended = streamer, False
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self._streamer, name)
 
     def end(self) -> None:
@@ -87,7 +94,7 @@ class Attachment:
         self._watchers: weakref.WeakSet[ManagerWatcher] = weakref.WeakSet()
         model = traced.anatomy.model
         self._positional = list(inspect.signature(model.generate).parameters)
-        wrappers: dict[str, Callable[..., Any]] = {
+        wrappers: dict[str, Callable[..., object]] = {
             "generate": self._generate,
             "_get_logits_processor": self._processors,
             "_get_stopping_criteria": self._begin,
@@ -116,7 +123,7 @@ class Attachment:
         for watcher in self._watchers:
             watcher.remove()
 
-    def _generate(self, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _generate(self, generate: Callable[..., object], *args: object, **kwargs: object) -> object:
         with self._patches.held() as attached:
             if not attached and not self._thread.busy:
                 return generate(*args, **kwargs)
@@ -131,12 +138,12 @@ class Attachment:
             finally:
                 held.release()
 
-    def _read(self, generate: Callable[[], Any], arguments: dict[str, Any]) -> Any:
+    def _read(self, generate: Callable[[], object], arguments: dict[str, object]) -> object:
         thread, slot = self._thread, self._tap.slot
-        outer = thread.call, thread.busy, slot.listening
+        outer, is_nested = (thread.call, thread.busy, slot.listening), thread.busy
         try:
             thread.call, thread.busy, slot.listening = None, True, False
-            if outer[1]:  # token healing and self-drafting call generate from within generate
+            if is_nested:  # token healing and self-drafting call generate from within generate
                 return generate()
             thread.last = "this thread's latest generate failed or gave no answer"
             on_token, thread.on_token = thread.on_token, None
@@ -164,14 +171,21 @@ class Attachment:
         return output
 
     def _processors(
-        self, get_processors: Callable[..., Any], generation_config: Any, *args: Any, **kwargs: Any
-    ) -> Any:
+        self,
+        get_processors: Callable[..., LogitsProcessorList],
+        generation_config: GenerationConfig,
+        *args: object,
+        **kwargs: object,
+    ) -> LogitsProcessorList:
         processors, call = get_processors(generation_config, *args, **kwargs), self._thread.call
         return processors if call is None else call.watch_processors(generation_config, processors)
 
     def _begin(
-        self, get_criteria: Callable[..., Any], generation_config: Any, **kwargs: Any
-    ) -> Any:
+        self,
+        get_criteria: Callable[..., StoppingCriteriaList],
+        generation_config: GenerationConfig,
+        **kwargs: object,
+    ) -> StoppingCriteriaList:
         criteria = get_criteria(generation_config=generation_config, **kwargs)
         if self._thread.call is not None:
             return self._thread.call.begin(generation_config, criteria)
@@ -179,11 +193,13 @@ class Attachment:
             self._thread.last = "generate was called through a reference taken before attach"
         return criteria
 
-    def _step(self, update: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _step(self, update: Callable[..., dict[str, Any]], *args: Any, **kwargs: Any) -> object:
         call = self._thread.call
         return update(*args, **kwargs) if call is None else call.step(update, *args, **kwargs)
 
-    def _init_continuous_batching(self, init: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _init_continuous_batching(
+        self, init: Callable[..., ContinuousBatchingManager], *args: object, **kwargs: object
+    ) -> ContinuousBatchingManager:
         from .continuous import ManagerWatcher
 
         if not self._patches.open:
@@ -194,7 +210,9 @@ class Attachment:
             self._watchers.add(ManagerWatcher(manager, self.traced, self._tap, self._on_trace))
         return manager
 
-    def _generate_batch(self, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _generate_batch(
+        self, generate: Callable[..., Mapping[str, object]], *args: object, **kwargs: object
+    ) -> Mapping[str, object]:
         with self._patches.held() as attached:
             if not attached:
                 return generate(*args, **kwargs)
@@ -267,7 +285,9 @@ class TransformersLens(Lens):
         model, backend = traced.anatomy.model, traced.reader.backend
         return read_texts(chosen, model, self._scorer.tokenizer, texts, batch_tokens, backend)
 
-    def stream(self, *args: Any, **generate_kwargs: Any) -> Generator[StreamedToken, None, None]:
+    def stream(
+        self, *args: object, **generate_kwargs: object
+    ) -> Generator[StreamedToken, None, None]:
         """See `Lens`."""
         from .streaming import stream
 

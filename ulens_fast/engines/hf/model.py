@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
 
 import torch
 from torch import nn
@@ -44,10 +43,12 @@ class Tap:
         """This thread's state."""
         return self._thread.slot
 
-    def forward_of(self, block: int) -> Callable[..., Any]:
+    def forward_of(self, block: int) -> Callable[..., object]:
         """The wrapper for that block. In a compiled model its assignment becomes a graph output."""
 
-        def forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        def forward(
+            original: Callable[..., object], *args: object, **kwargs: torch.Tensor
+        ) -> object:
             output, slot = original(*args, **kwargs), self._thread.slot
             if slot.listening:
                 # Continuous batching packs requests into one row and says where each one ends.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -16,6 +16,13 @@ from ...models.anatomy import (
     refuse_input_dependent_adapters,
 )
 from ...models.patch import require_parts
+
+if TYPE_CHECKING:
+    from transformers import (
+        Cache,
+        GenerationConfig,
+        PreTrainedModel,
+    )
 
 _READ_LIVE = ("greedy_search", "sample")
 _READ_AFTERWARDS = ("beam_search", "beam_sample", "assisted_generation")
@@ -33,7 +40,7 @@ _REPLAYABLE_INPUTS = {
 }
 
 
-def require_standard_generate(model: Any) -> None:
+def require_standard_generate(model: PreTrainedModel) -> None:
     """Refuses a model that decodes with a loop of its own."""
     from transformers import GenerationMixin
 
@@ -47,7 +54,7 @@ def require_standard_generate(model: Any) -> None:
         )
 
 
-def refuse_unreadable_call(model: Any, arguments: Mapping[str, Any]) -> None:
+def refuse_unreadable_call(model: PreTrainedModel, arguments: Mapping[str, object]) -> None:
     """Raises NotImplementedError for arguments of `generate` under which no step can be read."""
     from transformers.generation.utils import is_deepspeed_zero3_enabled, is_fsdp_managed_module
 
@@ -67,7 +74,7 @@ def refuse_unreadable_call(model: Any, arguments: Mapping[str, Any]) -> None:
         raise _refusal("synced_gpus", "one rank may need a forward pass that the others do not")
 
 
-def is_read_live(settings: Any, arguments: Mapping[str, Any]) -> bool:
+def is_read_live(settings: GenerationConfig, arguments: Mapping[str, object]) -> bool:
     """False for modes that need a teacher-forced pass afterwards. Raises for any other."""
     mode = settings.get_generation_mode(arguments.get("assistant_model")).value
     if mode not in _READ_LIVE + _READ_AFTERWARDS:
@@ -75,7 +82,9 @@ def is_read_live(settings: Any, arguments: Mapping[str, Any]) -> bool:
     return mode in _READ_LIVE
 
 
-def why_not_replayable(anatomy: Anatomy, settings: Any, arguments: Mapping[str, Any]) -> str | None:
+def why_not_replayable(
+    anatomy: Anatomy, settings: GenerationConfig, arguments: Mapping[str, Any]
+) -> str | None:
     """Why a pass over the prompt's tokens or embeddings would not give the same states, if so."""
     if settings.token_healing:
         return "token_healing"
@@ -119,12 +128,12 @@ def prompt_of(arguments: Mapping[str, Any]) -> torch.Tensor | None:
     return ids_of(arguments) if embeddings is None else embeddings
 
 
-def cache_of(arguments: Mapping[str, Any]) -> Any:
+def cache_of(arguments: Mapping[str, Any]) -> Cache | None:
     """The key-value cache among `generate`'s arguments, under any of its names, or None."""
     return next((arguments[name] for name in CACHE_NAMES if arguments.get(name) is not None), None)
 
 
-def _holds_tensors(value: Any) -> bool:
+def _holds_tensors(value: object) -> bool:
     if isinstance(value, Mapping):
         value = list(value.values())
     if isinstance(value, (list, tuple)):

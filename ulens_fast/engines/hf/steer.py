@@ -9,7 +9,7 @@ import numbers
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -22,6 +22,12 @@ from ...models.steering import STEERINGS, Steering, exempt_from
 from ...models.tokenizer import own_tokenizer
 from .modes import ids_of, require_standard_generate
 
+if TYPE_CHECKING:
+    from transformers import (
+        PreTrainedModel,
+        PreTrainedTokenizerBase,
+    )
+
 _registering = threading.Lock()
 
 MAX_ALPHA = 100.0
@@ -29,9 +35,9 @@ MAX_ALPHA = 100.0
 
 @contextlib.contextmanager
 def steer(
-    model: Any,
+    model: PreTrainedModel,
     alphas: Mapping[str, float],
-    tokenizer: Any = None,
+    tokenizer: PreTrainedTokenizerBase | None = None,
     *,
     blocks: Iterable[int] | None = None,
     window: range | None = None,
@@ -121,7 +127,9 @@ def require_categories(wanted: Iterable[str], known: list[str]) -> None:
             raise ValueError(f"There is no category {name!r:.60} to steer; there are {known}.")
 
 
-def _chosen(spaces: Any, blocks: Iterable[int] | None, anatomy: Anatomy) -> list[Space]:
+def _chosen(
+    spaces: SpaceLike | Iterable[SpaceLike], blocks: Iterable[int] | None, anatomy: Anatomy
+) -> list[Space]:
     by_block: dict[int, Space] = {}
     for given in [spaces] if isinstance(spaces, (Space, str, os.PathLike)) else spaces:
         space = space_for(given, anatomy.shape)
@@ -141,7 +149,7 @@ def _push(space: Space, alphas: Mapping[str, float], anatomy: Anatomy) -> torch.
     return push if device.type == "meta" else push.to(device)
 
 
-def _register(model: Any, steering: Steering, present: bool) -> None:
+def _register(model: PreTrainedModel, steering: Steering, present: bool) -> None:
     with _registering:
         others = tuple(other for other in STEERINGS.get(model, ()) if other is not steering)
         STEERINGS[model] = (*others, steering) if present else others
@@ -149,7 +157,7 @@ def _register(model: Any, steering: Steering, present: bool) -> None:
             del STEERINGS[model]
 
 
-def _is_inside_generate(model: Any) -> bool:
+def _is_inside_generate(model: PreTrainedModel) -> bool:
     """A call that began before `steer` has passed none of its patches. Only the stack shows it."""
     from transformers import GenerationMixin
 
@@ -171,7 +179,7 @@ class _Follower:
         self._thread = threading.get_ident()
         self._everywhere = torch.ones(1, 1, 1, dtype=torch.bool, device=anatomy.device)
 
-    def wrappers(self) -> dict[str, Callable[..., Any]]:
+    def wrappers(self) -> dict[str, Callable[..., object]]:
         return {
             "generate": self._generate,
             "prepare_inputs_for_generation": self._prepare,
@@ -181,7 +189,7 @@ class _Follower:
             "_replicate_for_data_parallel": _refuse_replicas,
         }
 
-    def _generate(self, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _generate(self, generate: Callable[..., object], *args: object, **kwargs: object) -> object:
         with self._steering.patches.held():
             if self._applies():
                 return self._steered(generate, *args, **kwargs)
@@ -197,7 +205,7 @@ class _Follower:
             return False
         return torch.compiler.is_compiling() or not _is_inside_generate(self._anatomy.model)
 
-    def _steered(self, generate: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _steered(self, generate: Callable[..., object], *args: Any, **kwargs: object) -> object:
         slot = self._steering.slot
         settings = [
             kwargs.get("generation_config"),
@@ -210,16 +218,17 @@ class _Follower:
         ids = args[0] if args and args[0] is not None else ids_of(kwargs)
         outer = slot.generating, slot.prompt_length
         slot.generating = True
-        # With neither ids nor embeddings, the prompt is the opening token.
-        slot.prompt_length = (
-            int(kwargs.get("inputs_embeds") is None) if ids is None else ids.shape[1]
-        )
+        if ids is not None:
+            slot.prompt_length = ids.shape[1]
+        else:  # with no embeddings either, the prompt is the opening token
+            slot.prompt_length = 1 if kwargs.get("inputs_embeds") is None else 0
         try:
             return generate(*args, **kwargs)
         finally:
-            slot.where, (slot.generating, slot.prompt_length) = None, outer
+            slot.where = None
+            slot.generating, slot.prompt_length = outer
 
-    def _begin(self, begin: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _begin(self, begin: Callable[..., object], *args: object, **kwargs: object) -> object:
         slot = self._steering.slot
         # On another thread, it may be a call that began a moment before `steer` did.
         ours = threading.get_ident() == self._thread and self._steering.patches.open
@@ -228,20 +237,25 @@ class _Follower:
         return begin(*args, **kwargs)
 
     def _prepare(
-        self, prepare: Callable[..., Any], input_ids: Any, *args: Any, **kwargs: Any
-    ) -> Any:
+        self,
+        prepare: Callable[..., dict[str, torch.Tensor]],
+        input_ids: torch.Tensor,
+        *args: object,
+        **kwargs: object,
+    ) -> dict[str, torch.Tensor]:
         inputs, steering = prepare(input_ids, *args, **kwargs), self._steering
         if not self._applies():
             return inputs
         fed = inputs["inputs_embeds" if inputs.get("input_ids") is None else "input_ids"]
         end = input_ids.shape[1] - steering.slot.prompt_length
         start, window = end - fed.shape[1], steering.window
-        if start < 0 if window is None else start < window.stop and end > window.start:
+        steers_prompt = window is None and start < 0
+        if steers_prompt or (window is not None and start < window.stop and end > window.start):
             generated = torch.arange(start, end, device=fed.device)
             steering.slot.where = steering.covers(generated)[None, :, None]
         return inputs
 
-    def _forward(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _forward(self, forward: Callable[..., object], *args: object, **kwargs: object) -> object:
         slot = self._steering.slot
         if "logits_indices" in kwargs:  # continuous batching, by a manager from before `steer`
             return forward(*args, **kwargs)
@@ -259,8 +273,8 @@ class _Follower:
             slot.where = None
 
     def _refuse_continuous_batching(
-        self, init: Callable[..., Any], *args: Any, **kwargs: Any
-    ) -> Any:
+        self, init: Callable[..., object], *args: object, **kwargs: object
+    ) -> object:
         if not self._steering.patches.open:
             return init(*args, **kwargs)
         raise NotImplementedError("ulens_fast cannot steer continuous batching; use generate.")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
@@ -20,12 +20,18 @@ from ...models.passes import evaluating, rewire
 from ...models.steering import UNSTEERED, Steered
 from .model import TracedModel
 
+if TYPE_CHECKING:
+    from transformers.utils import ModelOutput
+
+
+_LOGITS_PER_CHUNK = 2**25
+
 
 def check_answers(
     anatomy: Anatomy,
     padding: Padding,
-    prompt_ids: Any,
-    response_ids: Any,
+    prompt_ids: Sequence[Sequence[int]],
+    response_ids: Sequence[Sequence[int]],
     finish_reasons: Sequence[str | None] | None,
 ) -> list[Answer]:
     """The arguments of `Lens.score`, once they are known to be sound."""
@@ -42,9 +48,8 @@ def check_answers(
         ids = checked_ids(response, f"The response of {name}", anatomy.vocabulary)
         end = next((place for place, token in enumerate(ids, 1) if token in ends), None)
         answers.append(check_answer(anatomy, padding, prompt, ids[:end], reason, name))
-    if hasattr(prompt_ids, "shape") and any(
-        rows := padding.padded_rows([a.prompt for a in answers])
-    ):
+    is_tensor = hasattr(prompt_ids, "shape")
+    if is_tensor and any(rows := padding.padded_rows([answer.prompt for answer in answers])):
         raise ValueError(
             f"The prompt of answer {rows.index(True)} is padded to the length of the others. "
             "Pass each prompt without it: ids[attention_mask.bool()]."
@@ -58,7 +63,12 @@ def end_tokens(anatomy: Anatomy) -> list[int]:
 
 
 def check_answer(
-    anatomy: Anatomy, padding: Padding, prompt: Any, response: Any, reason: str | None, name: str
+    anatomy: Anatomy,
+    padding: Padding,
+    prompt: Sequence[int],
+    response: Sequence[int],
+    reason: str | None,
+    name: str,
 ) -> Answer:
     """One answer, whole but for any padding after it. Errors call it `name`."""
     prompt = checked_ids(prompt, f"The prompt of {name}", anatomy.vocabulary)
@@ -73,9 +83,6 @@ def check_answer(
     has_end = response[-1] in end_tokens(anatomy)
     reason = finish_reason_of(reason) or ("stop" if has_end else "unknown")
     return Answer(prompt, response, reason, has_end)
-
-
-_LOGITS_PER_CHUNK = 2**25
 
 
 def traces_of(traced: TracedModel, answers: Sequence[Answer], batch_tokens: int) -> list[Trace]:
@@ -101,15 +108,15 @@ def teacher_force(
     `embeddings` has each prompt as [P, D], to be read in place of its ids.
     """
     anatomy = traced.anatomy
-    prompts: Sequence[Any] = embeddings or [answer.prompt for answer in answers]
+    prompts: Sequence[Sequence[int] | torch.Tensor]
+    prompts = embeddings or [answer.prompt for answer in answers]
     fed = []
     for answer, prompt in zip(answers, prompts, strict=True):
         # The last token is an input only when the score needs the state that has read it.
         ids = list(answer.token_ids)
         fits = len(prompt) + len(ids) <= anatomy.max_tokens
-        fed.append(
-            ids if fits and traced.scorer.needs_last_token_read(answer.prompt, ids) else ids[:-1]
-        )
+        reads_on = fits and traced.scorer.needs_last_token_read(answer.prompt, ids)
+        fed.append(ids if reads_on else ids[:-1])
     lengths = [len(prompt) + len(ids) for prompt, ids in zip(prompts, fed, strict=True)]
     for batch in like_lengths(lengths, batch_tokens, anatomy.rescales_after):
         with torch.no_grad(), evaluating(anatomy.model):
@@ -127,11 +134,13 @@ def teacher_force(
         yield from zip(batch, records, strict=True)
 
 
-def _part(states: States, where: Any) -> States:
+def _part(states: States, where: slice | tuple[int, slice]) -> States:
     return {block: state[where] for block, state in states.items()}
 
 
-def _input(traced: TracedModel, prompt: Sequence[int] | torch.Tensor, fed: list[int]) -> Any:
+def _input(
+    traced: TracedModel, prompt: Sequence[int] | torch.Tensor, fed: list[int]
+) -> torch.Tensor:
     device = traced.anatomy.device
     if not isinstance(prompt, torch.Tensor):
         return torch.tensor([*prompt, *fed], device=device)
@@ -143,7 +152,7 @@ def _input(traced: TracedModel, prompt: Sequence[int] | torch.Tensor, fed: list[
 class _Head:
     """The model's own code after its decoder, cap and scale included, run on a chunk at a time."""
 
-    def __init__(self, traced: TracedModel, decoded: Any) -> None:
+    def __init__(self, traced: TracedModel, decoded: ModelOutput) -> None:
         self._traced, anatomy = traced, traced.anatomy
         self._chunk = chunk = [torch.empty(0)]
         output_type = type(decoded)

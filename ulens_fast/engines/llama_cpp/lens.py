@@ -7,12 +7,13 @@ import contextvars
 import inspect
 import logging
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from ...core.flags import finish_reason_of
 from ...core.lens import Lens
+from ...core.reporter import Result
 from ...core.trace import Trace
 from ...models.patch import Method, Patch, Patches
 from .model import Recording, TracedLlama
@@ -27,7 +28,7 @@ class Request:
     """One of a server's. `result` is the `ulens` object of its choice, once that has ended."""
 
     options: Mapping[str, Any] = field(default_factory=dict)
-    result: dict[str, Any] | None = None
+    result: Result | None = None
 
 
 SERVING: contextvars.ContextVar[Request] = contextvars.ContextVar("ulens_fast")
@@ -84,7 +85,7 @@ class LlamaLens(Lens):
         """Leaves the model to run as before, once any stream has ended. `last` stays."""
         self._patches.close()
 
-    def _call(self, original: Method, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, original: Method, *args: object, **kwargs: object) -> Chunk | Iterator[Chunk]:
         if self._running is not None or not self._patches.open:
             return original(*args, **kwargs)
         call = self._thread.call = _Call(SERVING.get(Request()))
@@ -94,7 +95,7 @@ class LlamaLens(Lens):
             return self._stream(call, response)
         return _ended(call, response)
 
-    def _stream(self, call: _Call, chunks: Any) -> Iterator[Chunk]:
+    def _stream(self, call: _Call, chunks: Generator[Chunk, None, None]) -> Iterator[Chunk]:
         with self._patches.held(), contextlib.closing(chunks):
             try:
                 while (chunk := self._run(call, next, chunks, None)) is not None:
@@ -104,14 +105,16 @@ class LlamaLens(Lens):
                 call.ended = True
                 raise
 
-    def _run(self, call: _Call, function: Method, /, *args: Any, **kwargs: Any) -> Any:
+    def _run(self, call: _Call, function: Method, /, *args: object, **kwargs: object) -> Any:
         self._running = call
         try:
             return function(*args, **kwargs)
         finally:
             self._running = None
 
-    def _completion(self, original: Method, *args: Any, **kwargs: Any) -> Any:
+    def _completion(
+        self, original: Method, *args: object, **kwargs: object
+    ) -> Chunk | Iterator[Chunk]:
         response = original(*args, **kwargs)
         if (call := self._running) is None:
             return response
@@ -125,7 +128,9 @@ class LlamaLens(Lens):
 
         return seen(response) if isinstance(response, dict) else (seen(c) for c in response)
 
-    def _generate(self, original: Method, tokens: Sequence[int], *args: Any, **kwargs: Any) -> Any:
+    def _generate(
+        self, original: Method, tokens: Sequence[int], *args: object, **kwargs: object
+    ) -> Iterator[int]:
         generated = original(tokens, *args, **kwargs)
         if (call := self._running) is None:
             self._thread.call = None
@@ -153,8 +158,8 @@ class LlamaLens(Lens):
         self._on_trace(trace)
 
 
-def _reason(chunk: Chunk) -> Any:
-    return chunk["choices"] and chunk["choices"][0].get("finish_reason")
+def _reason(chunk: Chunk) -> str | None:
+    return chunk["choices"][0].get("finish_reason") if chunk["choices"] else None
 
 
 def _ended(call: _Call, chunk: Chunk) -> Chunk:

@@ -7,9 +7,10 @@ import ctypes
 import functools
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 import torch
 from packaging.specifiers import SpecifierSet
@@ -19,11 +20,15 @@ from ...extras import require_extra
 from ...fitting.earlier import digest_of_files
 from ...models.identity import name_of
 
+if TYPE_CHECKING:
+    from llama_cpp import Llama
+    from llama_cpp._internals import LlamaModel
+
 SUPPORTED = SpecifierSet(">=0.3.38,<0.4")
 
 
 @functools.cache
-def library() -> Any:
+def library() -> ModuleType:
     """The module `llama_cpp`, if it is of a release whose private parts are known."""
     require_extra("llama-cpp", "llama_cpp")
     import llama_cpp
@@ -37,14 +42,14 @@ def library() -> Any:
 
 def require_gguf_options(revision: str | None, dtype: str, device: str | None) -> None:
     """Raises for those options of the commands that mean nothing to llama.cpp."""
-    if (revision, dtype) != (None, "auto") or device not in (None, "cpu"):
+    if revision is not None or dtype != "auto" or device not in (None, "cpu"):
         raise ValueError(
             "llama.cpp runs a GGUF file as it is, and finds its own GPU: it takes no revision or "
             'dtype, and no device but "cpu".'
         )
 
 
-def load_llama(path: str, tokens: int, device: str | None) -> Any:
+def load_llama(path: str, tokens: int, device: str | None) -> Llama:
     """The model with room for `tokens`, on any GPU that llama.cpp was built for, or on "cpu"."""
     threads = torch.get_num_threads()
     return library().Llama(
@@ -62,7 +67,7 @@ _FLOATS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 _MOST_DIMENSIONS = 4
 
 
-def identity_of_llama(llm: Any) -> Identity:
+def identity_of_llama(llm: Llama) -> Identity:
     """An unquantized file has the weights of the checkpoint that it was converted from."""
     llama_cpp = library()
     number = llama_cpp.llama_model_ftype(llm.model) & ~llama_cpp.LLAMA_FTYPE_GUESSED
@@ -82,13 +87,13 @@ def identity_of_llama(llm: Any) -> Identity:
     return Identity(weights, quantization)
 
 
-def earlier_digest_of_llama(llm: Any) -> str:
+def earlier_digest_of_llama(llm: Llama) -> str:
     """What releases up to 0.7 knew it by."""
     weights = digest_of_files(_files_of(llm))
     return f"{weights}*{llm.lora_scale}" if llm.lora_path else weights
 
 
-def _files_of(llm: Any) -> Iterator[Path]:
+def _files_of(llm: Llama) -> Iterator[Path]:
     """The model's file with its further parts, and then any adapter's."""
     for path in map(Path, filter(None, (llm.model_path, llm.lora_path))):
         if (shard := _SHARD.search(path.name)) is None:
@@ -102,7 +107,7 @@ class _Options(ctypes.Structure):
     _fields_ = (("no_alloc", ctypes.c_bool), ("ctx", ctypes.c_void_p))
 
 
-def _ggml(name: str, result: Any, *arguments: Any) -> Any:
+def _ggml(name: str, result: type | None, *arguments: object) -> Any:
     """Calls a function of the library that llama-cpp-python has loaded, and does not declare."""
     function = library().llama_cpp._lib[name]
     function.restype = result
@@ -147,7 +152,7 @@ class GgufTokenizer:
         context: How many tokens the model takes.
     """
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: LlamaModel) -> None:
         llama_cpp, vocabulary = library(), model.vocab
         self._model, self.metadata = model, model.metadata()
         self.vocab_size: int = model.n_vocab()
@@ -187,7 +192,9 @@ class GgufTokenizer:
     def __len__(self) -> int:
         return self.vocab_size
 
-    def __call__(self, text: str, add_special_tokens: bool = True, **_: Any) -> dict[str, Any]:
+    def __call__(
+        self, text: str, add_special_tokens: bool = True, **_: object
+    ) -> dict[str, list[int]]:
         """The "input_ids" of `text`."""
         return {"input_ids": self.encode(text, add_special_tokens)}
 
@@ -195,7 +202,9 @@ class GgufTokenizer:
         """A control token that is written in `text` stays one."""
         return list(self._model.tokenize(text.encode(), add_special_tokens, True))
 
-    def decode(self, token_ids: Iterable[int], skip_special_tokens: bool = False, **_: Any) -> str:
+    def decode(
+        self, token_ids: Iterable[int], skip_special_tokens: bool = False, **_: object
+    ) -> str:
         """The tokens' text, with U+FFFD for a broken character."""
         skipped = self._special if skip_special_tokens else ()
         known = range(self.vocab_size)  # an image's place in a prompt may hold any number
@@ -206,17 +215,17 @@ class GgufTokenizer:
         """Text -> id of the tokens that are never split, and are not special."""
         return self._added
 
-    def get_chat_template(self) -> Any:
+    def get_chat_template(self) -> str | None:
         """The file's."""
         return self.chat_template
 
     def apply_chat_template(
         self,
-        messages: Sequence[Any],
+        messages: Sequence[Mapping[str, object]],
         *,
         add_generation_prompt: bool,
         chat_template: str | None = None,
-        **options: Any,
+        **options: object,
     ) -> list[int]:
         """The ids of a chat, as `create_chat_completion` would make them."""
         ends = (
@@ -228,12 +237,11 @@ class GgufTokenizer:
         return self.encode(formatter(messages=messages, **options).prompt, False)
 
 
-def _pieces(llama_cpp: Any, vocabulary: Any, count: int) -> list[bytes]:
+def _pieces(llama_cpp: ModuleType, vocabulary: int, count: int) -> list[bytes]:
     pieces, room = [], ctypes.create_string_buffer(0)
+    piece_of = llama_cpp.llama_token_to_piece
     for token in range(count):
-        while (
-            size := llama_cpp.llama_token_to_piece(vocabulary, token, room, len(room), 0, True)
-        ) < 0:
+        while (size := piece_of(vocabulary, token, room, len(room), 0, True)) < 0:
             room = ctypes.create_string_buffer(-size)
         pieces.append(ctypes.string_at(room, size))
     return pieces

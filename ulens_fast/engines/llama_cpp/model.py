@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import dataclasses
 import functools
 from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -23,7 +21,7 @@ from ...core.reporter import Reporter, ServedModel
 from ...core.scorer import Answer
 from ...core.settings import Settings
 from ...core.space import ModelShape, Space, SpaceLike, further_spaces, space_for
-from ...core.thinking import Marker, MarkerLike, decode, find_marker
+from ...core.thinking import MarkerLike, Tokenizer, decode, find_marker
 from ...core.trace import Trace
 from ...core.tracer import Tracer
 from ...fitting.stored import (
@@ -41,54 +39,43 @@ from ...ops import resolve_backend
 from .loading import GgufTokenizer, earlier_digest_of_llama, identity_of_llama, library
 from .tap import Tap, WatchedSampler, array_at
 
+if TYPE_CHECKING:
+    from llama_cpp import Llama
 
-def space_of_gguf(path: Path, weights: str, earlier_digest: str, block: int | None) -> Space:
-    """It is cached under the name of the file's own `weights` too, since unpacking is slow."""
-    earlier, entry = (
-        cache_directory() / f"gguf-{name}-{block}.safetensors"
-        for name in (earlier_digest[:32], weights)
-    )
-    for file in (earlier, entry):
-        with contextlib.suppress(OSError, ValueError):
-            return Space.load(file)
-    tokenizer = load_tokenizer(str(path))
-    space = Space.fit(load_model(str(path)), tokenizer, block=block)
+
+def default_space(llm: Llama, block: int | None = None) -> Space:
+    """The one that is fitted on the weights that transformers unpacks from the model's file.
+
+    It is cached under the name of the file's own weights too, since unpacking is slow.
+    """
+    if llm.lora_path:
+        raise ValueError("No space can be fitted through llama.cpp's adapter; pass space=.")
+    entry = cache_directory() / f"gguf-{identity_of_llama(llm).weights}-{block}.safetensors"
+    with contextlib.suppress(OSError, ValueError):
+        return Space.load(entry)
+    tokenizer = load_tokenizer(path := str(llm.model_path))
+    space = Space.fit(load_model(path), tokenizer, block=block)
     with contextlib.suppress(OSError):  # of which the fit has warned
         space.save(entry)
     return space
 
 
-def grounding_of_gguf(
-    path: Path, weights: str, think_end: MarkerLike, marker: Marker | None
-) -> Grounding:
-    """It is cached for the file's own `weights`. `think_end` names the `marker`."""
-    if stored := stored_grounding(weights, marker):
-        return stored
-    tokenizer = load_tokenizer(str(path))
-    grounding = Grounding.fit(load_model(str(path)), tokenizer, think_end=think_end)
-    cache_grounding(own := grounding.for_weights(weights))
-    return own
-
-
-def default_space(llm: Any, block: int | None = None) -> Space:
-    """The one that is fitted from the model's file."""
-    if llm.lora_path:
-        raise ValueError("No space can be fitted through llama.cpp's adapter; pass space=.")
-    weights = str(identity_of_llama(llm).weights)
-    return space_of_gguf(Path(llm.model_path), weights, earlier_digest_of_llama(llm), block)
-
-
-def default_grounding(llm: Any, think_end: MarkerLike) -> Grounding:
-    """The one that is fitted from the model's file."""
+def default_grounding(llm: Llama, think_end: MarkerLike) -> Grounding:
+    """As `default_space`, for the model's grounding."""
     if llm.lora_path:
         raise ValueError("No grounding can be fitted through llama.cpp's adapter; pass its file.")
     marker = find_marker(think_end, GgufTokenizer(llm._model), llm.n_vocab())
     weights = str(identity_of_llama(llm).weights)
-    return grounding_of_gguf(Path(llm.model_path), weights, think_end, marker)
+    if stored := stored_grounding(weights, marker):
+        return stored
+    tokenizer = load_tokenizer(path := str(llm.model_path))
+    grounding = Grounding.fit(load_model(path), tokenizer, think_end=think_end).for_weights(weights)
+    cache_grounding(grounding)
+    return grounding
 
 
 def settings_for(
-    llm: Any,
+    llm: Llama,
     space: SpaceLike | None,
     think_end: MarkerLike,
     backend: str = "auto",
@@ -113,7 +100,7 @@ def settings_for(
     )
 
 
-def require_readable(llm: Any) -> None:
+def require_readable(llm: Llama) -> None:
     """Raises for a model that does not generate, or that something else is reading."""
     library()
     if isinstance(patch := vars(llm).get("_init_sampler"), Patch) and patch.active:
@@ -136,7 +123,7 @@ class TracedLlama:
         sampler: That of the latest completion.
     """
 
-    def __init__(self, llm: Any, settings: Settings, tokenizer: Any = None) -> None:
+    def __init__(self, llm: Llama, settings: Settings, tokenizer: Tokenizer | None = None) -> None:
         require_readable(llm)
         _require_match(llm, settings)
         self.llm = llm
@@ -177,7 +164,7 @@ class TracedLlama:
         rows = self.reader.read(view(logits, size), seen, torch.tensor([token], device="cpu"))
         view(out, rows.shape[1]).copy_(rows)
 
-    def _init_sampler(self, init_sampler: Method, **options: Any) -> Any:
+    def _init_sampler(self, init_sampler: Method, **options: object) -> object:
         sampler = init_sampler(**options)
         self.sampler = WatchedSampler(sampler, options)
         return sampler
@@ -191,7 +178,7 @@ def _with_own_grounding(settings: Settings, model: Identity) -> Settings:
     return dataclasses.replace(settings, grounding=next(copies, given))
 
 
-def _require_match(llm: Any, settings: Settings) -> None:
+def _require_match(llm: Llama, settings: Settings) -> None:
     """GGUF names architectures its own way, so only the width and depth can be held to."""
     width, depth = llm.n_embd(), library().llama_model_n_layer(llm.model)
     for space in settings.columns.spaces:
@@ -255,6 +242,7 @@ class Recording:
         end_token = reason == "stop" and traced.is_end(ids[-1])
         if reason == "stop" and not end_token:
             # llama-cpp-python also says "stop" if a draft that it never verified is an end token.
+            assert scorer.tokenizer is not None
             text = decode(scorer.tokenizer, ids, special=False)
             reason = "stop" if any(stop in text for stop in stops) else "length"
         answer = Answer(
@@ -271,7 +259,7 @@ class Recording:
     def _read(self, token: int, sampled: bool) -> None:
         traced, step = self._traced, len(self.token_ids)
         position = len(self.prompt) + step - 1
-        address = ctypes.addressof(traced.tap.logits(position).contents)
+        address = traced.tap.logits(position)
         states = [traced.tap.state(block, position) for block in traced.reader.blocks]
         if self._keeps_states:
             self.states.append(array_at(states[0], traced.width).copy())
@@ -303,15 +291,16 @@ def sampling_of(
 
 
 def answer(
-    traced: TracedLlama, recording: Recording, budget: int, seed: int, sampling: Mapping[str, Any]
+    traced: TracedLlama, recording: Recording, budget: int, seed: int, sampling: Mapping[str, float]
 ) -> Iterator[str | None]:
     """Fills `recording`. After each token it yields None, or for the last the finish reason."""
     traced.llm.set_seed(seed % (2**32 - 1))  # the largest asks for a random one
     for token in recording.follow(traced.llm.generate(recording.prompt, **sampling)):
         full = len(recording.token_ids) == budget
-        yield (reason := "stop" if traced.is_end(token) else "length" if full else None)
-        if reason:
+        if traced.is_end(token) or full:
+            yield "stop" if traced.is_end(token) else "length"
             return
+        yield None
 
 
 def streamed_answer(

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 from ...core.choices import fill_body
 from ...core.settings import Settings, requested
@@ -24,7 +23,7 @@ def serve(settings: Settings | None, arguments: Sequence[str]) -> None:
     from llama_cpp.server.settings import ServerSettings
 
     @wrap_class(model.LlamaProxy, "__init__")
-    def load(original: Method, self: Any, models: Sequence[Any]) -> None:
+    def load(original: Method, self: model.LlamaProxy, models: Sequence[object]) -> None:
         if len(models) != 1:
             raise ValueError(f"A space is for one model, and the server is given {len(models)}.")
         assert settings is not None
@@ -34,14 +33,14 @@ def serve(settings: Settings | None, arguments: Sequence[str]) -> None:
 
     # A stream's method is taken from the class, which would pass the lens by.
     @wrap_class(app, "get_event_publisher")
-    def publish(original: Method, *, llama_call: Method, **options: Any) -> Any:
-        def call(llm: Any, **kwargs: Any) -> Any:
+    def publish(original: Method, *, llama_call: Method, **options: object) -> object:
+        def call(llm: object, **kwargs: object) -> object:
             return getattr(llm, llama_call.__name__)(**kwargs)
 
         return original(llama_call=call, **options)
 
     @wrap_class(errors.RouteErrorHandler, "get_route_handler")
-    def route(original: Method, self: Any) -> Method:
+    def route(original: Method, self: errors.RouteErrorHandler) -> Method:
         handle = original(self)
         if settings is None or not self.path.endswith("/completions"):
             return handle
@@ -57,9 +56,10 @@ def serve(settings: Settings | None, arguments: Sequence[str]) -> None:
 
 def _with_lens(handle: Method, allow_traces: bool) -> Method:
     """The server's own types drop what they do not know, from a request and from its response."""
-    from starlette.responses import JSONResponse
+    from starlette.requests import Request as HttpRequest
+    from starlette.responses import JSONResponse, Response
 
-    async def handler(incoming: Any) -> Any:
+    async def handler(incoming: HttpRequest) -> Response:
         try:
             options = _options_of(await incoming.json(), allow_traces)
         except ValueError as error:
@@ -74,8 +74,10 @@ def _with_lens(handle: Method, allow_traces: bool) -> Method:
     return handler
 
 
-def _options_of(body: Any, allow_traces: bool) -> dict[str, Any]:
-    options = requested(body.get("custom_params") if isinstance(body, dict) else None, allow_traces)
+def _options_of(body: object, allow_traces: bool) -> Mapping[str, object]:
+    if not isinstance(body, dict):
+        return {}
+    options = requested(body.get("custom_params"), allow_traces)
     if options.get("trace") and body.get("chat_template_kwargs"):  # or eval would lose them unseen
         raise ValueError("This server takes --chat_template_kwargs only where it starts.")
     return options

@@ -6,7 +6,8 @@ import ctypes
 import functools
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -30,6 +31,10 @@ from ...models.patch import Method, Patch
 from ...ops.kernels import native
 from .loading import library
 
+if TYPE_CHECKING:
+    from llama_cpp import Llama, llama_token_data_array_p
+    from llama_cpp._internals import LlamaBatch, LlamaSampler
+
 # Asking any other architecture for a layer's input aborts the process, and nothing says beforehand
 # which have it. So these are those whose source has been read, in the one release that was read.
 LAYER_INPUT_RELEASE = "0.3.38"
@@ -47,7 +52,7 @@ class Tap:
     and adapter of the old.
     """
 
-    def __init__(self, llm: Any, blocks: Iterable[int]) -> None:
+    def __init__(self, llm: Llama, blocks: Iterable[int]) -> None:
         self._llama_cpp = llama_cpp = library()
         self._llm, self._blocks = llm, sorted(set(blocks))
         self._width = llm.n_embd()
@@ -63,11 +68,10 @@ class Tap:
         llm._requires_eval = True  # or a prompt that is cached whole would run no step to read
         self._patch = Patch(llm._ctx, "decode", self._decode)
 
-    def logits(self, position: int) -> Any:
-        """A pointer to those [V] after the token at `position`. It holds until the next batch."""
-        return self._llama_cpp.llama_get_logits_ith(
-            self._llm._ctx.ctx, position - self._llm.n_tokens
-        )
+    def logits(self, position: int) -> int:
+        """The address of those [V] after the token at `position`. It holds until the next batch."""
+        context, place = self._llm._ctx.ctx, position - self._llm.n_tokens
+        return ctypes.addressof(self._llama_cpp.llama_get_logits_ith(context, place).contents)
 
     def state(self, block: int, position: int) -> int:
         """The address of the block's output [D] there, or of NaN if the tap did not see it."""
@@ -84,7 +88,7 @@ class Tap:
         elif self._llm.ctx is not None:
             self._set_layer_inputs(False)
 
-    def _decode(self, decode: Method, batch: Any) -> None:
+    def _decode(self, decode: Method, batch: LlamaBatch) -> None:
         self._count = 0
         if self._callback is not None:
             self._callback.watch(self._names)
@@ -125,7 +129,7 @@ class Tap:
             )
 
 
-def _renew_context(llama_cpp: Any, llm: Any, callback: native.LlamaTap) -> None:
+def _renew_context(llama_cpp: ModuleType, llm: Llama, callback: native.LlamaTap) -> None:
     options = type(llm.context_params).from_buffer_copy(llm.context_params)
     function, options.cb_eval_user_data = callback.callback()
     options.cb_eval = type(options.cb_eval)(function)
@@ -160,7 +164,7 @@ class WatchedSampler:
         causes: What the bits of its steps stand for.
     """
 
-    def __init__(self, sampler: Any, options: Mapping[str, Any]) -> None:
+    def __init__(self, sampler: LlamaSampler, options: Mapping[str, Any]) -> None:
         """`sampler` is what `Llama._init_sampler` has made from `options`."""
         own = [_cause_of(processor) for processor in options.get("logits_processor") or ()]
         self.causes = Causes()
@@ -171,7 +175,7 @@ class WatchedSampler:
         count = llama_cpp.llama_sampler_chain_n(chain)
         links = [llama_cpp.llama_sampler_chain_remove(chain, 0) for _ in range(count)]
         self._bits: list[int] = []  # of each stage
-        self._left: dict[int, NDArray[Any]] = {}  # the candidates that each left, at this step
+        self._left: dict[int, NDArray[np.void]] = {}  # the candidates that each left, at this step
         # The link that runs the caller's processors has no name, and asking for it would crash.
         callers = [place for place, _ in sampler.custom_samplers]
         for place, link in enumerate(links):
@@ -201,7 +205,7 @@ class WatchedSampler:
         chosen, first_choice = torch.tensor([[[token]], [[first]]], device="cpu")
         mark_overrides(rows, raw, chosen, Processing(stages), first_choice)
 
-    def _note(self, stage: int, array: Any) -> None:
+    def _note(self, stage: int, array: llama_token_data_array_p) -> None:
         address, size = ctypes.addressof(array.contents.data.contents), array.contents.size
         candidates = array_at(address, size, _CANDIDATE)
         self._left[stage] = candidates if stage == len(self._bits) - 1 else candidates.copy()
