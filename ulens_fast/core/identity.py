@@ -17,6 +17,8 @@ _CACHE = "+kv-"
 _PLAIN_CACHES = (None, "auto", "float32", "float16", "bfloat16", "f32", "f16", "bf16")
 # vLLM renames some methods after the model or the format, which the rest of a name shows anyway.
 _ENGINES_OWN = re.compile(r"^(gpt_oss|deepseek_v\d+)_|(?<=^modelopt)_\w+")
+# How the name begins of weights that could not be read. It is the same as no other name.
+UNKNOWN_WEIGHTS = "unknown"
 
 
 def quantization_of(config: object, at_load: str | None = None) -> str:
@@ -94,10 +96,6 @@ def _formats_of(saved: Mapping[str, Any], method: str) -> Iterator[str]:
 
 def _text(value: object) -> str:
     return str(getattr(value, "value", value)).lower()  # a loaded config has enums
-
-
-# How the name begins of weights that could not be read. It is the same as no other name.
-UNKNOWN_WEIGHTS = "unknown"
 
 
 class Identified(Protocol):

@@ -30,6 +30,11 @@ if TYPE_CHECKING:
 
 
 Result = dict[str, Any]  # a `ulens` object, in plain JSON values
+_STEP_READINGS = ("entropy", "cone", "alignment", "shares")
+_PUBLIC_PROVENANCE = ("architecture", "depth", "dtype", "weights", "estimator", "prompts", "recipe")
+_ADAPTED = "adapted"  # the weights behind an adapter's answer, which no policy of the base takes
+
+_log = logging.getLogger("ulens_fast")
 
 
 def shown_spans(trace: Trace, by: str, marker: Marker | None, has_parser: bool) -> Result:
@@ -76,13 +81,6 @@ def _may_hold_thinking(text: str, marker: Marker | None) -> bool:
     if marker is None:
         return True
     return any(tag in text for tag in (marker.openings if marker.is_header else marker.tags))
-
-
-_STEP_READINGS = ("entropy", "cone", "alignment", "shares")
-_PUBLIC_PROVENANCE = ("architecture", "depth", "dtype", "weights", "estimator", "prompts", "recipe")
-_ADAPTED = "adapted"  # the weights behind an adapter's answer, which no policy of the base takes
-
-_log = logging.getLogger("ulens_fast")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,7 +6,7 @@ import array
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
@@ -74,14 +74,7 @@ class Options:
 
     def with_grounding(self, given: GroundingLike) -> Options:
         """`given` is a grounding or its file, or else stands for none."""
-        if given is None or given is False:
-            return self
-
-        from .grounding import grounding_named
-
-        grounding = grounding_named(given)
-        assert not isinstance(grounding, bool)
-        return replace(self, grounding=grounding)
+        return replace(self, grounding=given_grounding(given))
 
     @cached_property
     def columns(self) -> Columns:
@@ -110,6 +103,15 @@ class Options:
                 f"{engine} does not give the output of its last block, {depth - 1}. Fit a space at "
                 "an earlier one."
             )
+
+
+def given_grounding(given: GroundingLike) -> Grounding | None:
+    """The one that an option holds or names the file of. True and False give none."""
+    if given is None or isinstance(given, bool):
+        return None
+    from .grounding import grounding_named
+
+    return cast("Grounding", grounding_named(given))
 
 
 # Finds the references that are bundled or cached, through a space and for a model.

@@ -7,7 +7,7 @@ import dataclasses
 import itertools
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -34,7 +34,9 @@ from ...models.steering import UNSTEERED, Steered
 from . import modes
 from .model import Tap, TracedModel
 from .processors import WatchedCandidates, WatchedProcessors, in_stages
-from .streaming import OnToken, StopWhenUncertain
+
+if TYPE_CHECKING:
+    from .streaming import OnToken
 
 
 class Prompts:
@@ -160,7 +162,7 @@ class Call:
             return _WatchedCriteria(criteria, self._watch)
         if obstacle := self._replay_obstacle():
             raise modes.refusal_to_replay(obstacle)
-        if self._on_token or any(isinstance(c, StopWhenUncertain) for c in criteria):
+        if self._on_token or any(getattr(c, "_reads_the_tracer", False) for c in criteria):
             raise modes.refusal_to_replay("Lens.stream or StopWhenUncertain")
         if settings.num_beams > 1:
             settings.return_dict_in_generate = True  # beam_indices gives each beam's length

@@ -17,7 +17,7 @@ import random
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 import transformers
@@ -118,45 +118,34 @@ _SHARED = -1
 _GO_BY_THE_CACHE = ("doge", "llama4_text")  # their attention depends on how many tokens it holds
 
 
-class Layout(Protocol):
-    """Its `cache` is the model's, or None before the first pass."""
-
-    cache: Cache | None
-
-    def inputs(self, ids: torch.Tensor) -> dict[str, object]:
-        """The model's arguments for the next tokens [B, N] of each answer."""
-
-    def last(self, values: torch.Tensor) -> torch.Tensor:
-        """[B, ...], at each answer's last token, from the values of that pass."""
-
-    def keep(self, rows: Sequence[int]) -> None:
-        """Goes on with these answers alone."""
-
-
 class Stacked:
-    """A `Layout` that any model takes. Each answer has a row, and so a copy of the start."""
+    """How a batch goes through any model: each answer has a row, and so a copy of the start.
+
+    Attributes:
+        cache: The model's, or None before the first pass.
+    """
 
     def __init__(self, start: Cache | None, rows: int) -> None:
-        self.cache: Cache | None = copy.deepcopy(start)
+        self.cache = copy.deepcopy(start)
         if start is not None:
             self.keep([0] * rows)
 
     def inputs(self, ids: torch.Tensor) -> dict[str, object]:
-        """See `Layout`."""
+        """The model's arguments for the next tokens [B, N] of each answer."""
         return {"input_ids": ids, "logits_to_keep": 1}
 
     def last(self, values: torch.Tensor) -> torch.Tensor:
-        """See `Layout`."""
+        """[B, ...], at each answer's last token, from the values of that pass."""
         return values[:, -1]
 
     def keep(self, rows: Sequence[int]) -> None:
-        """See `Layout`."""
+        """Goes on with these answers alone."""
         assert self.cache is not None
         self.cache.reorder_cache(torch.tensor(rows))
 
 
 class Packed:
-    """A `Layout` in which all the answers follow the start in one row, and a mask keeps them apart.
+    """As `Stacked`, but all the answers follow the start in one row, and a mask keeps them apart.
 
     The start's keys and values are then stored and read once, and not once for each answer.
     """
@@ -195,13 +184,15 @@ class Packed:
         }
 
     def last(self, values: torch.Tensor) -> torch.Tensor:
-        """See `Layout`."""
+        """As in `Stacked`."""
         return values[0, -len(self._rows) :]
 
     def keep(self, rows: Sequence[int]) -> None:
         """The tokens of the others stay in the cache, unseen."""
         self._rows = self._rows[list(rows)]
 
+
+Layout = Stacked | Packed
 
 # After a shared start, a recurrent state takes one token at a time. So many steps are worth that.
 _MOST_SINGLE_STEPS = 64

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Collection, Mapping
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
 
-from ...core.grounding import Grounding, GroundingLike, grounding_named
 from ...core.identity import Identity, why_differ
 from ...core.reader import Reader, States
 from ...core.reference import AUTO, Reference, ReferenceLike, references_named
-from ...core.scorer import Options, Scorer
+from ...core.scorer import Options, Scorer, given_grounding
 from ...core.space import Space, SpaceLike, further_spaces, space_for
 from ...core.thinking import MarkerLike, Tokenizer, find_marker
 from ...core.tracer import Tracer
@@ -24,6 +24,9 @@ from ...models.passes import finish_loading
 from ...models.patch import PerThread
 from ...models.tokenizer import own_tokenizer, text_tokenizer
 from ...ops import resolve_backend
+
+if TYPE_CHECKING:
+    from ...core.grounding import GroundingLike
 
 
 class _Slot:
@@ -101,7 +104,7 @@ class TracedModel:
             space = space_for(space, anatomy.shape)
             space.require_scorable()
         further = further_spaces(extra, anatomy.shape)
-        references, grounding = references_named(reference), grounding_named(grounding)
+        references, opened = references_named(reference), given_grounding(grounding)
         tokenizer = own_tokenizer(anatomy) if tokenizer is None else text_tokenizer(tokenizer)
         if tokenizer is None and (space is None or grounding is True):
             raise ValueError(
@@ -110,12 +113,14 @@ class TracedModel:
             )
         find_marker(think_end, tokenizer, anatomy.vocabulary)
         identity, self._revision = identity_of(anatomy), revision(anatomy.model)
-        if isinstance(grounding, Grounding):
-            grounding.require_model(identity)
-            grounding.space.require_match(anatomy.shape)
+        if opened is not None:
+            opened.require_model(identity)
+            opened.space.require_match(anatomy.shape)
 
         if grounding is True:
-            grounding = Grounding.fit(model, tokenizer, think_end=think_end)
+            from ...core.grounding import Grounding
+
+            opened = Grounding.fit(model, tokenizer, think_end=think_end)
         options = Options(
             space or Space.fit(model, tokenizer),
             think_end=think_end,
@@ -123,7 +128,7 @@ class TracedModel:
             references=references,
             deepconf=bool(deepconf),
             extra=further,
-            grounding=grounding or None,
+            grounding=opened,
         )
         scorer = Scorer.of(options, tokenizer, anatomy.vocabulary, *anatomy.configs)
         self.scorer = self._attached = scorer.for_model(identity, self._stored_references)

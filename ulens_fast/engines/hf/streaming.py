@@ -94,6 +94,8 @@ class StopWhenUncertain:
         model.generate(**inputs, stopping_criteria=[StopWhenUncertain(lens, limit)])
     """
 
+    _reads_the_tracer = True  # so it is refused where steps are not read as they run
+
     def __init__(self, lens: Lens, limit: float, window: int = 32) -> None:
         if math.isnan(limit):
             raise ValueError("limit must be a number, not NaN.")

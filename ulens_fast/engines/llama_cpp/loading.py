@@ -25,6 +25,9 @@ if TYPE_CHECKING:
     from llama_cpp._internals import LlamaModel
 
 SUPPORTED = SpecifierSet(">=0.3.38,<0.4")
+_SHARD = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
+_FLOATS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+_MOST_DIMENSIONS = 4
 
 
 @functools.cache
@@ -60,11 +63,6 @@ def load_llama(path: str, tokens: int, device: str | None) -> Llama:
         n_threads_batch=threads,
         verbose=False,
     )
-
-
-_SHARD = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")
-_FLOATS = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
-_MOST_DIMENSIONS = 4
 
 
 def identity_of_llama(llm: Llama) -> Identity:
