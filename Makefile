@@ -11,14 +11,19 @@ BUNDLED := HuggingFaceTB/SmolLM2-360M-Instruct HuggingFaceTB/SmolLM3-3B \
            HuggingFaceTB/SmolLM2-135M-Instruct HuggingFaceTB/SmolLM2-1.7B-Instruct \
            openai-community/gpt2
 
-.PHONY: demo test test-oldest test-vllm test-vllm-parallel test-sglang test-llama-cpp \
+.PHONY: demo test test-all test-oldest test-vllm test-vllm-parallel test-sglang test-llama-cpp \
         lint bench gpu-check gpu-check-rehearsal spaces groundings
 
 demo: $(VENV)/runnable
 	$(BIN)/ulens-fast ask "Was Hamlet left-handed, and did he love Ophelia?"
 
+SLOW := hub or browser or builds or launches or large
+
 test: $(VENV)/installed
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal
+	HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal -m "not ($(SLOW))"
+
+test-all: test
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal -m "$(SLOW)"
 
 # The tests against the oldest transformers and Triton supported, which shadow the venv's own.
 # Plugins are not autoloaded, since the shadowed packages register some.

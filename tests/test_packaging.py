@@ -67,10 +67,28 @@ def test_a_checkout_with_no_compiled_module_says_so(source):
 
 
 def test_importing_the_package_does_not_load_transformers_or_triton():
-    script = "import sys, ulens_fast; print(HEAVY & sys.modules.keys())"
+    script = "import sys; from ulens_fast import attach, Policy, Tracer; print(HEAVY & sys.modules.keys())"
     script = script.replace("HEAVY", "{'transformers', 'triton', 'vllm', *LAZY}")
     script = script.replace("LAZY", "('ulens_fast.evaluation', 'ulens_fast.view')")
     assert python("-c", script, cwd=ROOT).stdout.strip() == "set()"
+
+
+def test_attach_with_a_given_space_loads_only_what_it_needs():
+    script = """
+import sys, torch, ulens_fast
+from tests.support import tiny
+lens = ulens_fast.attach(model := tiny.model(), tiny.tokenizer(), space=tiny.space())
+model.generate(torch.tensor([[1, 2]]), max_new_tokens=3)
+print(lens.last[0].readout_at, *sys.modules)
+"""
+    readout_at, *loaded = python("-c", script, cwd=ROOT).stdout.split()
+    unneeded = (
+        *("evaluation", "view", "cli", "fitting.fit", "fitting.jacobian", "models.passes"),
+        *("core.grounding", "core.policy", "core.spans", "core.settings"),
+        *("engines.hf.steer", "engines.hf.continuous", "engines.llama_cpp", "engines.vllm"),
+    )
+    assert readout_at == "prompt_end"
+    assert {f"ulens_fast.{name}" for name in unneeded}.isdisjoint(loaded)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="preloads GCC's sanitizer runtime")

@@ -115,14 +115,14 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("sets", nargs="+")
     parser.add_argument("--gguf", help="a Q4_K_M file of the model, for llama.cpp")
-    parser.add_argument("--dev", action="store_true", help="its tables go to WORK")
+    parser.add_argument("--dev", action="store_true", help="tables but declines' go to WORK")
     given = parser.parse_args()
     engine = LlamaCpp(given.model, given.gguf) if given.gguf else Transformers(given.model)
     model = re.sub("(?i)-instruct$", "", Path(given.model).name)
     for name, _, count in (one.partition(":") for one in given.sets):
         groups = list(SETS[name].groups(given.data, "dev" if given.dev else "test"))
         stem = f"{model}.{name}{'-gguf' if given.gguf else ''}{'-dev' if given.dev else ''}"
-        table = (given.work if given.dev else RESULTS) / f"{stem}.csv"
+        table = (given.work if given.dev and name != "declines" else RESULTS) / f"{stem}.csv"
         chosen = groups[: int(count)] if count else groups
         collect(engine, SETS[name], chosen, given.work / f"{stem}.jsonl", table)
 

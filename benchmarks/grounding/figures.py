@@ -135,22 +135,38 @@ def span_rivals() -> str:
     return _table(["Spans", "Model", "`ungrounded`", "`doubt`", "Not in the prompt", "Both"], rows)
 
 
+def _held_back(found: Results, kinds: Sequence[str], usual: Results) -> Iterator[list[str]]:
+    """Each kind's count, and its share over the median of the bad ones among the `usual`."""
+    over = found["ungrounded"] > np.median(usual["ungrounded"][usual.bad])
+    for kind in kinds:
+        if (chosen := found["label"] == kind).any():
+            yield [kind.capitalize(), str(chosen.sum()), f"{over[chosen].mean():.0%}"]
+
+
 def declines() -> str:
-    """The share of each kind of answer that is over the median of the bad ones."""
-    rows = []
-    for model, found in _each("declines"):
-        over = found["ungrounded"] > np.median(found["ungrounded"][found.bad])
-        for kind in (*_DECLINES, "right"):
-            if (chosen := found["label"] == kind).any():
-                share = f"{over[chosen].mean():.0%}"
-                rows.append([model, kind.capitalize(), str(chosen.sum()), share])
+    rows = [
+        [model, *cells]
+        for model, found in _each("declines-dev")
+        for cells in _held_back(found, (*_DECLINES, "right"), found)
+    ]
     return _table(["Model", "Answer", "Count", "Held back"], rows)
+
+
+def longer_declines() -> str:
+    usual = dict(_each("chat"))  # the same prompts, answered freely
+    rows = [
+        [model, *cells]
+        for model, found in _each("longer-declines")
+        for cells in _held_back(found, ("quoting remark", "remark", "guess"), usual[model])
+    ]
+    return _table(["Model", "After the decline", "Count", "Held back"], rows)
 
 
 def tables() -> list[str]:
     return [
         leads("Questions", _ANSWERS),
         declines(),
+        longer_declines(),
         leads("Spans", _SPANS),
         span_rivals(),
         recipes(),

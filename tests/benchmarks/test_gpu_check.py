@@ -54,6 +54,7 @@ def verdicts(run):
     return {row[0]: row[-1] for row in rows}
 
 
+@pytest.mark.launches
 def test_stages_are_independent_and_each_claim_says_what_became_of_it(run_of):
     two = [Claim(key, key, most=5) for key in ("first", "second")]
     run = run_of(
@@ -95,12 +96,14 @@ def test_stages_are_independent_and_each_claim_says_what_became_of_it(run_of):
         ("give_up('why')", True, True, False, "not run: why"),
     ],
 )
+@pytest.mark.launches
 def test_what_fails_a_run(run_of, script, required, rehearse, sound, verdict):
     claim = Claim("x", "x", most=5, required=required)
     run = run_of(stage("x", script, claim), rehearse=rehearse)
     assert (carry_out(run), verdicts(run)["x"]) == (sound, verdict)
 
 
+@pytest.mark.launches
 def test_without_a_gpu_nothing_is_run_and_the_run_fails(run_of):
     run = run_of(*STAGES[len(ESSENTIAL) :], environment="give_up('torch sees no GPU')")
     assert not carry_out(run)
@@ -112,6 +115,7 @@ def test_without_a_gpu_nothing_is_run_and_the_run_fails(run_of):
     }
 
 
+@pytest.mark.launches
 def test_a_stopped_run_keeps_its_figures(run_of):
     two = [Claim(key, key, most=5) for key in ("first", "second")]
     run = run_of(stage("hangs", HANGS, *two), stage("later", "report('later', 1, '')"))

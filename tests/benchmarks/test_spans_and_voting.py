@@ -58,6 +58,7 @@ def test_a_replayed_stop_is_where_the_criterion_stops(model, lens):
         assert list(map(len, lens.last[half::2])) == list(allowed[half::2])
 
 
+@pytest.mark.large
 def test_the_results_page_has_the_tables_that_the_stored_results_give():
     page = (Path(__file__).parents[2] / "docs" / "results.md").read_text("utf-8")
     tested = [Samples.load(name, "test") for name in figures.TITLES]

@@ -56,6 +56,7 @@ def policy():
     ],
     ids=["rising", "plateau", "useless"],
 )
+@pytest.mark.large
 def test_the_bound_holds_over_1000_calibration_sets(chance, risk, useful):
     random, thresholds = np.random.default_rng(0), []
     for _ in range(1000):

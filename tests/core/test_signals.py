@@ -85,12 +85,14 @@ USELESS = {"weights": (0.0,), "offset": math.log(0.101 / 0.899)}
     ],
     ids=["two readings", "one of those alone", "useless", "the luckiest single signal"],
 )
+@pytest.mark.large
 def test_the_bound_holds_over_200_calibration_sets(signals, shape, useful):
     broken, accepted = simulate(200, signals, **shape)
     assert broken <= 0.1
     assert accepted >= useful
 
 
+@pytest.mark.large
 def test_the_simulation_sees_a_policy_that_is_certified_on_what_it_learned(monkeypatch):
     shape = {**USELESS, "width": 60}
     assert simulate(20, ["combined"], **shape)[0] <= 0.1
@@ -184,6 +186,7 @@ def test_a_signal_that_a_trace_lacks_is_named_and_one_that_is_nan_defers():
     assert policy.decide(unknown) == (False, "no score", None)
 
 
+@pytest.mark.launches
 def test_a_combined_policy_is_served_without_scikit_learn_or_log_probabilities(tmp_path):
     answers, _, wrong = traces()
     policy = Policy.fit(answers, wrong, max_error=0.3, signal="combined")

@@ -13,7 +13,10 @@ import pytest
 
 from ulens_fast.ops.kernels import native
 
-pytestmark = pytest.mark.skipif(not find_spec("triton"), reason="needs Triton and its cuobjdump")
+pytestmark = [
+    pytest.mark.launches,
+    pytest.mark.skipif(not find_spec("triton"), reason="needs Triton and its cuobjdump"),
+]
 needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 
 

@@ -48,7 +48,9 @@ KERNELS = [
     ),
     pytest.param(through(cuda_host.readout), id="cuda-on-host"),
     pytest.param(
-        functools.partial(fused_readout, backend="triton"), id="interpreted", marks=not_interpreted
+        functools.partial(fused_readout, backend="triton"),
+        id="interpreted",
+        marks=[not_interpreted, pytest.mark.large],
     ),
     pytest.param(through_gpu("cuda"), id="cuda", marks=pytest.mark.gpu),
     pytest.param(through_gpu("triton"), id="triton", marks=pytest.mark.gpu),

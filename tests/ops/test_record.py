@@ -44,7 +44,7 @@ KERNELS = [
         for i, name in enumerate(kernels.INSTRUCTION_SETS)
     ),
     here(cuda_host.readout, "cuda-on-host"),
-    here(kernels.triton_readout, "interpreted", not_interpreted),
+    here(kernels.triton_readout, "interpreted", not_interpreted, pytest.mark.large),
     there(kernels.cuda_readout, "cuda"),
     there(kernels.triton_readout, "triton"),
 ]

@@ -99,6 +99,7 @@ def test_a_step_keeps_no_scratch_memory_in_the_engines_pool(model, monkeypatch):
     assert set(kept) == {False}
 
 
+@pytest.mark.large
 def test_a_compiled_step(model, lens):
     compiling = tf.CompileConfig(backend="eager", mode=None)
     results = model.generate_batch(

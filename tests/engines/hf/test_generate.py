@@ -248,6 +248,7 @@ def compile_in_generate(model):
 
 @pytest.mark.parametrize("compile_it", [compile_forward, compile_blocks, compile_in_generate])
 @pytest.mark.parametrize("before_attach", [True, False])
+@pytest.mark.large
 def test_torch_compile(model, compile_it, before_attach):
     torch.compiler.reset()
     graphs = torch._dynamo.utils.counters["stats"]

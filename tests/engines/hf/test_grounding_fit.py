@@ -95,6 +95,7 @@ def test_an_interrupted_fit_resumes_to_the_same_grounding(
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma3", "qwen3.5"])
+@pytest.mark.large
 def test_the_whole_corpus_keeps_to_the_limit_and_teaches_a_random_model_nothing(
     name, tokens, monkeypatch
 ):
@@ -110,6 +111,7 @@ def test_no_clear_gain_is_said(model, small, monkeypatch, caplog):
     assert "Cross-validated, `ungrounded` has an AUROC of" in caplog.text
 
 
+@pytest.mark.large
 def test_a_model_that_can_think_gets_a_probe_for_each_rule(model, small):
     tokenizer = tiny.tokenizer(template=THINKS)
 

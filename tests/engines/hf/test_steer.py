@@ -48,7 +48,16 @@ def test_each_row_of_a_padded_batch_is_steered_where_it_should_be(name, settings
 
 
 @pytest.mark.parametrize("window", [None, range(1, 3)], ids=["prompt", "window"])
-@pytest.mark.parametrize("how", ["lookup", "embeddings", "guidance", "stream", "compiled"])
+@pytest.mark.parametrize(
+    "how",
+    [
+        "lookup",
+        "embeddings",
+        "guidance",
+        "stream",
+        pytest.param("compiled", marks=pytest.mark.large),
+    ],
+)
 def test_other_ways_of_decoding_choose_the_tokens_of_the_steered_model(model, how, window):
     prompt = tiny.ids("abcabcabc")
     ids, plain = torch.tensor([prompt]), {"max_new_tokens": 6, "use_cache": True}
