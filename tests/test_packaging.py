@@ -67,7 +67,8 @@ def test_a_checkout_with_no_compiled_module_says_so(source):
 
 
 def test_importing_the_package_does_not_load_transformers_or_triton():
-    script = "import sys; from ulens_fast import attach, Policy, Tracer; print(HEAVY & sys.modules.keys())"
+    script = "import sys; from ulens_fast import attach, Policy, Tracer\n"
+    script += "print(HEAVY & sys.modules.keys())"
     script = script.replace("HEAVY", "{'transformers', 'triton', 'vllm', *LAZY}")
     script = script.replace("LAZY", "('ulens_fast.evaluation', 'ulens_fast.view')")
     assert python("-c", script, cwd=ROOT).stdout.strip() == "set()"

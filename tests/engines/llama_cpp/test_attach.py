@@ -392,7 +392,7 @@ def test_the_space_is_fitted_from_the_file_once(smol, worded, tmp_path, monkeypa
     space = Space.load(tmp_path / "space")
     assert (space.basis * Space.fit(model, smol.tokenizer).basis).sum(0).min() > 0.999
     assert attach(load(path)).space.id == space.id
-    monkeypatch.setattr(model, "load_model", None)
+    monkeypatch.setattr("ulens_fast.engines.llama_cpp.model.load_model", None)
     lens = attach(llm := load(str(shutil.copy(path, tmp_path / "moved.gguf"))))
     llm("Hi", max_tokens=3, temperature=0)
     assert lens.space.id == space.id
