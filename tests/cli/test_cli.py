@@ -4,6 +4,8 @@ import copy
 import csv
 import json
 import math
+import subprocess
+import sys
 
 import pytest
 import tokenizers
@@ -169,6 +171,32 @@ def test_errors_are_one_line_with_no_traceback(run, tmp_path):
     assert "no space file" in run("ask", "Why?", "--space", tmp_path / "absent", fails=True)
     assert "unknown to the tokenizer" in run("ask", "Why?", "--think-end", "", fails=True)
     assert "--output" in run("fit", "-o", tmp_path / "absent" / "file", fails=True)
+
+
+@pytest.mark.parametrize("command", ["ask", "score", "eval", "fit"])
+def test_a_mistake_in_a_file_or_an_option_shows_before_the_weights_load(
+    run, tmp_path, monkeypatch, command
+):
+    monkeypatch.setattr(
+        "ulens_fast.evaluation.opening.load_model", lambda *_: pytest.fail("loaded")
+    )
+    rows = [json.dumps({"prompt": f"Why {n}?", "response": "So."}) for n in range(12)]
+    (log := tmp_path / "log.jsonl").write_text("\n".join(rows))
+    given = {
+        "ask": ["Why?"],
+        "score": [log],
+        "eval": ["--data", log, "-o", tmp_path / "run"],
+        "fit": ["--reference", log, "--space", tmp_path / "space"],
+    }[command]
+    for option in ("--space", "--reference", "--grounding"):
+        assert "absent" in run(command, *given, option, tmp_path / "absent.safetensors", fails=True)
+    assert "unknown to the tokenizer" in run(command, *given, "--think-end", "", fails=True)
+
+
+@pytest.mark.launches
+def test_importing_the_commands_does_not_import_transformers():
+    code = "import sys, ulens_fast.cli; sys.exit('transformers' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_doctor(capsys):

@@ -32,6 +32,7 @@ OPTIONS = shlex.split(
     "eval --model model --space space --data questions.jsonl --dtype float32 --device cpu "
     "--temperature 1 --seeds 41 42 --max-new-tokens 12 --batch-size 4 --instruction="
 )
+ENDS = [tiny.EOS, *range(200, 225)]
 # The process kills itself halfway through writing its sixth record.
 KILLED = """
 import os, signal, sys
@@ -49,19 +50,37 @@ main(sys.argv[1:])
 """
 
 
-@pytest.fixture(autouse=True)
-def folder(model, tmp_path, monkeypatch):
-    """A model that ends about half of its answers, and questions that it gets half right."""
-    monkeypatch.chdir(tmp_path)
-    model.generation_config.eos_token_id = [tiny.EOS, *range(200, 225)]
-    model.save_pretrained("model")
-    tiny.tokenizer().save_pretrained("model")
-    tiny.space().save("space")
+@pytest.fixture(scope="module")
+def prepared(tmp_path_factory):
+    """A model that ends about half of its answers, questions that it gets half right, and a run."""
+    model = tiny.model()
+    model.generation_config.eos_token_id = ENDS
     rows = [
         {"id": n, "question": "?" * (n + 1), "answer": "z", "aliases": list("0123456789bcdefghij")}
         for n in range(12)
     ]
-    write("questions.jsonl", rows)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder := tmp_path_factory.mktemp("prepared"))
+        patch.setenv("ULENS_FAST_CACHE", str(tmp_path_factory.mktemp("cache")))
+        model.save_pretrained("model")
+        tiny.tokenizer().save_pretrained("model")
+        tiny.space().save("space")
+        write("questions.jsonl", rows)
+        assert main([*OPTIONS, "-o", "whole"]) == 0
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def folder(prepared, tmp_path, monkeypatch):
+    """Each test works in a copy, in which "whole" is a finished run under `OPTIONS`."""
+    shutil.copytree(prepared, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def model(model):
+    model.generation_config.eos_token_id = ENDS
+    return model
 
 
 def records(folder):
@@ -97,6 +116,7 @@ def test_each_record_equals_a_teacher_forced_pass(cli, model):
     assert report["counted_wrong"]["raw"].keys() >= {"cone", "entropy", "random_basis", "deepconf"}
 
 
+@pytest.mark.launches
 def test_a_killed_run_resumes_with_nothing_lost_or_doubled(cli, monkeypatch):
     killed = subprocess.run(
         [sys.executable, "-c", KILLED, *OPTIONS, "-o", "run"], capture_output=True
@@ -107,7 +127,6 @@ def test_a_killed_run_resumes_with_nothing_lost_or_doubled(cli, monkeypatch):
 
     resumed = cli(*OPTIONS, "-o", "run", "--batch-size", 7)
     assert Path("run/answers.jsonl").read_text().startswith(kept)
-    cli(*OPTIONS, "-o", "whole")
     assert_same_answers("run", "whole")
     shutil.rmtree("model")  # a finished run needs none
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
@@ -129,7 +148,7 @@ def test_a_killed_run_resumes_with_nothing_lost_or_doubled(cli, monkeypatch):
     ],
 )
 def test_a_run_refuses_to_resume_under_other_settings(cli, change, named):
-    cli(*OPTIONS, "-o", "run")
+    shutil.copytree("whole", "run")
     answers = Path("run/answers.jsonl")
     answers.write_text(kept := answers.read_text().splitlines(keepends=True)[0])
     options = change if isinstance(change, list) else []
@@ -148,6 +167,7 @@ def test_two_writers_of_one_answer_leave_one_record():
     assert len(records("run")) == 2
 
 
+@pytest.mark.launches
 @pytest.mark.parametrize("launcher", ["torchrun", "accelerate"])
 def test_work_splits_across_the_processes_of_a_launcher(cli, launcher):
     with socket.socket() as free:
@@ -162,7 +182,6 @@ def test_work_splits_across_the_processes_of_a_launcher(cli, launcher):
     done = subprocess.run(arguments, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert json.loads(done.stdout)["answers"] == 24
-    cli(*OPTIONS, "-o", "whole")
     assert_same_answers("run", "whole")
 
 
@@ -206,7 +225,6 @@ def test_a_config_equals_its_options_and_goes_on_past_a_run_with_no_report(cli):
         "models:\r\n  - {model: model, space: space, temperature: 1, dtype: float32}\r\n"
     )
     assert "model-hard: " in cli("eval", "--config", "c.yaml", "-o", "runs", fails=True)
-    cli(*OPTIONS, "-o", "whole")
     assert_same_answers("runs/model-questions", "whole")
 
 
@@ -276,7 +294,7 @@ SETTINGS = {"temperature": 1, "seeds": [41, 42], "max_new_tokens": 12, "instruct
 
 
 def test_python_runs_what_the_command_does_on_a_name_or_a_loaded_model(cli, model):
-    printed = json.loads(cli(*OPTIONS, "-o", "command", "--json"))
+    printed = json.loads(Path("whole/report.json").read_text())
     by_name = evaluation.run(
         Path("model"), "questions.jsonl", "name", space="space", dtype=torch.float32, **SETTINGS
     )
@@ -286,14 +304,14 @@ def test_python_runs_what_the_command_does_on_a_name_or_a_loaded_model(cli, mode
         options = {"tokenizer": tiny.tokenizer(), "space": tiny.space(), **SETTINGS}
         evaluation.run(model, Path("questions.jsonl"), "loaded", **options)
     assert (oracle.attributes(model), model.training) == (before, True)
-    assert_same_answers("name", "command")
-    assert_same_answers("loaded", "command")
+    assert_same_answers("name", "whole")
+    assert_same_answers("loaded", "whole")
     with pytest.raises(ValueError, match="'temprature' is not one of"):
         evaluation.run("model", "questions.jsonl", temprature=1)
 
 
 def test_a_finished_run_is_not_reported_for_new_weights(cli):
-    cli(*OPTIONS, "-o", "run")
+    shutil.copytree("whole", "run")
     tiny.model(seed=1).save_pretrained("model")
     assert "its weights are" in cli(*OPTIONS, "-o", "run", fails=True)
 
@@ -303,7 +321,6 @@ def test_a_run_and_its_policy_keep_their_own_space(cli, monkeypatch, given):
     options = OPTIONS if given else [word for word in OPTIONS if word not in ("--space", "space")]
     monkeypatch.setattr(Space, "fit", lambda *_, **__: tiny.space())
     cli(*options, "-o", "run")
-    shutil.copytree("run", "whole")
     answers = Path("run/answers.jsonl")
     answers.write_text(answers.read_text().splitlines(keepends=True)[0])
     Space(tiny.space().basis + 1e-6, tiny.space().names, tiny.BLOCK).save("space")
@@ -318,7 +335,7 @@ def test_no_command_overwrites_a_runs_files_and_a_failed_report_leaves_the_old(c
     def disk_full(_):
         raise OSError(28, "No space left on device")
 
-    cli(*OPTIONS, "-o", "run")
+    shutil.copytree("whole", "run")
     before = {path: path.read_bytes() for path in Path("run").glob("*.json*")}
     Path("link").symlink_to("run")
     for output in (*before, "link/run.json"):

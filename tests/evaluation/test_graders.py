@@ -363,6 +363,7 @@ def test_a_file_of_ranges_or_dates_is_not_taken_for_maths():
     assert all(map(looks_like_maths, ["-4", "1/2", "1,200", "1.6e-19", "2^{10}-4"]))
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("unit", REPEATABLE)
 def test_a_long_repetition_is_graded_as_a_shorter_one_or_not_at_all(unit):
     keys = {"12": None, "Paris": None, "No": None, "A": ["Paris", "Lyon"]}
@@ -377,6 +378,7 @@ def test_white_space_does_not_hide_the_answer():
     assert grade("The answer is" + " " * 30_000 + "(B)", "B", options=["x", "y"]) is True
 
 
+@pytest.mark.launches
 def test_an_endless_sum_is_given_up_quietly_on_any_thread(monkeypatch, capfd, caplog):
     with monkeypatch.context() as patch, ThreadPoolExecutor(1) as pool:
         patch.setattr(maths, "SECONDS", 0.5)
@@ -409,6 +411,7 @@ def test_only_maths_needs_the_extra(monkeypatch):
         grade("12", "12")
 
 
+@pytest.mark.launches
 def test_importing_the_graders_does_not_import_math_verify():
     code = "import sys, ulens_fast.evaluation.grading; sys.exit('math_verify' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -163,6 +163,7 @@ def test_blank_labels_are_counted_and_explained(cli):
         assert "Label them" in printed
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("key", ["question", "id"])
 def test_one_long_name_takes_no_room_in_the_other_rows(cli, key):
     rows = [{key: f"q{n}", "score": n, "wrong": n % 2} for n in range(2000)]

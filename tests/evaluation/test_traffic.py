@@ -67,6 +67,7 @@ def samples(questions):
     return draw
 
 
+@pytest.mark.large
 @pytest.mark.parametrize(
     ("draw", "useful", "naive"),
     [

@@ -74,6 +74,7 @@ def test_combined_is_recommended_where_it_earns_its_labels(cli):
     assert "peak_alignment.north" in policy.combination.curves
 
 
+@pytest.mark.large
 @pytest.mark.parametrize("every", [2, 35], ids=["half wrong", "three wrong"])
 def test_the_luckiest_of_useless_signals_is_rarely_called_sure(cli, every):
     sure = []

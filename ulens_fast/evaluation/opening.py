@@ -137,7 +137,8 @@ class TransformersModel(_Model):
         """Answers greedily, or with a `seed` under the model's own sampling."""
         from ..engines.hf.lens import TransformersLens  # it imports transformers, which is slow
 
-        model, budget = self.anatomy.model, self.budget_after(prompt, "The question")
+        budget = self.budget_after(prompt, "The question")
+        model = self.anatomy.model
         require_standard_generate(model)
         traced, ids = self.traced(), torch.tensor([prompt], device=model.device)
 
@@ -157,7 +158,8 @@ class TransformersModel(_Model):
 
     def fit_grounding(self) -> Grounding:
         """The model's own, which is fitted only if none is bundled or cached."""
-        return Grounding.fit(self.module, self.tokenizer, think_end=self.settings.think_end)
+        tokenizer = self.tokenizer  # a missing one shows before the weights load
+        return Grounding.fit(self.module, tokenizer, think_end=self.settings.think_end)
 
     def identities(self) -> tuple[Identity, list[str]]:
         """Which model this is, and the digests by which the runs of earlier releases name it."""

@@ -86,7 +86,7 @@ class RunFolder:
         """Likewise any grounding."""
         return self._carried("grounding", Grounding.from_dict)
 
-    def _carried(self, name: str, opened: Callable[[Mapping[str, object]], _Part]) -> _Part | None:
+    def _carried(self, name: str, opened: Callable[[dict[str, object]], _Part]) -> _Part | None:
         saved = self.header.get(name)
         try:
             return None if saved is None else opened(saved)

@@ -86,7 +86,7 @@ class Settings:
 NAMES = tuple(entry.name for entry in dataclasses.fields(Settings))
 
 
-def _checked(name: str, value: object) -> Any:
+def _checked(name: str, value: Any) -> Any:
     """The value as its field of `Settings` holds it."""
     if name in _NUMBERS:
         return _number(name, value, *_NUMBERS[name])
@@ -99,7 +99,7 @@ def _checked(name: str, value: object) -> Any:
         _require(isinstance(value, bool), name, "true or false", value)
         return value
     if name in ("chat_template_kwargs", "extra_body"):
-        parsed: Any = parse_json(value, name) if isinstance(value, str) else value
+        parsed = parse_json(value, name) if isinstance(value, str) else value
         _require(isinstance(parsed, Mapping), name, "an object with named fields", parsed)
         return dict(parsed)
     if name == "reference":

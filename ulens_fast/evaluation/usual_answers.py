@@ -53,7 +53,7 @@ class UsualAnswers:
 
     def __init__(self, source: Path, model: LocalModel) -> None:
         self._model, self._run = model, RunFolder.at(source)
-        limit = model.settings.limit or DEFAULT_LIMIT
+        limit, marker = model.settings.limit or DEFAULT_LIMIT, model.marker
         self._scored: Sequence[Judged] = []
         self._transcripts, self._questions = [], []
         if source.suffix.lower() == ".txt":
@@ -64,7 +64,7 @@ class UsualAnswers:
         elif any(map(is_answered, rows)):
             if not isinstance(model, TransformersModel):
                 raise ValueError("llama.cpp scores only its own answers; give the questions alone.")
-            transcripts = read_transcripts(rows, model.tokenizer, model.marker, raw=False)
+            transcripts = read_transcripts(rows, model.tokenizer, marker, raw=False)
             report_omissions(transcripts, copied=["id"])
             self._transcripts = _sample(transcripts, limit)
         else:
