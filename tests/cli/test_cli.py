@@ -183,7 +183,7 @@ def test_a_mistake_in_a_file_or_an_option_shows_before_the_weights_load(
     rows = [json.dumps({"prompt": f"Why {n}?", "response": "So."}) for n in range(12)]
     (log := tmp_path / "log.jsonl").write_text("\n".join(rows))
     given = {
-        "ask": ["Why?"],
+        "ask": ["Why?", "--max-new-tokens", 3],
         "score": [log],
         "eval": ["--data", log, "-o", tmp_path / "run"],
         "fit": ["--reference", log, "--space", tmp_path / "space"],

@@ -131,7 +131,9 @@ def add_calibrate_options(parser: argparse.ArgumentParser) -> None:
         choices=READOUT_RULES,
         help="which answers to fit on, if some were read after thinking and some without",
     )
-    add("--space", metavar="FILE", help="the scores' space, if not bundled, cached or a run's")
+    add(
+        "--space", metavar="FILE", help="the scores' space, if it is not bundled, cached or a run's"
+    )
     add("--grounding", metavar="FILE", help="likewise, that behind `ungrounded`")
     add("-o", "--output", type=Path, metavar="FILE", help="where to save the policy")
     add("--json", action="store_true", help="print one JSON object")

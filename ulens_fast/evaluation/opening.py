@@ -78,7 +78,8 @@ class _Model(abc.ABC):
     @property
     def budget(self) -> int:
         """The most tokens that an answer may have."""
-        return self.settings.max_new_tokens or default_budget(self.marker is not None)
+        default = default_budget(self.marker is not None)  # a mistyped marker is refused here
+        return self.settings.max_new_tokens or default
 
     def budget_after(self, prompt: list[int], name: str) -> int:
         """The budget, or less if the context ends sooner. Errors call the prompt `name`."""
