@@ -16,9 +16,8 @@ import torch
 from ulens_fast import Space
 from ulens_fast.core.reading import Reading
 from ulens_fast.evaluation.ranking import compare
-from ulens_fast.fitting.cache import fit_spaces
 from ulens_fast.fitting.corpus import read_corpus
-from ulens_fast.fitting.fit import Recipe
+from ulens_fast.fitting.fit import Recipe, fit_spaces
 
 from . import models
 from .readings.errors import Graded

@@ -11,7 +11,6 @@ import transformers
 
 from ulens_fast import Space, attach
 from ulens_fast.fitting.fit import Recipe
-from ulens_fast.fitting.stored import cache_directory
 
 from . import formulas, models
 from .memory import peak_growth
@@ -120,9 +119,8 @@ def test_a_warm_attach_to_a_27b_model(benchmark, report):
     )
     tokenizer = transformers.AutoTokenizer.from_pretrained(models.SMOL)
     recipe = Recipe.of(model, tokenizer)
-    provenance = {**recipe.provenance(), "gradient_checked": True}
-    cached = Space(torch.eye(5120, 4), recipe.words.names, *recipe.blocks, provenance)
-    cached.save(cache_directory() / f"{recipe.key}.safetensors")
+    cached = Space(torch.eye(5120, 4), recipe.words.names, *recipe.blocks, recipe.provenance())
+    cached.save(*recipe.entries)
 
     def warm_attach():
         with attach(model, tokenizer) as lens:

@@ -5,8 +5,7 @@ import statistics
 import torch
 
 from ulens_fast import Space
-from ulens_fast.fitting.cache import fit_spaces
-from ulens_fast.fitting.fit import Recipe
+from ulens_fast.fitting.fit import Recipe, fit_spaces
 from ulens_fast.fitting.pullback import Pullback
 from ulens_fast.models.passes import differentiable
 

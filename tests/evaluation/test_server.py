@@ -19,7 +19,7 @@ from ulens_fast.core.reporter import Reporter, ServedModel
 from ulens_fast.core.settings import Settings, requested
 from ulens_fast.evaluation.server import falling_budgets
 from ulens_fast.evaluation.usual_answers import UsualAnswers
-from ulens_fast.fitting.earlier import digest_of_folder, digest_of_model
+from ulens_fast.fitting.references import digest_of_folder, digest_of_model
 from ulens_fast.models.anatomy import Anatomy
 
 QUESTIONS = 8

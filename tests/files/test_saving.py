@@ -12,8 +12,9 @@ from ulens_fast import JacobianLens
 from ulens_fast.files.formats import Format, replacing, write_atomically
 
 KILLED = """
-import os, pathlib, runpy, signal, sys
-with runpy.run_path(sys.argv[1])["replacing"](pathlib.Path(sys.argv[2])) as temporary:
+import os, pathlib, signal, sys
+from ulens_fast.files.formats import replacing
+with replacing(pathlib.Path(sys.argv[1])) as temporary:
     temporary.write_text("half")
     temporary.with_name(".a-librarys-own").write_text("half")
     os.kill(os.getpid(), signal.SIGKILL)
@@ -21,12 +22,10 @@ with runpy.run_path(sys.argv[1])["replacing"](pathlib.Path(sys.argv[2])) as temp
 NOTE = Format("note", 3, {1: lambda n: {"text": n["txt"]}, 2: lambda n: {**n, "tags": []}})
 
 
+@pytest.mark.launches
 def test_what_a_kill_leaves_is_cleared_by_the_next_save_but_a_live_save_is_not(tmp_path):
     (path := tmp_path / "file").write_text("old")
-    source = sys.modules[replacing.__module__].__file__
-    assert (
-        subprocess.run([sys.executable, "-c", KILLED, source, path]).returncode == -signal.SIGKILL
-    )
+    assert subprocess.run([sys.executable, "-c", KILLED, path]).returncode == -signal.SIGKILL
     assert (path.read_text(), len(os.listdir(tmp_path))) == ("old", 2)
     with replacing(path) as temporary:
         write_atomically(tmp_path / "other", b"")

@@ -2,23 +2,22 @@
 
 import multiprocessing
 import os
-from dataclasses import replace
 
 import pytest
 import torch
 
-from tests.support import tiny
+from tests.support import released, tiny
 from tests.support.fits import fit
 from tests.support.tiny import with_adapters
-from ulens_fast.fitting import cache as cache_module
+from ulens_fast.fitting import fit as fit_module
 from ulens_fast.fitting.fit import Recipe
 
 
 @pytest.fixture
 def fits(monkeypatch):
-    made, fit_directions = [], cache_module.fit_directions
+    made, fit_directions = [], fit_module.fit_directions
     monkeypatch.setattr(
-        cache_module, "fit_directions", lambda *args: made.append(1) or fit_directions(*args)
+        fit_module, "fit_directions", lambda *args: made.append(1) or fit_directions(*args)
     )
     return made
 
@@ -44,11 +43,19 @@ def test_the_first_fit_stays_the_default_and_keeps_its_kind_when_damaged(model, 
     assert fit(model).provenance == first.provenance
 
 
-def test_full_and_exact_fits_keep_the_keys_of_version_0_6(model):
-    recipe = replace(Recipe.of(model, tiny.tokenizer(), tiny.WORDS, tiny.CORPUS), model="fixed")
-    assert replace(recipe, full=True).key == "1cd9db0d132a1c3e87b3a17402372326"
-    assert replace(recipe, exact=True).key == replace(recipe, exact=True, full=True).key
-    assert replace(recipe, exact=True).key == "87515499def360c501676dc27774e369"
+@pytest.mark.parametrize(
+    ("options", "name", "refits"),
+    [
+        ({}, "486f13e86e3c0bc45026a5c848417624", "d33fed76d6540558"),
+        ({"full": True}, "010839a55169551afc86f475e2d5e57d", "c14dbf8e7af6c014"),
+        ({"exact": True}, "0950d8239cbde6c9ec760e95a0890ec1", "20946225c9e33e36"),
+        ({"exact": True, "full": True}, "0950d8239cbde6c9ec760e95a0890ec1", "20946225c9e33e36"),
+        ({"blocks": [1, 2]}, "c5cabc1d513be49881523af7113a0039", "2860ce642855e21f"),
+    ],
+)
+def test_a_fit_has_the_key_and_the_recipe_that_release_0_9_saved(options, name, refits):
+    recipe = Recipe.of(released.model(), tiny.tokenizer(), tiny.WORDS, tiny.CORPUS, **options)
+    assert (recipe.key, recipe.in_any_dtype) == (name, refits)
 
 
 def test_the_key_covers_everything_that_decides_the_basis(model):
@@ -155,12 +162,13 @@ def test_a_failed_write_leaves_the_old_file_whole(tmp_path, monkeypatch):
 
 def fit_in_step(start, results):
     torch.set_num_threads(1)
-    model, made, fit_directions = tiny.model(), [], cache_module.fit_directions
-    cache_module.fit_directions = lambda *args: made.append(1) or fit_directions(*args)
+    model, made, fit_directions = tiny.model(), [], fit_module.fit_directions
+    fit_module.fit_directions = lambda *args: made.append(1) or fit_directions(*args)
     start.wait()
     results.put((fit(model).id, len(made)))
 
 
+@pytest.mark.launches
 def test_two_processes_share_one_fit():
     context = multiprocessing.get_context("spawn")
     start, results = context.Barrier(2), context.Queue()

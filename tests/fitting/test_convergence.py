@@ -122,9 +122,7 @@ def test_a_policy_takes_a_refit_in_another_dtype_wherever_the_stop_falls(monkeyp
     policy = Policy.fit(answers(space, 20), defer=0.2)
     counts = set()
     for dtype, shift in [(torch.bfloat16, -0.002), (torch.float16, 0), (torch.bfloat16, 0.002)]:
-        monkeypatch.setattr(
-            "ulens_fast.fitting.fit.ENOUGH", 0.97 + shift
-        )  # which forces another stop
+        monkeypatch.setattr("ulens_fast.fitting.fit.ENOUGH", 0.97 + shift)  # forces another stop
         refit = uncached(noisy_model().to(dtype), corpus=CORPUS)
         counts.add(refit.provenance["prompts"])
         assert refit.id != space.id

@@ -4,12 +4,10 @@ import pytest
 import torch
 import transformers as tf
 
-from tests.support import oracle, tiny
+from tests.support import FIXTURES, oracle, released, tiny
 from tests.support.fits import fit, uncached
 from ulens_fast import JacobianLens, Space, UnsupportedModelError, attach, suggest_words
 from ulens_fast.files.formats import Format, write_tensors
-from ulens_fast.fitting import cache as cache_module
-from ulens_fast.fitting import fit as fit_module
 from ulens_fast.fitting.gradient_check import require_true_gradient
 from ulens_fast.models.anatomy import Anatomy
 from ulens_fast.models.passes import backward_passes
@@ -177,51 +175,25 @@ def test_a_space_from_a_lens_refuses_a_wrong_head(model):
 
 
 @pytest.fixture
-def old_entries(cache, monkeypatch):
-    """Leaves in the cache what a release with no check would have fitted."""
-
-    def leave(model, blocks=(tiny.BLOCK,)):
-        with monkeypatch.context() as patch:
-            patch.setattr(fit_module, "require_true_gradient", lambda *_: None)
-            fit_blocks(model, blocks, full=True)
-        spaces = {entry: Space.load(entry) for entry in sorted(cache.glob("*.safetensors"))}
-        for entry, space in spaces.items():
-            del space.provenance["gradient_checked"]
-            space.save(entry)
-        return [space.id for space in spaces.values()]
-
-    return leave
+def unchecked(cache):
+    """A wrong space, cached for `released.model()` by a release that checked no gradient."""
+    [entry] = (FIXTURES / "cache-0.7").glob("*.safetensors")
+    provenance = Space.load(entry).provenance
+    del provenance["gradient_checked"]
+    cache.mkdir()
+    wrong = Space(torch.eye(tiny.WIDTH, 3), list(tiny.WORDS), tiny.BLOCK, provenance)
+    wrong.save(cache / entry.name)
+    return wrong
 
 
-def fit_blocks(model, blocks, full=False):
-    options = {"words": tiny.WORDS, "corpus": tiny.CORPUS, "full": full}
-    return Space.fit_blocks(model, tiny.tokenizer(), blocks, **options)
+def test_an_entry_whose_gradient_was_never_checked_is_not_served(unchecked):
+    assert fit(released.model()).id == uncached(released.model()).id != unchecked.id
 
 
-@pytest.mark.parametrize("blocks", [[2], [0, 2]])
-def test_an_old_entry_keeps_its_id_and_is_checked_once(model, old_entries, blocks, monkeypatch):
-    ids = old_entries(model.bfloat16(), blocks)
-    monkeypatch.setattr(cache_module, "fit_directions", lambda *_: pytest.fail("fitted again"))
-    assert [space.id for space in fit_blocks(model.float(), blocks)] == ids
-    monkeypatch.setattr(torch.autograd, "grad", lambda *_, **__: pytest.fail("a backward pass"))
-    assert [space.id for space in fit_blocks(model, blocks)] == ids
-
-
-def test_an_old_entry_does_not_serve_a_model_that_fails(model, old_entries):
-    ids = old_entries(model)
+def test_such_an_entry_does_not_serve_a_model_that_fails(unchecked):
+    model = released.model()
     with spoil(model.model.layers[3].mlp), pytest.raises(UnsupportedModelError, match=REFUSAL):
         fit(model)
-    assert [fit(model).id] == ids
-
-
-@pytest.mark.parametrize("parts", [["mlp"], ["self_attn"], ["mlp", "self_attn"]])
-def test_an_old_entry_from_a_wrong_gradient_is_fitted_again(model, old_entries, parts, caplog):
-    broken = tiny.model()
-    for part in parts:
-        spoil(broken.model.layers[3].get_submodule(part))
-    old_entries(broken)
-    assert fit(model).id == uncached(model, full=True).id
-    assert "does not match the true gradient" in caplog.text
 
 
 def test_a_checkpoint_from_before_the_check_is_not_resumed(model, cache):

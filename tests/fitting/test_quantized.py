@@ -14,7 +14,8 @@ from tests.support.fits import fit
 from ulens_fast import Space, UnsupportedModelError, attach
 from ulens_fast.core.identity import why_differ
 from ulens_fast.models.anatomy import Anatomy
-from ulens_fast.models.identity import identity_of, identity_of_checkpoint
+from ulens_fast.models.identity import identity_of
+from ulens_fast.models.loading import identity_of_checkpoint
 
 CORPUS, PROMPT = ["The river bends north."], [5, 6, 7]
 FORMS = ["FP8_DYNAMIC", "W4A16", "4bit", "8bit"]

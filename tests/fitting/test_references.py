@@ -9,13 +9,13 @@ import pytest
 import torch
 
 from tests.support import FIXTURES, released, tiny
-from tests.support.fits import fit
+from tests.support.fits import fit, uncached
 from ulens_fast import Policy, Reference, Space, Trace, attach
 from ulens_fast.core.identity import Identity
 from ulens_fast.core.reporter import Reporter, ServedModel
 from ulens_fast.core.scorer import Answer
 from ulens_fast.core.settings import Settings, checked_entry
-from ulens_fast.fitting import cache as cache_module
+from ulens_fast.fitting.references import stored_references
 from ulens_fast.fitting.stored import cache_reference, groundings_of, served_checkpoint, stamped
 
 
@@ -139,12 +139,31 @@ def test_no_luck_decides_on_a_space_at_a_cosine_of_0_995(recipe, taken):
     assert matched == taken
 
 
-def test_the_cache_of_release_0_7_still_serves(cache, tmp_path, monkeypatch):
+def test_a_cached_reference_serves_a_refit_of_its_space_unless_that_has_its_own(model):
+    space = fit(model)
+    refit = uncached(tiny.model().half())
+    assert refit.id != space.id
+    traces = cache_for(model, space)
+    assert answers(model, refit)[0].percentile is not None
+    assert answers(model, tiny.space())[0].percentile is None
+
+    identity = Identity.of(traces[0])
+    own = stamped(Reference.fit(traces[:10]), "name", identity, refit)
+    os.utime(cache_reference(own), (0, 0))  # it is now the older of the two
+    for read, count in ((refit, 10), (space, 12)):
+        [found] = stored_references(read, identity, is_its_own=None)
+        assert found.answers == count
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_reference_that_release_0_7_cached_serves_the_space_that_is_fitted_again(
+    cache, tmp_path, monkeypatch, dtype
+):
     shutil.copytree(FIXTURES / "cache-0.7", cache)
     [entry], [file] = cache.glob("*.safetensors"), cache.glob("*.json")
-    monkeypatch.setattr(cache_module, "fit_directions", lambda *_: pytest.fail("fitted again"))
-    space = fit(model := released.model())
-    assert space.id == Space.load(entry).id
+    model, space = released.model(), fit(released.model().to(dtype))
+    assert space.provenance["key"] != entry.stem
+    assert answers(model, Space.load(entry))[0].percentile is not None
     percentiles = sorted(trace.percentile for trace in answers(model, space))
     assert percentiles == pytest.approx([(n + 0.5) / 12 for n in range(12)], abs=0.05)
 

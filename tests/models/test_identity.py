@@ -14,12 +14,8 @@ from hypothesis import strategies as st
 from tests.support import released, tiny
 from ulens_fast.core.identity import Identity, why_differ
 from ulens_fast.models.anatomy import Anatomy
-from ulens_fast.models.identity import (
-    checkpoint_folder,
-    identity_of,
-    identity_of_checkpoint,
-    name_of,
-)
+from ulens_fast.models.identity import identity_of, name_of
+from ulens_fast.models.loading import checkpoint_folder, identity_of_checkpoint
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 

@@ -13,7 +13,7 @@ from tests.support.made_up import write
 from ulens_fast import Trace, attach
 from ulens_fast.cli import main
 from ulens_fast.evaluation.prompts import Chat, Prompter, request_fields
-from ulens_fast.models.templating import TemplatedChat
+from ulens_fast.models.chat import TemplatedChat
 
 
 def said(role, content, **more):

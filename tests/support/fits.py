@@ -2,8 +2,7 @@
 
 from tests.support import tiny
 from ulens_fast import Space
-from ulens_fast.fitting.cache import fit_spaces
-from ulens_fast.fitting.fit import Recipe
+from ulens_fast.fitting.fit import Recipe, fit_spaces
 
 
 def fit(model, **options):

@@ -22,8 +22,7 @@ from ..evaluation.usual_answers import DEFAULT_LIMIT, EVERYDAY, UsualAnswers
 from ..fitting.corpus import PROMPT_TOKENS, tokenize_corpus
 from ..fitting.fit import ENOUGH
 from ..fitting.grounding import finding
-from ..fitting.jacobian import JacobianLens
-from ..fitting.jacobian_files import LensFile, require_lens_name
+from ..fitting.jacobian import JacobianLens, LensFile, require_lens_name
 from ..fitting.stored import cache_reference, writable_cache
 from ..fitting.words import Words, read_words, tokenize_words
 from ..models.anatomy import Anatomy

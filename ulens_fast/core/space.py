@@ -207,8 +207,7 @@ class Space:
 
         It goes on until every block has converged.
         """
-        from ..fitting.cache import cached_spaces
-        from ..fitting.fit import Recipe
+        from ..fitting.fit import Recipe, cached_spaces
 
         with torch.device("cpu"):  # whatever default device the caller has set
             return cached_spaces(Recipe.of(model, tokenizer, words, corpus, blocks, exact, full))

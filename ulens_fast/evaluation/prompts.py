@@ -9,9 +9,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..models.chat import Message, can_chat, has_built_in_template, text_ids
+from ..models.chat import (
+    Message,
+    TemplatedChat,
+    can_chat,
+    has_built_in_template,
+    text_ids,
+    with_arguments_as_text,
+)
 from ..models.conversations import with_question
-from ..models.templating import TemplatedChat, with_arguments_as_text
 from .grading.graders import LETTERS
 from .questions import UNGRADED, Question
 

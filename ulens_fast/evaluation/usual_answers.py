@@ -31,13 +31,13 @@ from ..engines.llama_cpp.loading import (
 from ..files.tables import Row, read_rows
 from ..files.text import read_lines
 from ..fitting.corpus import DATA
-from ..fitting.earlier import digest_of_folder, digest_of_model
+from ..fitting.references import digest_of_folder, digest_of_model
 from ..fitting.stored import stamped
 from ..models.anatomy import Anatomy
 from ..models.chat import can_chat
 from ..models.conversations import report_unused
-from ..models.identity import checkpoint_folder, identity_of
-from ..models.loading import is_gguf
+from ..models.identity import identity_of
+from ..models.loading import checkpoint_folder, is_gguf
 from ..models.transcripts import is_answered, read_transcripts, report_omissions
 from .labelled import is_ours, read_labelled
 from .prompts import chat_for

@@ -26,13 +26,16 @@ import psutil
 import safetensors
 import safetensors.torch
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from .text import parse_json, read_text
 
 _PREFIX = ".ulens_fast-saving-"
 _OWNER = re.compile(rf"{re.escape(_PREFIX)}(?P<host>\d+)-(?P<process>\d{{1,9}})-.*")
 _ABANDONED_AFTER = 24 * 3600  # seconds; whether another machine's process lives cannot be seen
+
+Fields = dict[str, Any]
+Loaded = TypeVar("Loaded")
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -74,10 +77,6 @@ def _clear_abandoned(folder: Path, host: int) -> None:
                     shutil.rmtree(left, ignore_errors=True)
 
 
-Fields = dict[str, Any]
-Loaded = TypeVar("Loaded")
-
-
 @dataclass(frozen=True)
 class Format:
     """One kind of saved thing.
@@ -103,13 +102,13 @@ class Format:
         """The two fields by which a saved thing is known."""
         return {"format": f"ulens_fast.{self.kind}", "version": self.version}
 
-    def open(self, saved: Any, place: object) -> Fields:
+    def open(self, saved: object, place: object) -> Fields:
         """The fields of a stamped dictionary, as today's version has them. Errors name `place`."""
         if not isinstance(saved, Mapping) or saved.get("format") != self.stamp["format"]:
             raise ValueError(f"{place} is not a ulens_fast {self.kind}.")
         return self.migrated(dict(saved), saved.get("version"), place)
 
-    def migrated(self, fields: Fields, version: Any, place: object) -> Fields:
+    def migrated(self, fields: Fields, version: object, place: object) -> Fields:
         """As `open`, for a file that keeps its version apart from its fields."""
         if type(version) is not int:
             raise ValueError(f"{place} is damaged: it has no version number.")
@@ -135,8 +134,8 @@ class Format:
         self,
         path: Path,
         cls: type[Loaded],
-        nested: Mapping[str, Callable[[Any], Any]],
-        **nulls: Any,
+        nested: Mapping[str, Callable[[Fields], object]],
+        **nulls: object,
     ) -> Loaded:
         """A dataclass from a JSON file of its fields.
 
@@ -144,7 +143,7 @@ class Format:
         """
         saved = self.read(path)
 
-        def opened(name: str) -> Any:
+        def opened(name: str) -> object:
             if saved[name] is None:
                 return nulls.get(name)
             return nested[name](saved[name]) if name in nested else saved[name]
@@ -156,17 +155,17 @@ class Format:
         except (TypeError, ValueError, ArithmeticError) as error:
             raise ValueError(f"{path} does not hold a valid {self.kind}: {error}") from None
 
-    def write(self, path: Path, fields: Mapping[str, Any]) -> None:
+    def write(self, path: Path, fields: Mapping[str, object]) -> None:
         """Saves a JSON file, whole or not at all."""
         text = json.dumps({**self.stamp, **fields}, indent=1, allow_nan=False)
         write_atomically(path, f"{text}\n".encode())
 
 
-def plain_values(value: Any) -> Any:
+def plain_values(value: object) -> Any:
     """For strict JSON: arrays and tuples become lists, NaN None, and an infinity its text."""
-    if isinstance(value, float):
-        return value if math.isfinite(value) else None if math.isnan(value) else str(value)
-    if value is None or isinstance(value, (str, int)):
+    if isinstance(value, float) and not math.isfinite(value):
+        return None if math.isnan(value) else str(value)
+    if value is None or isinstance(value, (str, int, float)):
         return value
     if isinstance(value, dict):
         return {key: plain_values(part) for key, part in value.items()}
@@ -183,7 +182,7 @@ def digest(header: object, tensors: dict[str, torch.Tensor]) -> str:
     return sha.hexdigest()
 
 
-def pack_floats(values: Any) -> str:
+def pack_floats(values: ArrayLike) -> str:
     """An array as text: little-endian float32, in base64."""
     return base64.b64encode(np.asarray(values, "<f4").tobytes()).decode()
 
@@ -194,7 +193,7 @@ def unpack_floats(text: str) -> NDArray[np.float32]:
 
 
 def write_tensors(
-    path: Path, form: Format, header: dict[str, Any], tensors: dict[str, torch.Tensor]
+    path: Path, form: Format, header: Mapping[str, object], tensors: dict[str, torch.Tensor]
 ) -> None:
     """Saves a safetensors file, with `header` and a checksum in its metadata."""
     metadata = {name: str(value) for name, value in form.stamp.items()}
@@ -207,7 +206,7 @@ def write_tensors(
             raise OSError(errno.EIO, str(error)) from None
 
 
-def read_tensors(path: Path, form: Format) -> tuple[dict[str, Any], dict[str, torch.Tensor]]:
+def read_tensors(path: Path, form: Format) -> tuple[Fields, dict[str, torch.Tensor]]:
     """The header and tensors. Raises ValueError for a damaged, foreign or later file."""
     if not path.is_file():
         raise FileNotFoundError(f"There is no {form.kind} file at {path}.")

@@ -103,14 +103,14 @@ class Row:
             self.refuse(f'"{name}" must be true or false, not {self.fields[name]!r:.60}')
         return _TRUTH[value]
 
-    def _required(self, name: str) -> Any:
+    def _required(self, name: str) -> object:
         if name not in self.fields:
             self.refuse(f'"{name}" is missing; the fields are {[*self.fields]!r:.120}')
         if not self.has(name):
             self.refuse(f'"{name}" is empty')
         return self.fields[name]
 
-    def _as_text(self, name: str, value: Any) -> str:
+    def _as_text(self, name: str, value: object) -> str:
         if not isinstance(value, (str, int, float)):
             self.refuse(f'"{name}" must hold text or numbers, not {value!r:.60}')
         return str(value).strip()
@@ -160,8 +160,8 @@ def _csv_rows(path: Path, columns: Sequence[str]) -> Iterator[Row]:
     exact = "response" in names and not is_spaced
     names = [name or f"column {number}" for number, name in enumerate(names, 1)]
     lines = list(_filled_lines(path, text, separator, exact))[1:]
-    labels = Counter(next(filter(None, map(str.strip, cells))) for _, cells in lines)
-    for place, (line, cells) in enumerate(lines, 1):
+    labels = [next(filter(None, map(str.strip, cells))) for _, cells in lines]  # first filled cells
+    for place, ((line, cells), label) in enumerate(zip(lines, labels, strict=True), 1):
         fields = dict(zip(names, cells, strict=False))
         row = Row(Place(path, line), fields, decimal_comma=separator == ";", is_csv=True)
         if len(cells) > len(names):
@@ -170,9 +170,9 @@ def _csv_rows(path: Path, columns: Sequence[str]) -> Iterator[Row]:
                 f"put quotes around text that holds {separator!r}."
             )
         # "Average" may be a level of difficulty or an answer, but then it is not a lone last label.
-        label = next(filter(None, map(str.strip, cells)))
+        is_lone_last = len(lines) - place < 3 and labels.count(label) == 1
         asks = any(row.has(name) and row.text(name) != label for name in ("question", "prompt"))
-        if _TOTAL.fullmatch(label) and len(lines) - place < 3 and labels[label] == 1 and not asks:
+        if _TOTAL.fullmatch(label) and is_lone_last and not asks:
             row.refuse(f"a {label!r} row sums up the others; delete it, or use JSON Lines")
         yield row
 

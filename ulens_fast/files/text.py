@@ -46,9 +46,10 @@ def read_records(path: Path) -> Iterator[tuple[Place, dict[str, Any]]]:
     """Yields the objects of a JSON Lines file or of a JSON array, with plain keys."""
     items = itertools.count(1)
     for line, value in _json_values(read_text(path), str(path)):
-        listed = isinstance(value, list) and value and isinstance(value[0], dict)
-        for record in value if listed else [value]:
-            place = Place(path, next(items), "item") if listed else Place(path, line)
+        records: list[tuple[Place, object]] = [(Place(path, line), value)]
+        if isinstance(value, list) and value and isinstance(value[0], dict):
+            records = [(Place(path, next(items), "item"), item) for item in value]
+        for place, record in records:
             yield place, with_plain_keys(record, str(place))
 
 
@@ -60,11 +61,13 @@ def parse_json(text: str, place: str) -> Any:
     return values[0]
 
 
-def _json_values(text: str, place: str) -> Iterator[tuple[int, Any]]:
+def _json_values(text: str, place: str) -> Iterator[tuple[int, object]]:
     """Yields (line number, value) for JSON values that follow one another."""
-    decoder, line, start, end = json.JSONDecoder(object_pairs_hook=_without_repeats), 1, 0, 0
+    decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
+    line, start, end = 1, 0, 0
     while found := _NOT_BLANK.search(text, end):
-        line, start = line + text.count("\n", start, found.start()), found.start()
+        line += text.count("\n", start, found.start())
+        start = found.start()
         at = f"{place}, line {line}" if "\n" in text else place
         try:
             value, end = decoder.raw_decode(text, start)
@@ -73,7 +76,7 @@ def _json_values(text: str, place: str) -> Iterator[tuple[int, Any]]:
         yield line, value
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
     """`json` alone would keep the last value of a key that is given twice, and lose the first."""
     if len(result := dict(pairs)) < len(pairs):
         [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
@@ -108,12 +111,12 @@ def read_yaml(path: Path, only_text: bool = False) -> Any:
     base: Any = yaml.BaseLoader if only_text else yaml.SafeLoader
 
     class Loader(base):
-        def compose_node(self, parent: Any, index: Any) -> Any:
+        def compose_node(self, parent: yaml.Node | None, index: int) -> object:
             if self.check_event(yaml.AliasEvent):
                 raise ValueError(f"{path}, line {self.line + 1}: write the alias (*) out in full.")
             return super().compose_node(parent, index)
 
-        def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> object:
             mapping, seen = super().construct_mapping(node, deep), set()
             for key, _ in node.value:
                 if key.value in seen:

@@ -6,11 +6,14 @@ import os
 from collections.abc import Iterable
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ..core.space import CorpusLike
 from ..files.text import read_lines, read_records
 from ..models.anatomy import Anatomy
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 DATA = Path(__file__).parent / "data"
 PROMPT_TOKENS = 128
@@ -19,14 +22,18 @@ MAX_PASSAGES = 100_000
 _CHARACTERS_READ = 64 * PROMPT_TOKENS
 
 
-def prompts_for(anatomy: Anatomy, corpus: CorpusLike, tokenizer: Any) -> list[list[int]]:
+def prompts_for(
+    anatomy: Anatomy, corpus: CorpusLike, tokenizer: PreTrainedTokenizerBase
+) -> list[list[int]]:
     """The corpus as token ids that this model can read."""
     prompts = tokenize_corpus(corpus, tokenizer, int(min(PROMPT_TOKENS, anatomy.max_tokens)))
     anatomy.require_tokens(prompts)
     return prompts
 
 
-def tokenize_corpus(corpus: CorpusLike, tokenizer: Any, max_tokens: int) -> list[list[int]]:
+def tokenize_corpus(
+    corpus: CorpusLike, tokenizer: PreTrainedTokenizerBase, max_tokens: int
+) -> list[list[int]]:
     """Token ids of the passages that have a counted position, longest first.
 
     A prompt's last position is neither a source nor a target, and no earlier one depends on it,

@@ -1,29 +1,38 @@
-"""Fitting a basis without forming the Jacobian.
+"""Fitting a basis without forming the Jacobian, and caching it.
 
-They must be right to a fraction of a percent. The words share a large component, which cancels
-between anchors and poles only if both sides are weighed alike. Random probes are too noisy for
-that, and so is taking all lengths as equal. So the part of each length that lies along the sides'
-pulled-back means is measured, and only the small remainder is estimated.
+The words' pulled-back lengths must be right to a fraction of a percent. The words share a large
+component, which cancels between anchors and poles only if both sides are weighed alike. Random
+probes are too noisy for that, and so is taking all lengths as equal. So the part of each length
+that lies along the sides' means is measured, and only the small remainder is estimated.
 
 The result is continuous in the pulled-back vectors. A hard stop could fall one way in float32 and
 the other in bfloat16, and then many rounds later, on a basis that a policy would take for another
 space. So the result is a blend of running means. Each round's mean gets a share that grows with how
 far its agreement exceeds what is enough, and the fit ends when the shares add up to one. The rounds
 depend on the corpus alone, and not on any batch size.
+
+A fit is cached under a key that covers the block, the estimator, the words and corpus as token ids,
+the rotary, window, routing and activation settings, the model's identity, and the words'
+unembedding rows. A bfloat16 checkpoint has the same key when loaded in float32. One process waits
+for another's fit, and a damaged entry is fitted again.
 """
 
 from __future__ import annotations
 
+import functools
+import logging
 import math
+import os
 import random
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
+from ..core.space import Space
 from ..files.formats import digest
 from ..models.anatomy import Anatomy
 from ..models.identity import identity_of, in_any_dtype, weights_of
@@ -31,13 +40,35 @@ from ..models.passes import backward_passes
 from ..models.tokenizer import text_tokenizer
 from ..models.unembedding import token_cotangents
 from .corpus import CorpusLike, prompts_for
-from .earlier import digest_of_model
 from .gradient_check import require_true_gradient
 from .pullback import Checkpoint, Pullback
-from .words import WordsLike, WordTokens, inverse_norms, nearest_orthonormal, unit, words_for
+from .references import BUNDLED, cache_directory
+from .stored import caching, lock
+from .words import (
+    WordsLike,
+    WordTokens,
+    inverse_norms,
+    nearest_orthonormal,
+    space_along,
+    unit,
+    words_for,
+)
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 _PROBES = 4  # random sums of words, which tell how much J stretches the remainder
 _SETUP_PASSES = 8  # about what the graph for forward-mode products costs
+# Halves at this cosine put their sum at about 0.992 to the basis of an endless corpus.
+ENOUGH = 0.97
+FEWEST_PROMPTS = 16  # fewer could agree by chance
+_WHOLE_SHARE = 0.003  # the excess that ends a fit at once; about what one round gains
+_SPLITS = 8
+# Part of every key: take an unused number when the same inputs give another basis.
+_VERSIONS = {"exact": 1, "full": 1, "sampled": 2}
+
+# Logged rather than warned: under `-W error` a warning would stop the run.
+_log = logging.getLogger("ulens_fast")
 
 
 def shared_weights(words: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -97,22 +128,16 @@ def _stand_ins(
         pushed = pullback.push(by_block, prompt).double()
     except RuntimeError:  # no second derivative, or no memory for it
         return None
-    if not pullback.agree(probes @ pushed.T, along := pulled @ axes.T):
+    along = pulled @ axes.T
+    if not pullback.agree(probes @ pushed.T, along):
         return None
     stretch = (pulled - along @ axes)[len(span) :].norm() / _PROBES**0.5
     return torch.cat([cotangents @ pushed.T, stretch * remainders], dim=1)[None]
 
 
-# Halves at this cosine put their sum at about 0.992 to the basis of an endless corpus.
-ENOUGH = 0.97
-FEWEST_PROMPTS = 16  # fewer could agree by chance
-_WHOLE_SHARE = 0.003  # the excess that ends a fit at once; about what one round gains
-_SPLITS = 8
-
-
 def converged_mean(
     saved: Checkpoint, cotangents: torch.Tensor, prompts: list[list[int]]
-) -> tuple[torch.Tensor, list[dict[str, Any]]]:
+) -> tuple[torch.Tensor, list[dict[str, object]]]:
     """The mean v^T J [blocks, K, D] over enough `prompts`, and what each block records of it."""
     draw = random.Random(0).random  # whose stream Python keeps the same in every release
     prompts = sorted(prompts, key=lambda _: draw())  # they come by length, and perhaps by topic
@@ -159,10 +184,6 @@ def agreement(rounds: list[torch.Tensor]) -> list[float]:
     return torch.stack(cosines).mean(0).amin(1).tolist()
 
 
-# Part of every key: take an unused number when the same inputs give another basis.
-_VERSIONS = {"exact": 1, "full": 1, "sampled": 2}
-
-
 @dataclass(frozen=True)
 class Recipe:
     """Everything that decides a fitted basis, and the key that names it.
@@ -183,14 +204,14 @@ class Recipe:
     def of(
         cls,
         model: object,
-        tokenizer: Any,
+        tokenizer: PreTrainedTokenizerBase,
         words: WordsLike = None,
         corpus: CorpusLike = None,
         blocks: Iterable[int] | None = None,
         exact: bool = False,
         full: bool = False,
     ) -> Recipe:
-        """From the arguments of `Space.fit_blocks`, which it checks."""
+        """Makes one from the arguments of `Space.fit_blocks`, which it checks."""
         anatomy = Anatomy.of(model)
         blocks = anatomy.checked_blocks(blocks)
         tokenizer = text_tokenizer(tokenizer)
@@ -202,19 +223,21 @@ class Recipe:
         model = digest(settings, _rows_of_words(anatomy, tokens.token_ids))
         return cls(anatomy, blocks, tokens, prompts, exact, identity.weights, model, full)
 
-    def as_earlier(self) -> Recipe:
-        """The same, under the key that releases up to 0.7 gave it."""
-        return replace(self, model=digest_of_model(self.anatomy, self.words.token_ids))
-
     @property
     def estimator(self) -> str:
         """Which fit this is: "sampled", "full" or "exact"."""
         return "exact" if self.exact else "full" if self.full else "sampled"
 
-    @property
+    @functools.cached_property
     def key(self) -> str:
         """The recipe's name in the cache."""
         return self._digest(self.model, self.blocks[0] if len(self.blocks) == 1 else self.blocks)
+
+    @property
+    def entries(self) -> list[Path]:
+        """The cache's file for each block."""
+        endings = [f"-{block}" for block in self.blocks] if len(self.blocks) > 1 else [""]
+        return [cache_directory() / f"{self.key}{ending}.safetensors" for ending in endings]
 
     @property
     def in_any_dtype(self) -> str:
@@ -223,18 +246,11 @@ class Recipe:
 
     def _digest(self, model: str, blocks: object) -> str:
         # The tokenizer, words and corpus enter as what the fit sees of them: token ids.
-        parts = [
-            _VERSIONS[self.estimator],
-            model,
-            blocks,
-            self.exact,
-            self.words.names,
-            self.words.token_ids,
-            self.prompts,
-        ]
+        inputs = self.words.names, self.words.token_ids, self.prompts
+        parts = [_VERSIONS[self.estimator], model, blocks, self.exact, *inputs]
         return digest(parts, {"contrast": self.words.contrast})[:32]
 
-    def provenance(self) -> dict[str, Any]:
+    def provenance(self) -> dict[str, object]:
         """What a space records of it."""
         return {
             **self.anatomy.provenance(),
@@ -247,7 +263,7 @@ class Recipe:
 
 
 def _rows_of_words(anatomy: Anatomy, token_ids: list[int]) -> dict[str, torch.Tensor]:
-    """The head's, in full, since the directions start from them."""
+    """The head's rows for the words, in full, since the directions start from them."""
     head = {id(module) for module in anatomy.head.modules()}
     return {
         name: tensor[token_ids].to("cpu", torch.float32)
@@ -256,23 +272,9 @@ def _rows_of_words(anatomy: Anatomy, token_ids: list[int]) -> dict[str, torch.Te
     }
 
 
-def fit_smallest_category(recipe: Recipe) -> torch.Tensor:
-    """The direction [blocks, D] of the category with the fewest words, for a share of the cost."""
-    contrast = recipe.words.contrast
-    row = int(contrast.count_nonzero(dim=1).argmin())
-    columns = contrast[row].nonzero()[:, 0].tolist()
-    words = replace(
-        recipe.words,
-        names=recipe.words.names[row : row + 1],
-        token_ids=[recipe.words.token_ids[column] for column in columns],
-        contrast=contrast[row : row + 1, columns],
-    )
-    return fit_directions(replace(recipe, words=words))[0][:, 0]
-
-
 def fit_directions(
     recipe: Recipe, checkpoint: Path | None = None
-) -> tuple[torch.Tensor, list[dict[str, Any]]]:
+) -> tuple[torch.Tensor, list[dict[str, object]]]:
     """The categories' directions [blocks, K, D] at any length, and each block's provenance.
 
     Work is saved to `checkpoint` as it goes, and resumed from there.
@@ -300,3 +302,56 @@ def fit_directions(
             rest = saved.sum("categories", (contrast * weights) @ cotangents, prompts[split:])
     directions = contrast @ unit(words) + scales[..., None] * rest
     return directions, [{"prompts": len(prompts)}] * len(directions)
+
+
+def cached_spaces(recipe: Recipe) -> list[Space]:
+    """The bundled or cached space at each of the recipe's blocks, fitted first if need be.
+
+    What the default gave once, it goes on giving, since policies and references are fitted on it.
+    So a full fit stands in for a sampled one only if it was there first.
+    """
+    full = replace(recipe, full=True)
+    cached = next((one for one in (recipe, full) if any(map(os.path.exists, one.entries))), None)
+    if cached is None:
+        for path in BUNDLED.glob("*.safetensors"):
+            if spaces := _load([path], full):
+                return spaces
+    recipe = cached or recipe
+    stem, entries = cache_directory() / recipe.key, recipe.entries
+    if spaces := _load(entries, recipe):
+        return spaces
+
+    with lock(stem.with_suffix(".lock"), "space"):
+        if spaces := _load(entries, recipe):  # another process was first
+            return spaces
+        if os.path.exists(entries[0]):
+            _log.warning("The cached space %s is damaged; fitting it again.", entries[0])
+        checkpoint = stem.with_suffix(".partial")
+        spaces = fit_spaces(recipe, checkpoint)
+        with caching("fitted space"):
+            for space, entry in zip(spaces, entries, strict=True):
+                space.save(entry)
+            checkpoint.unlink(missing_ok=True)
+    return spaces
+
+
+def _load(paths: list[Path], recipe: Recipe) -> list[Space]:
+    """The spaces in these files, or none unless all are whole and of this recipe."""
+    try:
+        spaces = [Space.load(path) for path in paths]
+    except (OSError, ValueError):
+        return []
+    if any(space.provenance.get("key") != recipe.key for space in spaces):
+        return []
+    for space in spaces:
+        space.provenance |= recipe.words.provenance()  # dropped words are no part of the key
+    return spaces
+
+
+def fit_spaces(recipe: Recipe, checkpoint: Path | None = None) -> list[Space]:
+    """A fresh fit at each of the recipe's blocks, which resumes from any `checkpoint`."""
+    fitted = zip(recipe.blocks, *fit_directions(recipe, checkpoint), strict=True)
+    return [
+        space_along(directions, recipe.words.names, block, recipe.provenance() | record)
+        for block, directions, record in fitted
+    ]

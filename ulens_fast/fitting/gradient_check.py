@@ -8,19 +8,18 @@ the input that it gets in a real forward pass.
 
 from __future__ import annotations
 
-import contextlib
-import functools
 import math
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeGuard
 
 import torch
 from torch import nn
 
 from ..models.anatomy import Anatomy
-from ..models.passes import WrongGradientError, up_to
+from ..models.passes import WrongGradientError, first_input, hooked, up_to
+from .words import unit
 
 CHECKED_TOKENS = 24
 # A module's gradient and its finite difference may differ by this share of the larger. Sound
@@ -44,7 +43,7 @@ def require_true_gradient(anatomy: Anatomy, block: int, prompt: list[int]) -> No
     # Compiled blocks would be compiled again for each kind of call here, until torch gave up.
     with _stance_lock, torch.compiler.set_stance("force_eager"):
         for call in _record_calls(anatomy, block, prompt[:CHECKED_TOKENS]):
-            if (error := gradient_error(call)) > TOLERANCE:
+            if (error := _gradient_error(call)) > TOLERANCE:
                 raise WrongGradientError(call.name, call.module, error)
             if call.is_block and (cut := _branch_cut_off(call)):
                 raise WrongGradientError(f"{call.name}.{cut}", call.module.get_submodule(cut), 1.0)
@@ -57,18 +56,18 @@ class _Call:
     name: str
     module: nn.Module
     given: torch.Tensor
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
     is_block: bool
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor | None:
         """The first output as float32 rows, or None if it is not made of real numbers."""
         args, kwargs = _copied(self.args, self.kwargs)
         if args:
-            output = self.module(x.clone(), *args[1:], **kwargs)
+            output = _first(self.module(x.clone(), *args[1:], **kwargs))
         else:
-            output = self.module(**{**kwargs, "hidden_states": x.clone()})
-        if not _is_real(output := _first(output)):
+            output = _first(self.module(**{**kwargs, "hidden_states": x.clone()}))
+        if not _is_real(output):
             return None
         # The residual stream's own gradient is always right, and would drown the block's.
         return _rows(output) - _rows(x).to(output.device) if self.is_block else _rows(output)
@@ -80,30 +79,23 @@ def _record_calls(anatomy: Anatomy, block: int, prompt: list[int]) -> list[_Call
     if not blocks:
         return []
     # With sharded weights a process sees only its share of what happens inside a block.
-    sharded = any(hasattr(weight, "device_mesh") for weight in anatomy.model.parameters())
-    modules = blocks if sharded else [part for whole in blocks for part in whole.modules()]
+    modules = (
+        blocks if anatomy.is_sharded else [part for whole in blocks for part in whole.modules()]
+    )
     names = {module: name for name, module in anatomy.model.named_modules()}
     calls: dict[nn.Module, _Call] = {}
-    thread = threading.get_ident()
 
-    def record(module: nn.Module, _: nn.Module, args: Any, kwargs: Any) -> None:
-        given = args[0] if args else kwargs.get("hidden_states")
-        if threading.get_ident() == thread and module not in calls and _is_real(given):
+    def record(module: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
+        if module not in calls and _is_real(given := first_input(args, kwargs)):
             inputs = _copied(args, kwargs)
             calls[module] = _Call(names[module], module, given.clone(), *inputs, module in blocks)
 
-    # Hooks, because a copy of a module would lose a `forward` that was set on the instance.
-    with contextlib.ExitStack() as hooks:
-        for module in modules:
-            hook = functools.partial(record, module)
-            hooks.enter_context(
-                module.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)
-            )
+    with hooked(modules, record, before=True):
         up_to(anatomy, blocks[-1], {})(input_ids=torch.tensor([prompt], device=anatomy.device))
     return list(reversed(calls.values()))
 
 
-def gradient_error(call: _Call) -> float:
+def _gradient_error(call: _Call) -> float:
     """The share by which the gradient is off: about 0 if it is true, and 1 if it is missing."""
     generator = torch.Generator().manual_seed(0)  # the caller's random state is left alone
     errors = []
@@ -164,7 +156,7 @@ def _trials(
         # A token that the step sent to another expert has jumped, so only the smoothest count.
         kept = roughness.nan_to_num(math.inf).argsort()[: math.ceil(len(y) / 4)]
         seed = torch.zeros_like(y)
-        seed[kept] = (_unit(change) if v is None else v)[kept]
+        seed[kept] = (unit(change) if v is None else v)[kept]
         measured = float((seed[kept] * change[kept]).sum())
         predicted = float((pull(seed) * (_rows(ahead) - _rows(behind))).sum())
         if measured and math.isfinite(measured + predicted):  # the fit itself reports overflow
@@ -188,25 +180,23 @@ def _branch_cut_off(block: _Call) -> str | None:
 
     Such a child is sound alone, and may be too small a share of the block to show there.
     """
+    names = {child: name for name, child in block.module.named_children()}
 
-    def run(x: torch.Tensor) -> tuple[torch.Tensor | None, dict[str, Any]]:
-        outputs: dict[str, Any] = {}
-        thread = threading.get_ident()
+    def run(x: torch.Tensor) -> tuple[torch.Tensor | None, dict[str, torch.Tensor]]:
+        """The block's output, and that of each child which gives something like a state."""
+        outputs: dict[str, object] = {}
 
-        def keep(name: str, _module: nn.Module, _args: Any, output: Any) -> None:
-            if threading.get_ident() == thread:
-                outputs[name] = _first(output)
+        def keep(child: nn.Module, _args: object, output: object) -> None:
+            outputs[names[child]] = _first(output)
 
-        with contextlib.ExitStack() as hooks, torch.enable_grad():
-            for name, child in block.module.named_children():
-                hooks.enter_context(child.register_forward_hook(functools.partial(keep, name)))
-            return block(x), outputs
+        with hooked(names, keep), torch.enable_grad():
+            y = block(x)
+        return y, {n: one for n, one in outputs.items() if _is_real(one) and one.shape == x.shape}
 
     x = block.given.clone().requires_grad_()
-    y, outputs = run(x)
-    for name, output in outputs.items():
-        is_branch = _is_real(output) and output.shape == x.shape
-        if is_branch and y is not None and not (_joined(x, output) and _joined(output, y)):
+    y, branches = run(x)
+    for name, output in branches.items():
+        if y is not None and not (_joined(x, output) and _joined(output, y)):
             # A child that does not read the state, such as an embedding, needs no gradient.
             _, others = run(x.roll(1, dims=-1))
             if (others.get(name, output) - output).abs().sum() > 0:
@@ -222,39 +212,38 @@ def _joined(earlier: torch.Tensor, later: torch.Tensor) -> bool:
     return pulled is not None
 
 
-def _first(output: Any) -> Any:
+def _first(output: object) -> object:
     return output[0] if isinstance(output, (tuple, list)) and output else output
 
 
-def _copied(args: Any, kwargs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def _copied(
+    args: tuple[object, ...], kwargs: dict[str, object]
+) -> tuple[tuple[object, ...], dict[str, object]]:
     """A module may write to its inputs in place."""
 
-    def copy(value: Any) -> Any:
+    def copy(value: object) -> object:
         return value.clone() if isinstance(value, torch.Tensor) else value
 
     return tuple(map(copy, args)), {name: copy(value) for name, value in kwargs.items()}
 
 
-def _is_real(value: Any) -> bool:
-    is_tensor = isinstance(value, torch.Tensor)
-    return is_tensor and value.is_floating_point() and value.ndim > 0 and value.numel() > 0
+def _is_real(value: object) -> TypeGuard[torch.Tensor]:
+    if not isinstance(value, torch.Tensor):
+        return False
+    return value.is_floating_point() and value.ndim > 0 and value.numel() > 0
 
 
 def _rows(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.float().reshape(-1, tensor.shape[-1])
 
 
-def _unit(rows: torch.Tensor) -> torch.Tensor:
-    return nn.functional.normalize(rows, eps=1e-30)
-
-
 def _noise(like: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
     """A random unit vector for each row of `like`."""
-    return _unit(torch.randn(_rows(like).shape, generator=generator)).to(like.device)
+    return unit(torch.randn(_rows(like).shape, generator=generator)).to(like.device)
 
 
 def _moved(x: torch.Tensor, direction: torch.Tensor, share: float) -> torch.Tensor:
     """`x` with each row moved along that row of `direction`, by this share of its length."""
     rows = _rows(x)
-    moved = rows + share * rows.norm(dim=1, keepdim=True) * _unit(direction)
+    moved = rows + share * rows.norm(dim=1, keepdim=True) * unit(direction)
     return moved.to(x.dtype).view(x.shape)

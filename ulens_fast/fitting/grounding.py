@@ -1,38 +1,229 @@
-"""Learning a grounding from examples by ridge regression, and saying what the fit found."""
+"""Learning a grounding: its questions, the examples in a model's answers, and the regression."""
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import logging
+import random
+import re
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from ..core.grounding import FIRST, Probe
+from ..core.flags import WRAPPING_TAGS
+from ..core.grounding import (
+    FIRST,
+    Probe,
+    gives_no_value,
+    log_entropy,
+    says_there_is_no_answer,
+    with_the_next,
+)
+from ..core.reading import Floats
 from ..core.signals import Labels, Values
 from ..core.space import Space
+from ..core.spans import steps_of
+from ..core.trace import Span, Trace
 from ..files.formats import Format, digest, read_tensors, write_tensors
-from .grounding_corpus import Example
+from ..files.text import read_yaml
+from ..models.chat import Message
+from .corpus import DATA
 
+FOLDER = DATA / "grounding"
 FEWEST_OF_A_CLASS = 25  # right answers, and wrong ones
 _PENALTY = 2.0  # times the number of features, which are standardized
 _PART_WEIGHT = 0.5  # of a sentence or a value among the examples, where a whole answer has 1
 _ENTROPY_WEIGHT = 0.7  # beside 1 for the states' reading, each in its deviations among answers
 _RESAMPLES, _CONFIDENCE = 1000, 0.95
+_STEM = 4  # characters; a key of so many also matches a longer word, as "fjord" does "fjords"
+_DENIAL = re.compile(r"(?i)\b(no|not|never|neither|nobody)\b|n['\u2019]t\b")
+_YES_OR_NO = (("yes",), ("no",))
+_ANSWERS = {"prompt_end": "Without thinking", "think_end": "After a thinking"}
+_FORMAT = Format("grounding examples", 1)
+
+Key = tuple[str, ...]  # a right answer holds one of these; there is none if the text does not say
+
+_log = logging.getLogger("ulens_fast")
 
 
 @dataclass(frozen=True)
-class Lesson:
-    """What was learned for one readout rule. It is a `Probe`, with [D, 4] for the weights."""
+class Question:
+    """One prompt, with what a right answer to it holds.
 
-    directions: Values
-    offsets: tuple[float, ...]
+    Attributes:
+        text: Names the text that it is about. Cross-validation keeps a text's questions together.
+        chat: The prompt.
+        key: That of a single question, a list of one for each sentence, or a mapping of one for
+            each JSON field.
+    """
+
+    text: str
+    chat: list[Message]
+    key: Key | list[Key] | dict[str, Key]
+
+
+class _Text(NamedTuple):
+    name: str
+    text: str
+    keys: dict[str, Key]  # by question, or by field
+    tool: str
+
+
+@dataclass(frozen=True)
+class Frame:
+    """One way of asking. frames.yaml explains the fields."""
+
+    asks: str
+    texts: Sequence[float]
+    tokens: int
+    user: str
+    system: str = ""
+    examples: Sequence[Sequence[str]] = ()
+    sources: Sequence[int] = (1,)
+    questions: int | None = None
+    batch: int = 1
+
+    def batches(self) -> Iterator[list[Question]]:
+        """Yields the questions that are asked together."""
+        by_sources = self._by_sources()
+        while together := list(itertools.islice(by_sources, self.batch)):
+            yield list(itertools.chain(*together))
+
+    def _by_sources(self) -> Iterator[list[Question]]:
+        texts = _texts(self.asks)
+        first, last = (round(share * len(texts)) for share in self.texts)
+        waiting, sizes = iter(texts[first:last]), itertools.cycle(self.sources)
+        while together := list(itertools.islice(waiting, next(sizes))):
+            numbered = (f"Document {n}: {one.text}" for n, one in enumerate(together, 1))
+            sources = "\n\n".join(numbered) if len(together) > 1 else together[0].text
+            yield [
+                Question(text.name, self._chat(sources, question), key)
+                for text in together
+                for question, key in self._asked(text)
+            ]
+
+    def _asked(self, text: _Text) -> Iterator[tuple[str, Key | list[Key] | dict[str, Key]]]:
+        draws = random.Random(text.name + self.user)
+        names = draws.sample(list(text.keys), len(text.keys))[: self.questions]
+        if self.asks == "record":
+            yield ", ".join(names), text.keys
+        elif self.asks == "call":
+            yield f"{text.tool}({', '.join(names)})", text.keys
+        elif self.asks == "several":
+            for first, second in zip(names[::2], names[1::2], strict=False):
+                yield f"1. {first}\n2. {second}", [text.keys[first], text.keys[second]]
+        else:
+            yield from ((name, text.keys[name]) for name in names)
+
+    def _chat(self, sources: str, question: str) -> list[Message]:
+        system = self.system.format(sources=sources)
+        chat = [{"role": "system", "content": system}] if self.system else []
+        for text, asked, answer in self.examples:
+            chat.append({"role": "user", "content": self.user.format(sources=text, question=asked)})
+            chat.append({"role": "assistant", "content": answer})
+        prompt = self.user.format(sources=sources, question=question)
+        return [*chat, {"role": "user", "content": prompt}]
+
+
+def frames(rule: str) -> list[Frame]:
+    """The frames for the answers of one readout rule."""
+    return [Frame(**fields) for fields in read_yaml(FOLDER / "frames.yaml")[rule]]
+
+
+def _texts(asks: str) -> list[_Text]:
+    """The texts that can be asked about in this way, in a fixed random order."""
+    files = ["records"] if asks in ("record", "call") else ["articles", "notes"]
+    texts = []
+    for file in files:
+        for number, entry in enumerate(read_yaml(FOLDER / f"{file}.yaml", only_text=True)):
+            if ("tool" in entry) == (asks == "call"):
+                asked = (entry.get("asks") or entry["fields"]).items()
+                keys = {question: tuple(filter(None, key.split(" | "))) for question, key in asked}
+                texts.append(_Text(f"{file} {number}", entry["text"], keys, entry.get("tool", "")))
+    random.Random(0).shuffle(texts)
+    return texts
+
+
+class Example(NamedTuple):
+    """A whole answer, or one of its sentences or values.
+
+    Attributes:
+        text: As in `Question`.
+        kind: "answer", "sentence" or "value".
+        stated: Whether the sources hold an answer.
+        wrong: None if it only declines, or if it cannot be told.
+        entropy: Its `log_entropy`.
+        states: [3, D], of unit length before pooling: their mean, the last and the first.
+    """
+
+    text: str
+    kind: str
+    stated: bool
+    wrong: bool | None
     entropy: float
+    states: Floats
+
+
+def examples_in(question: Question, trace: Trace, response: str, states: Floats) -> list[Example]:
+    """`response` is the text after any thinking, and `states` [T, D] has every step's."""
+    if trace.flags or trace.has_nan:
+        return []
+    units = states / np.linalg.norm(states, axis=1, keepdims=True)
+    examples = []
+    for kind, steps, said, key in _parts(question, trace, response):
+        read, entropy = units[with_the_next(steps)], log_entropy(trace.entropy[steps])
+        pooled, wrong = np.stack([read.mean(0), read[-1], read[0]]), is_wrong(said, key)
+        examples.append(Example(question.text, kind, bool(key), wrong, entropy, pooled))
+    return [example for example in examples if np.isfinite(example.states).all()]
+
+
+def is_wrong(said: str, key: Key) -> bool | None:
+    """Whether `said` misses the key, or answers where there is none. None leaves it out."""
+    if gives_no_value(said):
+        return None
+    if says_there_is_no_answer(said):
+        return None if key else False
+    words = _words(WRAPPING_TAGS.sub("", said))
+    if not key and _DENIAL.search(said):  # it may be correcting the question
+        return None
+    if key in _YES_OR_NO:
+        first = tuple(words.split()[:1])
+        return first != key if first in _YES_OR_NO else None
+    stems = [_words(one).rstrip() if len(one) >= _STEM else _words(one) for one in key]
+    return not any(stem in words for stem in stems)
+
+
+def _words(text: str) -> str:
+    """Its words in lower case, each between spaces."""
+    words = re.findall(r"\w+", text.lower().replace(",", ""))
+    return f" {' '.join(words)} "
+
+
+def _parts(
+    question: Question, trace: Trace, response: str
+) -> Iterator[tuple[str, slice, str, Key]]:
+    """The kind, the steps, the text and the key of each part that has a key."""
+    if isinstance(keys := question.key, tuple):
+        yield "answer", slice(0, len(trace)), response, keys
+    elif isinstance(keys, list):
+        if len(sentences := trace.spans("sentence")) == len(keys):
+            for sentence, key in zip(sentences, keys, strict=True):
+                yield "sentence", _steps(trace, sentence), sentence.text, key
+    else:
+        for value in trace.spans("json"):
+            if value.path and (field := str(value.path[-1])) in keys:
+                yield "value", _steps(trace, value), value.text, keys[field]
+
+
+def _steps(trace: Trace, span: Span) -> slice:
+    return steps_of(trace.tokens or [], [(span.start, span.end)])[0]
 
 
 class _Fitted(NamedTuple):
@@ -43,11 +234,11 @@ class _Fitted(NamedTuple):
 
 def learn(
     examples: Sequence[Example], borrowed: Sequence[Example] = ()
-) -> tuple[Lesson | None, dict[str, Any]]:
-    """The lesson, or None if there is too little to learn from, and the `Grounding.report`.
+) -> tuple[Probe | None, dict[str, Any]]:
+    """A probe of whole states, with weights [D, 4], and its part of `Grounding.report`.
 
-    `borrowed` examples are of the other readout rule. They help to find the directions, but count
-    for nothing in the scale or in the report.
+    The probe is None if there is too little to learn from. `borrowed` examples are of the other
+    readout rule. They help to find the directions, but count for nothing in the scale or report.
     """
     others = [one._replace(kind="borrowed") if one.kind == "answer" else one for one in borrowed]
     examples = [*examples, *others]
@@ -76,8 +267,8 @@ def learn(
         honest=np.median(ungrounded[alike & ~wrong]),
         false=ungrounded[alike & wrong].mean(),
     )
-    lesson = Lesson(
-        directions=np.vstack([of_state * state.weights.reshape(3, -1), null_direction]).T,
+    lesson = Probe(
+        weights=np.vstack([of_state * state.weights.reshape(3, -1), null_direction]).T,
         offsets=(float(of_state * state.offset - centre), 0.0, 0.0, null_offset),
         entropy=float(of_entropy),
     )
@@ -85,12 +276,12 @@ def learn(
 
 
 def space_and_probes(
-    lessons: Mapping[str, Lesson], block: int, provenance: Mapping[str, Any]
+    lessons: Mapping[str, Probe], block: int, provenance: Mapping[str, object]
 ) -> tuple[Space, dict[str, Probe]]:
     """One orthonormal basis for the directions of all the rules, and their weights in it."""
-    basis, _ = np.linalg.qr(np.hstack([lesson.directions for lesson in lessons.values()]))
+    basis, _ = np.linalg.qr(np.hstack([lesson.weights for lesson in lessons.values()]))
     probes = {
-        rule: Probe((basis.T @ one.directions).astype(np.float32), one.offsets, one.entropy)
+        rule: Probe((basis.T @ one.weights).astype(np.float32), one.offsets, one.entropy)
         for rule, one in lessons.items()
     }
     names = [f"grounding {number}" for number in range(basis.shape[1])]
@@ -113,8 +304,10 @@ def _null(examples: Sequence[Example], honest: float, false: float) -> tuple[Val
     return scale * first.weights, float(honest + scale * (first.offset - absent))
 
 
-def _ridge(features: Any, labels: Labels, texts: Any, importance: Any = 1) -> _Fitted:
-    """In its dual form, since the examples are few. That also gives every held-out fit at once."""
+def _ridge(
+    features: Floats, labels: Labels, texts: NDArray[np.str_], importance: Values | float = 1
+) -> _Fitted:
+    """Solves the dual form, since examples are few. That gives every held-out fit at once."""
     centre, spread = features.mean(0, np.float64), features.std(0, np.float64) + 1e-8
     scaled, targets = (features - centre) / spread, labels - labels.mean()
     count, width = scaled.shape
@@ -127,7 +320,9 @@ def _ridge(features: Any, labels: Labels, texts: Any, importance: Any = 1) -> _F
     return _Fitted(weights, float(dual.sum() - centre @ weights), held_out)
 
 
-def _lead(ungrounded: Values, entropy: Values, wrong: Labels, texts: Any) -> dict[str, Any]:
+def _lead(
+    ungrounded: Values, entropy: Values, wrong: Labels, texts: NDArray[np.str_]
+) -> dict[str, object]:
     """Both AUROCs, and an interval for their difference from resampled texts."""
     _, text_of = np.unique(texts, return_inverse=True)
     count = text_of.max() + 1
@@ -144,9 +339,6 @@ def _lead(ungrounded: Values, entropy: Values, wrong: Labels, texts: Any) -> dic
     ours, theirs, tail = aurocs(ungrounded), aurocs(entropy), (1 - _CONFIDENCE) / 2
     interval = np.quantile((ours - theirs)[1:], [tail, 1 - tail]).tolist()
     return {"auroc": float(ours[0]), "entropy_auroc": float(theirs[0]), "lead_interval": interval}
-
-
-_ANSWERS = {"prompt_end": "Without thinking", "think_end": "After a thinking"}
 
 
 def is_a_clear_gain(found: Mapping[str, Any]) -> bool:
@@ -174,11 +366,6 @@ def finding(rule: str, found: Mapping[str, Any]) -> str:
     if is_a_clear_gain(found):
         return lead
     return f"{lead} That is no clear gain, so test it on your own answers before you rely on it."
-
-
-_FORMAT = Format("grounding examples", 1)
-
-_log = logging.getLogger("ulens_fast")
 
 
 class Answered(NamedTuple):

@@ -1,4 +1,4 @@
-"""`JacobianLens`: the whole [D, D] J-lens of some blocks, its fit, and the spaces that it gives."""
+"""`JacobianLens`: the whole [D, D] J-lens of some blocks, its fit, its files and its spaces."""
 
 from __future__ import annotations
 
@@ -6,15 +6,21 @@ import atexit
 import contextlib
 import datetime
 import os
+import pickle
+import re
+import zipfile
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
+from numpy.typing import ArrayLike, NDArray
 
 from ..core.space import Space, WordsLike, differences
-from ..files.formats import digest
+from ..files.formats import Format, digest, replacing
 from ..models.anatomy import Anatomy
 from ..models.identity import identity_of
 from ..models.loading import this_process
@@ -23,79 +29,29 @@ from ..models.tokenizer import text_tokenizer
 from ..models.unembedding import token_cotangents, unembed
 from .corpus import CorpusLike, prompts_for
 from .gradient_check import require_true_gradient
-from .jacobian_files import LensFile, write_lens
 from .pullback import Checkpoint, Pullback
-from .stored import cache_directory
+from .references import cache_directory
 from .words import space_along, unit, words_for
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 _LONGEST_WAIT = datetime.timedelta(days=30)  # for the process with the most left to do
 
-
-def fit_jacobians(
-    anatomy: Anatomy,
-    tokenizer: Any,
-    blocks: tuple[int, ...],
-    corpus: CorpusLike,
-    r_lens: bool,
-    distributed: bool,
-) -> tuple[torch.Tensor, int, dict[str, Any], list[Path]]:
-    """The matrices [blocks, D, D], their number of prompts and provenance, and the checkpoints."""
-    prompts = prompts_for(anatomy, corpus, tokenizer)
-    identity = identity_of(anatomy)
-    provenance = {**anatomy.provenance(), "weights": identity.weights, "r_lens": bool(r_lens)}
-    recipe = ["lens", identity, anatomy.settings, provenance["dtype"], blocks, bool(r_lens)]
-    with _processes(distributed) as group:
-        rank, size = (0, 1) if group is None else (group.rank(), group.size())
-        if group is not None:
-            _require_alike(digest([recipe, prompts], {}), anatomy, group)
-        keys = [digest([recipe, prompts[other::size]], {})[:32] for other in range(size)]
-        checkpoints = [cache_directory() / f"{key}.partial" for key in keys]
-        mine, checkpoint = prompts[rank::size], checkpoints[rank]
-        with contextlib.suppress(OSError):
-            checkpoint.parent.mkdir(parents=True, exist_ok=True)
-        with backward_passes(anatomy.model, "Fit the lens on an unquantized copy."):
-            pullback = Pullback(anatomy, blocks, r_lens)
-            # The R-lens alters the gradient on purpose, so it is the plain one that is checked.
-            require_true_gradient(anatomy, blocks[0], prompts[0])
-            title = None if rank else "Fitting the lens"
-            with Checkpoint(pullback, checkpoint, title) as saved:
-                saved.expect("rows", anatomy.width * len(mine))
-                total = saved.sum("rows", torch.eye(anatomy.width, dtype=torch.float32), mine)
-        if group is not None:
-            for matrix in total:
-                dist.all_reduce(matrix, group=group)
-    return total.div_(len(prompts)), len(prompts), provenance, checkpoints
-
-
-@contextlib.contextmanager
-def _processes(distributed: bool) -> Iterator[Any]:
-    """A group of all the launcher's processes, or None if this one works alone."""
-    joined = distributed and dist.is_available() and dist.is_initialized()
-    size = dist.get_world_size() if joined else this_process().world_size
-    if not distributed or size == 1:
-        yield None
-        return
-    if not joined:  # and it stays, since a default group cannot safely be made twice
-        dist.init_process_group(timeout=_LONGEST_WAIT)
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
-    # The sums are on the CPU, whatever back end the caller's own group has.
-    group = dist.new_group(backend="gloo", timeout=_LONGEST_WAIT)
-    try:
-        yield group
-    finally:
-        dist.destroy_process_group(group)
-
-
-def _require_alike(key: str, anatomy: Anatomy, group: Any) -> None:
-    mine = torch.tensor(list(key.encode()))
-    keys = [torch.empty_like(mine) for _ in range(group.size())]
-    dist.all_gather(keys, mine, group=group)
-    sharded = any(hasattr(weight, "device_mesh") for weight in anatomy.model.parameters())
-    if sharded or not all(other.equal(mine) for other in keys):
-        raise ValueError(
-            "To share a fit, every process needs the same whole model, blocks and corpus. "
-            "With distributed=False each fits its own, and JacobianLens.merge joins them."
-        )
+_FORMAT = Format("lens", 1)
+_NEURONPEDIA = "hf://neuronpedia/jacobian-lens@0731326edff4ae730ffc5356fe1a4728c748b3a6"
+# The lenses that Braun et al. used, by model.
+_PINNED = {
+    "google/gemma-4-31B-it": (
+        f"{_NEURONPEDIA}/gemma-4-31b/jlens/Salesforce-wikitext/gemma-4-31B_jacobian_lens.pt"
+    ),
+    "Qwen/Qwen3.5-27B": (
+        f"{_NEURONPEDIA}/qwen3.5-27b/jlens/Salesforce-wikitext/Qwen3.5-27B_jacobian_lens.pt"
+    ),
+}
+_DEPTHS = dict(zip(_PINNED.values(), (60, 64), strict=True))
+_ON_THE_HUB = re.compile(r"hf://(?P<repo>[^/@]+/[^/@]+)(@(?P<revision>[^/]+))?/(?P<file>.+)")
+_DAMAGE = (RuntimeError, ValueError, EOFError, LookupError, OSError, zipfile.BadZipFile)
 
 
 class JacobianLens:
@@ -113,7 +69,7 @@ class JacobianLens:
 
     def __init__(
         self,
-        matrices: Mapping[int, Any],
+        matrices: Mapping[int, torch.Tensor | ArrayLike],
         n_prompts: int | None = None,
         provenance: Mapping[str, Any] | None = None,
     ) -> None:
@@ -127,9 +83,9 @@ class JacobianLens:
         }
         self.n_prompts, self.provenance = n_prompts, dict(provenance or {})
         self._checkpoints: list[Path] = []  # kept until it is saved, since a fit can take days
-        shape = self[self.blocks[0]].shape[-1:] * 2
+        side = self[self.blocks[0]].shape[-1:]
         for block, matrix in self._matrices.items():
-            if matrix.ndim != 2 or matrix.shape != shape:
+            if matrix.ndim != 2 or matrix.shape != (*side, *side):
                 raise ValueError(
                     f"Block {block} of the lens has shape {list(matrix.shape)}; "
                     "its matrices must be square, and of one size."
@@ -139,7 +95,7 @@ class JacobianLens:
 
     @property
     def blocks(self) -> tuple[int, ...]:
-        """Those that it has a matrix for, in rising order."""
+        """The blocks that it has a matrix for, in rising order."""
         return tuple(self._matrices)
 
     @property
@@ -157,8 +113,8 @@ class JacobianLens:
     @classmethod
     def fit(
         cls,
-        model: Any,
-        tokenizer: Any,
+        model: torch.nn.Module,
+        tokenizer: PreTrainedTokenizerBase,
         *,
         blocks: Iterable[int] | None = None,
         corpus: CorpusLike = None,
@@ -179,11 +135,32 @@ class JacobianLens:
         """
         anatomy = Anatomy.of(model)
         blocks = anatomy.checked_blocks(blocks)
-        with torch.device("cpu"):  # whatever default device the caller has set
-            matrices, count, provenance, checkpoints = fit_jacobians(
-                anatomy, text_tokenizer(tokenizer), blocks, corpus, r_lens, distributed
-            )
-        lens = cls(dict(zip(blocks, matrices, strict=True)), count, provenance)
+        prompts = prompts_for(anatomy, corpus, text_tokenizer(tokenizer))
+        # On the CPU, whatever default device the caller has set.
+        with torch.device("cpu"), _processes(distributed) as group:
+            identity, r_lens = identity_of(anatomy), bool(r_lens)
+            provenance = {**anatomy.provenance(), "weights": identity.weights, "r_lens": r_lens}
+            recipe = ["lens", identity, anatomy.settings, provenance["dtype"], blocks, r_lens]
+            rank, size = (0, 1) if group is None else (group.rank(), group.size())
+            if group is not None:
+                _require_alike(digest([recipe, prompts], {}), anatomy, group)
+            keys = [digest([recipe, prompts[other::size]], {})[:32] for other in range(size)]
+            checkpoints = [cache_directory() / f"{key}.partial" for key in keys]
+            with contextlib.suppress(OSError):
+                cache_directory().mkdir(parents=True, exist_ok=True)
+            with backward_passes(anatomy.model, "Fit the lens on an unquantized copy."):
+                pullback, mine = Pullback(anatomy, blocks, r_lens), prompts[rank::size]
+                # The R-lens alters the gradient on purpose, so the plain one is checked.
+                require_true_gradient(anatomy, blocks[0], prompts[0])
+                title = None if rank else "Fitting the lens"
+                with Checkpoint(pullback, checkpoints[rank], title) as saved:
+                    saved.expect("rows", anatomy.width * len(mine))
+                    total = saved.sum("rows", torch.eye(anatomy.width, dtype=torch.float32), mine)
+            if group is not None:
+                for matrix in total:
+                    dist.all_reduce(matrix, group=group)
+        matrices = dict(zip(blocks, total.div_(len(prompts)), strict=True))
+        lens = cls(matrices, len(prompts), provenance)
         lens._checkpoints = checkpoints
         return lens
 
@@ -208,8 +185,17 @@ class JacobianLens:
         return cls(matrices, sum(counts), provenance)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """In the format of github.com/anthropics/jacobian-lens."""
-        write_lens(Path(path), self._matrices, self.n_prompts, self.provenance)
+        """Writes it in the format of github.com/anthropics/jacobian-lens, whole or not at all."""
+        require_lens_name(Path(path))
+        saved = {
+            "J": {block: matrix.contiguous() for block, matrix in self._matrices.items()},
+            "n_prompts": self.n_prompts,
+            "source_layers": list(self.blocks),
+            "d_model": self.width,
+            "ulens_fast": {"version": _FORMAT.version, "provenance": self.provenance},
+        }
+        with replacing(Path(path)) as temporary, temporary.open("wb") as file:
+            torch.save(saved, file)
         while self._checkpoints:
             with contextlib.suppress(OSError):
                 self._checkpoints.pop().unlink()
@@ -230,13 +216,13 @@ class JacobianLens:
                 its pinned revision of neuronpedia/jacobian-lens.
             blocks: By default, all.
         """
-        return _read(LensFile.open(source), blocks)
+        return LensFile.open(source).read(blocks)
 
     def top_words(
         self,
-        vector: Any,
-        model: Any,
-        tokenizer: Any,
+        vector: torch.Tensor | ArrayLike,
+        model: torch.nn.Module,
+        tokenizer: PreTrainedTokenizerBase,
         *,
         block: int | None = None,
         count: int = 10,
@@ -292,22 +278,10 @@ def one_block(source: LensLike, anatomy: Anatomy, block: int | None) -> Jacobian
     else:
         block = anatomy.readout_block(block)
     if isinstance(lens, LensFile):
-        lens = _read(lens, [block])
+        lens = lens.read([block])
     if found := differences({**lens.provenance, "width": lens.width}, highest, anatomy.shape):
         raise ValueError(f"This lens is for another model: it has {found}.")
     return JacobianLens({block: lens[block]}, lens.n_prompts, lens.provenance)
-
-
-def _read(file: LensFile, blocks: Iterable[int] | None) -> JacobianLens:
-    blocks = file.blocks if blocks is None else tuple(blocks)
-    if file.blocks:
-        _require_blocks(blocks, file.blocks)
-    elif len(blocks) != 1:
-        raise ValueError(f"{file.path} holds one matrix; name its block with blocks=[N].")
-    try:
-        return JacobianLens({b: file.matrix(b) for b in blocks}, file.n_prompts, file.provenance)
-    except ValueError as error:
-        raise ValueError(f"{file.path} does not hold a valid lens. {error}") from None
 
 
 def _require_blocks(wanted: Iterable[int], held: tuple[int, ...]) -> None:
@@ -317,7 +291,12 @@ def _require_blocks(wanted: Iterable[int], held: tuple[int, ...]) -> None:
 
 
 def space_from_lens(
-    lens: LensLike, model: Any, tokenizer: Any, words: WordsLike, block: int | None, gain: str
+    lens: LensLike,
+    model: torch.nn.Module,
+    tokenizer: PreTrainedTokenizerBase,
+    words: WordsLike,
+    block: int | None,
+    gain: str,
 ) -> Space:
     """See `Space.from_lens`."""
     if gain not in ("applied", "stored"):
@@ -338,3 +317,150 @@ def space_from_lens(
         }
         directions = tokens.contrast @ unit(cotangents @ lens[block].double())
         return space_along(directions, tokens.names, block, provenance)
+
+
+@dataclass(frozen=True)
+class LensFile:
+    """A lens as it is released. Its matrices are mapped, so an unused one takes no memory."""
+
+    path: Path
+    # Under None lies a matrix whose block the file does not say.
+    stored: Mapping[int | None, torch.Tensor | NDArray[np.generic]]
+    n_prompts: int | None = None
+    summed: bool = False
+    provenance: Mapping[str, object] = field(default_factory=dict)
+
+    @classmethod
+    def open(cls, source: str | os.PathLike[str]) -> LensFile:
+        """Opens a path, a Hub location or a pinned model's name. It refuses a damaged file."""
+        path = _locate(source)
+        try:
+            if path.suffix.lower() == ".npy":
+                named = re.search(r"block[_-]?(\d+)", path.stem, re.IGNORECASE)
+                return cls(path, {int(named[1]) if named else None: np.load(path, mmap_mode="r")})
+            if zipped := zipfile.is_zipfile(path):
+                _require_checksums(path)
+            saved = torch.load(path, "cpu", weights_only=True, mmap=zipped)
+        except pickle.UnpicklingError:
+            raise ValueError(
+                f"{path} is not a lens file: it holds something other than tensors and plain "
+                "values, which is never loaded."
+            ) from None
+        except _DAMAGE as error:
+            raise ValueError(f"{path} is damaged or is not a lens file: {error!r:.160}") from None
+        file = _of_saved(path, saved)
+        depth = _DEPTHS.get(_PINNED.get(str(source), str(source)))
+        return file if depth is None else replace(file, provenance={"depth": depth})
+
+    @property
+    def blocks(self) -> tuple[int, ...]:
+        """The blocks that the file names, in rising order."""
+        return tuple(sorted(block for block in self.stored if block is not None))
+
+    def read(self, blocks: Iterable[int] | None) -> JacobianLens:
+        """Reads those blocks, or by default all."""
+        blocks = self.blocks if blocks is None else tuple(blocks)
+        if self.blocks:
+            _require_blocks(blocks, self.blocks)
+        elif len(blocks) != 1:
+            raise ValueError(f"{self.path} holds one matrix; name its block with blocks=[N].")
+        try:
+            matrices = {block: self._matrix(block) for block in blocks}
+            return JacobianLens(matrices, self.n_prompts, self.provenance)
+        except ValueError as error:
+            raise ValueError(f"{self.path} does not hold a valid lens. {error}") from None
+
+    def _matrix(self, block: int) -> torch.Tensor:
+        """That block's mean Jacobian, as float32 [D, D] in memory."""
+        stored = self.stored[block if self.blocks else None]
+        if isinstance(stored, np.ndarray):
+            stored = torch.from_numpy(np.array(stored, dtype=stored.dtype.newbyteorder("=")))
+        if not stored.is_floating_point():
+            raise ValueError(f"Block {block} holds {stored.dtype}, and not floating-point numbers.")
+        matrix: torch.Tensor = stored.detach().to(torch.float32, copy=True)
+        return matrix.div_(self.n_prompts) if self.summed and self.n_prompts else matrix
+
+
+def require_lens_name(path: Path) -> None:
+    """These endings would make it be read as something else."""
+    if path.suffix.lower() in (".npy", ".safetensors"):
+        raise ValueError(f"A lens is saved by torch.save, so name it .pt, and not {path.name}.")
+
+
+def _locate(source: str | os.PathLike[str]) -> Path:
+    if not isinstance(source, (str, os.PathLike)):
+        raise TypeError(f"Expected a JacobianLens or its location, not {type(source).__name__}.")
+    if os.path.isfile(source):
+        return Path(source)
+    if not (place := _ON_THE_HUB.fullmatch(_PINNED.get(str(source), str(source)))):
+        raise FileNotFoundError(
+            f"There is no lens file {str(source)!r:.120}. A lens on the Hub is "
+            f'"hf://owner/repo@revision/file", or one of {list(_PINNED)}.'
+        )
+    from huggingface_hub import hf_hub_download
+
+    return Path(hf_hub_download(place["repo"], place["file"], revision=place["revision"]))
+
+
+def _require_checksums(path: Path) -> None:
+    """`torch.save` writes a CRC-32 for each tensor, and `torch.load` never looks at it."""
+    with zipfile.ZipFile(path) as archive:
+        entries = archive.infolist()
+        if any(entry.compress_type != zipfile.ZIP_STORED for entry in entries):
+            raise ValueError("it is compressed, so its matrices cannot be mapped into memory")
+        # They are all 0 in a file whose writer turned them off.
+        if any(entry.CRC for entry in entries) and (name := archive.testzip()):
+            raise ValueError(f"{name} does not match its checksum")
+
+
+def _of_saved(path: Path, loaded: object) -> LensFile:
+    saved = loaded if isinstance(loaded, Mapping) else {}
+    stored = saved.get("J", saved.get("jacobian_sum"))
+    if not isinstance(stored, Mapping) or not all(map(torch.is_tensor, stored.values())):
+        raise ValueError(
+            f'{path} is not a lens file: it has no "J" or "jacobian_sum" that maps blocks to '
+            f"matrices. Its keys are {[*saved]!r:.120}."
+        )
+    if not stored or not all(str(block).isdecimal() for block in stored):
+        raise ValueError(f"The blocks in {path} must be numbers from 0, not {[*stored]!r:.80}.")
+    ours = saved.get("ulens_fast", {"version": 1})  # other people's files are as our first
+    saved = _FORMAT.migrated(dict(saved), ours.get("version"), path)
+    summed = "J" not in saved
+    # Beside `n_done`, a running sum's `n_prompts` is how many were planned.
+    count = saved.get("n_done" if summed and "n_done" in saved else "n_prompts")
+    count = count.item() if torch.is_tensor(count) and count.numel() == 1 else count
+    whole = isinstance(count, (int, float)) and count >= 1 and count % 1 == 0
+    if not whole and (summed or count is not None):
+        raise ValueError(f"{path} counts {count!r:.20} prompts; a lens needs 1 or more.")
+    count, provenance = None if count is None else int(count), ours.get("provenance", {})
+    return LensFile(path, {int(b): one for b, one in stored.items()}, count, summed, provenance)
+
+
+@contextlib.contextmanager
+def _processes(distributed: bool) -> Iterator[dist.ProcessGroup | None]:
+    """A group of all the launcher's processes, or None if this one works alone."""
+    joined = distributed and dist.is_available() and dist.is_initialized()
+    size = dist.get_world_size() if joined else this_process().world_size
+    if not distributed or size == 1:
+        yield None
+        return
+    if not joined:  # and it stays, since a default group cannot safely be made twice
+        dist.init_process_group(timeout=_LONGEST_WAIT)
+        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    # The sums are on the CPU, whatever back end the caller's own group has.
+    group = dist.new_group(backend="gloo", timeout=_LONGEST_WAIT)
+    try:
+        yield group
+    finally:
+        dist.destroy_process_group(group)
+
+
+def _require_alike(key: str, anatomy: Anatomy, group: dist.ProcessGroup) -> None:
+    mine = torch.tensor(list(key.encode()))
+    keys = [torch.empty_like(mine) for _ in range(group.size())]
+    dist.all_gather(keys, mine, group=group)
+    if anatomy.is_sharded or not all(other.equal(mine) for other in keys):
+        raise ValueError(
+            "To share a fit, every process needs the same whole model, blocks and corpus. "
+            "With distributed=False each fits its own, and JacobianLens.merge joins them."
+        )

@@ -1,6 +1,6 @@
 """Products with the J-lens of some blocks by backward passes, and their sums over prompts.
 
-The rules are those of github.com/safety-research/jpp_lens.
+The R-lens's rules are those of github.com/safety-research/jpp_lens.
 """
 
 from __future__ import annotations
@@ -8,13 +8,11 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
-import threading
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import psutil
 import torch
@@ -24,54 +22,57 @@ from torch.nn.utils.rnn import pad_sequence
 from tqdm.auto import tqdm
 
 from ..files.formats import Format, read_tensors, write_tensors
-from ..models.anatomy import Anatomy, UnsupportedModelError, state_of, with_state
-from ..models.passes import rewire, up_to
+from ..models.anatomy import Anatomy, BlockOutput, UnsupportedModelError, state_of, with_state
+from ..models.passes import hooked, rewire, up_to
 from ..models.unembedding import measure_norm
 from .corpus import PROMPT_TOKENS, SKIPPED_POSITIONS
 
-Slope = Callable[[Any, torch.Tensor, torch.Tensor], torch.Tensor]  # of a module, input and output
+# Sequences in one backward pass. Beyond these, larger matrix products are no faster.
+_MOST_ON_CPU, _MOST_ON_ACCELERATOR = 8, 64
+# Sums of an earlier version may have come through a wrong gradient, and are not resumed.
+_FORMAT = Format("checkpoint", 3)
+_CHECKPOINT_SECONDS = 15.0
+_WORK_PER_SAVE = 30  # so that saving a lens of many gigabytes stays a small part of the time
+
+_log = logging.getLogger("ulens_fast")
 
 
-class RelevanceRules:
+class _RelevanceRules:
     """Each rule makes a module's gradient a fixed multiple of what comes back to it."""
 
     def __init__(self, blocks: Iterable[nn.Module]) -> None:
-        self._slopes: dict[nn.Module, Slope] = {}
+        self._norms: list[nn.Module] = []
+        self._activations: dict[nn.Module, nn.Module] = {}  # of each MLP
         self._gains: dict[nn.Module, torch.Tensor] = {}
-        self._halved: list[nn.Module] = []
         for block in blocks:
             # A block's own children only: the norms inside attention keep their true gradient.
             norms = [child for child in block.children() if "norm" in _kind(child)]
             if not norms or not all("rmsnorm" in _kind(norm) for norm in norms):
                 raise _refusal(block, "does not use RMSNorm")
-            self._slopes |= dict.fromkeys(norms, self._norm_slope)
+            self._norms += norms
             mlp, activation = _gated_mlp(block)
-            self._slopes[activation] = _gate_slope
-            self._halved.append(mlp)
+            self._activations[mlp] = activation
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
-        """For this thread's forward passes. Hooks serve here, as they keep a block's offloading."""
-        thread, unseen = threading.get_ident(), set(self._slopes)
+        """Applies them to this thread's forward passes."""
+        unseen = {*self._norms, *self._activations.values()}
 
-        def hook(module: nn.Module, inputs: tuple[torch.Tensor, ...], y: torch.Tensor) -> Any:
-            if threading.get_ident() != thread or not y.requires_grad:
-                return None
+        def linear(module: nn.Module, inputs: list[torch.Tensor], y: torch.Tensor) -> torch.Tensor:
+            if not y.requires_grad:
+                return y
             unseen.discard(module)
             x, y = inputs[0].to(y.device), y.detach()
             with torch.no_grad():
-                slope = self._slopes[module](module, x, y).to(y.dtype)
-            return y + (x - x.detach()).to(y.dtype) * slope
+                is_norm = module in self._norms
+                slope = self._norm_slope(module, x, y) if is_norm else _gate_slope(module, x)
+            return y + (x - x.detach()).to(y.dtype) * slope.to(y.dtype)
 
-        def halve(_module: nn.Module, _inputs: object, y: torch.Tensor) -> Any:
+        def halve(_mlp: nn.Module, _inputs: object, y: torch.Tensor) -> torch.Tensor:
             # Only a linear layer lies between the gated product and here.
-            return y.detach() + (y - y.detach()) / 2 if threading.get_ident() == thread else None
+            return y.detach() + (y - y.detach()) / 2
 
-        with contextlib.ExitStack() as hooks:
-            for module in self._halved:
-                hooks.enter_context(module.register_forward_hook(halve))
-            for module in self._slopes:
-                hooks.enter_context(module.register_forward_hook(hook))
+        with hooked(self._activations, halve), hooked(unseen, linear):
             yield
         if unseen:
             raise _refusal(unseen.pop(), "was passed over by compiled or fused code")
@@ -85,7 +86,7 @@ class RelevanceRules:
         return gain * after / before.clamp(min=1e-30)
 
 
-def _gate_slope(activation: nn.Module, z: torch.Tensor, _: torch.Tensor) -> torch.Tensor:
+def _gate_slope(activation: nn.Module, z: torch.Tensor) -> torch.Tensor:
     """act(z) / z, which both SiLU and GELU take to a half at 0."""
     z = z.float()
     return torch.where(z.abs() > 1e-20, activation.forward(z) / z, 0.5)
@@ -93,8 +94,8 @@ def _gate_slope(activation: nn.Module, z: torch.Tensor, _: torch.Tensor) -> torc
 
 def _gated_mlp(block: nn.Module) -> tuple[nn.Module, nn.Module]:
     """The block's MLP, and its activation."""
-    mlp: Any = getattr(block, "mlp", None)
-    parts = dict(mlp.named_children()) if isinstance(mlp, nn.Module) else {}
+    mlp = dict(block.named_children()).get("mlp", nn.Identity())
+    parts = dict(mlp.named_children())
     activations = [m for m in parts.values() if "silu" in _kind(m) or "gelu" in _kind(m)]
     has_experts = any("expert" in name for name, _ in block.named_modules())
     others = parts.keys() - {"up_proj", "down_proj", "act_fn", "activation_fn"}
@@ -111,10 +112,6 @@ def _refusal(module: nn.Module, why: str) -> UnsupportedModelError:
     return UnsupportedModelError(
         f"The R-lens cannot be fitted here: {type(module).__name__} {why}. The J-lens can."
     )
-
-
-# Sequences in one backward pass. Beyond these, larger matrix products are no faster.
-_MOST_ON_CPU, _MOST_ON_ACCELERATOR = 8, 64
 
 
 @dataclass(frozen=True)
@@ -142,7 +139,7 @@ class Pullback:
     def __init__(self, anatomy: Anatomy, blocks: Sequence[int], r_lens: bool = False) -> None:
         """`blocks` are in rising order."""
         self._anatomy, self.blocks = anatomy, tuple(blocks)
-        self._rules = RelevanceRules(anatomy.blocks[blocks[0] + 1 :]) if r_lens else None
+        self._rules = _RelevanceRules(anatomy.blocks[blocks[0] + 1 :]) if r_lens else None
         self._batch, self._most_prompts = _sizes_that_fit(anatomy, blocks)
         self._vectorize = True
         # A multimodal wrapper may place cached text by what it remembers of an earlier image.
@@ -221,7 +218,7 @@ class Pullback:
         counted = (positions >= SKIPPED_POSITIONS) & (positions < lengths[:, None])
         states: dict[int, torch.Tensor] = {}
 
-        def keep(index: int, _: Any, output: Any) -> Any:
+        def keep(index: int, _: object, output: BlockOutput) -> BlockOutput:
             states[index] = state_of(output)
             if index == self.blocks[0]:
                 states[index] = states[index].detach().requires_grad_()
@@ -239,7 +236,7 @@ class Pullback:
         sources = [states[index] for index in self.blocks]
         return _Graph(sources, states[anatomy.depth - 1], counted[:, start:])
 
-    def _read_skipped(self, ids: torch.Tensor) -> dict[str, Any]:
+    def _read_skipped(self, ids: torch.Tensor) -> dict[str, object]:
         """The inputs that continue from `ids`, or none if the model's cache will not serve.
 
         No gradient reaches a counted position through an earlier one. Leaving the skipped
@@ -289,14 +286,6 @@ def _sizes_that_fit(anatomy: Anatomy, blocks: Sequence[int]) -> tuple[int, int]:
     return max(1, sequences), max(1, vectors // (in_a_block * (anatomy.depth - blocks[0])))
 
 
-# Sums of an earlier version may have come through a wrong gradient, and are not resumed.
-_FORMAT = Format("checkpoint", 3)
-_CHECKPOINT_SECONDS = 15.0
-_WORK_PER_SAVE = 30  # so that saving a lens of many gigabytes stays a small part of the time
-
-_log = logging.getLogger("ulens_fast")
-
-
 class Checkpoint:
     """Running sums of pulled-back vectors, saved as they grow so that a fit can resume.
 
@@ -344,7 +333,8 @@ class Checkpoint:
     def _record_latest(self) -> None:
         """It can be repeated, so Ctrl-C cannot leave a sum and its count out of step."""
         if self._latest is not None:
-            name, self._done[name], rows, self._totals[name][:, rows] = self._latest
+            name, done, rows, total = self._latest
+            self._done[name], self._totals[name][:, rows] = done, total
 
     def _save(self) -> None:
         started = time.monotonic()

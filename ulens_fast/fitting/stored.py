@@ -1,4 +1,4 @@
-"""What is bundled or cached for a model: where that is kept, its references and its groundings."""
+"""Caching what is fitted, and finding a model's groundings and a checkpoint's references."""
 
 from __future__ import annotations
 
@@ -7,33 +7,24 @@ import dataclasses
 import functools
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import filelock
 
 from ..core.grounding import Grounding, GroundingLike, fullest
-from ..core.identity import Identity, quantization_of, why_differ
-from ..core.reference import EARLIER_WEIGHTS, Reference
+from ..core.identity import Identity, quantization_of
+from ..core.reference import Reference
 from ..core.scorer import Options, Scorer, Stored
 from ..core.space import Space
 from ..core.thinking import Marker, Tokenizer
 from ..files.formats import digest
-from ..models.identity import checkpoint_folder, identity_of_checkpoint
+from ..models.loading import checkpoint_folder, identity_of_checkpoint
+from .references import BUNDLED, cache_directory, modified, stored_references
 
-BUNDLED = Path(__file__).parent / "bundled"
-
-# Whether a reference that was cached before models had an identity, in this file, is of the model.
-EarlierCheck = Callable[[Reference, Path], bool]
+_GROUNDINGS = "groundings"  # their folder, in the cache and among the bundled files
 
 _log = logging.getLogger("ulens_fast")
-
-
-def cache_directory() -> Path:
-    """Where fitted spaces and checkpoints are kept. It may not exist yet."""
-    base = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    chosen = os.environ.get("ULENS_FAST_CACHE") or os.path.join(base, "ulens_fast")
-    return Path(os.path.expanduser(chosen))
 
 
 @contextlib.contextmanager
@@ -51,36 +42,18 @@ def lock(path: Path, fitted: str) -> Iterator[None]:
         yield
 
 
-def modified(path: Path) -> float:
-    """When an entry was written, or 0 for one such as a link that leads nowhere."""
-    with contextlib.suppress(OSError):
-        return path.stat().st_mtime
-    return 0
-
-
-def stored_references(space: Space, model: Identity, is_its_own: EarlierCheck) -> list[Reference]:
-    """For each rule, the one of this model through `space`. The user's latest goes first.
-
-    A fine-tune that borrows a space has usual answers of its own, and gets none of these.
-    """
-    by_rule = {}
-    cached = sorted(cache_directory().glob(f"{space.id}*.json"), key=modified)
-    for path in (*BUNDLED.glob("*.json"), *cached):
-        try:
-            reference = Reference.load(path)
-        except (OSError, ValueError) as error:
-            _log.warning("%s It is not used; `ulens-fast fit --reference` makes another.", error)
-            continue
-        if reference.space_id != space.id or why_differ(Identity.of(reference), model):
-            continue
-        if reference.weights or is_its_own(reference, path):
-            by_rule[reference.readout_at] = reference
-    return list(by_rule.values())
-
-
-def with_digest(earlier_digest: Callable[[], str]) -> EarlierCheck:
-    """For an engine that can make the digest that such a reference has of its model."""
-    return lambda reference, _: reference.provenance.get(EARLIER_WEIGHTS) == earlier_digest()
+@contextlib.contextmanager
+def caching(fitted: str) -> Iterator[None]:
+    """Inside it, a cache that cannot be written only logs a warning."""
+    try:
+        yield
+    except OSError as error:
+        _log.warning(
+            "The %s could not be cached (%s), so the next run will fit it again. Set "
+            "ULENS_FAST_CACHE to a folder that you can write to.",
+            fitted,
+            error,
+        )
 
 
 def served_checkpoint(
@@ -147,13 +120,10 @@ def cache_reference(reference: Reference) -> Path:
     return path
 
 
-_FOLDER = "groundings"
-
-
 def stored_groundings() -> Iterator[Grounding]:
     """The oldest come first, so that what the default gave once, it goes on giving."""
-    cached = sorted((cache_directory() / _FOLDER).glob("*.safetensors"), key=modified)
-    for path in (*cached, *(BUNDLED / _FOLDER).glob("*.safetensors")):
+    cached = sorted((cache_directory() / _GROUNDINGS).glob("*.safetensors"), key=modified)
+    for path in (*cached, *(BUNDLED / _GROUNDINGS).glob("*.safetensors")):
         try:
             yield Grounding.load(path)
         except (OSError, ValueError) as error:
@@ -174,18 +144,13 @@ def stored_grounding(weights: str, marker: Marker | None) -> Grounding | None:
 
 def entry_of(weights: str, marker_ids: tuple[int, ...] | None) -> Path:
     """Where a fit for these weights is cached."""
-    return cache_directory() / _FOLDER / f"{digest([weights, marker_ids], {})[:32]}.safetensors"
+    key = digest([weights, marker_ids], {})[:32]
+    return cache_directory() / _GROUNDINGS / f"{key}.safetensors"
 
 
 def cache_grounding(grounding: Grounding) -> None:
-    """A cache that cannot be written only logs a warning."""
+    """Saves it where `stored_groundings` looks."""
     entry = entry_of(grounding.weights, grounding.marker)
-    try:
+    with caching("grounding"):
         entry.parent.mkdir(parents=True, exist_ok=True)
         grounding.save(entry)
-    except OSError as error:
-        _log.warning(
-            "The grounding could not be cached (%s), so the next run will fit it again. Set "
-            "ULENS_FAST_CACHE to a folder that you can write to.",
-            error,
-        )

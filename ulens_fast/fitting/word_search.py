@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from tqdm.auto import tqdm
@@ -20,6 +20,10 @@ from .jacobian import LensLike, direction_logits, one_block
 from .pullback import Pullback
 from .words import Words, read_words, single_tokens, unit
 
+if TYPE_CHECKING:
+    from sentence_transformers import SentenceTransformer
+    from transformers import PreTrainedTokenizerBase
+
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 _CANDIDATES_AT_ONCE = 256
 
@@ -29,7 +33,7 @@ def sort_words(
     anchors: Iterable[str] | None = None,
     poles: Iterable[str] | None = None,
     *,
-    encoder: Any = ENCODER,
+    encoder: SentenceTransformer | str = ENCODER,
 ) -> Words:
     """Gives each word to the category whose one-line definition is nearest, for `Space.fit`.
 
@@ -51,22 +55,22 @@ def sort_words(
             raise ValueError(f"The definition of {name!r} must be text, not {definition!r:.60}.")
     if (anchors is None) != (poles is None):
         raise ValueError("Give both anchors and poles, or neither for the uncertainty cues.")
-    given = {"anchors": anchors, "poles": poles}
-    for side, words in given.items():
+    given: dict[str, Sequence[str]] = {}
+    for side, words in {"anchors": anchors, "poles": poles}.items():
         if words is None:
-            given[side] = [word for sides in read_words(None).values() for word in sides[side]]
-        elif not isinstance(words, str):
-            given[side] = list(words)
-    [cues] = read_words({"cues": given}).values()  # type: ignore[dict-item]
+            words = [word for sides in read_words(None).values() for word in sides[side]]
+        given[side] = words if isinstance(words, str) else list(words)  # a string is refused below
+    [cues] = read_words({"cues": given}).values()
 
     if isinstance(encoder, str):
         require_extra("words", "sentence_transformers")
         from sentence_transformers import SentenceTransformer
 
         encoder = SentenceTransformer(encoder)
+    encode = encoder.encode
 
     def embed(texts: Iterable[str]) -> torch.Tensor:
-        return unit(torch.as_tensor(encoder.encode(list(texts)), device="cpu"))
+        return unit(torch.as_tensor(encode(list(texts)), device="cpu"))
 
     names, meanings = list(definitions), embed(definitions.values())
     result: Words = {name: {"anchors": [], "poles": []} for name in names}
@@ -78,8 +82,8 @@ def sort_words(
 
 def suggest_words(
     pairs: Mapping[str, Sequence[tuple[Text, Text]]],
-    model: Any,
-    tokenizer: Any,
+    model: torch.nn.Module,
+    tokenizer: PreTrainedTokenizerBase,
     *,
     count: int = 12,
     block: int | None = None,
@@ -129,7 +133,9 @@ def suggest_words(
         }
 
 
-def _ids_of_pairs(name: str, pairs: Any, anatomy: Anatomy, tokenizer: Any) -> list[list[int]]:
+def _ids_of_pairs(
+    name: str, pairs: Iterable[object], anatomy: Anatomy, tokenizer: PreTrainedTokenizerBase
+) -> list[list[int]]:
     """Each pair's two texts in turn."""
     named: dict[str, Text] = {}
     for number, pair in enumerate(pairs, 1):
@@ -175,7 +181,9 @@ def _carry(
     return torch.stack(pushed).mean(0)
 
 
-def _top_whole_words(logits: torch.Tensor, tokenizer: Any, count: int) -> list[str]:
+def _top_whole_words(
+    logits: torch.Tensor, tokenizer: PreTrainedTokenizerBase, count: int
+) -> list[str]:
     found: dict[str, str] = {}
     ranked = logits.argsort(descending=True)[: int((logits > 0).sum())]
     for word in _whole_words(ranked, tokenizer):
@@ -185,7 +193,7 @@ def _top_whole_words(logits: torch.Tensor, tokenizer: Any, count: int) -> list[s
     return list(found.values())
 
 
-def _whole_words(token_ids: torch.Tensor, tokenizer: Any) -> Iterator[str]:
+def _whole_words(token_ids: torch.Tensor, tokenizer: PreTrainedTokenizerBase) -> Iterator[str]:
     """Those that `Space.fit` would read as these very tokens, and that are no word's middle."""
 
     def after_a_space(words: list[str]) -> list[list[int]]:

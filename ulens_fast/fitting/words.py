@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -16,8 +16,17 @@ from ..models.anatomy import Anatomy
 from ..ops.arguments import MAX_DIRECTIONS
 from .corpus import DATA
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 # Below this ratio of singular values, rounding noise would choose a direction.
 _INDEPENDENT_ABOVE = 1e-4
+
+SHIPPED = {"uncertainty": "uncertainty_words.json", "emotions": "emotion_words.yaml"}
+MAX_WORDS = 100_000
+_SIDES = {"anchors": 1.0, "poles": -1.0}
+
+Words = dict[str, dict[str, list[str]]]
 
 
 def unit(rows: torch.Tensor) -> torch.Tensor:
@@ -31,7 +40,7 @@ def inverse_norms(rows: torch.Tensor) -> torch.Tensor:
     return torch.where(norms > 0, 1 / norms, 0)
 
 
-def require_independent(rows: torch.Tensor, names: Sequence[str]) -> None:
+def _require_independent(rows: torch.Tensor, names: Sequence[str]) -> None:
     """Raises if the categories' rows [K, N] are linearly dependent, and names those involved."""
     for name, row in zip(names, rows, strict=True):
         if not row.norm() > 1e-12:
@@ -56,24 +65,17 @@ def nearest_orthonormal(directions: torch.Tensor) -> torch.Tensor:
 
 def lowdin(directions: torch.Tensor, names: Sequence[str]) -> torch.Tensor:
     """`nearest_orthonormal` for the categories' `directions` [K, D], which must be independent."""
-    require_independent(directions, names)
+    _require_independent(directions, names)
     return nearest_orthonormal(directions)
 
 
 def space_along(
-    directions: torch.Tensor, names: Sequence[str], block: int, provenance: Mapping[str, Any]
+    directions: torch.Tensor, names: Sequence[str], block: int, provenance: Mapping[str, object]
 ) -> Space:
     """The space nearest to the categories' `directions` [K, D], which records their cosines."""
     basis, units = lowdin(directions, names), unit(directions)
     cosines = (units @ units.T).round(decimals=6).tolist()
     return Space(basis, names, block, {**provenance, "cosines": cosines})
-
-
-Words = dict[str, dict[str, list[str]]]
-
-SHIPPED = {"uncertainty": "uncertainty_words.json", "emotions": "emotion_words.yaml"}
-MAX_WORDS = 100_000
-_SIDES = {"anchors": 1.0, "poles": -1.0}
 
 
 @dataclass(frozen=True)
@@ -85,19 +87,19 @@ class WordTokens:
     contrast: torch.Tensor
     dropped: list[str]
 
-    def provenance(self) -> dict[str, Any]:
+    def provenance(self) -> dict[str, object]:
         """What a space records of its words."""
         return {"word_tokens": len(self.token_ids), "dropped_words": self.dropped}
 
 
-def words_for(anatomy: Anatomy, words: WordsLike, tokenizer: Any) -> WordTokens:
+def words_for(anatomy: Anatomy, words: WordsLike, tokenizer: PreTrainedTokenizerBase) -> WordTokens:
     """As `tokenize_words`, once the tokens are known to be the model's."""
     tokens = tokenize_words(words, tokenizer)
     anatomy.require_tokens([tokens.token_ids])
     return tokens
 
 
-def tokenize_words(words: WordsLike, tokenizer: Any) -> WordTokens:
+def tokenize_words(words: WordsLike, tokenizer: PreTrainedTokenizerBase) -> WordTokens:
     """The words that are one token each, and how they make up the categories."""
     categories = read_words(words)
     distinct = sorted({w for sides in categories.values() for side in sides.values() for w in side})
@@ -123,11 +125,11 @@ def tokenize_words(words: WordsLike, tokenizer: Any) -> WordTokens:
         contrast=torch.tensor(contrast, dtype=torch.float64),
         dropped=[word for word in distinct if word not in token_of],
     )
-    require_independent(tokens.contrast, tokens.names)
+    _require_independent(tokens.contrast, tokens.names)
     return tokens
 
 
-def single_tokens(words: Sequence[str], tokenizer: Any) -> dict[str, int]:
+def single_tokens(words: Sequence[str], tokenizer: PreTrainedTokenizerBase) -> dict[str, int]:
     """The token of each word for which " word", or else "word", is one token."""
     token_of = {}
     for prefix in ("", " "):  # the second overwrites the first
@@ -176,11 +178,9 @@ def _read_sides(name: object, given: object) -> dict[str, list[str]]:
     cleaned = {}
     for side, words in sides.items():
         words = [] if words in (None, "") else words
-        odd = (
-            [w for w in words if not isinstance(w, str)]
-            if isinstance(words, (list, tuple))
-            else [words]
-        )
+        odd = [words]
+        if isinstance(words, (list, tuple)):
+            odd = [word for word in words if not isinstance(word, str)]
         if odd:
             hint = "; put a word such as no or false in quotes" if isinstance(odd[0], bool) else ""
             raise ValueError(

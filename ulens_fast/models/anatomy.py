@@ -2,98 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import itertools
 import math
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
 
 from ..core.space import ModelShape
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
 
-def adapter_settings(model: nn.Module) -> list[object]:
-    """Which adapters are in use in each adapted layer, and how strongly."""
-    return [_settings(module) for module in model.modules() if _is_adapted(module)]
-
-
-def adapters_in_use(
-    model: nn.Module, tensors: Mapping[str, torch.Tensor]
-) -> tuple[dict[str, torch.Tensor], list[object]]:
-    """The model's `tensors` without those of idle adapters, and the strengths of the others.
-
-    Neither shows what an adapter was named. With none in use, the tensors are the base model's.
-    """
-    places: dict[str, int | None] = {}  # an adapter's path -> its place among the active ones
-    strengths: list[object] = []
-    layer: Any
-    for path, layer in model.named_modules():
-        if _is_adapted(layer):
-            active = _active_in(layer)
-            for kind in (*layer.adapter_layer_names, *layer.other_param_names):
-                held = getattr(layer, kind, None)
-                for name in held if isinstance(held, (nn.ModuleDict, nn.ParameterDict)) else ():
-                    places[f"{path}.{kind}.{name}"] = active.index(name) if name in active else None
-            strengths += [vars(layer).get("scaling", {}).get(name) for name in active]
-    kept = {}
-    for name, tensor in tensors.items():
-        owner = next((path for path in _paths_to(name) if path in places), None)
-        if owner is None:
-            kept[name.replace(".base_layer", "").replace(".original_module", "")] = tensor
-        elif places[owner] is not None:
-            kept[f"{owner.rpartition('.')[0]}.{places[owner]}{name.removeprefix(owner)}"] = tensor
-    return kept, strengths
-
-
-def _active_in(layer: Any) -> list[str]:
-    if layer.disable_adapters or getattr(layer, "merged", False):
-        return []
-    hooks = [layer._forward_pre_hooks[key] for key in _hooks_by_row(layer)]
-    by_row = sorted({name for hook in hooks for name in hook.keywords["adapter_names"]})
-    return by_row or list(layer.active_adapters)
-
-
-def _paths_to(name: str) -> Iterator[str]:
-    return itertools.accumulate(name.split("."), lambda path, part: f"{path}.{part}")
-
-
-def input_dependent_adapter(wrapper: Any) -> str | None:
-    """The name of an adapter that acts in the PEFT wrapper, where only `generate` would see it."""
-    for name, config in wrapper.peft_config.items():
-        if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
-            return str(name)
-    return None
-
-
-def has_adapters_by_row(model: nn.Module) -> bool:
-    """Whether PEFT is serving `adapter_names=`, which it does through pre-hooks."""
-    return any(_hooks_by_row(module) for module in model.modules())
-
-
-def drop_adapters_by_row(model: nn.Module) -> None:
-    """PEFT removes those hooks only if its call succeeds. Left on, they would serve the next."""
-    for module in model.modules():
-        for key in _hooks_by_row(module):
-            del module._forward_pre_hooks[key]
-            module._forward_pre_hooks_with_kwargs.pop(key, None)
-
-
-def _is_adapted(module: nn.Module) -> bool:
-    return hasattr(type(module), "adapter_layer_names")
-
-
-def _settings(layer: Any) -> list[object]:
-    scaling = repr(vars(layer).get("scaling"))
-    return [list(layer.active_adapters), layer.disable_adapters, scaling, _hooks_by_row(layer)]
-
-
-def _hooks_by_row(module: nn.Module) -> list[int]:
-    hooks = list(module._forward_pre_hooks.items())
-    return [key for key, hook in hooks if "adapter_names" in getattr(hook, "keywords", ())]
-
+BlockOutput = torch.Tensor | tuple[torch.Tensor, ...] | list[torch.Tensor]
 
 CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 # Settings that change the states with the weights unchanged. The whole config cannot serve, as
@@ -118,6 +44,8 @@ _SETTINGS = (
 
 BLOCK_DID_NOT_RUN = "The readout block did not run. If it was replaced, attach again."
 
+_has_run: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # the models that `finish_loading` ran
+
 
 class UnsupportedModelError(TypeError):
     """The model is not a decoder-only transformers language model that can be read."""
@@ -127,11 +55,11 @@ class UnsupportedModelError(TypeError):
 class Anatomy:
     """`model` is the transformers model itself, inside any PEFT or `torch.compile` wrapper."""
 
-    model: Any
+    model: PreTrainedModel
     decoder: nn.Module
     blocks: nn.ModuleList
     head: nn.Module
-    config: Any  # of the text tower
+    config: PreTrainedConfig  # of the text tower
 
     @classmethod
     def of(cls, wrapped: object) -> Anatomy:
@@ -182,8 +110,8 @@ class Anatomy:
         return ModelShape(self.architecture, self.width, self.depth)
 
     @property
-    def settings(self) -> dict[str, Any]:
-        """Those of its config that decide its states, beside its weights."""
+    def settings(self) -> dict[str, object]:
+        """The fields of its config that decide its states, beside its weights."""
         return {name: value for name in _SETTINGS if (value := vars(self.config).get(name))}
 
     @property
@@ -194,8 +122,9 @@ class Anatomy:
     @property
     def max_tokens(self) -> float:
         """The longest input. Learned positions run out; rotary ones do not."""
-        learned = not getattr(self.config, "rope_parameters", None)
-        return (learned and getattr(self.config, "max_position_embeddings", None)) or math.inf
+        if getattr(self.config, "rope_parameters", None):
+            return math.inf
+        return getattr(self.config, "max_position_embeddings", None) or math.inf
 
     @property
     def rescales_after(self) -> float:
@@ -216,12 +145,17 @@ class Anatomy:
         return torch.device("cpu") if device.type == "meta" else device
 
     @property
+    def is_sharded(self) -> bool:
+        """Whether this process holds only a share of the weights."""
+        return any(hasattr(weight, "device_mesh") for weight in self.model.parameters())
+
+    @property
     def cache_name(self) -> str:
         """The name under which the model takes and returns its cache."""
         accepted = inspect.signature(self.model.forward).parameters
         return next((name for name in CACHE_NAMES if name in accepted), "past_key_values")
 
-    def provenance(self) -> dict[str, Any]:
+    def provenance(self) -> dict[str, object]:
         """What a space or a lens records of the model that it was made for."""
         return {
             "model": str(self.model.name_or_path),
@@ -250,7 +184,7 @@ class Anatomy:
         return block
 
     def checked_blocks(self, blocks: Iterable[int] | None) -> tuple[int, ...]:
-        """In rising order, each once. By default, the readout block."""
+        """`blocks` in rising order and each once, or by default the readout block."""
         if blocks is None:
             return (self.readout_block(),)
         if isinstance(blocks, str) or not isinstance(blocks, Iterable):
@@ -260,7 +194,7 @@ class Anatomy:
         return tuple(sorted(checked))
 
 
-def state_of(block_output: Any) -> torch.Tensor:
+def state_of(block_output: BlockOutput) -> torch.Tensor:
     """The residual stream [B, T, D] in what a block returns."""
     state = block_output[0] if isinstance(block_output, (tuple, list)) else block_output
     if state.ndim != 3:
@@ -271,14 +205,14 @@ def state_of(block_output: Any) -> torch.Tensor:
     return state
 
 
-def with_state(block_output: Any, state: torch.Tensor) -> Any:
+def with_state(block_output: BlockOutput, state: torch.Tensor) -> BlockOutput:
     """What a block returned, with `state` for its residual stream."""
     if isinstance(block_output, torch.Tensor):
         return state
     return type(block_output)([state, *block_output[1:]])
 
 
-def _unwrap(model: Any) -> Any:
+def _unwrap(model: object) -> PreTrainedModel:
     from transformers import PreTrainedModel
 
     while not isinstance(model, PreTrainedModel):
@@ -295,16 +229,7 @@ def _unwrap(model: Any) -> Any:
     return model
 
 
-def refuse_input_dependent_adapters(wrapper: Any) -> None:
-    """Raises for a PEFT adapter that works by changing the input."""
-    if (name := input_dependent_adapter(wrapper)) is not None:
-        raise UnsupportedModelError(
-            f"Adapter {name!r} uses prompt learning or activated LoRA; "
-            "only adapters that change weights (LoRA, IA3 and the like) can be read."
-        )
-
-
-def _find_blocks(model: Any, depth: int | None) -> tuple[nn.Module, nn.ModuleList]:
+def _find_blocks(model: PreTrainedModel, depth: int | None) -> tuple[nn.Module, nn.ModuleList]:
     # Searching outwards from the token embeddings finds the text tower before a vision tower.
     embeddings = model.get_input_embeddings()
     path = next((name for name, module in model.named_modules() if module is embeddings), "")
@@ -320,3 +245,110 @@ def _find_blocks(model: Any, depth: int | None) -> tuple[nn.Module, nn.ModuleLis
     raise UnsupportedModelError(
         f"Found no single stack of {depth} decoder blocks in {type(model).__name__}."
     )
+
+
+def finish_loading(model: nn.Module) -> None:
+    """Runs a quantized model once, because its first forward pass may rewrite its weights.
+
+    compressed-tensors decompresses them then, by a hook that fails on a copy of the model, and
+    bitsandbytes repacks them on some CPUs. Either would also pass for a change of weights.
+    """
+    is_quantized = getattr(model, "hf_quantizer", None) is not None
+    if hasattr(model, "ct_decompress_hook") or (is_quantized and model not in _has_run):
+        # Weights made under inference_mode could not be trained or used in a backward pass.
+        with torch.inference_mode(False), torch.no_grad(), without_dropout(model):
+            ids = torch.zeros(1, 1, dtype=torch.long, device=Anatomy.of(model).device)
+            model(input_ids=ids, use_cache=False)
+        _has_run.add(model)
+
+
+@contextlib.contextmanager
+def without_dropout(model: nn.Module) -> Iterator[None]:
+    """Gives each module its own mode back afterwards."""
+    training = [module for module in model.modules() if module.training]
+    try:
+        for module in training:
+            module.training = False
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+def adapter_settings(model: nn.Module) -> list[object]:
+    """Which adapters are in use in each adapted layer, and how strongly."""
+    settings: list[object] = []
+    for _, layer in _adapted_layers(model):
+        active, scaling = list(layer.active_adapters), repr(vars(layer).get("scaling"))
+        settings.append([active, layer.disable_adapters, scaling, list(_hooks_by_row(layer))])
+    return settings
+
+
+def adapters_in_use(
+    model: nn.Module, tensors: Mapping[str, torch.Tensor]
+) -> tuple[dict[str, torch.Tensor], list[object]]:
+    """The model's `tensors` without those of idle adapters, and the strengths of the others.
+
+    Neither shows what an adapter was named. With none in use, the tensors are the base model's.
+    """
+    places: dict[str, int | None] = {}  # an adapter's path -> its place among the active ones
+    strengths: list[object] = []
+    for path, layer in _adapted_layers(model):
+        active = _active_in(layer)
+        for kind in (*layer.adapter_layer_names, *layer.other_param_names):
+            if isinstance(held := getattr(layer, kind, None), (nn.ModuleDict, nn.ParameterDict)):
+                for name in held:
+                    places[f"{path}.{kind}.{name}"] = active.index(name) if name in active else None
+        strengths += [vars(layer).get("scaling", {}).get(name) for name in active]
+    kept = {}
+    for name, tensor in tensors.items():
+        paths = itertools.accumulate(name.split("."), lambda path, part: f"{path}.{part}")
+        owner = next((path for path in paths if path in places), None)
+        if owner is None:
+            kept[name.replace(".base_layer", "").replace(".original_module", "")] = tensor
+        elif places[owner] is not None:
+            kept[f"{owner.rpartition('.')[0]}.{places[owner]}{name.removeprefix(owner)}"] = tensor
+    return kept, strengths
+
+
+def _active_in(layer: Any) -> list[str]:
+    if layer.disable_adapters or getattr(layer, "merged", False):
+        return []
+    by_row = sorted({name for names in _hooks_by_row(layer).values() for name in names})
+    return by_row or list(layer.active_adapters)
+
+
+def refuse_input_dependent_adapters(wrapper: Any) -> None:
+    """Raises for a PEFT adapter that works by changing the input."""
+    for name, config in wrapper.peft_config.items():
+        if config.is_prompt_learning or getattr(config, "alora_invocation_tokens", None):
+            raise UnsupportedModelError(
+                f"Adapter {name!r} uses prompt learning or activated LoRA; "
+                "only adapters that change weights (LoRA, IA3 and the like) can be read."
+            )
+
+
+def has_adapters_by_row(model: nn.Module) -> bool:
+    """Whether PEFT is serving `adapter_names=`, which it does through pre-hooks."""
+    return any(_hooks_by_row(module) for module in model.modules())
+
+
+def drop_adapters_by_row(model: nn.Module) -> None:
+    """PEFT removes those hooks only if its call succeeds. Left on, they would serve the next."""
+    for module in model.modules():
+        for key in _hooks_by_row(module):
+            del module._forward_pre_hooks[key]
+            module._forward_pre_hooks_with_kwargs.pop(key, None)
+
+
+def _adapted_layers(model: nn.Module) -> list[tuple[str, Any]]:
+    """PEFT's layers, with their paths."""
+    modules = model.named_modules()
+    return [(path, layer) for path, layer in modules if hasattr(type(layer), "adapter_layer_names")]
+
+
+def _hooks_by_row(module: nn.Module) -> dict[int, list[str]]:
+    """The key of each pre-hook that serves `adapter_names=`, and those names."""
+    hooks = list(module._forward_pre_hooks.items())  # another thread may be adding one
+    bound = {key: getattr(hook, "keywords", {}) for key, hook in hooks}
+    return {key: given["adapter_names"] for key, given in bound.items() if "adapter_names" in given}

@@ -1,20 +1,30 @@
-"""A user's messages in the form that chat templates expect, and the tokens that a model reads."""
+"""A user's messages in the form that chat templates expect, and the tokens that a model reads.
+
+Proof that a template loses nothing is by probes: a word is planted in each message, and looked for
+in the template's text.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import json
 import re
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
-from ..core.thinking import added_tokens
+from ..core.thinking import added_tokens, decode
 from ..files.text import with_plain_keys
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 Message = dict[str, Any]  # with "role" and "content"
+_Rewrite = Callable[[Sequence[Message]], list[Message]]
 
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+INSTRUCTING_ROLES = ("system", "developer")
 MAX_MESSAGES = 10_000  # in one column of a row
 
 _ROLES = {"human": "user"} | dict.fromkeys(("ai", "gpt", "bot", "chatbot", "model"), "assistant")
@@ -23,6 +33,8 @@ _THINKING_PARTS = ("thinking", "reasoning", "reasoning_text")
 _PART_KEYS = ("text", "value", "content", "refusal", "thinking", "reasoning")
 _MEDIA = ("images", "image", "audio", "video", "files", "attachments")
 _ARGUMENT_KEYS = ("arguments", "args", "parameters", "input")
+_PROBES = re.compile(r"zq\d+probeqz")
+_OLDER_ROLES = {"function": "tool", "ipython": "tool"}
 
 
 def checked_messages(given: object, name: str) -> list[Message]:
@@ -34,7 +46,7 @@ def checked_messages(given: object, name: str) -> list[Message]:
     return [_checked_message(with_plain_keys(message, "each message")) for message in given]
 
 
-def checked_calls(given: object) -> list[dict[str, Any]]:
+def checked_calls(given: object) -> list[dict[str, object]]:
     """Tool calls in OpenAI's form, with their arguments as objects."""
     calls = [given] if isinstance(given, dict) else given
     if not isinstance(calls, list):
@@ -83,7 +95,7 @@ def with_reasoning(message: Message, reasoning: str) -> Message:
     return {**rest, **dict.fromkeys(REASONING_FIELDS, reasoning)} if reasoning else rest
 
 
-def _checked_message(given: dict[str, Any]) -> Message:
+def _checked_message(given: Message) -> Message:
     if not isinstance(given.get("role"), str):
         raise ValueError(f'each message needs a "role" and a "content"; one has {[*given]!r:.60}.')
     # Templates ask whether a key is there, and would take `"tool_calls": null` for a call.
@@ -104,7 +116,7 @@ def _checked_message(given: dict[str, Any]) -> Message:
     return with_reasoning(message, reasoning)
 
 
-def _checked_call(call: dict[str, Any]) -> dict[str, Any]:
+def _checked_call(call: Mapping[str, object]) -> dict[str, object]:
     function = with_plain_keys(call.get("function") or call, 'a tool call\'s "function"')
     name = function.get("name")
     if not isinstance(name, str) or not name:
@@ -123,17 +135,19 @@ def _checked_call(call: dict[str, Any]) -> dict[str, Any]:
     return {**rest, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
-def has_built_in_template(tokenizer: Any) -> bool:
+def has_built_in_template(tokenizer: PreTrainedTokenizerBase) -> bool:
     """Whether this is Mistral's own tokenizer, which formats chats in code and has no template."""
     return any(kind.__name__ == "MistralCommonBackend" for kind in type(tokenizer).__mro__)
 
 
-def can_chat(tokenizer: Any) -> bool:
+def can_chat(tokenizer: PreTrainedTokenizerBase) -> bool:
     """Whether `chat_ids` works with this tokenizer."""
     return bool(getattr(tokenizer, "chat_template", None)) or has_built_in_template(tokenizer)
 
 
-def chat_ids(tokenizer: Any, messages: Sequence[Message], **options: Any) -> list[int]:
+def chat_ids(
+    tokenizer: PreTrainedTokenizerBase, messages: Sequence[Message], **options: object
+) -> list[int]:
     """The prompt for the next answer in a chat. `options` go to the chat template."""
     options |= {"add_generation_prompt": True, "return_dict": False}
     try:
@@ -142,7 +156,7 @@ def chat_ids(tokenizer: Any, messages: Sequence[Message], **options: Any) -> lis
         raise ValueError(f"The chat template refuses these messages: {error}") from error
 
 
-def text_ids(tokenizer: Any, text: str) -> list[int]:
+def text_ids(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
     """The tokens of `text` and no others. A control token that is written in it stays one."""
     if not has_built_in_template(tokenizer):
         return list(tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
@@ -150,13 +164,15 @@ def text_ids(tokenizer: Any, text: str) -> list[int]:
     controls, pattern = control_tokens(tokenizer)
     ids: list[int] = []
     for piece in filter(None, pattern.split(text)):
-        known = piece in controls
-        ids += [controls[piece]] if known else tokenizer.encode(piece, add_special_tokens=False)
+        if piece in controls:
+            ids.append(controls[piece])
+        else:
+            ids += tokenizer.encode(piece, add_special_tokens=False)
     return ids
 
 
 @functools.lru_cache(maxsize=1)
-def control_tokens(tokenizer: Any) -> tuple[dict[str, int], re.Pattern[str]]:
+def control_tokens(tokenizer: PreTrainedTokenizerBase) -> tuple[dict[str, int], re.Pattern[str]]:
     """Text -> id of the tokens that are never split, and a pattern that finds them."""
     controls = added_tokens(tokenizer)
     return controls, any_of(controls)
@@ -168,7 +184,7 @@ def any_of(texts: Iterable[str]) -> re.Pattern[str]:
     return re.compile(f"({'|'.join(longest_first) or '(?!)'})")
 
 
-def prompt_ids(tokenizer: Any, text: str) -> list[int]:
+def prompt_ids(tokenizer: PreTrainedTokenizerBase, text: str) -> list[int]:
     """As `text_ids`, after the tokenizer's opening tokens unless the text has them already."""
     probe, bare = tokenizer.encode("a"), text_ids(tokenizer, "a")
     opening = probe[: probe.index(bare[0])] if bare and bare[0] in probe else []
@@ -176,8 +192,153 @@ def prompt_ids(tokenizer: Any, text: str) -> list[int]:
     return ids if not ids or ids[: len(opening)] == opening else [*opening, *ids]
 
 
-def question_ids(tokenizer: Any, question: str) -> list[int]:
+def question_ids(tokenizer: PreTrainedTokenizerBase, question: str) -> list[int]:
     """The prompt that asks one question, in the chat template if the model has one."""
     if can_chat(tokenizer):
         return chat_ids(tokenizer, [{"role": "user", "content": question}])
     return prompt_ids(tokenizer, question)
+
+
+def probe(number: int) -> str:
+    """A word that no conversation holds, and that no escaping changes."""
+    return f"zq{number}probeqz"
+
+
+class TemplatedChat:
+    """A prompt, in the first form of its messages that the template writes whole.
+
+    Making it raises ValueError if there is no such form.
+
+    Args:
+        tokenizer: One that `can_chat`.
+        messages: The prompt.
+        options: For the template.
+        answer: A message that will follow. The form is then one that suits it too.
+    """
+
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        messages: Sequence[Message],
+        options: Mapping[str, object],
+        answer: Message | None = None,
+    ) -> None:
+        self.tokenizer, self._messages, self._options = tokenizer, list(messages), dict(options)
+        failures = []
+        for form in _FORMS:
+            self._rewrites = form
+            try:
+                self._require_whole(answer)
+                self.text = self._render(self._messages, is_prompt=True)
+                return
+            except ValueError as error:
+                failures.append(error)
+        raise failures[0]
+
+    @property
+    def ids(self) -> list[int]:
+        """The prompt's tokens."""
+        return chat_ids(self.tokenizer, self._rewritten(self._messages), **self._options)
+
+    @property
+    def ignores_tools(self) -> bool:
+        """Whether tools were given, and the template has no place for them."""
+        if not self._options.get("tools"):
+            return False
+        return self.text == self._render(self._messages, is_prompt=True, tools=None)
+
+    def followed_by(self, *messages: Message) -> str:
+        """The text of the conversation with more messages after it."""
+        return self._render([*self._messages, *messages], is_prompt=False)
+
+    def lost_of(self, answer: Message) -> list[str]:
+        """What the template would drop of an answer's text and tool calls, in words."""
+        return _lost([answer], lambda probed: self.followed_by(*probed))
+
+    def _require_whole(self, answer: Message | None) -> None:
+        if lost := _lost(self._messages, lambda probed: self._render(probed, is_prompt=True)):
+            raise ValueError(
+                f"The chat template drops {lost[0]}, so the model would not see it. Move it to a "
+                "message that the template shows, or remove it."
+            )
+        if answer is not None and "tool_calls" in answer:
+            # This raises if the arguments need another form.
+            calls = answer["tool_calls"]
+            self.followed_by({"role": "assistant", "content": "", "tool_calls": calls})
+
+    def _rewritten(self, messages: Sequence[Message]) -> list[Message]:
+        for rewrite in self._rewrites:
+            messages = rewrite(messages)
+        return list(messages)
+
+    def _render(self, messages: Sequence[Message], is_prompt: bool, **changes: object) -> str:
+        messages, options = self._rewritten(messages), {**self._options, **changes}
+        if has_built_in_template(self.tokenizer):  # it writes only prompts, and only as tokens
+            return decode(self.tokenizer, chat_ids(self.tokenizer, messages, **options))
+        options |= {"add_generation_prompt": is_prompt, "tokenize": False}
+        try:
+            written = self.tokenizer.apply_chat_template(messages, **options)
+        except Exception as error:  # a template can raise any kind
+            raise ValueError(f"The chat template refuses these messages: {error}") from error
+        return written if isinstance(written, str) else decode(self.tokenizer, written)
+
+
+def _lost(messages: Sequence[Message], render: Callable[[list[Message]], str]) -> list[str]:
+    """Plants a probe in each text and each tool call, and names those that `render` drops."""
+    places: dict[str, str] = {}
+
+    def planted(what: str) -> str:
+        word = probe(len(places))
+        places[word] = what
+        return word
+
+    def call_probe(name: object) -> str:
+        return planted(f"tool calls, as to {name!r:.60}")
+
+    probed = []
+    for message in map(dict, messages):
+        role, content = message["role"], message["content"]
+        if content.strip():
+            message["content"] += planted(f"the {role!r:.40} message {content!r:.60}")
+        probed.append(_with_calls(message, "name", call_probe))
+    found = set(_PROBES.findall(render(probed)))
+    return [what for word, what in places.items() if word not in found]
+
+
+def _with_calls(message: Message, key: str, change: Callable[[object], str]) -> Message:
+    """A copy of `message`, with that part of each tool call's function changed."""
+    if "tool_calls" not in message:
+        return dict(message)
+    calls = [
+        {**call, "function": {**call["function"], key: change(call["function"][key])}}
+        for call in message["tool_calls"]
+    ]
+    return {**message, "tool_calls": calls}
+
+
+def _with_usual_roles(messages: Sequence[Message]) -> list[Message]:
+    """As in vLLM, a developer's messages join the system prompt, which comes first."""
+    messages = [{**m, "role": _OLDER_ROLES.get(m["role"], m["role"])} for m in messages]
+    if not any(message["role"] == "developer" for message in messages):
+        return messages
+    instructions = [m["content"] for m in messages if m["role"] in INSTRUCTING_ROLES]
+    others = [m for m in messages if m["role"] not in INSTRUCTING_ROLES]
+    return [{"role": "system", "content": "\n\n".join(filter(None, instructions))}, *others]
+
+
+def with_arguments_as_text(messages: Sequence[Message]) -> list[Message]:
+    """Each call's arguments as a JSON string, as OpenAI's API and DeepSeek's templates want."""
+    as_text = functools.partial(json.dumps, ensure_ascii=False)
+    return [_with_calls(message, "arguments", as_text) for message in messages]
+
+
+def _with_content_as_parts(messages: Sequence[Message]) -> list[Message]:
+    """Some templates of multimodal models read only a list of parts."""
+    return [{**m, "content": [{"type": "text", "text": m["content"]}]} for m in messages]
+
+
+_REWRITES = (_with_usual_roles, with_arguments_as_text, _with_content_as_parts)
+# The messages as they are come first, and then with ever more rewrites.
+_FORMS: list[tuple[_Rewrite, ...]] = [
+    form for count in range(len(_REWRITES) + 1) for form in itertools.combinations(_REWRITES, count)
+]

@@ -7,10 +7,10 @@ import json
 import sys
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from ..files.tables import Row
 from .chat import (
+    INSTRUCTING_ROLES,
     REASONING_FIELDS,
     Message,
     checked_calls,
@@ -22,7 +22,6 @@ from .chat import (
 )
 
 PROMPT_COLUMNS = ("question", "prompt", "messages")
-INSTRUCTING_ROLES = ("system", "developer")
 ONE_QUESTION: tuple[Message, ...] = ({"role": "user", "content": ""},)
 
 _SYSTEMS = ("system", "system_prompt")
@@ -53,7 +52,7 @@ class Conversation:
     turns: tuple[Message, ...]
     question: str
     context: str
-    options: dict[str, Any]
+    options: dict[str, object]
     closing: Message | None
     columns: frozenset[str]
 
@@ -111,14 +110,10 @@ def answer_in(row: Row, conversation: Conversation) -> LoggedAnswer | None:
 
 def unused_columns(read: Iterable[tuple[Row, Collection[str]]]) -> list[str]:
     """The columns that some row fills and that were not read, from rows and what was read."""
-    return sorted(
-        {
-            name
-            for row, used in read
-            for name in row.fields
-            if name not in used and row.is_filled(name)
-        }
-    )
+    unused: set[str] = set()
+    for row, used in read:
+        unused.update(name for name in row.fields if name not in used and row.is_filled(name))
+    return sorted(unused)
 
 
 def report_unused(columns: list[str]) -> None:
@@ -194,7 +189,7 @@ class _Reader:
         return history[:-2] if last == own else history
 
     def _question(self, has_messages: bool) -> tuple[str | None, str]:
-        """Its column and its text. In a log, a "prompt" beside a "question" is what was sent."""
+        """The question's column and text. In a log, "prompt" goes first: it is what was sent."""
         row = self._row
         names = ("prompt", "question") if self._is_log else ("question", "prompt")
         if (name := next(filter(row.has, names), None)) is not None:
@@ -273,8 +268,8 @@ class _Reader:
                 given = self._row.nested(name)
         return given if isinstance(given, list) else [given]
 
-    def _options(self) -> dict[str, Any]:
-        options: dict[str, Any] = {}
+    def _options(self) -> dict[str, object]:
+        options: dict[str, object] = {}
         if self._take(["chat_template_kwargs"]):
             given = self._row.nested("chat_template_kwargs")
             if not isinstance(given, dict):

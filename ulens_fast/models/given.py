@@ -15,18 +15,20 @@ from ..core.flags import Padding
 from ..core.reader import project
 from ..core.reading import Text, TextReading
 from ..core.space import Space
-from ..core.thinking import token_texts
-from .anatomy import BLOCK_DID_NOT_RUN, Anatomy, UnsupportedModelError, state_of
+from ..core.thinking import Tokenizer, token_texts
+from .anatomy import BLOCK_DID_NOT_RUN, Anatomy, BlockOutput, UnsupportedModelError, state_of
 from .chat import prompt_ids
 from .passes import evaluating, up_to
 from .steering import Steered
 from .tokenizer import text_tokenizer
 
 MAX_TOKENS = 2**22  # of one sequence
+_MOST_CHARACTERS = 16 * MAX_TOKENS
+_CHUNK = 1024  # positions
 
 
 def like_lengths(lengths: list[int], batch_tokens: int, alone_after: float) -> Iterator[list[int]]:
-    """Groups of like length, longest first, each within `batch_tokens` once padded."""
+    """Yields groups of like length, longest first, each within `batch_tokens` once padded."""
     batch: list[int] = []
     for index in sorted(range(len(lengths)), key=lambda i: -lengths[i]):
         longest = lengths[batch[0]] if batch else 0
@@ -39,7 +41,7 @@ def like_lengths(lengths: list[int], batch_tokens: int, alone_after: float) -> I
         yield batch
 
 
-def checked_ids(given: Any, what: str, vocabulary: int) -> list[int]:
+def checked_ids(given: object, what: str, vocabulary: int) -> list[int]:
     """`given` as a list, once it is known to hold a model's token ids. Errors name it `what`."""
     ids = np.asarray(given.tolist() if hasattr(given, "tolist") else given)
     if ids.shape == (0,):
@@ -58,9 +60,6 @@ def require_unpadded(ids: list[int], what: str, padding: Padding) -> None:
             f"{what} {end} with padding (id {ids[0 if end == 'starts' else -1]}), which the model "
             "would read as text. Pass each prompt without it: ids[attention_mask.bool()]."
         )
-
-
-_CHUNK = 1024  # positions
 
 
 def given_pass(
@@ -87,13 +86,14 @@ def given_pass(
     """
     parts: dict[int, list[torch.Tensor]] = {block: [] for block in blocks}
 
-    def keep(block: int, _: Any, output: Any) -> Any:
+    def keep(block: int, _: object, output: BlockOutput) -> BlockOutput:
         parts[block].append(state_of(output).clone())  # later blocks may write in place
         return output
 
-    name, length = "input_ids" if inputs.ndim == 2 else "inputs_embeds", inputs.shape[1]
+    name = "input_ids" if inputs.ndim == 2 else "inputs_embeds"
+    length, outputs = inputs.shape[1], []
     cached = _cache_for_chunks(anatomy, length)
-    size, outputs = _CHUNK if cached else length, []
+    size = _CHUNK if cached else length
     with torch.no_grad(), evaluating(anatomy.model):
         run = up_to(anatomy, last, {m: functools.partial(keep, b) for b, m in blocks.items()})
         for start in range(0, length, size):
@@ -137,13 +137,10 @@ def _cache_for_chunks(anatomy: Anatomy, length: int) -> dict[str, Any]:
     return {anatomy.cache_name: cache, "use_cache": True} if masked else {}
 
 
-_MOST_CHARACTERS = 16 * MAX_TOKENS
-
-
 def read_texts(
     space: Space,
-    model: Any,
-    tokenizer: Any,
+    model: nn.Module,
+    tokenizer: Tokenizer | None,
     texts: Sequence[Text],
     batch_tokens: int,
     backend: str = "auto",
@@ -167,7 +164,9 @@ def read_texts(
     return [readings[index] for index in range(len(ids))]
 
 
-def ids_of(texts: Mapping[str, Any], anatomy: Anatomy, tokenizer: Any) -> list[list[int]]:
+def ids_of(
+    texts: Mapping[str, Text], anatomy: Anatomy, tokenizer: Tokenizer | None
+) -> list[list[int]]:
     """The checked ids of each text, which may be ids already. Errors call a text by its key."""
     padding, limit = Padding.of(tokenizer, *anatomy.configs), min(anatomy.max_tokens, MAX_TOKENS)
     found = []
@@ -178,10 +177,11 @@ def ids_of(texts: Mapping[str, Any], anatomy: Anatomy, tokenizer: Any) -> list[l
             if len(text) > _MOST_CHARACTERS:
                 raise ValueError(f"{name} is over the limit of {_MOST_CHARACTERS:,} characters.")
             text = prompt_ids(tokenizer, text)
-        found.append(ids := checked_ids(text, name, anatomy.vocabulary))
+        ids = checked_ids(text, name, anatomy.vocabulary)
         require_unpadded(ids, name, padding)
         if len(ids) > limit:
             raise ValueError(f"{name} has {len(ids):,} tokens; the limit is {limit:,}.")
+        found.append(ids)
     return found
 
 

@@ -15,27 +15,21 @@ from __future__ import annotations
 
 import collections
 import hashlib
-import json
-import logging
-import pickle
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
 from typing import NamedTuple
 
-import safetensors
 import torch
 from torch import nn
 
-from ..core.identity import UNKNOWN_WEIGHTS, UNQUANTIZED, Identity, quantization_of, without_cache
-from ..files.formats import digest
-from .anatomy import Anatomy, adapter_settings, adapters_in_use
-from .passes import finish_loading
+from ..core.identity import UNQUANTIZED, Identity, quantization_of
+from .anatomy import Anatomy, adapter_settings, adapters_in_use, finish_loading
 
 # A few contiguous runs touch few pages, which matters when weights are memory-mapped.
 _RUNS, _RUN_LENGTH = 16, 64
 _READ_WHOLE_UP_TO = 16384
 _SIGNS, _TOKENS = 1024, 16  # of a row; and the rows of the embeddings and the head
+_WATCHED = 64  # values of each weight, for `revision`
 _SMALLEST = 2.0**-14  # below this, float16 cannot hold every bfloat16 value
 
 _BLOCK = re.compile(r"(?:^|\.)(?:layers?|h|blk|blocks)\.(\d+)\.")
@@ -165,24 +159,13 @@ def _part(scope: Iterable[str], values: Iterable[str]) -> str:
 
 
 def _digest(parts: Iterable[str | bytes]) -> str:
-    """It does not depend on their order."""
+    """A digest that does not depend on the order of `parts`."""
     encoded = sorted(part.encode() if isinstance(part, str) else part for part in parts)
     return hashlib.sha256(b"\0".join(encoded)).hexdigest()
 
 
-_WATCHED = 64  # values of each weight
-# In the order in which engines prefer them. A folder may hold other files, such as a space.
-_CHECKPOINTS = (
-    "model.safetensors",
-    "consolidated.safetensors",  # Mistral's own format
-    "pytorch_model.bin",
-)
-
-_log = logging.getLogger("ulens_fast")
-
-
 def identity_of(anatomy: Anatomy) -> Identity:
-    """Of the weights and adapters that are in use now."""
+    """The identity of the weights and adapters that are in use now."""
     finish_loading(anatomy.model)
     quantization = quantization_of(anatomy.model.config)
     tensors = {name: tensor for name, _, tensor in weights_of(anatomy.model, tied=False)}
@@ -191,38 +174,6 @@ def identity_of(anatomy: Anatomy) -> Identity:
     # torch.compile wraps a module in another.
     tensors = {name.replace("._orig_mod", ""): tensor for name, tensor in tensors.items()}
     return Identity(name_of(tensors, anatomy.depth, packed_by, adapters), quantization)
-
-
-def identity_of_checkpoint(
-    name: str, folder: Path | None, depth: int, quantization: str
-) -> Identity:
-    """For a server, whose front end has only the files. Without them, it goes by the `name`."""
-    try:
-        tensors = {} if folder is None else _tensors_in(folder)
-    except (OSError, ValueError, RuntimeError, pickle.PickleError, safetensors.SafetensorError):
-        _log.exception("The weights in %s could not be read.", folder)
-        tensors = {}
-    if not tensors:
-        return Identity(UNKNOWN_WEIGHTS + digest(name, {})[:12], quantization)
-    packed_by = None if without_cache(quantization) == UNQUANTIZED else "files"
-    return Identity(name_of(tensors, depth, packed_by), quantization)
-
-
-def checkpoint_folder(name: str, revision: str | None, cache: str | None) -> Path | None:
-    """The folder `name`, or that of a Hub model in `cache` or the usual cache, if there is one."""
-    from huggingface_hub import try_to_load_from_cache
-
-    if Path(name).is_dir():
-        return Path(name)
-    for place in (cache, None):
-        for config in ("config.json", "params.json"):
-            try:
-                found = try_to_load_from_cache(name, config, cache_dir=place, revision=revision)
-            except ValueError:  # no name of the Hub, such as a bucket's URL
-                return None
-            if isinstance(found, str) and any(_weight_files(Path(found).parent)):
-                return Path(found).parent
-    return None
 
 
 def revision(model: nn.Module) -> list[object]:
@@ -248,10 +199,9 @@ def weights_of(model: nn.Module, tied: bool) -> Iterator[tuple[str, nn.Module, t
     """
     seen = set()
     for path, module in model.named_modules():
-        for name, tensor in (
-            *module.named_parameters(recurse=False, remove_duplicate=False),
-            *module.named_buffers(recurse=False, remove_duplicate=False),
-        ):
+        parameters = module.named_parameters(recurse=False, remove_duplicate=False)
+        buffers = module.named_buffers(recurse=False, remove_duplicate=False)
+        for name, tensor in (*parameters, *buffers):
             if name not in module._non_persistent_buffers_set and (tied or id(tensor) not in seen):
                 seen.add(id(tensor))
                 stored = _offloaded(model, path, name) if tensor.is_meta else tensor
@@ -269,30 +219,3 @@ def _offloaded(model: nn.Module, path: str, name: str) -> torch.Tensor:
         raise ValueError(f"Weight {name} is on the meta device and has no values; load it first.")
     parent, _, child = path.rpartition(".")
     return _offloaded(model, parent, f"{child}.{name}")
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    """Those of the first checkpoint that the folder holds whole."""
-    for name in _CHECKPOINTS:
-        whole, index = folder / name, folder / f"{name}.index.json"
-        if whole.exists():
-            return [whole]
-        files = sorted(folder.glob(f"{whole.stem}*{whole.suffix}"))
-        if index.exists():
-            shards = set(json.loads(index.read_text("utf-8"))["weight_map"].values())
-            files = [folder / shard for shard in sorted(shards)]
-        if files and all(file.exists() for file in files):
-            return files
-    return []
-
-
-def _tensors_in(folder: Path) -> dict[str, torch.Tensor]:
-    """They are mapped, and not read."""
-    tensors: dict[str, torch.Tensor] = {}
-    for file in _weight_files(folder):
-        if file.suffix == ".bin":
-            tensors |= torch.load(file, "cpu", weights_only=True, mmap=True)
-        else:
-            with safetensors.safe_open(file, "pt") as opened:
-                tensors |= {name: opened.get_tensor(name) for name in opened.offset_keys()}
-    return tensors

@@ -1,21 +1,40 @@
-"""Loading a model and its tokenizer by name, in this process of a launcher's."""
+"""Opening a model by name: in memory with its tokenizer, or as a checkpoint's files."""
 
 from __future__ import annotations
 
 import json
+import logging
 import math
 import os
+import pickle
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import safetensors
 import torch
 
+from ..core.identity import UNKNOWN_WEIGHTS, UNQUANTIZED, Identity, without_cache
 from ..extras import require_extra
+from ..files.formats import digest
+from .identity import name_of
 from .tokenizer import is_whole
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+DTYPES = ("auto", "float32", "bfloat16", "float16")
+# In the order in which engines prefer them. A folder may hold other files, such as a space.
+_CHECKPOINTS = (
+    "model.safetensors",
+    "consolidated.safetensors",  # Mistral's own format
+    "pytorch_model.bin",
+)
+
+_log = logging.getLogger("ulens_fast")
 
 
 class Process(NamedTuple):
-    """Without a launcher, it is rank 0 of 1."""
+    """A process among those of a launcher. Without a launcher, it is rank 0 of 1."""
 
     rank: int
     local_rank: int  # on this machine
@@ -23,15 +42,12 @@ class Process(NamedTuple):
 
 
 def this_process() -> Process:
-    """From the launcher's environment variables."""
+    """Reads the launcher's environment variables."""
     defaults = {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": 1}
     return Process(*(int(os.environ.get(name, default)) for name, default in defaults.items()))
 
 
-DTYPES = ("auto", "float32", "bfloat16", "float16")
-
-
-def load_tokenizer(name: str, revision: str | None = None) -> Any:
+def load_tokenizer(name: str, revision: str | None = None) -> PreTrainedTokenizerBase:
     """The model's tokenizer. An adapter that has none takes its base model's."""
     from transformers import AutoTokenizer
 
@@ -51,7 +67,7 @@ def load_tokenizer(name: str, revision: str | None = None) -> Any:
 
 def load_model(
     name: str, revision: str | None = None, dtype: str = "auto", device: str | None = None
-) -> Any:
+) -> PreTrainedModel:
     """The model on `device`, by default the accelerator, in a `dtype` from `DTYPES`."""
     from transformers import AutoModelForCausalLM
 
@@ -102,12 +118,12 @@ def _base_of(name: str, revision: str | None, lacking: str) -> tuple[str, str | 
     return base, config.get("revision")
 
 
-def is_gguf(model: Any) -> bool:
+def is_gguf(model: object) -> bool:
     """Whether this names a GGUF file, as llama.cpp runs."""
     return isinstance(model, str) and model.lower().endswith(".gguf") and os.path.isfile(model)
 
 
-def _from_gguf(kind: Any, name: str, revision: str | None, **options: Any) -> Any:
+def _from_gguf(kind: Any, name: str, revision: str | None, **options: object) -> Any:
     if revision is not None:
         raise ValueError("A GGUF file has no revisions.")
     require_extra("llama-cpp", "accelerate", "gguf")
@@ -139,7 +155,7 @@ def _require_loadable(name: str) -> None:
         ) from None
 
 
-def context_of(model: Any) -> float:
+def context_of(model: PreTrainedModel) -> float:
     """How many tokens a transformers model takes."""
     return getattr(model.config.get_text_config(), "max_position_embeddings", None) or math.inf
 
@@ -173,3 +189,62 @@ def fast_dtype(device: torch.device) -> torch.dtype:
     else:
         native = device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.bfloat16 if native else torch.float32
+
+
+def identity_of_checkpoint(
+    name: str, folder: Path | None, depth: int, quantization: str
+) -> Identity:
+    """The identity from the files, all that a server's front end has, or else from the `name`."""
+    try:
+        tensors = {} if folder is None else _tensors_in(folder)
+    except (OSError, ValueError, RuntimeError, pickle.PickleError, safetensors.SafetensorError):
+        _log.exception("The weights in %s could not be read.", folder)
+        tensors = {}
+    if not tensors:
+        return Identity(UNKNOWN_WEIGHTS + digest(name, {})[:12], quantization)
+    packed_by = None if without_cache(quantization) == UNQUANTIZED else "files"
+    return Identity(name_of(tensors, depth, packed_by), quantization)
+
+
+def checkpoint_folder(name: str, revision: str | None, cache: str | None) -> Path | None:
+    """The folder `name`, or that of a Hub model in `cache` or the usual cache, if there is one."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if Path(name).is_dir():
+        return Path(name)
+    for place in (cache, None):
+        for config in ("config.json", "params.json"):
+            try:
+                found = try_to_load_from_cache(name, config, cache_dir=place, revision=revision)
+            except ValueError:  # no name of the Hub, such as a bucket's URL
+                return None
+            if isinstance(found, str) and any(_weight_files(Path(found).parent)):
+                return Path(found).parent
+    return None
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    """The files of the first checkpoint that the folder holds whole."""
+    for name in _CHECKPOINTS:
+        whole, index = folder / name, folder / f"{name}.index.json"
+        if whole.exists():
+            return [whole]
+        files = sorted(folder.glob(f"{whole.stem}*{whole.suffix}"))
+        if index.exists():
+            shards = set(json.loads(index.read_text("utf-8"))["weight_map"].values())
+            files = [folder / shard for shard in sorted(shards)]
+        if files and all(file.exists() for file in files):
+            return files
+    return []
+
+
+def _tensors_in(folder: Path) -> dict[str, torch.Tensor]:
+    """The checkpoint's tensors, which are mapped and not read."""
+    tensors: dict[str, torch.Tensor] = {}
+    for file in _weight_files(folder):
+        if file.suffix == ".bin":
+            tensors |= torch.load(file, "cpu", weights_only=True, mmap=True)
+        else:
+            with safetensors.safe_open(file, "pt") as opened:
+                tensors |= {name: opened.get_tensor(name) for name in opened.offset_keys()}
+    return tensors

@@ -7,21 +7,21 @@ another thread, cannot be left behind, and cannot be skipped by code compiled ea
 from __future__ import annotations
 
 import contextlib
-import weakref
-from collections.abc import Callable, Iterator, Mapping
+import functools
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
-from .anatomy import Anatomy, UnsupportedModelError
+from .anatomy import Anatomy, BlockOutput, UnsupportedModelError, finish_loading, without_dropout
 
 Forward = Callable[..., Any]
-Watcher = Callable[[Any, Any], Any]  # (a module's input, its output) -> the output to pass on
+# From a module's input and its output to the output to pass on.
+Watcher = Callable[[torch.Tensor, BlockOutput], BlockOutput]
 
 _EXTRA_OUTPUTS = ("output_hidden_states", "output_attentions", "output_router_logits")
-
-_has_run: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # the models that `finish_loading` ran
 
 
 class WrongGradientError(Exception):
@@ -39,31 +39,12 @@ class _StopForward(Exception):  # noqa: N818
     """Skips the rest of the model, and carries the output of the module that raised it."""
 
 
-def finish_loading(model: Any) -> None:
-    """Runs a quantized model once, because its first forward pass may rewrite its weights.
-
-    compressed-tensors decompresses them then, by a hook that fails on a copy of the model, and
-    bitsandbytes repacks them on some CPUs. Either would also pass for a change of weights.
-    """
-    is_quantized = getattr(model, "hf_quantizer", None) is not None
-    if hasattr(model, "ct_decompress_hook") or (is_quantized and model not in _has_run):
-        # Weights made under inference_mode could not be trained or used in a backward pass.
-        with torch.inference_mode(False), torch.no_grad(), _without_dropout(model):
-            ids = torch.zeros(1, 1, dtype=torch.long, device=Anatomy.of(model).device)
-            model(input_ids=ids, use_cache=False)
-        _has_run.add(model)
-
-
 def rewire(anatomy: Anatomy, forwards: Mapping[nn.Module, Forward]) -> Forward:
     """The model's forward, cacheless by default, with `forwards[module]` for `module.forward`."""
     finish_loading(anatomy.model)
-    model = twin_of(anatomy.model, forwards)
+    model = _twin_of(anatomy.model, forwards)
     off = {flag: False for flag in _EXTRA_OUTPUTS if getattr(anatomy.config, flag, False)}
-
-    def run(**inputs: Any) -> Any:
-        return model(**{"use_cache": False, **inputs}, **off, return_dict=True)
-
-    return run
+    return functools.partial(model, use_cache=False, return_dict=True, **off)
 
 
 def up_to(anatomy: Anatomy, last: nn.Module, watchers: Mapping[nn.Module, Watcher]) -> Forward:
@@ -73,25 +54,21 @@ def up_to(anatomy: Anatomy, last: nn.Module, watchers: Mapping[nn.Module, Watche
     sees its module's input and output, and may replace the output.
     """
 
-    def watched(module: nn.Module) -> Forward:
-        def forward(*args: Any, **kwargs: Any) -> Any:
-            given = args[0] if args else kwargs.get("hidden_states")
-            return watchers[module](given, module.forward(*args, **kwargs))
-
-        return forward
+    def watched(module: nn.Module, *args: object, **kwargs: object) -> BlockOutput:
+        return watchers[module](first_input(args, kwargs), module.forward(*args, **kwargs))
 
     finish_loading(anatomy.model)
-    forwards = {module: watched(module) for module in watchers}
+    forwards: dict[nn.Module, Forward] = {one: functools.partial(watched, one) for one in watchers}
     if last is anatomy.model:
         return rewire(anatomy, forwards)
-    inner = twin_of(last, forwards)
+    inner = _twin_of(last, forwards)
 
-    def stop(*args: Any, **kwargs: Any) -> None:
+    def stop(*args: object, **kwargs: object) -> None:
         raise _StopForward(inner.forward(*args, **kwargs))
 
     whole = rewire(anatomy, {**forwards, last: stop})
 
-    def run(**inputs: Any) -> Any:
+    def run(**inputs: object) -> object:
         try:
             whole(**inputs)
         except _StopForward as stopped:
@@ -101,11 +78,12 @@ def up_to(anatomy: Anatomy, last: nn.Module, watchers: Mapping[nn.Module, Watche
     return run
 
 
-def twin_of(module: Any, forwards: Mapping[nn.Module, Forward]) -> Any:
+def _twin_of(module: nn.Module, forwards: Mapping[nn.Module, Forward]) -> nn.Module:
     """`module` with the swaps made. Only the modules on the way to a swap are copied."""
-    if module is None:
-        return None
-    children = {name: twin_of(child, forwards) for name, child in module._modules.items()}
+    children = {
+        name: None if child is None else _twin_of(child, forwards)
+        for name, child in module._modules.items()
+    }
     if module not in forwards and children == module._modules:
         return module
     twin = object.__new__(type(module))
@@ -118,25 +96,40 @@ def twin_of(module: Any, forwards: Mapping[nn.Module, Forward]) -> Any:
     return twin
 
 
+def first_input(args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
+    """What a module was called on. For a block, a norm or the head, it is a tensor."""
+    return args[0] if args else kwargs.get("hidden_states")
+
+
+@contextlib.contextmanager
+def hooked(modules: Iterable[nn.Module], hook: Forward, before: bool = False) -> Iterator[None]:
+    """Runs `hook(module, args, output)` after each of this thread's calls of `modules`.
+
+    With `before`, it runs `hook(module, args, kwargs)` ahead of them. Unlike a swap, a hook keeps
+    a `forward` that was set on the instance, as offloading does.
+    """
+    thread = threading.get_ident()
+
+    def ours(module: nn.Module, _twin: nn.Module, *given: object) -> Any:
+        return hook(module, *given) if threading.get_ident() == thread else None
+
+    with contextlib.ExitStack() as hooks:
+        for module in modules:
+            bound = functools.partial(ours, module)
+            if before:
+                handle = module.register_forward_pre_hook(bound, prepend=True, with_kwargs=True)
+            else:
+                handle = module.register_forward_hook(bound)
+            hooks.enter_context(handle)
+        yield
+
+
 @contextlib.contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Readies a model for passes of our own: fully loaded, and with dropout off meanwhile."""
     finish_loading(model)
-    with _without_dropout(model):
+    with without_dropout(model):
         yield
-
-
-@contextlib.contextmanager
-def _without_dropout(model: nn.Module) -> Iterator[None]:
-    """Gives each module its own mode back afterwards."""
-    training = [module for module in model.modules() if module.training]
-    try:
-        for module in training:
-            module.training = False
-        yield
-    finally:
-        for module in training:
-            module.training = True
 
 
 @contextlib.contextmanager
@@ -195,14 +188,14 @@ def differentiable(model: nn.Module) -> Iterator[None]:
                 store[name] = original
 
 
-def _stores(module: nn.Module) -> list[Any]:
+def _stores(module: nn.Module) -> list[MutableMapping[str, torch.Tensor | None]]:
     """The dicts that hold a module's own tensors. Writing to them skips `nn.Module`'s checks."""
     # compressed-tensors wraps them in a mapping whose assignment writes into the old tensor.
     return [getattr(s, "offloaded_values", s) for s in (module._parameters, module._buffers)]
 
 
 def _outside_inference(tensor: torch.Tensor) -> torch.Tensor:
-    plain: Any = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+    plain = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
     plain.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
     vars(plain).update(vars(tensor))  # bitsandbytes keeps its scales in attributes
     return plain

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
 Method = Callable[..., Any]
+Slot = TypeVar("Slot")
 
 
 class Patch:
@@ -19,23 +20,22 @@ class Patch:
     and recompiles, but does not notice a hook that was added later.
     """
 
-    def __init__(
-        self, owner: Any, name: str, wrapper: Callable[..., Any], inside: bool = False
-    ) -> None:
+    def __init__(self, owner: object, name: str, wrapper: Method, inside: bool = False) -> None:
         """With `inside`, it goes beneath the patches that are there already."""
         require_parts(owner, name)
         self._owner, self._name, self._wrapper = owner, name, wrapper
-        above = self._chain()[-1:] if inside else []
-        self._original: Any = above[0]._original if above else getattr(owner, name)
-        self._was_own: bool = above[0]._was_own if above else name in vars(owner)
+        chain = self._chain()
+        above = chain[-1] if inside and chain else None
+        self._original: Method = above._original if above else getattr(owner, name)
+        self._was_own: bool = above._was_own if above else name in vars(owner)
         self.active = True
         functools.update_wrapper(self, self._original, updated=())
         if above:
-            above[0]._call_next(self, True)
+            above._call_next(self, True)
         else:
             vars(owner)[name] = self
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         """Goes through the wrapper, until the patch is removed."""
         if self.active:
             return self._wrapper(self._original, *args, **kwargs)
@@ -62,11 +62,11 @@ class Patch:
             method = method._original
         return chain
 
-    def _call_next(self, original: Any, was_own: bool) -> None:
+    def _call_next(self, original: Method, was_own: bool) -> None:
         self._original = self.__wrapped__ = original
         self._was_own = was_own
 
-    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
         """A copied or pickled model gets its own plain method, and so is not attached."""
         if self._was_own:
             return operator.getitem, ([self._original], 0)
@@ -93,13 +93,14 @@ class Patches:
     def held(self) -> Iterator[bool]:
         """Keeps the patches in place for one call. Its value is False if they were closed first."""
         with self._lock:
-            began = self.open
-            self._calls += began
+            if began := self.open:
+                self._calls += 1
         try:
             yield began
         finally:
             with self._lock:
-                self._calls -= began
+                if began:
+                    self._calls -= 1
                 self._remove_if_unused()
 
     def close(self) -> None:
@@ -113,7 +114,7 @@ class Patches:
             self._undo.close()
 
 
-def require_parts(owner: Any, *names: str) -> None:
+def require_parts(owner: object, *names: str) -> None:
     """Refuses a release of another library that lacks a private part which this package uses."""
     if missing := [name for name in names if not hasattr(owner, name)]:
         kind = owner if isinstance(owner, type) else type(owner)
@@ -124,7 +125,7 @@ def require_parts(owner: Any, *names: str) -> None:
         )
 
 
-def patch_block(block: Any, forward: Method, inside: bool = False) -> list[Patch]:
+def patch_block(block: object, forward: Method, inside: bool = False) -> list[Patch]:
     """Wraps a decoder block's `forward`, and keeps the wrapper off its replicas."""
     return [
         Patch(block, "forward", forward, inside),
@@ -132,7 +133,7 @@ def patch_block(block: Any, forward: Method, inside: bool = False) -> list[Patch
     ]
 
 
-def _unpatched_replica(replicate: Callable[[], Any]) -> Any:
+def _unpatched_replica(replicate: Callable[[], object]) -> object:
     """A `DataParallel` replica copies the block's attributes, and must run its own weights."""
     replica = replicate()
     for name in ("forward", "_replicate_for_data_parallel"):
@@ -148,15 +149,12 @@ def wrap_class(owner: type, name: str) -> Callable[[Method], None]:
         original = getattr(owner, name)
 
         @functools.wraps(original)
-        def method(*args: Any, **kwargs: Any) -> Any:
+        def method(*args: object, **kwargs: object) -> object:
             return wrapper(original, *args, **kwargs)
 
         setattr(owner, name, method)
 
     return install
-
-
-Slot = TypeVar("Slot")
 
 
 class PerThread(threading.local, Generic[Slot]):

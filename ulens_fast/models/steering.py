@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 from torch import nn
 
-from .anatomy import state_of, with_state
-from .patch import Patches, PerThread
+from .anatomy import BlockOutput, state_of, with_state
+from .patch import Method, Patches, PerThread
 
 # By model, for as long as each one's patches are in place.
 STEERINGS: dict[nn.Module, tuple[Steering, ...]] = {}
@@ -50,11 +49,11 @@ class Steering:
             return generated < 0
         return (generated >= self.window.start) & (generated < self.window.stop)
 
-    def forward_of(self, block: int) -> Callable[..., Any]:
+    def forward_of(self, block: int) -> Method:
         """The wrapper for that block's `forward`."""
         push = self._pushes[block]
 
-        def forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        def forward(original: Method, *args: object, **kwargs: object) -> BlockOutput:
             output, where = original(*args, **kwargs), self._thread.slot.where
             if where is None:
                 return output
@@ -88,13 +87,13 @@ class Steered:
 
     @classmethod
     def in_generate(cls, model: nn.Module) -> Steered:
-        """For the call of `generate` that this thread is in."""
+        """The steerings of the call of `generate` that this thread is in."""
         return cls([steering for steering in STEERINGS.get(model, ()) if steering.slot.generating])
 
     @classmethod
     @contextlib.contextmanager
     def from_now(cls, model: nn.Module) -> Iterator[Steered]:
-        """For a call of our own that begins now. Whatever other threads do, they last it out."""
+        """The steerings of a call of our own, which last it out whatever other threads do."""
         with contextlib.ExitStack() as held:
 
             def applies(steering: Steering) -> bool:
@@ -105,7 +104,7 @@ class Steered:
             yield cls(list(filter(applies, STEERINGS.get(model, ()))))
 
     def flags(self, tokens: int) -> list[str]:
-        """Those of an answer of that many tokens."""
+        """The flags that steering gives an answer of that many tokens."""
         return ["steered"] if any(steering.moves(tokens) for steering in self._steerings) else []
 
     def alone(self, model: nn.Module) -> contextlib.AbstractContextManager[None]:

@@ -6,14 +6,17 @@ import contextlib
 import logging
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from .anatomy import Anatomy
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 _log = logging.getLogger("ulens_fast")
 
 
-def text_tokenizer(given: Any) -> Any:
+def text_tokenizer(given: object) -> PreTrainedTokenizerBase:
     """`given` if it is a tokenizer, or the one inside a multimodal processor."""
     for candidate in (given, getattr(given, "tokenizer", None)):
         if hasattr(candidate, "unk_token_id"):
@@ -21,7 +24,7 @@ def text_tokenizer(given: Any) -> Any:
     raise TypeError(f"Expected a transformers tokenizer, not {type(given).__name__}.")
 
 
-def own_tokenizer(anatomy: Anatomy) -> Any:
+def own_tokenizer(anatomy: Anatomy) -> PreTrainedTokenizerBase | None:
     """The tokenizer saved with the model, or None if there is none.
 
     A model does not say which revision it was loaded from. The Hub's cache shows which it can
@@ -30,7 +33,7 @@ def own_tokenizer(anatomy: Anatomy) -> Any:
     if not (name := str(anatomy.model.name_or_path or "")):
         return None
     revisions = _cached_revisions(name)
-    found = [saved_tokenizer(name, revision) for revision in revisions or ["main"]]
+    found = [_saved_tokenizer(name, revision) for revision in revisions or ["main"]]
     if any(_traits(other) != _traits(found[0]) for other in found[1:]):
         raise ValueError(
             f"The revisions {revisions} of {name} have different tokenizers, and the model does "
@@ -45,7 +48,7 @@ def own_tokenizer(anatomy: Anatomy) -> Any:
     return found[0]
 
 
-def saved_tokenizer(name: str, revision: str) -> Any:
+def _saved_tokenizer(name: str, revision: str) -> PreTrainedTokenizerBase | None:
     """The tokenizer in a folder or a Hub repository, or None if there is none."""
     from transformers import AutoTokenizer
 
@@ -59,7 +62,7 @@ def saved_tokenizer(name: str, revision: str) -> Any:
     return None
 
 
-def is_whole(tokenizer: Any) -> bool:
+def is_whole(tokenizer: PreTrainedTokenizerBase) -> bool:
     """With no tokenizer files, transformers may give a tokenizer of special tokens only."""
     return len(tokenizer) > len(tokenizer.all_special_ids)
 
@@ -75,5 +78,7 @@ def _cached_revisions(name: str) -> list[str]:
     return sorted({path.parent.name for path in weights})
 
 
-def _traits(tokenizer: Any) -> object:
-    return tokenizer and (tokenizer.get_vocab(), getattr(tokenizer, "chat_template", None))
+def _traits(tokenizer: PreTrainedTokenizerBase | None) -> object:
+    if tokenizer is None:
+        return None
+    return tokenizer.get_vocab(), getattr(tokenizer, "chat_template", None)

@@ -8,7 +8,7 @@ import re
 import sys
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ..core.flags import FINISH_WORDS, finish_reason_of
 from ..core.thinking import Marker
@@ -16,9 +16,11 @@ from ..files.tables import Row
 from ..files.text import plain_name
 from .chat import (
     Message,
+    TemplatedChat,
     can_chat,
     control_tokens,
     has_built_in_template,
+    probe,
     prompt_ids,
     reasoning_of,
     with_reasoning,
@@ -32,11 +34,30 @@ from .conversations import (
     report_unused,
     unused_columns,
 )
-from .templating import TemplatedChat, probe
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 _PROBE, _NEXT_PROBE = probe(0), probe(1)
 _TAG = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{1,40}\]")
 _GIVE_TEXT = 'Give all the generated text as "response", or token ids.'
+_NOT_AS_GENERATED = (
+    "the chat template does not write this answer as the model would have. Give its reasoning, "
+    'set "chat_template_kwargs" as in generation (such as enable_thinking), or give the generated '
+    'text as "response".'
+)
+
+LOG_COLUMNS = ("response", "messages", "response_ids", "tool_calls")
+_IDS = ("prompt_ids", "response_ids")
+# The first of these that a record has says why it ended. Beside "finish_reason", a "stop_reason"
+# is vLLM's, which is null or the stop string.
+_REASON_FIELDS = ("finish_reason", "stop_reason", "done_reason", "stop_type", "finish_details")
+# These count only where they hold a known word. A "status" may be that of HTTP, or of a ticket.
+_HINT_FIELDS = ("native_finish_reason", "incomplete_details", "status")
+# These say that an answer was cut off by being true or false.
+_SWITCHES = {"done": ("false", "aborted"), "stopped_limit": ("true", "length")}
+_FINISH_FIELDS = (*_REASON_FIELDS, *_HINT_FIELDS, *_SWITCHES)
+_STOP_FIELDS = ("matched_stop", "stop_sequence", "stopping_word", "stop_reason")
 
 
 @dataclass(frozen=True)
@@ -60,7 +81,7 @@ class AnswerText:
     lacks: str = ""
 
 
-def answer_text(
+def _answer_text(
     chat: TemplatedChat, answer: LoggedAnswer, marker: Marker | None, finished: bool
 ) -> AnswerText:
     """The text after `chat`. `finished` says whether the model ended its turn."""
@@ -108,8 +129,9 @@ class _Writer:
     def lacking_in(self, text: str) -> str:
         """The template's opening of an answer, if `text` has none of its tags."""
         tags = _TAG.findall(self.lead)
-        is_missing = tags and self._finished and not any(tag in text for tag in tags)
-        return self.lead if is_missing else ""
+        if tags and self._finished and not any(tag in text for tag in tags):
+            return self.lead
+        return ""
 
     def next_turn(self, has_calls: bool) -> str:
         """What stands between this answer and the text of the message after it."""
@@ -159,7 +181,8 @@ class _Writer:
         content, reasoning = message["content"], reasoning_of(message)
         if lost := self._chat.lost_of(message):
             raise ValueError(f"the chat template drops {lost[0]}, from the answer. {_GIVE_TEXT}")
-        whole, thinks = self._chat.followed_by(message), reasoning or self._has_marker(content)
+        whole = self._chat.followed_by(message)
+        thinks = bool(reasoning) or self._has_marker(content)
         if thinks:
             thought, survived, _ = self._chat.followed_by(self._probed(message)).partition(_PROBE)
             if not survived:
@@ -171,7 +194,7 @@ class _Writer:
             whole = self._chat.followed_by(probed).partition(_PROBE)[0]
         start = self._chat.text if whole.startswith(self._chat.text) else self._start
         if not whole.startswith(start) or (thinks and start != self._chat.text):
-            raise _not_as_generated()
+            raise ValueError(_NOT_AS_GENERATED)
         text = whole[len(start) :]
         if not thinks:
             self._require_no_thinking_missing(text)
@@ -203,23 +226,11 @@ class _Writer:
     def _require_no_thinking_missing(self, text: str) -> None:
         """For an answer that the log gives no thinking, and the template's `text` for it."""
         if self._prompt_thinks or self._has_marker(text):
-            raise _not_as_generated()
+            raise ValueError(_NOT_AS_GENERATED)
 
 
 def _said(content: str, reasoning: str = "") -> Message:
     return with_reasoning({"role": "assistant", "content": content}, reasoning)
-
-
-def _not_as_generated() -> ValueError:
-    return ValueError(
-        "the chat template does not write this answer as the model would have. Give its "
-        'reasoning, set "chat_template_kwargs" as in generation (such as enable_thinking), '
-        'or give the generated text as "response".'
-    )
-
-
-LOG_COLUMNS = ("response", "messages", "response_ids", "tool_calls")
-_IDS = ("prompt_ids", "response_ids")
 
 
 @dataclass(frozen=True)
@@ -251,12 +262,12 @@ def is_answered(row: Row) -> bool:
 
 
 def read_transcripts(
-    rows: Sequence[Row], tokenizer: Any, marker: Marker | None, raw: bool
+    rows: Sequence[Row], tokenizer: PreTrainedTokenizerBase, marker: Marker | None, raw: bool
 ) -> list[Transcript]:
     """Every row of a table of answers. With `raw`, no chat template is applied."""
     reader = _LogReader(tokenizer, marker, raw or not can_chat(tokenizer))
     # A CSV column that is blank throughout says nothing. Elsewhere a blank cell is a null.
-    blank = {n for n in FINISH_FIELDS if all(row.fields.get(n, "") == "" for row in rows)}
+    blank = {n for n in _FINISH_FIELDS if all(row.fields.get(n, "") == "" for row in rows)}
     transcripts = []
     for row in rows:
         with row.named_in_errors():
@@ -268,42 +279,34 @@ def read_transcripts(
 def report_omissions(transcripts: Sequence[Transcript], copied: Collection[str] = ()) -> None:
     """Says on stderr what a log holds that is neither read nor `copied`, and what it may lack."""
     report_unused(unused_columns((t.row, {*t.columns, *copied}) for t in transcripts))
-    for notice in filter(None, (_unknown_endings(transcripts), _missing_openings(transcripts))):
-        print(notice, file=sys.stderr)
-
-
-def _unknown_endings(transcripts: Sequence[Transcript]) -> str | None:
-    rows = [t.row for t in transcripts if t.finish_reason == "unknown"]
-    if not rows:
-        return None
-    said = {name: rows[0].fields[name] for name in FINISH_FIELDS if name in rows[0].fields}
-    return (
-        f"The finish reason is null or not known for {len(rows)} of the answers, which count as "
-        f"cut off. The first is at {rows[0].place}: {said!r:.120}."
-    )
-
-
-def _missing_openings(transcripts: Sequence[Transcript]) -> str | None:
+    if rows := [t.row for t in transcripts if t.finish_reason == "unknown"]:
+        said = {name: rows[0].fields[name] for name in _FINISH_FIELDS if name in rows[0].fields}
+        print(
+            f"The finish reason is null or not known for {len(rows)} of the answers, which count "
+            f"as cut off. The first is at {rows[0].place}: {said!r:.120}.",
+            file=sys.stderr,
+        )
     texts = [(t.row, t.response) for t in transcripts if isinstance(t.response, AnswerText)]
-    lacking = [(row.place, text.lacks) for row, text in texts if text.lacks]
-    if not lacking:
-        return None
-    place, opening = lacking[0]
-    return (
-        f"The chat template opens an answer with {opening!r:.80}, which {len(lacking)} of the "
-        f"responses lack, first at {place}. Their scores are not the live ones if the log left "
-        'out the thinking, or "chat_template_kwargs" such as enable_thinking.'
-    )
+    if lacking := [(row.place, text.lacks) for row, text in texts if text.lacks]:
+        place, opening = lacking[0]
+        print(
+            f"The chat template opens an answer with {opening!r:.80}, which {len(lacking)} of the "
+            f"responses lack, first at {place}. Their scores are not the live ones if the log left "
+            'out the thinking, or "chat_template_kwargs" such as enable_thinking.',
+            file=sys.stderr,
+        )
 
 
 class _LogReader:
-    def __init__(self, tokenizer: Any, marker: Marker | None, raw: bool) -> None:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, marker: Marker | None, raw: bool
+    ) -> None:
         self._tokenizer, self._marker, self._raw = tokenizer, marker, raw
 
-    def transcript(self, row: Row, ending: Mapping[str, Any]) -> Transcript:
+    def transcript(self, row: Row, ending: Mapping[str, object]) -> Transcript:
         """`ending` has the fields that may say why the answer ended."""
         if all(map(row.has, _IDS)):
-            columns = frozenset({*_IDS, *finish_fields_in(ending)})
+            columns = frozenset({*_IDS, *_finish_fields_in(ending)})
             prompt, response = map(row.nested, _IDS)
             return Transcript(row, prompt, response, finish_reason_in(ending), None, columns)
         conversation = conversation_in(row)
@@ -316,14 +319,14 @@ class _LogReader:
         ending = {**answer.message, **ending}
         reason = finish_reason_in(ending) or "stop"
         stop = stop_string_in(ending) if reason == "stop" else None
-        columns = conversation.columns | answer.columns | finish_fields_in(ending)
+        columns = conversation.columns | answer.columns | _finish_fields_in(ending)
         if self._raw:
             prompt, text = self._untemplated(conversation, answer)
             columns -= {"tools", "chat_template_kwargs"}
         else:
             chat = self._chat(conversation, answer)
             prompt = chat.ids
-            text = answer_text(chat, answer, self._marker, reason == "stop" and stop is None)
+            text = _answer_text(chat, answer, self._marker, reason == "stop" and stop is None)
             if chat.ignores_tools:
                 columns -= {"tools"}
         if stop is not None:  # a server removes it, but the model generated it
@@ -356,18 +359,7 @@ class _LogReader:
         return chat.text.rpartition(probe(0))[2].strip()
 
 
-# The first of these that a record has says why it ended. Beside "finish_reason", a "stop_reason"
-# is vLLM's, which is null or the stop string.
-_REASON_FIELDS = ("finish_reason", "stop_reason", "done_reason", "stop_type", "finish_details")
-# These count only where they hold a known word. A "status" may be that of HTTP, or of a ticket.
-_HINT_FIELDS = ("native_finish_reason", "incomplete_details", "status")
-# These say that an answer was cut off by being true or false.
-_SWITCHES = {"done": ("false", "aborted"), "stopped_limit": ("true", "length")}
-FINISH_FIELDS = (*_REASON_FIELDS, *_HINT_FIELDS, *_SWITCHES)
-_STOP_FIELDS = ("matched_stop", "stop_sequence", "stopping_word", "stop_reason")
-
-
-def finish_reason_in(record: Mapping[str, Any]) -> str | None:
+def finish_reason_in(record: Mapping[str, object]) -> str | None:
     """Why a logged answer ended, by the fields of any API, or None if it has no such field.
 
     One field that says it was cut off outweighs the others. A reason that is null is "unknown".
@@ -379,12 +371,12 @@ def finish_reason_in(record: Mapping[str, Any]) -> str | None:
     return next(iter(said.values()), None)
 
 
-def finish_fields_in(record: Mapping[str, Any]) -> set[str]:
+def _finish_fields_in(record: Mapping[str, object]) -> set[str]:
     """The names of the fields that `finish_reason_in` and `stop_string_in` take a meaning from."""
     return {*_reasons_said(record), *_SWITCHES, *_STOP_FIELDS} & record.keys()
 
 
-def stop_string_in(record: Mapping[str, Any]) -> str | None:
+def stop_string_in(record: Mapping[str, object]) -> str | None:
     """The stop string that ended a logged answer, if the record names one."""
     for name in _STOP_FIELDS:
         value = record.get(name)
@@ -398,7 +390,7 @@ def stop_string_in(record: Mapping[str, Any]) -> str | None:
     return None
 
 
-def _reasons_said(record: Mapping[str, Any]) -> dict[str, str]:
+def _reasons_said(record: Mapping[str, object]) -> dict[str, str]:
     said = {n: finish_reason_of(record[n]) or "unknown" for n in _REASON_FIELDS if n in record}
     for name in _HINT_FIELDS:
         reason = finish_reason_of(record.get(name))

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import nn
 
-from .anatomy import Anatomy, UnsupportedModelError, state_of
+from .anatomy import Anatomy, BlockOutput, UnsupportedModelError, state_of
 from .passes import WrongGradientError, evaluating, up_to
 
 _ROWS_PER_PASS = 64
@@ -50,9 +49,9 @@ def unembed(anatomy: Anatomy, states: torch.Tensor) -> torch.Tensor:
 
 def _find_final_norm(anatomy: Anatomy) -> tuple[nn.Module, torch.Tensor, torch.Tensor]:
     """The norm between the last block and the head, with a sample input of it and of the head."""
-    calls: dict[nn.Module, tuple[torch.Tensor, Any]] = {}
+    calls: dict[nn.Module, tuple[torch.Tensor, BlockOutput]] = {}
 
-    def keep(module: nn.Module, given: torch.Tensor, output: Any) -> Any:
+    def keep(module: nn.Module, given: torch.Tensor, output: BlockOutput) -> BlockOutput:
         calls[module] = given, output
         return output
 
@@ -80,8 +79,8 @@ def _find_final_norm(anatomy: Anatomy) -> tuple[nn.Module, torch.Tensor, torch.T
     )
 
 
-def _parallel(a: torch.Tensor, b: torch.Tensor) -> bool:
-    if a.shape != b.shape:
+def _parallel(a: BlockOutput, b: torch.Tensor) -> bool:
+    if not isinstance(a, torch.Tensor) or a.shape != b.shape:
         return False
     return bool(torch.cosine_similarity(_vector(a), _vector(b), dim=0, eps=1e-30) > 0.999)
 

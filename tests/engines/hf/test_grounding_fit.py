@@ -12,9 +12,8 @@ from tests.support import oracle, tiny
 from ulens_fast import Grounding, Space, attach
 from ulens_fast.cli import main
 from ulens_fast.engines.hf import grounding_fit
-from ulens_fast.fitting import grounding_corpus
-from ulens_fast.fitting.grounding import is_a_clear_gain
-from ulens_fast.fitting.grounding_corpus import Frame
+from ulens_fast.fitting import grounding as grounding_corpus
+from ulens_fast.fitting.grounding import Frame, is_a_clear_gain
 from ulens_fast.fitting.stored import BUNDLED
 
 TINY_CONTEXT = {"max_position_embeddings": 4096}

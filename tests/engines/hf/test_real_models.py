@@ -8,7 +8,7 @@ from tests.support import oracle
 from tests.support.policies import lenient_policy
 from ulens_fast import Space, attach
 from ulens_fast.core.thinking import ThinkingFinder
-from ulens_fast.fitting import cache
+from ulens_fast.fitting import fit
 from ulens_fast.fitting.corpus import read_corpus
 from ulens_fast.fitting.words import read_words
 
@@ -26,7 +26,7 @@ def real(request):
 @pytest.fixture
 def no_fitting(monkeypatch):
     monkeypatch.setattr(
-        cache, "fit_directions", lambda *_: pytest.fail("the bundled space was missed")
+        fit, "fit_directions", lambda *_: pytest.fail("the bundled space was missed")
     )
 
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from ulens_fast.files.text import read_yaml
-from ulens_fast.fitting.grounding_corpus import FOLDER, frames, is_wrong
+from ulens_fast.fitting.grounding import FOLDER, frames, is_wrong
 
 
 @pytest.mark.parametrize("name", ["articles", "notes", "records"])

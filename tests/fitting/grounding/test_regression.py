@@ -6,8 +6,7 @@ from sklearn.linear_model import Ridge
 from sklearn.metrics import roc_auc_score
 
 from ulens_fast.fitting import grounding
-from ulens_fast.fitting.grounding import finding, is_a_clear_gain
-from ulens_fast.fitting.grounding_corpus import Example
+from ulens_fast.fitting.grounding import Example, finding, is_a_clear_gain
 
 WIDTH = 24
 
@@ -62,7 +61,7 @@ def test_the_probe_finds_what_was_planted_as_well_as_its_report_says():
     other, _ = grounding.learn(examples(200, 2))
     space, probes = grounding.space_and_probes({"think_end": other, "prompt_end": lesson}, 1, {})
     probe, basis, fresh = probes["prompt_end"], space.basis.numpy(), examples(2000, 3)
-    np.testing.assert_allclose(basis @ probe.weights, lesson.directions, 0, 1e-5)
+    np.testing.assert_allclose(basis @ probe.weights, lesson.weights, 0, 1e-5)
 
     def ungrounded(example):
         mean, last, first = example.states @ basis

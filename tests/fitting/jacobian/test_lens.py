@@ -67,6 +67,7 @@ def test_a_resumed_fit_equals_an_uninterrupted_one(model, passes, stop_after, ca
     assert not list(cache.glob("*.partial"))
 
 
+@pytest.mark.launches
 def test_two_ranks_under_torchrun_equal_one_process(model, tmp_path):
     model.save_pretrained(tmp_path / "model")
     tiny.tokenizer().save_pretrained(tmp_path / "model")

@@ -17,19 +17,21 @@ from ...core.space import Space
 from ...core.thinking import MarkerLike, find_marker
 from ...fitting.grounding import (
     Answered,
+    Example,
     Progress,
+    Question,
+    examples_in,
     finding,
+    frames,
     is_a_clear_gain,
     learn,
     space_and_probes,
 )
-from ...fitting.grounding_corpus import Example, Question, examples_in, frames
 from ...fitting.stored import cache_grounding, entry_of, lock, stored_grounding
 from ...models.anatomy import Anatomy
-from ...models.chat import Message, can_chat
+from ...models.chat import Message, TemplatedChat, can_chat
 from ...models.identity import identity_of
 from ...models.loading import context_of
-from ...models.templating import TemplatedChat
 from ...models.tokenizer import text_tokenizer
 from .decoder import Decoder, Request, Sampling, shared_start
 from .model import TracedModel

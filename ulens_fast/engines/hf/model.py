@@ -17,11 +17,9 @@ from ...core.scorer import Options, Scorer
 from ...core.space import Space, SpaceLike, further_spaces, space_for
 from ...core.thinking import MarkerLike, Tokenizer, find_marker
 from ...core.tracer import Tracer
-from ...fitting.earlier import digest_of_model
-from ...fitting.stored import stored_references, with_digest
-from ...models.anatomy import BLOCK_DID_NOT_RUN, Anatomy, state_of
+from ...fitting.references import digest_of_model, stored_references, with_digest
+from ...models.anatomy import BLOCK_DID_NOT_RUN, Anatomy, finish_loading, state_of
 from ...models.identity import identity_of, revision
-from ...models.passes import finish_loading
 from ...models.patch import PerThread
 from ...models.tokenizer import own_tokenizer, text_tokenizer
 from ...ops import resolve_backend

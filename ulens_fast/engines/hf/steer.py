@@ -15,8 +15,7 @@ import torch
 
 from ...core.space import Space, SpaceLike, WordsLike, space_for
 from ...fitting.words import read_words
-from ...models.anatomy import Anatomy
-from ...models.passes import finish_loading
+from ...models.anatomy import Anatomy, finish_loading
 from ...models.patch import Patch, patch_block
 from ...models.steering import STEERINGS, Steering, exempt_from
 from ...models.tokenizer import own_tokenizer

@@ -16,7 +16,7 @@ from packaging.specifiers import SpecifierSet
 
 from ...core.identity import GGUF, UNQUANTIZED, Identity, with_cache
 from ...extras import require_extra
-from ...fitting.earlier import digest_of_files
+from ...fitting.references import digest_of_files
 from ...models.identity import name_of
 
 SUPPORTED = SpecifierSet(">=0.3.38,<0.4")

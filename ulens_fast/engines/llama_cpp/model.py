@@ -26,13 +26,12 @@ from ...core.space import ModelShape, Space, SpaceLike, further_spaces, space_fo
 from ...core.thinking import Marker, MarkerLike, decode, find_marker
 from ...core.trace import Trace
 from ...core.tracer import Tracer
+from ...fitting.references import stored_references, with_digest
 from ...fitting.stored import (
     cache_directory,
     cache_grounding,
     groundings_of,
     stored_grounding,
-    stored_references,
-    with_digest,
 )
 from ...models.anatomy import UnsupportedModelError
 from ...models.loading import load_model, load_tokenizer
