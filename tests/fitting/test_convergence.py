@@ -1,5 +1,6 @@
 """The default fit stops when two halves agree, and at the same basis wherever it runs."""
 
+import functools
 import itertools
 import random
 import string
@@ -22,6 +23,11 @@ CORPUS = ["".join(_draw.choices(string.ascii_lowercase, k=19 + n % 3)) for n in 
 def noisy_model():
     """Its passages differ by about as much as a real model's."""
     return tiny.model(initializer_range=0.25)
+
+
+@functools.cache
+def noisy_space():
+    return uncached(noisy_model(), corpus=CORPUS)
 
 
 class Pulled:
@@ -118,7 +124,7 @@ def test_a_policy_takes_a_refit_in_another_dtype_wherever_the_stop_falls(monkeyp
         with attach(noisy_model(), tiny.tokenizer(), space=space) as lens:
             return lens.score([[n + 1] for n in range(count)], [tiny.ids("ok<eos>")] * count)
 
-    space = uncached(noisy_model(), corpus=CORPUS)
+    space = noisy_space()
     policy = Policy.fit(answers(space, 20), defer=0.2)
     counts = set()
     for dtype, shift in [(torch.bfloat16, -0.002), (torch.float16, 0), (torch.bfloat16, 0.002)]:
@@ -137,7 +143,7 @@ def assert_same(space, other):
 
 @pytest.mark.parametrize("sizes", [(1, 1), (64, 64)])
 def test_the_stop_does_not_depend_on_memory(monkeypatch, sizes):
-    want = uncached(noisy_model(), corpus=CORPUS)
+    want = noisy_space()
     monkeypatch.setattr(pullback, "_sizes_that_fit", lambda *_: sizes)
     assert_same(uncached(noisy_model(), corpus=CORPUS), want)
 

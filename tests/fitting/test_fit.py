@@ -1,5 +1,6 @@
 """`Space.fit`: the estimator, its side effects, and its input."""
 
+import functools
 import json
 import warnings
 
@@ -20,6 +21,17 @@ def assert_same(space, other):
     torch.testing.assert_close(space.basis, other.basis, atol=2e-5, rtol=0)
 
 
+@functools.cache
+def usual(name="llama"):
+    """The default fit of a fresh tiny model, made once."""
+    return uncached(tiny.model(name))
+
+
+@functools.cache
+def jacobian_of(passage):
+    return oracle.jacobian(tiny.model(), tiny.BLOCK, tiny.ids(tiny.CORPUS[passage]))
+
+
 def test_exact_fit_on_prompts_of_unlike_length(model):
     want = oracle.basis(
         model, tiny.tokenizer(), tiny.WORDS, tiny.CORPUS, tiny.BLOCK, model.model.norm.weight
@@ -33,7 +45,7 @@ def test_exact_fit_on_prompts_of_unlike_length(model):
 @pytest.mark.parametrize("full", [False, True])
 def test_a_fit_weighs_words_by_their_norms_on_the_longest_prompt(model, full):
     words = {"x": {"anchors": ["a", "b"], "poles": ["c"]}}
-    lenses = [oracle.jacobian(model, tiny.BLOCK, tiny.ids(tiny.CORPUS[i])) for i in (2, 0, 3)]
+    lenses = [jacobian_of(passage) for passage in (2, 0, 3)]
     v = (model.lm_head.weight[tiny.ids("abc")] * model.model.norm.weight).detach().double()
     weights = torch.tensor([0.5, 0.5, -1]) / (v @ lenses[0]).norm(dim=1)
     want = weights @ v @ sum(lenses)
@@ -54,7 +66,7 @@ def test_the_blocks_below_run_once_for_each_prompt_and_without_a_graph(model):
 
 @pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode, torch.enable_grad])
 def test_the_model_and_the_random_state_are_untouched(context):
-    want = uncached(tiny.model("gpt2"))
+    want = usual("gpt2")
     model = tiny.model("gpt2").train()  # with dropout
     model.transformer.h[0].eval().requires_grad_(False)
     model.lm_head.weight.grad = torch.ones_like(model.lm_head.weight)
@@ -75,28 +87,29 @@ def test_the_model_and_the_random_state_are_untouched(context):
     assert snapshot() == before
 
 
-def test_a_model_made_under_inference_mode(model):
+def test_a_model_made_under_inference_mode():
+    want = usual()
     with torch.inference_mode():
         frozen = tiny.model()
-        assert_same(uncached(frozen), uncached(model))
+        assert_same(uncached(frozen), want)
     assert all(weight.is_inference() for weight in frozen.parameters())
 
 
 def test_another_default_device(model):
     with torch.device("meta"):
         space = fit(model)
-    assert_same(space, uncached(model))
+    assert_same(space, usual())
 
 
 def test_autocast_does_not_reach_the_fit(model):
     with torch.autocast("cpu"):
         space = uncached(model)
-    assert_same(space, uncached(model))
+    assert_same(space, usual())
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 def test_half_precision(model, dtype):
-    assert oracle.lowest_cosine(uncached(model), uncached(tiny.model().to(dtype)).basis) > 0.99
+    assert oracle.lowest_cosine(usual(), uncached(model.to(dtype)).basis) > 0.99
 
 
 @pytest.mark.parametrize(("exact", "stop_after"), [(True, 1), (True, 3), (False, 1), (False, 2)])
@@ -125,7 +138,7 @@ def test_a_checkpoint_that_cannot_be_written_warns_once(model, tmp_path, monkeyp
 
 
 def test_batches_shrink_when_memory_runs_out(model, passes):
-    want = uncached(model)
+    want = usual()
     passes.clear()
 
     def two_at_most(size):

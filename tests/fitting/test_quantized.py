@@ -1,5 +1,6 @@
 """Checkpoints from compressed-tensors and bitsandbytes are fitted rightly or refused."""
 
+import functools
 from pathlib import Path
 
 import bitsandbytes as bnb
@@ -75,6 +76,17 @@ HISTORIES = {
 }
 
 
+@functools.cache
+def basis_of_plain(weights):
+    """The oracle's basis for a plain model with these (path, float32 bytes) for its layers."""
+    dense = plain()
+    for path, values in weights:
+        weight = dense.get_submodule(path).weight
+        weight.data = torch.frombuffer(bytearray(values), dtype=torch.float32).view(weight.shape)
+    gain = dense.model.norm.weight
+    return oracle.basis(dense, tiny.tokenizer(), tiny.WORDS, CORPUS, tiny.BLOCK, gain)
+
+
 def assert_right(model, cosine=0.9999):
     """Against a plain model with the weights that the quantized layers really apply."""
     space, dense = fit(model, corpus=CORPUS, exact=True), plain()
@@ -84,11 +96,8 @@ def assert_right(model, cosine=0.9999):
             for path, layer in dense.named_modules()
             if isinstance(layer, torch.nn.Linear)
         }
-    for path, weight in applied.items():
-        dense.get_submodule(path).weight.data = weight.clone()
-    gain = dense.model.norm.weight
-    want = oracle.basis(dense, tiny.tokenizer(), tiny.WORDS, CORPUS, tiny.BLOCK, gain)
-    assert oracle.lowest_cosine(space, want) > cosine
+    weights = tuple((path, weight.numpy().tobytes()) for path, weight in applied.items())
+    assert oracle.lowest_cosine(space, basis_of_plain(weights)) > cosine
 
 
 @pytest.mark.parametrize("history", HISTORIES)

@@ -1,5 +1,6 @@
 """The words' norms, from a few forward-mode products or else from a pass for each."""
 
+import functools
 import string
 
 import pytest
@@ -29,15 +30,16 @@ def with_a_common_component(name="llama"):
     return model
 
 
-def expected(model):
+@functools.cache
+def expected():
+    model = with_a_common_component()
     return oracle.basis(model, tiny.tokenizer(), WORDS, CORPUS, tiny.BLOCK, model.model.norm.weight)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_a_few_products_stand_in_for_a_pass_for_each_word(passes, dtype):
-    model = with_a_common_component()
-    want = expected(model)
-    assert oracle.lowest_cosine(fit(model.to(dtype), words=WORDS, corpus=CORPUS), want) > 0.999
+    model = with_a_common_component().to(dtype)
+    assert oracle.lowest_cosine(fit(model, words=WORDS, corpus=CORPUS), expected()) > 0.999
     assert sum(passes) == ESTIMATED + len(WORDS)
 
 
@@ -78,7 +80,7 @@ class Opaque(torch.autograd.Function):
 def assert_each_word_is_measured(model, passes):
     space = fit(model, words=WORDS, corpus=CORPUS)
     assert sum(passes) == ESTIMATED + MEASURED + len(WORDS)
-    assert oracle.lowest_cosine(space, expected(with_a_common_component())) > 0.99999
+    assert oracle.lowest_cosine(space, expected()) > 0.99999
 
 
 def test_a_kernel_that_forward_mode_would_skip_is_noticed(passes):

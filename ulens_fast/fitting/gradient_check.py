@@ -19,7 +19,6 @@ from torch import nn
 
 from ..models.anatomy import Anatomy
 from ..models.passes import WrongGradientError, first_input, hooked, up_to
-from .words import unit
 
 CHECKED_TOKENS = 24
 # A module's gradient and its finite difference may differ by this share of the larger. Sound
@@ -156,7 +155,7 @@ def _trials(
         # A token that the step sent to another expert has jumped, so only the smoothest count.
         kept = roughness.nan_to_num(math.inf).argsort()[: math.ceil(len(y) / 4)]
         seed = torch.zeros_like(y)
-        seed[kept] = (unit(change) if v is None else v)[kept]
+        seed[kept] = (_unit(change) if v is None else v)[kept]
         measured = float((seed[kept] * change[kept]).sum())
         predicted = float((pull(seed) * (_rows(ahead) - _rows(behind))).sum())
         if measured and math.isfinite(measured + predicted):  # the fit itself reports overflow
@@ -237,13 +236,17 @@ def _rows(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.float().reshape(-1, tensor.shape[-1])
 
 
+def _unit(rows: torch.Tensor) -> torch.Tensor:
+    return nn.functional.normalize(rows, eps=1e-30)
+
+
 def _noise(like: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
     """A random unit vector for each row of `like`."""
-    return unit(torch.randn(_rows(like).shape, generator=generator)).to(like.device)
+    return _unit(torch.randn(_rows(like).shape, generator=generator)).to(like.device)
 
 
 def _moved(x: torch.Tensor, direction: torch.Tensor, share: float) -> torch.Tensor:
     """`x` with each row moved along that row of `direction`, by this share of its length."""
     rows = _rows(x)
-    moved = rows + share * rows.norm(dim=1, keepdim=True) * unit(direction)
+    moved = rows + share * rows.norm(dim=1, keepdim=True) * _unit(direction)
     return moved.to(x.dtype).view(x.shape)

@@ -15,13 +15,21 @@ def fit(model, **options):
     return JacobianLens.fit(model, tiny.tokenizer(), **{"corpus": tiny.CORPUS, **options})
 
 
+@pytest.fixture(scope="module")
+def want(tmp_path_factory):
+    """An uninterrupted fit of blocks 0 and 2, in one process."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ULENS_FAST_CACHE", str(tmp_path_factory.mktemp("cache")))
+        return fit(tiny.model(), blocks=[0, 2])
+
+
 def assert_close(matrix, want):
     assert (matrix - want).abs().max() < 2e-5 * want.abs().max()
 
 
 @pytest.mark.parametrize("name", ["llama", "mistral", "gpt2", "gemma4"])
 def test_each_block_equals_a_brute_force_jacobian(name, passes):
-    model, corpus = tiny.model(name), [tiny.CORPUS[0], tiny.CORPUS[0][:20]]
+    model, corpus = tiny.model(name), [tiny.CORPUS[0][:22], tiny.CORPUS[0][:19]]
     lens = fit(model, blocks=[2, 0, 3], corpus=corpus)
     assert (lens.blocks, lens.n_prompts, sum(passes)) == ((0, 2, 3), 2, 2 * tiny.WIDTH)
     for block in (0, 2):
@@ -31,7 +39,7 @@ def test_each_block_equals_a_brute_force_jacobian(name, passes):
 
 @pytest.mark.parametrize("name", ["llama", "qwen3", "gemma3"])
 def test_the_r_lens_equals_the_jacobian_of_code_with_the_stop_gradients(name):
-    model, corpus = tiny.model(name), tiny.CORPUS[:1]
+    model, corpus = tiny.model(name), [tiny.CORPUS[0][:21]]
     before = oracle.attributes(model)
     lens = fit(model, blocks=[0, 1], corpus=corpus, r_lens=True)
     for block in lens.blocks:
@@ -48,11 +56,9 @@ def test_the_r_lens_refuses_a_block_that_its_rules_do_not_cover(name, why):
 
 
 @pytest.mark.parametrize("stop_after", [1, 4, 6])
-def test_a_resumed_fit_equals_an_uninterrupted_one(model, passes, stop_after, cache, tmp_path):
-    want = fit(model, blocks=[0, 2])
-    want.save(tmp_path / "lens.pt")
-    passes.clear()
-
+def test_a_resumed_fit_equals_an_uninterrupted_one(
+    model, want, passes, stop_after, cache, tmp_path
+):
     passes.interrupt_after(stop_after)
     with pytest.raises(KeyboardInterrupt):
         fit(model, blocks=[0, 2])
@@ -68,7 +74,7 @@ def test_a_resumed_fit_equals_an_uninterrupted_one(model, passes, stop_after, ca
 
 
 @pytest.mark.launches
-def test_two_ranks_under_torchrun_equal_one_process(model, tmp_path):
+def test_two_ranks_under_torchrun_equal_one_process(model, want, tmp_path):
     model.save_pretrained(tmp_path / "model")
     tiny.tokenizer().save_pretrained(tmp_path / "model")
     (tmp_path / "corpus.txt").write_text("\n".join(tiny.CORPUS))
@@ -83,7 +89,7 @@ def test_two_ranks_under_torchrun_equal_one_process(model, tmp_path):
     )
     assert done.returncode == 0, done.stderr[-3000:]
     assert f"{2 * tiny.WIDTH}/{2 * tiny.WIDTH}" in done.stderr  # the first rank's two of three
-    shared, want = JacobianLens.load(tmp_path / "lens.pt"), fit(model, blocks=[0, 2])
+    shared = JacobianLens.load(tmp_path / "lens.pt")
     assert shared.n_prompts == 3
     for block in (0, 2):
         assert_close(shared[block], want[block])
@@ -116,7 +122,7 @@ def test_a_space_from_a_lens_equals_an_exact_fit(name):
 
 def test_the_stored_gain_is_the_norms_weight_without_its_one():
     model = tiny.model("qwen3.5")
-    corpus, weight = tiny.CORPUS[:1], model.model.norm.weight
+    corpus, weight = [tiny.CORPUS[0][:21]], model.model.norm.weight
     lens = fit(model, corpus=corpus)
     for gain, factor in (("stored", weight), ("applied", 1 + weight)):
         space = Space.from_lens(lens, model, tiny.tokenizer(), words=tiny.WORDS, gain=gain)
