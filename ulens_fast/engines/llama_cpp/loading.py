@@ -17,7 +17,7 @@ from packaging.specifiers import SpecifierSet
 
 from ...core.identity import GGUF, UNQUANTIZED, Identity, with_cache
 from ...extras import require_extra
-from ...fitting.earlier import digest_of_files
+from ...fitting.references import digest_of_files
 from ...models.identity import name_of
 
 if TYPE_CHECKING:
