@@ -1,7 +1,10 @@
 """What is refused before any request."""
 
+import asyncio
 import dataclasses
 import json
+import math
+import sys
 from types import SimpleNamespace
 
 import pytest
@@ -11,7 +14,7 @@ from tests.support import scripted, tiny
 from tests.support.sglang.server import serve
 from tests.support.subjects import everything, retrained_copy
 from ulens_fast.core.settings import Settings
-from ulens_fast.engines.sglang import arguments, hooks
+from ulens_fast.engines.sglang import front_end, hooks, worker
 
 
 @pytest.mark.parametrize(
@@ -35,12 +38,75 @@ def test_a_policy_of_other_weights_stops_the_server(llama):
         pass
 
 
-def test_another_version_is_refused_only_if_the_plugin_is_asked_for(llama, monkeypatch):
-    monkeypatch.setattr("sglang.__version__", "1.1.0")
-    hooks.register()
-    monkeypatch.setenv("ULENS_FAST_SERVE", json.dumps({"space": llama.space}))
-    with pytest.raises(SystemExit, match=r"not 1\.1\.0"):
+def test_a_release_is_judged_by_its_parts_and_only_if_the_plugin_is_asked_for(llama, monkeypatch):
+    from sglang.srt.managers.tokenizer_manager import TokenizerManager
+
+    monkeypatch.setattr("sglang.__version__", "7.0.0")
+    assert [part.fault() for part in hooks.PARTS.values()] == [None] * len(hooks.PARTS)
+    monkeypatch.delattr("sglang.srt.sampling.sampling_pipeline._adjust_after_watermark")
+    monkeypatch.setattr(TokenizerManager, "_handle_abort_req", lambda self, renamed: None)
+    with monkeypatch.context() as without_sglang:
+        without_sglang.setitem(sys.modules, "sglang", None)
         hooks.register()
+    monkeypatch.setenv("ULENS_FAST_SERVE", json.dumps({"space": llama.space}))
+    message = r"7\.0\.0: it has no .*_adjust_after_watermark; .*_abort_req has no argument recv_obj"
+    with pytest.raises(SystemExit, match=message):
+        hooks.register()
+
+
+# As a release might be that keeps a function and its signature, and no longer calls it there.
+MOVED_BIAS = """
+def register():
+    from sglang.srt.sampling import logit_bias, sampling_pipeline
+
+    def adjust(logits, info, *, observer=None):
+        state = observer and observer.before_grammar(logits, info)
+        logit_bias.apply_logit_bias(logits, info)
+        return state
+
+    sampling_pipeline._adjust_before_watermark = adjust
+"""
+
+
+def test_a_part_that_has_stopped_working_stops_the_server_by_name(llama, tmp_path):
+    (tmp_path / "moved.py").write_text(MOVED_BIAS)
+    (about := tmp_path / "moved-1.dist-info").mkdir()
+    (about / "METADATA").write_text("Name: moved\nVersion: 1\n")
+    (about / "entry_points.txt").write_text("[sglang.srt.plugins]\nmoved = moved:register\n")
+    with (
+        pytest.raises(RuntimeError, match="self-check, a bias did not show in apply_logit_bias"),
+        serve(llama, {"space": llama.space}, "--dtype", "bfloat16", packages=[tmp_path]),
+    ):
+        pass
+
+
+def self_check(ulens, logprob):
+    async def generate_request(asked, request):
+        yield {"meta_info": {"ulens": ulens, "output_token_logprobs": [(logprob, 5, None)] * 2}}
+
+    manager = SimpleNamespace(
+        model_config=SimpleNamespace(vocab_size=100),
+        preferred_sampling_params={"top_k": 3},
+        generate_request=generate_request,
+    )
+    asyncio.run(front_end.check_readings("null", manager))
+    assert manager.preferred_sampling_params == {"top_k": 3}
+
+
+def test_the_self_check_refuses_wrong_readings_but_not_rounding_or_placeholder_weights():
+    def ulens(nll, overrides=("ban",)):
+        return {"baselines": {"mean_nll": nll}, "overrides": overrides}
+
+    self_check(ulens(2.01), -2.0)
+    for logprob in (-math.log(100), math.nan):
+        self_check(ulens(None, ()), logprob)
+    for wrong, part in [
+        (None, "update_request_meta_info"),
+        (ulens(None), "forward_observer"),
+        (ulens(2.2), "sampling_observer"),
+    ]:
+        with pytest.raises(RuntimeError, match=part):
+            self_check(wrong, -2.0)
 
 
 @pytest.mark.parametrize(
@@ -57,7 +123,7 @@ def test_a_flag_that_cannot_be_served_is_refused(llama, option, message):
     from sglang.srt.server_args import ServerArgs
 
     with pytest.raises(ValueError, match=message):
-        arguments.arrange(ServerArgs(model_path=llama.name, **option), Settings(tiny.space()))
+        hooks.set_flags(Settings(tiny.space()), ServerArgs(model_path=llama.name, **option), print)
 
 
 @pytest.mark.parametrize(
@@ -68,7 +134,7 @@ def test_a_space_that_cannot_be_read_is_refused(space, message):
     text = scripted.model().config
     config = SimpleNamespace(is_generation=True, is_encoder_decoder=False, hf_text_config=text)
     with pytest.raises(ValueError, match=message):
-        arguments.require_servable(config, Settings(space))
+        hooks.require_servable(config, Settings(space))
 
 
 def test_a_model_that_counts_layers_by_their_input_is_put_right_or_refused():
@@ -79,11 +145,11 @@ def test_a_model_that_counts_layers_by_their_input_is_put_right_or_refused():
     model.model, model.pp_group = torch.nn.Module(), SimpleNamespace(is_last_rank=True)
     for blocks in ([1, 5], [7]):
         model.set_eagle3_layers_to_capture(blocks)
-        arguments.require_captured(model, blocks)
+        worker.require_captured(model, blocks)
         assert model.model.layers_to_capture == [block + 1 for block in blocks]
     for unread in (model, model.model):
         with pytest.raises(ValueError, match="counts its layers in a way"):
-            arguments.require_captured(unread, [0] if unread is model else [8])
+            worker.require_captured(unread, [0] if unread is model else [8])
 
 
 @pytest.mark.parametrize(
@@ -99,9 +165,9 @@ def test_states_that_are_split_among_ranks_are_refused(llama, option, message):
     from sglang.srt.server_args import ServerArgs
 
     whole = {"tp_size": 4, "attn_dp_size": 4, "moe_a2a_backend": "deepep"}
-    arguments.require_whole_states(ServerArgs(model_path=llama.name, **whole))
+    hooks.require_whole_states(ServerArgs(model_path=llama.name, **whole))
     with pytest.raises(ValueError, match=message):
-        arguments.require_whole_states(ServerArgs(model_path=llama.name, **option))
+        hooks.require_whole_states(ServerArgs(model_path=llama.name, **option))
 
 
 def test_gemma_3_is_refused_since_its_state_lacks_the_residual():
@@ -111,4 +177,4 @@ def test_gemma_3_is_refused_since_its_state_lacks_the_residual():
     torch.nn.Module.__init__(model)
     model.layers_to_capture = [3]
     with pytest.raises(ValueError, match="Gemma3TextModel cannot give"):
-        arguments.require_captured(model, [2])
+        worker.require_captured(model, [2])

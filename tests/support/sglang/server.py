@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import shlex
 import sys
 import uuid
@@ -10,6 +11,7 @@ from pathlib import Path
 from benchmarks.serving.launch import running
 from tests.support.serving import MADE_UP_PACKAGES, Served
 
+ROOT = Path(__file__).parents[3]
 # Without the first three and the store below, SGLang reaches for addresses outside this machine.
 VARIABLES = {
     "SGLANG_HOST_IP": "127.0.0.1",
@@ -19,7 +21,6 @@ VARIABLES = {
     "SGLANG_USE_CPU_ENGINE": "1",
     "OMP_NUM_THREADS": "1",
     "TORCHDYNAMO_DISABLE": "1",
-    "PYTHONPATH": str(MADE_UP_PACKAGES),
 }
 # Prompts of over 32 tokens are read in chunks.
 OPTIONS = shlex.split(
@@ -31,10 +32,11 @@ OPTIONS = shlex.split(
 
 
 @contextlib.contextmanager
-def serve(subject, settings, *options):
-    """`settings` is None to leave the plugin out."""
+def serve(subject, settings, *options, packages=()):
+    """`settings` is None to leave the plugin out. `packages` are further folders to import from."""
     name = uuid.uuid4().hex
     variables = VARIABLES | {
+        "PYTHONPATH": os.pathsep.join(map(str, [ROOT, MADE_UP_PACKAGES, *packages])),
         "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{subject.folder}/store-{name}",
         "ULENS_FAST_SERVE": "" if settings is None else json.dumps(settings),
     }

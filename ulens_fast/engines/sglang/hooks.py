@@ -1,165 +1,164 @@
-"""The entry point, and the methods of SGLang that it wraps. Check each if `SUPPORTED` changes."""
+"""The entry point: the parts of SGLang that the plugin uses, and the flags that it sets."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING
 
-from packaging.specifiers import SpecifierSet
-
-from ...core.choices import Results, fill_body, fill_stream
-from ...core.settings import VARIABLE, Settings
+from ...core.settings import VARIABLE, Settings, refuse_any
 from ...fitting.stored import groundings_of
-from ...models.patch import Method, wrap_class
-from . import arguments
-from .front_end import KEY, FrontEnd, is_one_stream, require_options, watch
-from .worker import Steps
+from ..parts import Part, Proceed, require_parts
+from .front_end import FrontEnd, abort, check_readings, respond
+from .worker import KEY, Steps, require_captured, streamer_class
 
-SUPPORTED = SpecifierSet("==1.0.*", prereleases=False)
+if TYPE_CHECKING:
+    from sglang.srt.configs.model_config import ModelConfig
+    from sglang.srt.managers.tokenizer_manager import TokenizerManager
+    from sglang.srt.model_executor.model_runner import ModelRunner
+    from sglang.srt.server_args import ServerArgs
+
+_RUNNER = "sglang.srt.model_executor.model_runner:ModelRunner"
+_PIPELINE = "sglang.srt.sampling.sampling_pipeline"
+_STREAMER = "sglang.srt.managers.scheduler_components.output_streamer:SchedulerOutputStreamer"
+_MANAGER = "sglang.srt.managers.tokenizer_manager:TokenizerManager"
+_ENDPOINT = "sglang.srt.entrypoints.openai.serving_base:OpenAIServingBase"
+_META_INFO = ("meta_info", "state", "customized_info", "index", "finish_reason")
+
+# `Part.wrap` stands in for SGLang's `HookRegistry`, which serves on if it cannot apply a hook.
+PARTS = {
+    # What SGLang offers to plugins.
+    "flags": Part("sglang.srt.arg_groups.resolution_hooks:register_resolution_hook"),
+    "self-check": Part("sglang.srt.entrypoints.warmup:warmup"),
+    "forward observer": Part(f"{_RUNNER}.supports_forward_observer"),
+    "sampling observer": Part(f"{_RUNNER}.supports_sampling_observer"),
+    "streamer": Part("sglang.srt.managers.scheduler:Scheduler.get_output_streamer_class"),
+    "sending": Part(f"{_STREAMER}.build_additional_customized_info", ("reqs",)),
+    "receiving": Part(f"{_MANAGER}.update_request_meta_info", _META_INFO),
+    # Its public operations, which are wrapped.
+    "manager": Part(f"{_MANAGER}.__init__", ("self",)),
+    "generate": Part(f"{_MANAGER}.generate_request", ("obj", "request")),
+    "endpoint": Part(f"{_ENDPOINT}.handle_request", ("self", "request", "raw_request")),
+    "disk": Part(f"{_MANAGER}.update_weights_from_disk"),
+    "distributed": Part(f"{_MANAGER}.update_weights_from_distributed"),
+    "tensor": Part(f"{_MANAGER}.update_weights_from_tensor"),
+    "ipc": Part(f"{_MANAGER}.update_weights_from_ipc"),
+    "plugin": Part(f"{_MANAGER}.plugin_weight_update"),
+    # Its private functions, which are wrapped.
+    "runner": Part(f"{_RUNNER}.init_attention_backends", ("self",)),
+    "bias": Part(f"{_PIPELINE}:apply_logit_bias", ("logits",)),
+    "last stages": Part(f"{_PIPELINE}:_adjust_after_watermark", ("logits",)),
+    "abort": Part(f"{_MANAGER}._handle_abort_req", ("self", "recv_obj")),
+}
 
 
 def register() -> None:
     """SGLang calls it in each of its processes. It would only log an Exception, and serve on."""
-    import sglang
-
     try:
-        if (settings := Settings.from_environment(groundings_of)) is None:
-            return
-        if sglang.__version__ not in SUPPORTED:
-            raise RuntimeError(f"It serves with sglang{SUPPORTED}, not {sglang.__version__}.")
-        _wrap_arguments(settings)
-        _wrap_scheduler(settings)
-        _wrap_front_end(settings)
-        _wrap_endpoints()
+        if (settings := Settings.from_environment(groundings_of)) is not None:
+            _install(settings)
     except Exception as error:
         raise SystemExit(f"ulens_fast cannot start with this {VARIABLE}: {error}") from error
 
 
-def _wrap_arguments(settings: Settings) -> None:
-    from sglang.srt.arg_groups.model_override_base import model_config_of, resolving_view
-    from sglang.srt.server_args import ServerArgs
+def _install(settings: Settings) -> None:
+    import sglang
 
-    @wrap_class(ServerArgs, "resolve_once")
-    def resolve(original: Method, self: Any) -> None:
-        if not getattr(self, "_resolution_finished", False):
-            arguments.arrange(self, settings)
-            original(self)
-            arguments.require_whole_states(resolving_view(self))
-            arguments.require_servable(model_config_of(self), settings)
+    require_parts(PARTS.values(), f"SGLang {sglang.__version__}")
+    from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
+    from sglang.srt.entrypoints.warmup import warmup
 
-
-def _wrap_scheduler(settings: Settings) -> None:
-    from sglang.srt.managers.tp_worker import TpModelWorker
-    from sglang.srt.model_executor.model_runner import ModelRunner
-    from sglang.srt.sampling import sampling_pipeline
-
-    @wrap_class(ModelRunner, "init_attention_backends")
-    def start(original: Method, self: Any) -> None:
-        original(self)  # which has told the model its layers; no graph has been captured yet
-        arguments.require_captured(self.model, settings.blocks)
-        if not hasattr(self, "ulens_steps"):
-            self.ulens_steps = Steps(self, sampling_pipeline, settings)
-            send_rows(self.ulens_steps)
-
-    @wrap_class(TpModelWorker, "forward_batch_generation")
-    def forward(original: Method, self: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
-        steps = self.model_runner.ulens_steps
-        steps.requests = () if batch is None else list(batch.reqs)
-        try:
-            return original(self, batch, *args, **kwargs)
-        finally:
-            steps.requests = ()
+    register_resolution_hook("handle_return_hidden_states_mode")(partial(set_flags, settings))
+    register_resolution_hook("handle_model_capability_adjustments")(partial(_check, settings))
+    warmup(KEY)(check_readings)
+    PARTS["runner"].wrap(partial(_observe, settings))
+    PARTS["manager"].wrap(partial(_serve, settings))
+    PARTS["endpoint"].wrap(respond)
+    PARTS["abort"].wrap(abort)
 
 
-def send_rows(steps: Steps) -> None:
-    """An ended answer's rows ride on its last message."""
-    from sglang.srt.managers.scheduler_components.output_streamer import (
-        _GenerationStreamAccumulator,
+def _serve(settings: Settings, proceed: Proceed, manager: TokenizerManager) -> None:
+    proceed()
+    front_end = FrontEnd(settings, manager)
+    # Not through `wrap`, which would cost too much for each request of a message.
+    manager.update_request_meta_info = front_end.update_request_meta_info
+    PARTS["generate"].wrap(front_end.generate, manager)
+    PARTS["disk"].wrap(front_end.reload_weights, manager)
+    for source in ("distributed", "tensor", "ipc", "plugin"):
+        PARTS[source].wrap(front_end.lose_weights, manager)
+
+
+def _observe(settings: Settings, proceed: Proceed, runner: ModelRunner) -> None:
+    proceed()  # which has told the model its layers; no graph has been captured yet
+    require_captured(runner.model, settings.blocks)
+    if not isinstance(runner.forward_observer, Steps):
+        taken = runner.forward_observer or runner.sampling_observer
+        refuse_any({"another plugin's observer, since SGLang takes only one": taken})
+        steps = runner.forward_observer = runner.sampling_observer = Steps(runner, settings)
+        PARTS["bias"].wrap(steps.around_bias)
+        PARTS["last stages"].wrap(steps.around_last_stages)
+        PARTS["streamer"].wrap(partial(streamer_class, steps))
+
+
+def set_flags(settings: Settings, given: ServerArgs, step: Callable[[ServerArgs], None]) -> None:
+    """Asks for the blocks' states and for the self-check, or says which flag is in the way."""
+    from sglang.srt.arg_groups.overrides import declare_resolution
+    from sglang.srt.environ import envs
+
+    returns_states = (
+        given.enable_return_hidden_states
+        or given.return_hidden_states_mode
+        or given.enable_return_aux_hidden_states
     )
-
-    @wrap_class(_GenerationStreamAccumulator, "to_payload")
-    def message(original: Method, self: Any, **options: Any) -> Any:
-        if any(self.finished_reasons):
-            self.customized_info[KEY] = steps.ended(self.output_reqs, self.finished_reasons)
-        return original(self, **options)
-
-
-def _wrap_front_end(settings: Settings) -> None:
-    from sglang.srt.managers.io_struct import GenerateReqInput, unwrap_from_pickle
-    from sglang.srt.managers.tokenizer_manager import TokenizerManager
-
-    @wrap_class(TokenizerManager, "__init__")
-    def start(original: Method, self: Any, *args: Any, **kwargs: Any) -> None:
-        original(self, *args, **kwargs)
-        self.ulens = FrontEnd(settings, self)
-
-    @wrap_class(TokenizerManager, "set_startup_time")
-    def started(original: Method, self: Any, *args: Any) -> None:
-        original(self, *args)
-        self.ulens.start()
-
-    @wrap_class(TokenizerManager, "update_weights_from_disk")
-    async def reload(original: Method, self: Any, *args: Any, **kwargs: Any) -> Any:
-        self.ulens.note_update()  # for the answers that end in the meantime
-        try:
-            return await original(self, *args, **kwargs)
-        finally:
-            self.ulens.note_reload()
-
-    def update(original: Method, self: Any, *args: Any, **kwargs: Any) -> Any:
-        self.ulens.note_update()
-        return original(self, *args, **kwargs)
-
-    for source in ("distributed", "tensor", "ipc"):
-        wrap_class(TokenizerManager, f"update_weights_from_{source}")(update)
-    wrap_class(TokenizerManager, "plugin_weight_update")(update)
-
-    @wrap_class(TokenizerManager, "generate_request")
-    def generate(original: Method, self: Any, obj: Any, request: Any = None) -> Any:
-        outputs, results = original(self, obj, request), getattr(request, "scope", {}).get(KEY)
-        if not isinstance(obj, GenerateReqInput):
-            return outputs
-        if results is not None and is_one_stream(obj):
-            obj.ulens_results = results  # `watch` would cost a generator's turn for each token
-            return outputs
-        return watch(outputs, {} if results is None else results)
-
-    @wrap_class(TokenizerManager, "_handle_abort_req")
-    def abort(original: Method, self: Any, message: Any) -> Any:
-        if state := self.rid_to_state.get(message.rid):  # the one other way in which an answer ends
-            getattr(state.obj, "ulens_results", {})[0] = None
-        return original(self, message)
-
-    @wrap_class(TokenizerManager, "_handle_batch_output")
-    def receive(original: Method, self: Any, message: Any) -> Any:
-        sent = unwrap_from_pickle(getattr(message, "customized_info", None))
-        if sent and KEY in sent:
-            self.ulens.score(message, sent.pop(KEY))
-            message.customized_info = sent or None
-        return original(self, message)
-
-    @wrap_class(GenerateReqInput, "normalize_batch_and_arguments")
-    def check(original: Method, self: Any) -> None:
-        require_options(self, settings.allow_traces)
-        original(self)
+    disaggregated = given.disaggregation_mode != "null"
+    obstacles = {
+        "speculation, which takes the output that carries the states": given.speculative_algorithm,
+        "the flags that return hidden states, which take that output": returns_states,
+        "pipeline parallelism, under which SGLang returns no block's state": given.pp_size > 1,
+        "disaggregation, under which another server reads the first token": disaggregated,
+        "a diffusion model": given.dllm_algorithm,
+        "--grpc-mode, which has another front end": given.grpc_mode,
+        "the Rust front end; unset SGLANG_RUST_SERVER": envs.SGLANG_RUST_SERVER.get(),
+    }
+    refuse_any(obstacles)
+    declare_resolution(
+        given,
+        "ulens_fast",
+        speculative_algorithm="EAGLE3",  # with the next, it only names how layers are counted
+        enable_return_aux_hidden_states=True,
+        return_aux_hidden_state_layer_ids=settings.blocks,
+        return_hidden_states_mode="last",
+        warmups=f"{KEY},{given.warmups}" if given.warmups else KEY,
+    )
+    step(given)
 
 
-def _wrap_endpoints() -> None:
-    from sglang.srt.entrypoints.openai.serving_chat import OpenAIServingChat
-    from sglang.srt.entrypoints.openai.serving_completions import OpenAIServingCompletion
-    from sglang.srt.utils.json_response import model_json_response
+def _check(settings: Settings, given: ServerArgs, step: Callable[[ServerArgs], None]) -> None:
+    from sglang.srt.arg_groups.model_override_base import model_config_of, resolving_view
 
-    async def handle(original: Method, self: Any, request: Any, incoming: Any) -> Any:
-        if incoming is None or getattr(self, "_doc_splitter", None):  # which joins several answers
-            return await original(self, request, incoming)
-        results: Results = {}
-        incoming.scope[KEY] = results
-        response = model_json_response(await original(self, request, incoming))
-        if hasattr(response, "body_iterator"):
-            parsed = (request.n or 1) if isinstance(self, OpenAIServingChat) else 0
-            response.body_iterator = fill_stream(response.body_iterator, results, parsed)
-        else:
-            fill_body(response, results)
-        return response
+    step(given)
+    require_whole_states(resolving_view(given))
+    require_servable(model_config_of(given), settings)
 
-    for endpoint in (OpenAIServingChat, OpenAIServingCompletion):
-        wrap_class(endpoint, "handle_request")(handle)
+
+def require_whole_states(resolved: ServerArgs) -> None:
+    """Takes the resolved arguments, since SGLang may choose some of these by itself."""
+    shared = resolved.tp_size // (resolved.attn_dp_size or 1) > 1
+    sliced = shared and (resolved.moe_a2a_backend != "none" or resolved.moe_dense_tp_size == 1)
+    splits = "which splits the states among ranks"
+    obstacles = {
+        "--enable-two-batch-overlap, which skips the states": resolved.enable_two_batch_overlap,
+        f"--enable-layernorm-sp, {splits}": resolved.enable_layernorm_sp,
+        f"--enable-attn-tp-input-scattered, {splits}": resolved.enable_attn_tp_input_scattered,
+        f"context parallelism, {splits}": (resolved.attn_cp_size or 1) > 1,
+        f"--moe-a2a-backend or --moe-dense-tp-size 1 without DP attention, {splits}": sliced,
+    }
+    refuse_any(obstacles)
+
+
+def require_servable(model_config: ModelConfig, settings: Settings) -> None:
+    """Raises for a model, or a space, under which scores would be wrong."""
+    if not model_config.is_generation or model_config.is_encoder_decoder:
+        raise ValueError("ulens_fast serves only decoders that generate text.")
+    settings.require_match(text := model_config.hf_text_config)
+    settings.require_before_last(text.num_hidden_layers, "SGLang")
