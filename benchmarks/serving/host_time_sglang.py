@@ -49,12 +49,13 @@ CONFIG = SimpleNamespace(
 
 class Request:
     def __init__(self) -> None:
+        for number in range(150):  # SGLang's has too many fields for Python's fastest layout
+            setattr(self, f"field_{number}", None)
         params = {"temperature": 0.7, "max_new_tokens": 1024, "no_stop_trim": False}
         self.sampling_params = SimpleNamespace(**params)
         self.beam_group = self.custom_logit_processor = self.finished_reason = None
         self.origin_input_ids = self.origin_input_ids_unpadded = array.array("q", [1])
         self.output_ids_through_stop = array.array("q", ANSWER)
-        vars(self)  # as in SGLang's, which has too many fields for Python's faster layout
 
 
 class Pipeline:

@@ -151,7 +151,8 @@ class Steps:
 
     def ended(self, requests: list[Req]) -> dict[str, list[Ended | None]]:
         """What a message about these requests carries: the answer of each that has ended."""
-        if not (finished := [request for request in requests if request.finished_reason]):
+        finished = [request for request in requests if request.finished_reason is not None]
+        if not finished:
             return {}
         self._hand_out()
         answers: list[Ended | None] = [None] * len(requests)
