@@ -1,18 +1,21 @@
 import os
 import runpy
-from pathlib import Path
+import sys
 
 import pytest
 
 pytest.register_assert_rewrite("tests.support")
 
 
-def pytest_configure():
-    """For the tests that import SGLang themselves. transformers looks for torchvision only once."""
-    runpy.run_path(str(Path(__file__).parents[2] / "support/made_up_packages/sitecustomize.py"))
+@pytest.fixture(scope="session", autouse=True)
+def stand_ins():
+    """For the tests that import SGLang themselves."""
+    from tests.support.serving import MADE_UP_PACKAGES
     from tests.support.sglang.server import VARIABLES
 
     os.environ.update({name: value for name, value in VARIABLES.items() if "HOST_IP" in name})
+    sys.path.append(site := str(MADE_UP_PACKAGES))
+    runpy.run_path(f"{site}/sitecustomize.py")
 
 
 @pytest.fixture(scope="session")

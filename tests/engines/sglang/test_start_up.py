@@ -2,8 +2,10 @@
 
 import asyncio
 import dataclasses
-import json
 import math
+import os
+import re
+import subprocess
 import sys
 from types import SimpleNamespace
 
@@ -11,7 +13,7 @@ import pytest
 import torch
 
 from tests.support import scripted, tiny
-from tests.support.sglang.server import serve
+from tests.support.sglang.server import serve, variables_for
 from tests.support.subjects import everything, retrained_copy
 from ulens_fast.core.settings import Settings
 from ulens_fast.engines.sglang import front_end, hooks, worker
@@ -38,20 +40,43 @@ def test_a_policy_of_other_weights_stops_the_server(llama):
         pass
 
 
-def test_a_release_is_judged_by_its_parts_and_only_if_the_plugin_is_asked_for(llama, monkeypatch):
-    from sglang.srt.managers.tokenizer_manager import TokenizerManager
+def test_sglang_is_not_touched_unless_the_plugin_is_asked_for(monkeypatch):
+    monkeypatch.setitem(sys.modules, "sglang", None)
+    hooks.register()
 
-    monkeypatch.setattr("sglang.__version__", "7.0.0")
-    assert [part.fault() for part in hooks.PARTS.values()] == [None] * len(hooks.PARTS)
-    monkeypatch.delattr("sglang.srt.sampling.sampling_pipeline._adjust_after_watermark")
-    monkeypatch.setattr(TokenizerManager, "_handle_abort_req", lambda self, renamed: None)
-    with monkeypatch.context() as without_sglang:
-        without_sglang.setitem(sys.modules, "sglang", None)
-        hooks.register()
-    monkeypatch.setenv("ULENS_FAST_SERVE", json.dumps({"space": llama.space}))
-    message = r"7\.0\.0: it has no .*_adjust_after_watermark; .*_abort_req has no argument recv_obj"
-    with pytest.raises(SystemExit, match=message):
-        hooks.register()
+
+# In a process of its own, since the stand-ins that SGLang's server needs must come first.
+OTHER_RELEASE = """
+import sglang
+from sglang.srt.managers.tokenizer_manager import TokenizerManager
+from sglang.srt.sampling import sampling_pipeline
+from ulens_fast.engines.sglang import hooks
+
+sglang.__version__ = "7.0.0"
+hooks.register()
+print("Its version is no obstacle.")
+del sampling_pipeline._adjust_after_watermark
+TokenizerManager._handle_abort_req = lambda self, renamed: None
+hooks.register()
+"""
+
+
+def test_a_release_is_judged_by_its_parts_and_not_by_its_version(llama):
+    variables = {**os.environ, **variables_for({"space": llama.space})}
+    command = [sys.executable, "-c", OTHER_RELEASE]
+    done = subprocess.run(command, env=variables, capture_output=True, text=True)
+    assert "Its version is no obstacle." in done.stdout, done.stderr
+    faults = r"7\.0\.0: it has no \S+_adjust_after_watermark; its \S+ has no argument recv_obj\."
+    assert done.returncode == 1 and re.search(faults, done.stderr)
+
+
+def test_the_self_check_comes_before_the_operators_own_warm_ups(llama):
+    from sglang.srt.arg_groups.model_override_base import resolving_view
+    from sglang.srt.server_args import ServerArgs
+
+    given, stepped = ServerArgs(model_path=llama.name, warmups="voice_chat"), []
+    hooks.set_flags(Settings(tiny.space()), given, stepped.append)
+    assert (resolving_view(given).warmups, len(stepped)) == ("ulens,voice_chat", 1)
 
 
 # As a release might be that keeps a function and its signature, and no longer calls it there.

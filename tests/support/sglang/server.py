@@ -31,14 +31,19 @@ OPTIONS = shlex.split(
 )
 
 
+def variables_for(settings, packages=()):
+    """`settings` is None to leave the plugin out. `packages` are further folders to import from."""
+    return VARIABLES | {
+        "PYTHONPATH": os.pathsep.join(map(str, [ROOT, MADE_UP_PACKAGES, *packages])),
+        "ULENS_FAST_SERVE": "" if settings is None else json.dumps(settings),
+    }
+
+
 @contextlib.contextmanager
 def serve(subject, settings, *options, packages=()):
-    """`settings` is None to leave the plugin out. `packages` are further folders to import from."""
     name = uuid.uuid4().hex
-    variables = VARIABLES | {
-        "PYTHONPATH": os.pathsep.join(map(str, [ROOT, MADE_UP_PACKAGES, *packages])),
-        "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{subject.folder}/store-{name}",
-        "ULENS_FAST_SERVE": "" if settings is None else json.dumps(settings),
+    variables = variables_for(settings, packages) | {
+        "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{subject.folder}/store-{name}"
     }
     command = [
         sys.executable,

@@ -215,7 +215,8 @@ async def respond(
     joins_answers = getattr(endpoint, "_doc_splitter", None)
     if request is None or not has_choices or joins_answers:
         return await proceed()
-    results = request.scope[KEY] = {}
+    results: Results = {}
+    request.scope[KEY] = results
     response = model_json_response(await proceed())
     if hasattr(response, "body_iterator"):
         parsed = (body.n or 1) if is_chat else 0

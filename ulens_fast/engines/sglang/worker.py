@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from sglang.srt.managers.schedule_batch import Req, ScheduleBatch
     from sglang.srt.managers.scheduler_components.output_streamer import SchedulerOutputStreamer
     from sglang.srt.model_executor.model_runner import ForwardBatch, ModelRunner
+    from sglang.srt.models.llama import LlamaForCausalLM
     from sglang.srt.sampling.sampling_batch_info import SamplingBatchInfo
 
 KEY = "ulens"
@@ -190,8 +191,8 @@ def streamer_class(steps: Steps, proceed: Callable[[], type]) -> type[SchedulerO
     return Streamer
 
 
-def require_captured(model: torch.nn.Module, blocks: list[int]) -> None:
-    """Raises unless the loaded model will return these blocks' outputs, and not others'."""
+def require_captured(model: LlamaForCausalLM, blocks: list[int]) -> None:
+    """Raises unless a model with Llama's EAGLE-3 interface will return these blocks' outputs."""
     inputs, sources = [b + 1 for b in blocks], {type(part).__module__ for part in model.modules()}
     if _WITHOUT_RESIDUAL in sources:
         raise ValueError(f"SGLang's {type(model).__name__} cannot give ulens_fast a block's state.")
