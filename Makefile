@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 VLLM := .venv-vllm
+PREVIOUS_VLLM := .venv-vllm-previous
 SGLANG := .venv-sglang
 LLAMA := .venv-llama-cpp
 OLDEST := $(VENV)/oldest
@@ -11,7 +12,7 @@ BUNDLED := HuggingFaceTB/SmolLM2-360M-Instruct HuggingFaceTB/SmolLM3-3B \
            HuggingFaceTB/SmolLM2-135M-Instruct HuggingFaceTB/SmolLM2-1.7B-Instruct \
            openai-community/gpt2
 
-.PHONY: demo test test-all test-oldest test-vllm test-vllm-parallel test-sglang test-llama-cpp \
+.PHONY: demo test test-all test-oldest test-vllm test-vllm-previous test-vllm-parallel test-sglang test-llama-cpp \
         lint bench gpu-check gpu-check-rehearsal spaces groundings
 
 demo: $(VENV)/runnable
@@ -39,6 +40,10 @@ engine_tests = OMP_NUM_THREADS=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
 
 test-vllm: $(VLLM)/installed
 	$(call engine_tests,$(VLLM),vllm) -m "not parallel" -n 2 --dist loadfile
+
+# The same code and tests, on the release before.
+test-vllm-previous: $(PREVIOUS_VLLM)/installed
+	$(call engine_tests,$(PREVIOUS_VLLM),vllm) -m "not parallel" -n 2 --dist loadfile
 
 test-vllm-parallel: $(VLLM)/installed
 	$(call engine_tests,$(VLLM),vllm) -m parallel
@@ -106,6 +111,12 @@ $(OLDEST)/installed: $(VENV)/installed
 $(VLLM)/installed: $(VLLM)/made tests/support/vllm/requirements.txt | $(VENV)/installed
 	$(VLLM)/bin/python -m pip install --quiet -c requirements-dev.txt -r tests/support/vllm/requirements.txt
 	$(VLLM)/bin/python -m pip install --quiet --no-deps vllm==0.36.0
+	touch $@
+
+$(PREVIOUS_VLLM)/installed: $(PREVIOUS_VLLM)/made tests/support/vllm/requirements.txt | $(VENV)/installed
+	$(PREVIOUS_VLLM)/bin/python -m pip install --quiet -c requirements-dev.txt -r tests/support/vllm/requirements.txt
+	$(PREVIOUS_VLLM)/bin/python -m pip install --quiet 'transformers<5.26' 'orjson>=3.11.6'
+	$(PREVIOUS_VLLM)/bin/python -m pip install --quiet --no-deps vllm==0.35.0
 	touch $@
 
 $(SGLANG)/installed: $(SGLANG)/made tests/support/sglang/requirements.txt | $(VENV)/installed

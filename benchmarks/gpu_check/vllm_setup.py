@@ -4,8 +4,6 @@ import os
 from importlib import metadata
 from pathlib import Path
 
-from ulens_fast.engines.vllm.refusals import SUPPORTED_VLLM
-
 from ..serving.launch import VLLM_OFFLINE
 from . import subjects
 from .stage import REAL, give_up
@@ -20,11 +18,9 @@ _ON_A_CPU = {
 def prepare(name):
     """Returns the model's folder and its space's file. Call it before vLLM is imported."""
     try:
-        version = metadata.version("vllm")
+        metadata.version("vllm")
     except metadata.PackageNotFoundError:
         give_up("vLLM is not installed")
-    if version not in SUPPORTED_VLLM:
-        give_up(f"the plugin needs vllm{SUPPORTED_VLLM}, and this is {version}")
     os.environ.update(VLLM_OFFLINE, VLLM_CACHE_ROOT=os.path.abspath("vllm-cache"))
     os.environ.pop("VLLM_PLUGINS", None)
     if not REAL:

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import pkgutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 # Calls the wrapped function with the arguments that it was given, but for any that are named.
@@ -34,8 +35,7 @@ class Part(NamedTuple):
 
     def wrap(self, wrapper: Callable[..., object], instance: object = None) -> None:
         """Makes each call go to `wrapper(proceed, *taken)`: on one `instance`, or else on all."""
-        owner_path, _, name = self.path.replace(":", ".").rpartition(".")
-        owner = pkgutil.resolve_name(owner_path) if instance is None else instance
+        owner, name = self._place(instance)
         original = getattr(owner, name)
         signature = inspect.signature(original)
         getters = [_getter(signature, taken) for taken in self.takes]
@@ -53,14 +53,50 @@ class Part(NamedTuple):
 
         setattr(owner, name, wrapped)
 
+    @contextlib.contextmanager
+    def wrapping(self, wrapper: Callable[..., object]) -> Iterator[None]:
+        """Does as `wrap` does for all calls, until the block ends."""
+        original = pkgutil.resolve_name(self.path)
+        self.wrap(wrapper)
+        try:
+            yield
+        finally:
+            setattr(*self._place(None), original)
+
+    def replace(self, function: Callable[..., object], instance: object = None) -> None:
+        """Puts `function` in its place, where a call is too frequent to pay for `wrap`."""
+        owner, name = self._place(instance)
+        setattr(owner, name, functools.wraps(getattr(owner, name))(function))
+
+    def _place(self, instance: object) -> tuple[object, str]:
+        owner_path, _, name = self.path.replace(":", ".").rpartition(".")
+        return pkgutil.resolve_name(owner_path) if instance is None else instance, name
+
+
+class SelfCheckError(Exception):
+    """A reading that a plugin made at start-up is not what it must be."""
+
 
 def require_parts(parts: Iterable[Part], release: str) -> None:
     """Refuses a `release`, such as "vLLM 0.40.0", by the name of each part that differs."""
     if faults := list(filter(None, map(Part.fault, parts))):
-        raise NotImplementedError(
-            f"ulens_fast cannot serve with {release}: {'; '.join(faults)}. Upgrade ulens_fast, or "
-            "install a release that docs/serving.md lists as tested."
-        )
+        raise _refusal(release, "; ".join(faults))
+
+
+@contextlib.contextmanager
+def checking(what: str, release: str) -> Iterator[None]:
+    """Refuses a `release` if a self-check fails in the block, or if something is not as it was."""
+    try:
+        yield
+    except (SelfCheckError, AttributeError, ImportError, TypeError) as error:
+        raise _refusal(release, f"in the check of {what}, {error}") from error
+
+
+def _refusal(release: str, fault: str) -> NotImplementedError:
+    return NotImplementedError(
+        f"ulens_fast cannot serve with {release}: {fault}. Upgrade ulens_fast, or install a "
+        "release that docs/serving.md lists as tested."
+    )
 
 
 def _getter(

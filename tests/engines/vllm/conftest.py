@@ -32,7 +32,8 @@ def stand_ins(tmp_path_factory):
         Path(__file__).parents[2] / "support/vllm/cpu_standins.py"
     )
     sys.path.append(str(site))
-    os.environ.update(PYTHONPATH=str(site), VLLM_CACHE_ROOT=str(tmp_path_factory.mktemp("cache")))
+    path = os.pathsep.join([str(Path(__file__).parents[3]), str(site)])
+    os.environ.update(PYTHONPATH=path, VLLM_CACHE_ROOT=str(tmp_path_factory.mktemp("cache")))
 
 
 @pytest.fixture(scope="session")

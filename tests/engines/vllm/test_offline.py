@@ -1,7 +1,10 @@
 """The `LLM` class in this process, and what is refused at start-up."""
 
+import copy
+import dataclasses
 import gc
 import shutil
+import sys
 import weakref
 from types import SimpleNamespace
 
@@ -12,26 +15,18 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from tests.support import FIXTURES, tiny
+from tests.support.vllm.server import IN_PROCESS as OPTIONS
 from ulens_fast import Policy, Reference, Space
 from ulens_fast.core import reader
 from ulens_fast.core.batches import ServerStep
 from ulens_fast.core.summary import Summary
-from ulens_fast.engines.vllm import refusals, worker
+from ulens_fast.engines.parts import SelfCheckError
+from ulens_fast.engines.vllm import PARTS, front_end, hooks, worker
 from ulens_fast.engines.vllm.front_end import FrontEnd
 from ulens_fast.engines.vllm.settings import settings_of
 from ulens_fast.models.anatomy import Anatomy
 from ulens_fast.models.identity import identity_of
 
-OPTIONS = {
-    "dtype": "float32",
-    "enforce_eager": True,
-    "max_model_len": 128,
-    "max_num_seqs": 8,
-    "max_num_batched_tokens": 32,
-    "block_size": 32,
-    "kv_cache_memory_bytes": 2**24,
-    "kernel_config": {"enable_jit_warmup": False},
-}
 POISON = tiny.ids("!")[0]
 
 
@@ -116,10 +111,19 @@ def test_nothing_is_kept_once_a_request_has_ended(llm):
 
 
 def test_outputs_that_pile_up_for_a_slow_reader_keep_their_score(llm):
-    [first], [last] = (generate(llm, ["One"], max_tokens=count) for count in (1, 2))
-    del first.outputs[0].ulens
-    first.add(last, aggregate=True)
-    assert first.outputs[0].ulens == last.outputs[0].ulens
+    from vllm import SamplingParams
+    from vllm.sampling_params import RequestOutputKind
+    from vllm.v1.engine.output_processor import RequestOutputCollector
+
+    engine, delta = llm.llm_engine, RequestOutputKind.DELTA
+    options = {"max_tokens": 2, "temperature": 0, "logit_bias": {POISON: -100}}
+    name = engine.add_request("slow", "One", SamplingParams(**options, output_kind=delta))
+    queue = engine.output_processor.request_states[name].queue = RequestOutputCollector(delta, name)
+    while engine.has_unfinished_requests():
+        engine.step()
+    [piled_up], [want] = queue.get_nowait().outputs, generate(llm, ["One"], **options)[0].outputs
+    assert piled_up.token_ids == want.token_ids
+    assert piled_up.ulens == want.ulens
 
 
 def test_a_failing_kernel_costs_only_the_score(llm, qwen, monkeypatch):
@@ -144,7 +148,7 @@ def test_a_malformed_option_is_refused_before_it_reaches_the_engine(llm):
 def test_nan_spoils_only_its_own_score(llm, qwen):
     poisoned, sound = generate(llm, ["No!", "Yes"], temperature=0, max_tokens=1)
     assert poisoned.outputs[0].ulens["score"] is None
-    assert set(poisoned.outputs[0].ulens["shares"].values()) == {None}
+    assert set(poisoned.outputs[0].ulens["readout_shares"].values()) == {None}
     check(qwen, sound)
 
 
@@ -227,8 +231,8 @@ def test_a_mistake_in_the_entry_is_refused(qwen, tmp_path):
 def test_a_reference_is_given_or_else_is_the_models_own(qwen, smol, tmp_path):
     def references(subject, **entry):
         config = configure(subject, {"space": subject.space, **entry})
-        (front_end := FrontEnd(settings_of(config), config, subject.tokenizer)).start()
-        return front_end._reporter.scorer.references
+        (started := FrontEnd(settings_of(config), config, subject.tokenizer)).start()
+        return started._reporter.scorer.references
 
     tiny.space().save(tmp_path / "space")
     given = {"space": str(tmp_path / "space"), "reference": str(FIXTURES / "reference-v1.json")}
@@ -250,24 +254,97 @@ def test_a_marker_that_cannot_be_found_is_refused_before_the_engine_starts(qwen,
         LLM(smol.name, additional_config={"ulens": {"space": smol.space}}, **OPTIONS, **parser)
 
 
-def test_another_version_or_the_rust_front_end_is_refused_only_if_the_plugin_is_asked_for(qwen):
+def test_a_changed_part_or_the_rust_front_end_is_refused_only_if_the_plugin_is_asked_for(qwen):
     import vllm
+    from vllm.v1.engine.output_processor import OutputProcessor
 
     for owner, name, value, message in [
-        (vllm, "__version__", "0.37.0", "this is 0.37.0"),
+        (
+            OutputProcessor,
+            "add_request",
+            lambda self, req: 0,
+            "add_request has no argument request",
+        ),
         (vllm.envs, "VLLM_USE_RUST_FRONTEND", True, "Rust front end"),
     ]:
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(owner, name, value)
-            configure(qwen, 1, key="other")
-            with pytest.raises((ValueError, RuntimeError), match=message):
+            assert "ulens" not in configure(qwen, 1, key="other").parallel_config.worker_cls
+            with pytest.raises((ValueError, NotImplementedError), match=message):
                 configure(qwen, {"space": qwen.space})
+
+
+def test_each_part_is_checked_in_some_process_and_is_as_listed():
+    checked = (*hooks.IN_FRONT_END, *hooks.IN_SERVER, *hooks.IN_WORKER)
+    assert all(part.path.startswith(checked) for part in PARTS.values())
+    assert [part.fault() for part in PARTS.values()] == [None] * len(PARTS)
+
+
+def test_an_operators_own_worker_and_scheduler_are_kept(qwen, monkeypatch):
+    from vllm.utils.import_utils import resolve_obj_by_qualname
+    from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.worker.cpu_worker import CPUWorker
+
+    class Local(Scheduler):
+        pass
+
+    own = SimpleNamespace(Worker=type("Worker", (CPUWorker,), {}), Scheduler=Local)
+    monkeypatch.setitem(sys.modules, "own", own)
+    for scheduler in ("own.Scheduler", Local):
+        chosen = {"worker_cls": "own.Worker", "scheduler_cls": scheduler}
+        config = dataclasses.replace(configure(qwen, {"space": qwen.space}, **chosen))
+        made = resolve_obj_by_qualname(config.parallel_config.worker_cls)
+        assert made.__bases__ == (hooks.ReadingWorker, own.Worker)
+        made = config.scheduler_config.get_scheduler_cls()
+        assert made.__bases__ == (hooks.SendingScheduler, Local)
+
+
+def worker_of(llm):
+    return llm.llm_engine.model_executor.driver_worker.worker
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ("next block", "state that it gives for block 1 is not its output"),
+        ("no residual", "state that it gives for block 1 is not its output"),
+        ("scaled logits", "not that of its raw logits"),
+        ("other positions", "not that of its raw logits and its states"),
+        ("unseen bias", "bias that overrode the model went unnoticed"),
+        ("no hook", "left no row"),
+    ],
+)
+def test_the_workers_self_check_refuses_wrong_readings(llm, monkeypatch, fault, message):
+    runner, tap = worker_of(llm).model_runner, worker_of(llm)._ulens_tap
+    decoder, read, bias = runner.model.model, tap._steps.read, runner.sampler.logits_processors[0]
+    add = decoder._maybe_add_hidden_state
+    broken = {
+        "next block": (decoder, "aux_hidden_state_layers", (3,)),
+        "no residual": (decoder, "_maybe_add_hidden_state", lambda *given: add(*given[:3], None)),
+        "scaled logits": (tap._steps, "read", lambda logits, *rest: read(logits / 0.7, *rest)),
+        "other positions": (tap._steps, "read", lambda a, b, *rest: read(a, [b[0].flip(0)], *rest)),
+        "unseen bias": (bias, "apply", bias.apply.__wrapped__),
+        "no hook": (runner, "sample", runner.sample.__wrapped__),
+    }
+    monkeypatch.setattr(*broken[fault])
+    torch.manual_seed(0)  # which draws no token that makes NaN
+    with pytest.raises(NotImplementedError, match=f"vLLM 0.*check of the readings, .*{message}"):
+        worker_of(llm).compile_or_warm_up_model()
+
+
+def test_the_front_ends_self_check_refuses_rows_that_do_not_arrive(llm, monkeypatch):
+    engine = llm.llm_engine
+    engine.ulens_front_end.check_arrival(engine)
+    monkeypatch.setattr(front_end, "receive_rows", lambda *_: None)
+    with pytest.raises(SelfCheckError, match="did not reach its answer"):
+        engine.ulens_front_end.check_arrival(engine)
+    assert not engine.has_unfinished_requests()
 
 
 def test_a_model_that_cannot_return_the_state_is_refused(llm):
     parallel = SimpleNamespace(pipeline_parallel_size=1, tensor_parallel_size=1)
     with pytest.raises(ValueError, match="Linear cannot give ulens_fast a block's state"):
-        refusals.require_readable(torch.nn.Linear(1, 1), parallel)
+        worker.require_readable(torch.nn.Linear(1, 1), parallel)
     settings = settings_of(llm.llm_engine.vllm_config)
     reader = ServerStep(settings, torch.device("cpu"), torch.float32, 8)
     for shapes in ([(4, 32)], [(8, 16)], [(8, 2, 32)], []):
@@ -356,22 +433,25 @@ def test_a_policy_alone_is_enough_and_takes_a_refit_of_its_space(qwen, tmp_path)
     assert settings_of(configure(qwen, both)).space.id != space.id
 
 
-def test_a_drafter_is_given_its_own_states_and_no_others():
-    told = []
-    runner = SimpleNamespace(
-        model=SimpleNamespace(set_aux_hidden_state_layers=told.append),
-        speculator=SimpleNamespace(
-            propose=lambda batch, aux_hidden_states, more=0: aux_hidden_states
-        ),
-        pp_handler=None,
+def test_a_drafter_is_given_its_own_states_and_no_others(llm, monkeypatch):
+    from vllm.v1.worker.gpu.model_runner import ExecuteModelState
+
+    told, runner = [], copy.copy(worker_of(llm).model_runner)
+    monkeypatch.setattr(runner.model, "set_aux_hidden_state_layers", told.append)
+    config = SimpleNamespace(eagle_aux_hidden_state_layer_ids=[1, 3, 4])
+    runner.speculative_config = SimpleNamespace(
+        draft_model_config=SimpleNamespace(hf_config=config)
     )
-    ours = worker.ask_for_states(runner, [2, 3], [1, 3, 4])
+    assert worker.ask_for_states(runner, [1, 2], True) == ([0, 1, 2, 3], [0, 2, 3])
     assert told == [(1, 2, 3, 4)]
-    states = ["1", "2", "3", "4"]
-    assert ours(states) == ["2", "3"]
-    propose = runner.speculator.propose
-    assert propose(None, states, 1) == propose(None, aux_hidden_states=states) == ["1", "3", "4"]
-    assert ours(states[1:]) == []
+
+    tap, runner.speculator = copy.copy(worker_of(llm)._ulens_tap), object()
+    tap._runner, tap._count, tap._ours, tap._theirs = runner, 4, [1, 2], [0, 2, 3]
+    blank = ExecuteModelState(*[None] * len(ExecuteModelState._fields))
+    for states, ours, theirs in [("1234", ["2", "3"], ["1", "3", "4"]), ("234", [], None)]:
+        runner.execute_model_state = blank._replace(aux_hidden_states=list(states))
+        tap._forward(lambda: None, False)
+        assert (tap._states, runner.execute_model_state.aux_hidden_states) == (ours, theirs)
 
 
 def test_a_row_bears_its_requests_key_unless_its_prefill_goes_on():

@@ -1,6 +1,6 @@
 """A vLLM plugin for the tests alone, which lets the official CUDA wheel run on a CPU.
 
-That wheel lacks the compiled CPU operators. These stand in for the few that a dense, causal model
+That wheel lacks the compiled CPU operators. These stand in for the few that a causal model
 needs. The model runner, scheduler and front end stay vLLM's own.
 """
 
@@ -8,7 +8,7 @@ import sys
 import weakref
 
 import torch
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import scaled_dot_product_attention, silu
 
 
 def write_cache(keys, values, key_pages, value_pages, slots, *_, **__):
@@ -22,7 +22,6 @@ def attend(
     query, key_cache, value_cache, output, query_start_loc, seq_lens, block_table, **options
 ):
     assert options["causal"]
-    assert options["sliding_window"] == -1
     assert not options["softcap"]
     assert options["alibi_slopes"] is options["s_aux"] is None
     starts = query_start_loc.tolist()
@@ -35,11 +34,19 @@ def attend(
                 torch.cat(cache[used].unbind(), dim=1)[None, :, :length]
                 for cache in (key_cache, value_cache)
             )
-            visible = torch.arange(length) <= torch.arange(length - (end - start), length)[:, None]
+            back = torch.arange(length - (end - start), length)[:, None] - torch.arange(length)
+            window = length if options["sliding_window"] == -1 else options["sliding_window"]
+            visible = (back >= 0) & (back < window)
             queries = query[None, start:end].transpose(1, 2)
             output[start:end] = scaled_dot_product_attention(
                 queries, keys, values, visible, scale=options["scale"], enable_gqa=True
             )[0].transpose(0, 1)
+
+
+def mix_experts(output, states, gate_up, down, bias, down_bias, weights, ids, activation, *_):
+    assert (bias, down_bias, activation) == (None, None, "silu")
+    gate, up = torch.einsum("nd,nkfd->nkf", states, gate_up[ids.long()]).chunk(2, -1)
+    output[:] = torch.einsum("nkf,nkdf,nk->nd", silu(gate) * up, down[ids.long()], weights)
 
 
 def accept_integer_masks():
@@ -95,6 +102,8 @@ def register():
     _cpu_ops.cpu_attn_reshape_and_cache = write_cache
     _cpu_ops.cpu_attention_with_kv_cache = attend
     _cpu_ops.cpu_topk_topp_exact = lambda x, k, p: x.copy_(apply_top_k_top_p_pytorch(x, k, p))
+    _cpu_ops.cpu_prepack_moe_weight = lambda weight, _: weight
+    _cpu_ops.cpu_fused_moe = mix_experts
     RotaryEmbedding.forward_cpu = RotaryEmbedding.forward_native
     accept_integer_masks()
     allow_async_scheduling()

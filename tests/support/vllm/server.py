@@ -17,6 +17,16 @@ OPTIONS = shlex.split(
     "--max-num-batched-tokens 32 --block-size 32 --kv-cache-memory-bytes 67108864 "
     """--kernel-config '{"enable_jit_warmup": false}'"""
 )
+IN_PROCESS = {
+    "dtype": "float32",
+    "enforce_eager": True,
+    "max_model_len": 128,
+    "max_num_seqs": 8,
+    "max_num_batched_tokens": 32,
+    "block_size": 32,
+    "kv_cache_memory_bytes": 2**24,
+    "kernel_config": {"enable_jit_warmup": False},
+}
 
 
 @dataclass

@@ -1,158 +1,200 @@
-"""The entry point. Check what it, `worker` and `responses` wrap when `SUPPORTED_VLLM` changes.
+"""The entry point, and the subclasses that it names in `worker_cls` and `scheduler_cls`.
 
-`register` wraps only constructors, which do nothing more unless their config names the plugin.
+`register` wraps only three constructors, which do nothing more unless their config names the
+plugin. So on any release, vLLM without that config runs as it would without this package.
 """
 
 from __future__ import annotations
 
-import array
 import functools
+import logging
 import os
-from collections.abc import Callable
-from typing import Any
+import pkgutil
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
-from ...models.patch import Method, Patch, wrap_class
-from ...ops.kernels import native
-from . import refusals, responses
-from .settings import is_enabled, is_pinned, pin, settings_of, validate_options
-from .worker import start_worker
+import torch
+
+from ..parts import Proceed, checking
+from . import IN_FRONT_END, IN_SERVER, IN_WORKER, PARTS, release, require_parts_in
+from .settings import is_enabled, is_pinned, pin, require_servable, settings_of
+
+if TYPE_CHECKING:
+    from starlette.applications import Starlette
+    from vllm import LLMEngine
+    from vllm.config import VllmConfig
+    from vllm.v1.core.sched.scheduler import Scheduler
+    from vllm.v1.engine import EngineCoreOutputs
+    from vllm.v1.engine.async_llm import AsyncLLM
+    from vllm.v1.outputs import ModelRunnerOutput
+    from vllm.v1.worker.gpu_worker import Worker
+
+    from .worker import Tap
+else:
+    Scheduler = Worker = object  # the true bases are those that each config names
 
 
 @functools.cache
 def register() -> None:
     """The entry point, which vLLM calls in each of its processes."""
-    import vllm
-    from vllm.config import VllmConfig
+    for name, wrapper in (("config", _configure), ("engine", _start), ("server", _start_server)):
+        if fault := PARTS[name].fault():
+            logging.getLogger("ulens_fast").warning("ulens_fast cannot serve vLLM: %s.", fault)
+        else:
+            PARTS[name].wrap(wrapper)
 
-    @wrap_class(VllmConfig, "__post_init__")
-    def configure(original: Method, self: Any) -> None:
-        if wanted := is_enabled(self) and self.model_config is not None:
-            refusals.require_version(vllm.__version__)
-        original(self)
-        if wanted and not is_pinned(self):  # vLLM derives further configs, for parts of a model
-            chosen = settings_of(self)
-            refusals.require_servable(self, chosen)
-            pin(self, chosen)
 
-    if vllm.__version__ not in refusals.SUPPORTED_VLLM:
+def _configure(proceed: Proceed, config: VllmConfig) -> None:
+    wanted = is_enabled(config) and config.model_config is not None
+    proceed()
+    if not wanted:
         return
-    from vllm.v1.core.sched.scheduler import Scheduler
-    from vllm.v1.engine.async_llm import AsyncLLM
-    from vllm.v1.engine.llm_engine import LLMEngine
-    from vllm.v1.worker.worker_base import WorkerBase
-
-    def constructor(owner: type, start: Callable[[Any, Any, Callable[[], None]], None]) -> None:
-        @wrap_class(owner, "__init__")
-        def construct(original: Method, self: Any, vllm_config: Any, *a: Any, **k: Any) -> None:
-            build = functools.partial(original, self, vllm_config, *a, **k)
-            start(self, vllm_config, build) if is_enabled(vllm_config) else build()
-
-    constructor(WorkerBase, start_worker)
-    constructor(Scheduler, _start_scheduler)
-    constructor(LLMEngine, _start_front_end)
-    constructor(AsyncLLM, _start_server)
+    require_parts_in(IN_FRONT_END)
+    with checking("the config", release()):
+        if not is_pinned(config):  # vLLM derives further configs, for parts of a model
+            settings = settings_of(config)
+            require_servable(config, settings)
+            pin(config, settings)
+        parallel, scheduling = config.parallel_config, config.scheduler_config
+        parallel.worker_cls = _name_over(ReadingWorker, parallel.worker_cls)
+        base = scheduling.scheduler_cls or scheduling.get_scheduler_cls()
+        scheduling.scheduler_cls = _name_over(SendingScheduler, base)
 
 
-def _start_scheduler(scheduler: Any, config: Any, build: Callable[[], None]) -> None:
-    from .wire import send
-
-    def update_from_output(original: Method, scheduler_output: Any, step: Any) -> Any:
-        outputs = original(scheduler_output, step)
-        send(step, outputs)
-        return outputs
-
-    build()
-    Patch(scheduler, "update_from_output", update_from_output)
-
-
-def _start_front_end(engine: Any, config: Any, build: Callable[[], None]) -> None:
-    from vllm.tokenizers import cached_tokenizer_from_config
-
-    from .front_end import FrontEnd
-
-    chosen = settings_of(config)
-    refusals.require_servable(config, chosen)  # it may have been pinned for another engine
-    front_end = FrontEnd(chosen, config, cached_tokenizer_from_config(config.model_config))
-    if os.path.isdir(config.model_config.model):  # so that a refusal need not wait for the engine
-        front_end.start()
-        build()
-    else:
-        build()
-        front_end.start()
-
-    def collective_rpc(
-        original: Method, method: Any, timeout: Any = None, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        front_end.note_call(method, args, kwargs or {})
-        return original(method, timeout, args, kwargs)
-
-    def validate_params(original: Method, params: Any, *args: Any) -> Any:
-        validate_options(getattr(params, "extra_args", None), config)
-        return original(params, *args)
-
-    Patch(engine, "collective_rpc", collective_rpc)
-    Patch(engine.input_processor, "_validate_params", validate_params)
-    score_outputs(engine.output_processor, front_end)
-
-
-def score_outputs(processor: Any, front_end: Any) -> None:
-    """What is kept of a request hangs on vLLM's own state for it, and ends with that."""
-    from .wire import key_of, receive
-
-    log, states = native.RowLog(front_end.width), processor.request_states
-
-    def add_request(original: Method, request: Any, *args: Any, **kwargs: Any) -> None:
-        original(request, *args, **kwargs)
-        if (state := states.get(request.request_id)) and not hasattr(state, "ulens_rows"):
-            result = functools.partial(
-                front_end.result,
-                request.prompt_token_ids or [],
-                request.sampling_params,
-                adapted=bool(state.lora_name),
-            )
-            # Streamed input has several prompts, and so no single answer.
-            state.ulens_result = None if request.resumable else result
-            state.ulens_stream = responses.stream_of(state.external_req_id)
-            state.ulens_rows = native.RequestRows(log, key_of(request.request_id))
-
-    def process_outputs(original: Method, outputs: Any, *args: Any, **kwargs: Any) -> Any:
-        receive(outputs, log)
-        return original(outputs, *args, **kwargs)
-
-    Patch(processor, "add_request", add_request)
-    Patch(processor, "process_outputs", process_outputs)
-    _wrap_outputs()
+def _name_over(mixin: type, base: str | type) -> str | type:
+    """A name by which any process finds `mixin` over `base`, which may be the operator's own."""
+    if isinstance(base, type):
+        if issubclass(base, mixin):
+            return base
+        if "." in base.__qualname__:  # it has no name to be imported by
+            return type(base.__name__, (mixin, base), {})
+        base = f"{base.__module__}.{base.__name__}"
+    if base.startswith(f"{__name__}."):
+        return base
+    return f"{__name__}.{mixin.__name__}:{base.replace('.', '/')}"
 
 
 @functools.cache
-def _wrap_outputs() -> None:
-    from vllm.outputs import RequestOutput
-    from vllm.v1.engine.output_processor import RequestState
+def __getattr__(name: str) -> type:
+    """Makes the class that `_name_over` has named."""
+    mixin, _, path = name.partition(":")
+    if not path:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    base = pkgutil.resolve_name(path.replace("/", "."))
+    return type(base.__name__, (globals()[mixin], base), {})
 
-    make_output = RequestState._new_completion_output
 
-    # Without `wrap_class`, whose extra call would be paid for each token of a stream.
-    def new_completion_output(self: Any, token_ids: Any, finish_reason: Any, stop: Any) -> Any:
-        output = make_output(self, token_ids, finish_reason, stop)
-        if finish_reason is not None and (result := getattr(self, "ulens_result", None)):
-            ids = array.array("q", self.detokenizer.output_token_ids)
-            rows = self.ulens_rows.record(self.prompt_len - 1, ids)
-            output.ulens = result(ids, rows, output.finish_reason, stop)
-            if self.ulens_stream is not None:
-                results, first_choice = self.ulens_stream
-                results[first_choice + output.index] = output.ulens
+class ReadingWorker(Worker):
+    """Goes over the class of vLLM's worker. Only that of the last pipeline stage has a tap."""
+
+    _ulens_tap: Tap | None = None
+
+    def load_model(self, *args: object, **kwargs: object) -> None:
+        """Asks for the states once the weights are loaded, before any buffer is sized for them."""
+        if not is_enabled(self.vllm_config):  # it may be a copy of a config that had the plugin
+            return super().load_model(*args, **kwargs)
+        require_parts_in(IN_WORKER)
+        from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+        from .worker import Tap, ask_for_states
+
+        runner, settings = self.model_runner, settings_of(self.vllm_config, judges=False)
+        if not isinstance(runner, GPUModelRunner):
+            raise ValueError(f"ulens_fast cannot read vLLM's {type(runner).__name__}.")
+        # Some models can be told their layers only once, so vLLM is kept from doing it first.
+        drafts, runner.use_aux_hidden_state_outputs = runner.use_aux_hidden_state_outputs, False
+        returned: list[list[int]] = []
+
+        def ask(proceed: Proceed) -> object:
+            with checking("the model", release()):
+                returned[:] = ask_for_states(runner, settings.blocks, drafts)
+            return proceed()
+
+        with PARTS["loaded"].wrapping(ask):
+            super().load_model(*args, **kwargs)
+        if runner.is_last_pp_rank:
+            with checking("the model runner", release()):
+                self._ulens_tap = Tap(runner, settings, *returned)
+
+    def compile_or_warm_up_model(self, *args: object, **kwargs: object) -> object:
+        """Checks the readings first, since vLLM seeds its generators at the end of this."""
+        from .worker import eager_pass
+
+        with torch.inference_mode(), checking("the readings", release()):
+            if self._ulens_tap is not None:
+                self._ulens_tap.check_states()
+                self._ulens_tap.check_rows()
+            elif is_enabled(self.vllm_config):
+                eager_pass(self.model_runner)
+        return super().compile_or_warm_up_model(*args, **kwargs)
+
+    def sample_tokens(self, *args: object, **kwargs: object) -> object:
+        """Adds the step's rows to its output."""
+        output = super().sample_tokens(*args, **kwargs)
+        if self._ulens_tap is not None:
+            self._ulens_tap.load(output)
         return output
 
-    RequestState._new_completion_output = new_completion_output
 
-    @wrap_class(RequestOutput, "add")
-    def merge(original: Method, self: Any, later: Any, aggregate: bool) -> None:
-        original(self, later, aggregate)  # when a reader lags; it copies only the fields it knows
-        for answer in later.outputs:
-            if hasattr(answer, "ulens"):
-                next(a for a in self.outputs if a.index == answer.index).ulens = answer.ulens
+class SendingScheduler(Scheduler):
+    """Goes over the class of vLLM's scheduler."""
+
+    @functools.cached_property
+    def _ulens_send(self) -> Proceed:
+        from .worker import send_rows
+
+        return send_rows
+
+    def update_from_output(
+        self, scheduler_output: object, model_runner_output: ModelRunnerOutput, **kwargs: object
+    ) -> Mapping[int, EngineCoreOutputs]:
+        """Passes the step's rows on to the front ends."""
+        outputs = super().update_from_output(scheduler_output, model_runner_output, **kwargs)
+        self._ulens_send(model_runner_output, outputs)
+        return outputs
 
 
-def _start_server(engine: Any, config: Any, build: Callable[[], None]) -> None:
-    _start_front_end(engine, config, build)
-    responses.wrap_endpoints()
+def _start(
+    proceed: Proceed, engine: LLMEngine | AsyncLLM, config: VllmConfig, rpc: str = "engine_rpc"
+) -> None:
+    if not is_enabled(config):
+        proceed()
+        return
+    require_parts_in(IN_FRONT_END)
+    with checking("the front end", release()):
+        from vllm.tokenizers import cached_tokenizer_from_config
+
+        from .front_end import FrontEnd
+
+    settings = settings_of(config)
+    require_servable(config, settings)  # it may have been pinned for another engine
+    front_end = FrontEnd(settings, config, cached_tokenizer_from_config(config.model_config))
+    if os.path.isdir(config.model_config.model):  # so that a refusal need not wait for the engine
+        front_end.start()
+        proceed()
+    else:
+        proceed()
+        front_end.start()
+    with checking("the front end", release()):
+        PARTS[rpc].wrap(front_end.note_call, engine)
+        front_end.watch(engine.output_processor)
+        front_end.check_arrival(engine)
+    engine.ulens_front_end = front_end
+
+
+def _start_server(proceed: Proceed, engine: AsyncLLM, config: VllmConfig) -> None:
+    if is_enabled(config):
+        _add_layer()
+    _start(proceed, engine, config, "server_rpc")
+
+
+@functools.cache
+def _add_layer() -> None:
+    def add_first(proceed: Proceed, app: Starlette) -> object:
+        from .front_end import Layer
+
+        app.add_middleware(Layer)  # the innermost, so that it comes after any check of a key
+        return proceed()
+
+    require_parts_in(IN_SERVER)
+    PARTS["app"].wrap(add_first)

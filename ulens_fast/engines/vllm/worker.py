@@ -1,22 +1,48 @@
-"""In the worker: where a step's logits, states and tokens are taken from vLLM's model runner."""
+"""In the worker: reading each step, checking the readings, and sending them to the front end.
+
+The model returns the blocks' states through the output that feeds EAGLE-3, which compiled graphs
+and pipeline stages already carry. One launch reads the whole batch, and its rows are copied to the
+host without blocking, ahead of the copy that vLLM already waits for.
+
+vLLM's messages have no field for a plugin. The rows ride in a free-form field of the step's first
+output, whose own value is put back before vLLM looks at it. Each bears its request's key and its
+position, so that nothing on their way runs for each request.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import functools
-import inspect
-from collections.abc import Callable, Sequence
-from typing import Any
+import hashlib
+import operator
+import pkgutil
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor, nn
+from vllm import SamplingParams
+from vllm.v1.outputs import ModelRunnerOutput
 
 from ...core.batches import ServerStep
 from ...core.flags import BAN, BUDGET, GRAMMAR, PENALTY, TEMPERATURE, bit_of, own_cause
-from ...models.patch import Method, Patch
-from . import refusals
-from .settings import causes_of, settings_of
+from ...core.reader import Columns, Reader
+from ...core.settings import Settings
+from ...ops.kernels import native
+from ..parts import Proceed, SelfCheckError
+from . import PARTS
+from .settings import causes_of
 
-Chooser = Callable[[Sequence[torch.Tensor]], list[torch.Tensor]]
+if TYPE_CHECKING:
+    from vllm.config import ParallelConfig
+    from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
+    from vllm.v1.worker.gpu.async_utils import AsyncOutput
+    from vllm.v1.worker.gpu.input_batch import InputBatch
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+    from vllm.v1.worker.gpu.sample.logits_processor.interface import LogitsContext, LogitsProcessor
+    from vllm.v1.worker.gpu.sample.output import SamplerOutput
 
 _CAUSE_OF_CLASS = {
     "LogitBiasState": BAN,  # also allowed tokens, and a least length
@@ -24,144 +50,323 @@ _CAUSE_OF_CLASS = {
     "PenaltiesState": PENALTY,
     "ThinkingBudgetState": BUDGET,
 }
+# Each of these blocks returns two tensors, whose sum the next norm forms, and which is its state.
+# The models of the first four lack the EAGLE-3 interface.
+_HOOKED = ("Gemma3DecoderLayer", "Glm4DecoderLayer", "Glm4MoeDecoderLayer", "MixtralDecoderLayer")
+_SUMMED = (*_HOOKED, "LlamaDecoderLayer", "Qwen2DecoderLayer", "Qwen3DecoderLayer")
+# What these return for a drafter is derived from a block's output, and is not that output.
+_DERIVED_STATE = ("vllm.models.deepseek_v4.", "vllm.models.deepseek_v41.", "vllm.models.kimi_k3.")
+# Under tensor parallelism, no rank of these is sure to hold the whole state.
+_SPLIT_STATE = ("vllm.models.deepseek_v32.", "vllm.models.hy_v4.", "vllm.models.qwen3_5.xpu.")
+
+_CARGO = "ulens_fast"
+_vllm_fields = operator.attrgetter(*(field.name for field in dataclasses.fields(ModelRunnerOutput)))
 
 
-def start_worker(worker: Any, config: Any, build: Callable[[], None]) -> None:
-    """`build` is the worker's own constructor."""
-    build()
+def ask_for_states(
+    runner: GPUModelRunner, blocks: Sequence[int], drafts: bool
+) -> tuple[list[int], list[int]]:
+    """Has the loaded model return the states of `blocks`, and those that a drafter `drafts` from.
 
-    def init_device(original: Method) -> None:
-        original()
-        runner = worker.model_runner
-        if not hasattr(runner, "_init_runtime_state"):
-            raise ValueError(f"ulens_fast cannot read vLLM's {type(runner).__name__}.")
-        # Some models can be told their layers only once, so vLLM is kept from doing it first.
-        drafts_from_states, runner.use_aux_hidden_state_outputs = (
-            runner.use_aux_hidden_state_outputs,
-            False,
-        )
-        Patch(runner, "_init_runtime_state", functools.partial(_tap, runner, drafts_from_states))
+    Returns the blocks of all the states, in their order, and the drafter's.
+    """
+    from vllm.model_executor.models.interfaces import supports_eagle3
 
-    Patch(worker, "init_device", init_device)
-
-
-def _tap(runner: Any, drafts_from_states: bool, init_runtime_state: Method, **options: Any) -> None:
-    """Runs once the weights are loaded, before anything is compiled or captured."""
-    settings = settings_of(runner.vllm_config, judges=False)
-    refusals.require_readable(runner.model, runner.parallel_config)
-    drafters = _layers_of_drafter(runner) if drafts_from_states else []
-    ours = ask_for_states(runner, [block + 1 for block in settings.blocks], drafters)
-    init_runtime_state(**options)
-    if not runner.is_last_pp_rank:
-        return
-    steps = ServerStep(settings, runner.device, runner.dtype, runner.vocab_size)
-
-    def first_pass(execute_model: Method, *args: Any, **kwargs: Any) -> Any:
-        once.remove()
-        output = execute_model(*args, **kwargs)
-        if kwargs.get("dummy_run") and (state := runner.execute_model_state):  # still starting up
-            steps.require_states(ours(state.aux_hidden_states), state.input_batch.num_tokens)
-        return output
-
-    once = Patch(runner, "execute_model", first_pass)
-    read_steps(runner, steps, ours)
-
-
-def _layers_of_drafter(runner: Any) -> list[int]:
-    from vllm.v1.worker.gpu.spec_decode.eagle import eagle3_utils
-
-    named = eagle3_utils.get_eagle3_aux_layers_from_config(runner.speculative_config)
-    return sorted(set(named or runner.model.get_eagle3_default_aux_hidden_state_layers()))
-
-
-def ask_for_states(runner: Any, layers: list[int], drafters: list[int]) -> Chooser:
-    """Has the model return our layers' inputs and the drafter's. The result picks ours from all."""
-    model, every = runner.model, sorted({*layers, *drafters})
-    model.set_aux_hidden_state_layers(tuple(every))
+    model, drafters = runner.model, []
+    require_readable(model, runner.parallel_config, drafts)
+    if drafts:
+        named = pkgutil.resolve_name(PARTS["draft_layers"].path)(runner.speculative_config)
+        layers = named or model.get_eagle3_default_aux_hidden_state_layers()
+        drafters = sorted({layer - 1 for layer in layers})  # vLLM counts by a block's input
+    every = sorted({*blocks, *drafters})
     runner.use_aux_hidden_state_outputs = True
+    if not supports_eagle3(model):
+        _hook_blocks(model, [_hookable(model)[block] for block in every])
+        return every, drafters
+    model.set_aux_hidden_state_layers(tuple(block + 1 for block in every))
     if runner.pp_handler is not None:
         runner.pp_handler.configure_aux_hidden_state_relay(model)
-
-    def chooser(wanted: list[int]) -> Chooser:
-        places = list(map(every.index, wanted))
-        # With any missing, nothing shows which is which.
-        return lambda states: [states[p] for p in places] if len(states) == len(every) else []
-
-    if runner.speculator is not None:
-        theirs, name = chooser(drafters), "aux_hidden_states"
-        place = list(inspect.signature(runner.speculator.propose).parameters).index(name)
-
-        def propose(original: Method, *args: Any, **kwargs: Any) -> Any:
-            if name in kwargs:
-                return original(*args, **{**kwargs, name: theirs(kwargs[name]) or None})
-            return original(
-                *args[:place], theirs(args[place]) or None, *args[place + 1 :], **kwargs
-            )
-
-        Patch(runner.speculator, "propose", propose)
-    return chooser(layers)
+    return every, drafters
 
 
-def read_steps(runner: Any, steps: ServerStep, ours: Chooser) -> None:
-    """Has each step's rows ride on the runner's output."""
-    from .wire import key_of, with_rows
+def require_readable(model: nn.Module, parallel: ParallelConfig, drafts: bool = False) -> None:
+    """Raises for a loaded model whose states would be missing or wrong."""
+    from vllm.model_executor.models.interfaces import get_eagle_decoder, supports_eagle3
 
-    step: dict[str, Any] = {}  # lives for one call of sample_tokens
-    overridden = _watch_sampler(runner, steps)
-    keys = np.zeros(len(overridden), np.int64)  # by request slot
-    always_masked = 0 if runner.masked_token_ids is None else bit_of(BAN)
+    sources = {type(module).__module__ for module in model.modules()}
+    hooked = not supports_eagle3(model)
+    relays = getattr(get_eagle_decoder(model), "supports_aux_hidden_states_over_pp", False)
+    if (hooked and not _hookable(model)) or any(n.startswith(_DERIVED_STATE) for n in sources):
+        when = ""
+    elif parallel.pipeline_parallel_size > 1 and (hooked or not relays):
+        when = " under pipeline parallelism"
+    elif parallel.tensor_parallel_size > 1 and any(n.startswith(_SPLIT_STATE) for n in sources):
+        when = " under tensor parallelism"
+    elif hooked and parallel.use_ubatching:  # whose threads would share the hooks' lists
+        when = " under micro-batching"
+    elif hooked and drafts:
+        when = " beside a drafter that needs states too"
+    else:
+        return
+    raise ValueError(
+        f"vLLM's {type(model).__name__} cannot give ulens_fast a block's state{when}; "
+        "try --model-impl transformers."
+    )
 
-    def add_request(original: Method, req_id: str, *args: Any, **kwargs: Any) -> None:
-        original(req_id, *args, **kwargs)
-        keys[runner.req_states.req_id_to_index[req_id]] = key_of(req_id)
 
-    def compute_sample_logits(original: Method, hidden_states: Any) -> Any:
-        # Raw. A grammar masks them in place, but not the token that gets chosen.
-        logits = original(hidden_states)
-        if step:
-            batch = step["batch"]
-            may_override = bool(step["mask"] or np.count_nonzero(overridden[batch.idx_mapping_np]))
-            among = batch.num_tokens, batch.logits_indices
-            steps.read(logits, ours(step["states"]), may_override, among, step["mask"])
-        return logits
+def _hookable(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if type(module).__name__ in _HOOKED]
 
-    def sample(original: Method, *args: Any) -> Any:
-        sampled = original(*args)
-        if step:
-            chosen, batch = sampled[0].sampled_token_ids, step["batch"]
-            chosen = _by_row(chosen, batch.expanded_local_pos) if batch.num_draft_tokens else chosen
-            rows = steps.rows(chosen.select(1, 0))
-            # Only the device knows them, since the host runs ahead of the drafts' verdicts.
-            positions = batch.positions.index_select(0, batch.logits_indices)
-            # The copies are only queued, ahead of the place in the stream that vLLM will wait for.
-            step["cargo"] = (
-                rows.to("cpu", non_blocking=True).numpy(),
-                _keys_of_rows(keys, batch),
-                positions.to("cpu", torch.int64, non_blocking=True).numpy(),
-            )
-        return sampled
 
-    def sample_tokens(original: Method, grammar_output: Any) -> Any:
-        if (state := runner.execute_model_state) is None:
-            return original(grammar_output)
-        mask = always_masked if grammar_output is None else bit_of(GRAMMAR)
-        step.update(states=state.aux_hidden_states, batch=state.input_batch, mask=mask)
-        try:
-            output = pending = original(grammar_output)
+def _hook_blocks(model: nn.Module, blocks: Sequence[nn.Module]) -> None:
+    """Makes a model return its blocks' states as one with the EAGLE-3 interface does.
+
+    A block's hook is traced with the model, so that its sum is an output of the compiled graph.
+    The model's hook runs outside that graph, but within the capture of a full CUDA graph.
+    """
+    kept: list[list[Tensor]] = [[] for _ in blocks]
+    for block, states in zip(blocks, kept, strict=True):
+        vars(block)["ulens_states"] = states
+        block.register_forward_hook(_keep_state)
+    model.register_forward_hook(lambda _, __, hidden: (hidden, [states.pop() for states in kept]))
+
+
+def _keep_state(block: nn.Module, _: object, output: tuple[Tensor, Tensor]) -> None:
+    # The list is reached from the block, as a graph that is loaded from the cache can reach it too.
+    block.ulens_states.append(output[0] + output[1])
+
+
+class Tap:
+    """Reads the steps of the runner that samples, whose model returns `every` block's state."""
+
+    def __init__(
+        self, runner: GPUModelRunner, settings: Settings, every: list[int], drafters: list[int]
+    ) -> None:
+        self._runner, self._settings, self._count = runner, settings, len(every)
+        self._ours = [every.index(block) for block in settings.blocks]
+        self._theirs = [every.index(block) for block in drafters]
+        self._steps = ServerStep(settings, runner.device, runner.dtype, runner.vocab_size)
+        self._always_masked = 0 if runner.masked_token_ids is None else bit_of(BAN)
+        self._checking = False
+        # These three live for one step.
+        self._states: list[Tensor] = []
+        self._step: tuple[InputBatch, int] | None = None  # with the bits of what masks it in place
+        self._cargo: tuple[np.ndarray, ...] = ()
+
+        stages = [*runner.sampler.logits_processors, runner.sampler.thinking_budget_state]
+        # By request slot: its key, its temperature above 1, and whether each stage applies to it.
+        self._keys = np.zeros(runner.max_num_reqs, np.int64)
+        self._hot, self._overridden = np.zeros((2, runner.max_num_reqs), bool)
+        self._applies = np.zeros((len(stages), runner.max_num_reqs), bool)
+        causes = causes_of(runner.vllm_config)
+        for stage, applies in zip(stages, self._applies, strict=True):
+            name = own_cause(stage)
+            self._watch(stage, bit_of(_CAUSE_OF_CLASS.get(name, name), causes), applies)
+        PARTS["forward"].wrap(self._forward, runner)
+        PARTS["step"].wrap(self._sample_step, runner)
+        PARTS["logits"].wrap(self._read_logits, runner.model_state)
+        PARTS["sample"].wrap(self._judge_sampled, runner.sampler)
+        if runner.rejection_sampler is not None:
+            PARTS["verify"].wrap(self._judge_verified, runner.rejection_sampler)
+
+    def load(self, pending: AsyncOutput) -> None:
+        """Has the rows of the step that was just sampled ride on its output."""
+        if self._cargo:
             if not hasattr(pending, "model_runner_output"):  # wrapped to wait for KV checksums
                 pending = pending.output
-            pending.model_runner_output = with_rows(pending.model_runner_output, *step["cargo"])
-            return output
+            pending.model_runner_output = with_rows(pending.model_runner_output, *self._cargo)
+            self._cargo = ()
+
+    def _forward(self, proceed: Proceed, dummy_run: bool) -> object:
+        """Takes our states from the model's output, and leaves a drafter its own and no others."""
+        output, runner = proceed(), self._runner
+        if (state := runner.execute_model_state) is not None:
+            states = state.aux_hidden_states
+            whole = len(states) == self._count  # with any missing, nothing shows which is which
+            wanted = whole and (self._checking or not dummy_run)
+            self._states = [states[place] for place in self._ours] if wanted else []
+            if runner.speculator is not None:
+                theirs = [states[place] for place in self._theirs] if whole else []
+                runner.execute_model_state = state._replace(aux_hidden_states=theirs or None)
+        return output
+
+    def _sample_step(
+        self, proceed: Callable[[], tuple[SamplerOutput, ...]], batch: InputBatch, grammar: object
+    ) -> object:
+        self._step = batch, self._always_masked if grammar is None else bit_of(GRAMMAR)
+        try:
+            sampled = proceed()
         finally:
-            step.clear()
+            self._step, self._states = None, []
+        chosen = sampled[0].sampled_token_ids
+        chosen = _by_row(chosen, batch.expanded_local_pos) if batch.num_draft_tokens else chosen
+        rows = self._steps.rows(chosen.select(1, 0))
+        # Only the device knows them, since the host runs ahead of the drafts' verdicts.
+        positions = batch.positions.index_select(0, batch.logits_indices)
+        # The copies are only queued, ahead of the place in the stream that vLLM will wait for.
+        self._cargo = (
+            rows.to("cpu", non_blocking=True).numpy(),
+            _keys_of_rows(self._keys, batch),
+            positions.to("cpu", torch.int64, non_blocking=True).numpy(),
+        )
+        return sampled
 
-    Patch(runner.model_state, "compute_sample_logits", compute_sample_logits)
-    Patch(runner, "sample", sample)
-    Patch(runner, "sample_tokens", sample_tokens)
-    Patch(runner.req_states, "add_request", add_request)
+    def _read_logits(self, proceed: Callable[[], Tensor]) -> Tensor:
+        logits = proceed()  # raw: a grammar masks them in place, but not the token that is chosen
+        if self._step is not None:
+            batch, mask = self._step
+            may_override = bool(mask or np.count_nonzero(self._overridden[batch.idx_mapping_np]))
+            among = batch.num_tokens, batch.logits_indices
+            self._steps.read(logits, self._states, may_override, among, mask)
+        return logits
+
+    def _watch(self, stage: LogitsProcessor, bits: int, applies: np.ndarray) -> None:
+        """An operator's own stage may name its arguments as it likes, so these go by position."""
+        add_request, apply, steps = stage.add_request, stage.apply, self._steps
+        is_last = stage is self._runner.sampler.thinking_budget_state  # the temperature follows it
+
+        def add_watched(req_idx: int, sampling_params: SamplingParams) -> bool:
+            applies[req_idx] = wanted = add_request(req_idx, sampling_params)
+            self._note_request(req_idx, sampling_params, is_last)
+            return wanted
+
+        def apply_watched(logits: Tensor, ctx: LogitsContext) -> Tensor | None:
+            if applies[ctx.idx_mapping_np].any():
+                steps.enter(bits, logits)
+            processed = apply(logits, ctx)
+            if is_last and steps.wants_judging and self._hot[ctx.idx_mapping_np].any():
+                steps.enter(bit_of(TEMPERATURE), logits)
+            return processed
+
+        PARTS["stage_request"].replace(add_watched, stage)
+        PARTS["stage_apply"].replace(apply_watched, stage)
+
+    def _note_request(self, slot: int, params: SamplingParams, with_key: bool) -> None:
+        # For a greedy request vLLM makes no copy, and would cut the tail of the raw logits.
+        cuts = params.temperature == 0 and (params.top_k > 0 or params.top_p < 1)
+        self._hot[slot] = hot = params.temperature > 1
+        self._overridden[slot] = hot or cuts or True in self._applies[:, slot].tolist()
+        if with_key:  # a slot has no request while vLLM warms up
+            self._keys[slot] = key_of(self._runner.req_states.index_to_req_id.get(slot, ""))
+
+    def _judge_sampled(self, proceed: Callable[[], tuple[Tensor, Tensor]]) -> object:
+        chosen, processed = result = proceed()
+        if self._steps.wants_judging:
+            self._steps.judge(processed, chosen[:, None])
+        return result
+
+    def _judge_verified(self, proceed: Callable[[], tuple[Tensor, ...]], places: Tensor) -> object:
+        processed, chosen, _ = result = proceed()
+        if self._steps.wants_judging:
+            self._steps.judge(processed, _by_row(chosen, places))
+        return result
+
+    def check_states(self) -> None:
+        """Compares the states of an eager pass with what its blocks themselves returned in it.
+
+        Blocks differ in what they return. One that is not known to return two terms of its state
+        fails only if its state is what another block returned, or is one such term.
+        """
+        runner = self._runner
+        depth = runner.model_config.hf_text_config.num_hidden_layers
+        lists = [m for m in runner.model.modules() if isinstance(m, nn.ModuleList)]
+        seen: list[_Returned] = []
+        with contextlib.ExitStack() as undo:
+            for blocks in (blocks for blocks in lists if len(blocks) == depth):
+                for number, block in enumerate(blocks):
+                    note = functools.partial(_note_output, seen, number)
+                    undo.enter_context(block.register_forward_hook(note))
+            undo.callback(setattr, self, "_checking", False)
+            self._checking = True
+            tokens = eager_pass(runner)
+        states, self._states = self._states, []
+        self._steps.require_states(states, tokens)
+
+        for number, state in zip(self._settings.blocks, states, strict=True):
+            own = [returned for returned in seen if returned.number == number]
+            known = any(returned.is_known for returned in own)
+            right = [sum(r.terms) for r in own] + [r.terms[0] for r in own if not known]
+            wrong = [tensor for r in seen for tensor in (sum(r.terms), *r.terms)]
+            if not _is_among(state, right) and (known or (own and _is_among(state, wrong))):
+                raise SelfCheckError(
+                    f"the state that it gives for block {number} is not its output"
+                )
+
+    def check_rows(self) -> None:
+        """Samples a made-up step, plainly and under a bias, and also reads its row directly."""
+        from vllm.v1.worker.gpu.input_batch import InputBatch
+
+        runner, settings = self._runner, self._settings
+        tokens, draw = min(4, runner.max_num_tokens), torch.Generator().manual_seed(0)
+        shape = 1 + len(settings.blocks), tokens, len(settings.space.basis)
+        hidden, *states = torch.randn(shape, generator=draw).to(runner.device, runner.dtype)
+        last = {block: state[-1:] for block, state in zip(settings.blocks, states, strict=True)}
+        raw = runner.model.compute_logits(hidden[-1:])
+        compared = np.r_[Columns.entropy, Columns.cone, Columns.logit_max, Columns.token_logit]
+        for bias in (None, {int(raw[0].float().median(0).indices): 100.0}):
+            runner.sampler.add_request(0, SamplingParams(temperature=0, logit_bias=bias))
+            runner.sampler.apply_staged_writes()
+            self._states = states
+            batch = InputBatch.make_dummy(1, tokens, runner.input_buffers)
+            chosen = runner.sample(hidden.clone(), batch, None)[0].sampled_token_ids[:, 0]
+            direct = Reader(settings.columns, settings.backend).read(raw, last, chosen)
+            want = direct.cpu().numpy()[0]  # which also waits for the copy of the step's own row
+            cargo, self._cargo = self._cargo, ()
+            if not cargo:
+                raise SelfCheckError("a step left no row")
+            got = cargo[0][0]
+            if not np.allclose(got[compared], want[compared], 0.05, 0.05, equal_nan=True):
+                raise SelfCheckError("a step's row is not that of its raw logits and its states")
+            was_moved = want[Columns.token_logit] < want[Columns.logit_max] - 0.5
+            if bias and was_moved and not got[Columns.overrides]:
+                raise SelfCheckError("a bias that overrode the model went unnoticed")
 
 
-def _keys_of_rows(by_slot: Any, batch: Any) -> Any:
+def eager_pass(runner: GPUModelRunner) -> int:
+    """Runs some random tokens as vLLM does to profile, but uncompiled. Returns how many.
+
+    Every rank must take part.
+    """
+    from vllm.config import CompilationMode, set_current_vllm_config
+
+    tokens = min(4, runner.max_num_tokens)
+    with set_current_vllm_config(runner.vllm_config), contextlib.ExitStack() as undo:
+        if runner.compilation_config.mode == CompilationMode.STOCK_TORCH_COMPILE:
+            undo.enter_context(torch.compiler.set_stance("force_eager"))
+        for module in runner.model.modules():
+            if vars(module).get("do_not_compile") is False:
+                undo.callback(setattr, module, "do_not_compile", False)
+                module.do_not_compile = True
+            if type(module).__name__ == "Attention":  # which is skipped, and may leave garbage
+                undo.enter_context(module.register_forward_hook(lambda _, __, out: out.zero_()))
+        runner._dummy_run(tokens, skip_attn=True, is_profile=True, randomize_inputs=True)
+    return tokens
+
+
+class _Returned(NamedTuple):
+    """What block `number` returned, as one tensor [N, D] or two."""
+
+    number: int
+    is_known: bool
+    terms: list[Tensor]
+
+
+def _note_output(
+    seen: list[_Returned], number: int, block: nn.Module, _: object, output: object
+) -> None:
+    parts = output if isinstance(output, tuple) else (output,)
+    tensors = [part.squeeze(0).clone() for part in parts[:2] if isinstance(part, Tensor)]
+    if terms := [tensor for tensor in tensors if tensor.shape == tensors[0].shape]:
+        seen.append(_Returned(number, type(block).__name__ in _SUMMED, terms))
+
+
+def _is_among(state: Tensor, others: Sequence[Tensor]) -> bool:
+    """Within the rounding of one sum in bfloat16."""
+    alike = (other.float() for other in others if other.shape == state.shape)
+    return any(torch.allclose(state.float(), other, 0.02, 1e-4, True) for other in alike)
+
+
+def _keys_of_rows(by_slot: np.ndarray, batch: InputBatch) -> np.ndarray:
     """A prefill that has chunks to come is sampled too, and that row is nobody's."""
     keys = by_slot[batch.idx_mapping_np]
     if batch.has_prefill:
@@ -170,67 +375,53 @@ def _keys_of_rows(by_slot: Any, batch: Any) -> Any:
     return keys.repeat(np.diff(batch.cu_num_logits_np)) if batch.num_draft_tokens else keys
 
 
-def _watch_sampler(runner: Any, steps: ServerStep) -> Any:
-    """Shows `steps` what was sampled. Returns, by request slot, whether more than plain sampling
-    applies: a bias, penalty, ban, thinking budget, temperature above 1 or operator's processor.
-    """
-    sampler, causes = runner.sampler, causes_of(runner.vllm_config)
-    overridden, hot = np.zeros((2, len(sampler.may_mask_logits)), bool)
-
-    def add_request(original: Method, slot: int, params: Any) -> None:
-        # For a greedy request vLLM makes no copy, and would cut the tail of the raw logits.
-        cuts = params.temperature == 0 and (params.top_k > 0 or params.top_p < 1)
-        hot[slot] = params.temperature > 1
-        overridden[slot] = hot[slot] or cuts
-        original(slot, params)
-
-    def watch(stage: Any) -> None:
-        name = own_cause(stage)
-        bits, applies = bit_of(_CAUSE_OF_CLASS.get(name, name), causes), np.zeros_like(overridden)
-
-        def add_to_stage(original: Method, slot: int, params: Any) -> Any:
-            applies[slot] = wanted = original(slot, params)
-            overridden[slot] |= applies[slot]
-            return wanted
-
-        def apply(original: Method, logits: torch.Tensor, context: Any) -> Any:
-            if applies[context.idx_mapping_np].any():
-                steps.enter(bits, logits)
-            return original(logits, context)
-
-        Patch(stage, "add_request", add_to_stage)
-        Patch(stage, "apply", apply)
-
-    def apply_temperature(original: Method, logits: torch.Tensor, rows: Any, slots: Any) -> None:
-        if steps.wants_judging and hot[slots].any():
-            steps.enter(bit_of(TEMPERATURE), logits)
-        original(logits, rows, slots)
-
-    def sample(original: Method, *args: Any, **kwargs: Any) -> Any:
-        chosen, processed = result = original(*args, **kwargs)
-        if steps.wants_judging:
-            steps.judge(processed, chosen[:, None])
-        return result
-
-    def verify(original: Method, *args: Any) -> Any:
-        processed, chosen, _ = result = original(*args)
-        if steps.wants_judging:
-            steps.judge(processed, _by_row(chosen, args[-2]))
-        return result
-
-    Patch(sampler, "add_request", add_request)
-    for stage in (*sampler.logits_processors, sampler.thinking_budget_state):
-        watch(stage)
-    Patch(sampler.sampling_states, "apply_temperature", apply_temperature)
-    Patch(sampler, "sample", sample)
-    if runner.rejection_sampler is not None:
-        Patch(runner.rejection_sampler, "_verify", verify)
-    return overridden
-
-
-def _by_row(chosen: torch.Tensor, places: torch.Tensor) -> torch.Tensor:
+def _by_row(chosen: Tensor, places: Tensor) -> Tensor:
     """Under speculation a request has a row for each draft, and `places` [B] counts them from 0.
 
     This turns each request's tokens [requests, drafts + 1] into those of the rows, [B, 1].
     """
     return chosen[(places == 0).cumsum(0) - 1, places.long()][:, None]
+
+
+def key_of(request_id: str) -> int:
+    """The same in every process, and never 0, which is the key of no request."""
+    digest = hashlib.blake2b(request_id.encode(errors="surrogatepass"), digest_size=8).digest()
+    return int.from_bytes(digest, "little", signed=True) | 1
+
+
+class _Cargo(tuple[np.ndarray, ...]):
+    """The rows, their keys, and the positions of the tokens that they have read."""
+
+    def __reduce__(self) -> tuple[type, tuple[object]]:
+        return tuple, (tuple(map(bytes, self)),)  # which pickle several times faster than arrays
+
+
+@dataclasses.dataclass
+class OutputWithRows(ModelRunnerOutput):
+    """A step's output, from the worker to the scheduler."""
+
+    cargo: Sequence[np.ndarray] = ()
+
+
+def with_rows(output: ModelRunnerOutput, *cargo: np.ndarray) -> OutputWithRows:
+    """In the worker, where the copies to these arrays may still be under way."""
+    result = OutputWithRows(*_vllm_fields(output))
+    result.cargo = _Cargo(cargo)
+    return result
+
+
+def send_rows(step: ModelRunnerOutput, outputs_by_client: Mapping[int, EngineCoreOutputs]) -> None:
+    """In the scheduler. A front end that gets no token from a step needs none of its rows."""
+    if isinstance(step, OutputWithRows):
+        cargo = tuple(map(bytes, step.cargo))
+        for message in outputs_by_client.values():
+            if outputs := message.outputs:
+                outputs[0].ec_transfer_params = {_CARGO: (cargo, outputs[0].ec_transfer_params)}
+
+
+def receive_rows(outputs: Sequence[EngineCoreOutput], log: native.RowLog) -> None:
+    """In the front end, which takes a step's outputs a slice at a time."""
+    if outputs and (sent := (outputs[0].ec_transfer_params or {}).get(_CARGO)):
+        (rows, *tags), outputs[0].ec_transfer_params = sent
+        keys, positions = (np.frombuffer(tag, np.int64) for tag in tags)
+        log.add(np.frombuffer(rows, np.float32), keys, positions, None)
