@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-import array
+import contextlib
+import copy
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
+from starlette.types import Message, Send
 from vllm import SamplingParams
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, EngineCoreRequest
 from vllm.v1.engine.output_processor import OutputProcessor, RequestState
@@ -17,11 +19,11 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
 from ulens_fast import fused_readout
-from ulens_fast.core.batches import ServerStep
+from ulens_fast.core.choices import Reply
 from ulens_fast.core.settings import Settings
-from ulens_fast.engines.vllm import hooks, wire
 from ulens_fast.engines.vllm.front_end import FrontEnd
-from ulens_fast.engines.vllm.worker import ask_for_states, read_steps
+from ulens_fast.engines.vllm.hooks import ReadingWorker
+from ulens_fast.engines.vllm.worker import Tap, key_of, send_rows
 from ulens_fast.ops.kernels import native
 
 from .timing import (
@@ -30,6 +32,7 @@ from .timing import (
     DEVICE,
     ENDS,
     IDS,
+    LAST_FRAME,
     LOGITS,
     REQUESTS,
     STATES,
@@ -38,70 +41,111 @@ from .timing import (
     added,
     arithmetic,
     mean_time,
-    streaming,
 )
 
 PLAIN_OUTPUT = RequestState._new_completion_output  # before the plugin wraps it
+PARAMS = SamplingParams(max_tokens=1024)
 
 
 class ThinkingBudgetState:
-    add_request = apply = None
+    def add_request(self, req_idx: int, sampling_params: SamplingParams) -> bool:
+        return False
+
+    apply = add_request
 
 
-def worker(settings: Settings | None) -> Callable[[], Any]:
-    batch = SimpleNamespace(
-        logits_indices=torch.arange(REQUESTS, device=DEVICE),
-        num_tokens=REQUESTS,
-        num_draft_tokens=0,
-        has_prefill=False,
-        positions=torch.zeros(REQUESTS, dtype=torch.int64, device=DEVICE),
-        idx_mapping_np=np.arange(REQUESTS),
-    )
-    sampler = SimpleNamespace(
-        may_mask_logits=np.zeros(REQUESTS, dtype=bool),
-        logits_processors=[],
-        thinking_budget_state=ThinkingBudgetState(),
-        sampling_states=SimpleNamespace(apply_temperature=None),
-        add_request=None,
-        sample=lambda *_: (None, None),
-    )
-    runner = SimpleNamespace(
-        execute_model_state=SimpleNamespace(aux_hidden_states=[STATES], input_batch=batch),
-        model_state=SimpleNamespace(compute_sample_logits=lambda _: LOGITS),
-        sampler=sampler,
-        vllm_config=SimpleNamespace(model_config=SimpleNamespace(logits_processors=None)),
-        rejection_sampler=None,
-        masked_token_ids=None,
-        model=SimpleNamespace(set_aux_hidden_state_layers=lambda layers: None),
-        pp_handler=None,
-        speculator=None,
-        req_states=SimpleNamespace(
-            add_request=lambda name: None,
-            req_id_to_index={name: slot for slot, name in enumerate(IDS)},
-        ),
-    )
-    tokens = [[7] for _ in IDS]
+class Worker:
+    """It calls what vLLM's worker and model runner call in a step, and does none of their work."""
 
-    sampled = [SimpleNamespace(sampled_token_ids=torch.tensor(tokens, device=DEVICE))]
+    def __init__(self) -> None:
+        batch = SimpleNamespace(
+            logits_indices=torch.arange(REQUESTS, device=DEVICE),
+            num_tokens=REQUESTS,
+            num_draft_tokens=0,
+            has_prefill=False,
+            positions=torch.zeros(REQUESTS, dtype=torch.int64, device=DEVICE),
+            idx_mapping_np=np.arange(REQUESTS),
+        )
+        self.tokens = [[7] for _ in IDS]
+        sampled = [SimpleNamespace(sampled_token_ids=torch.tensor(self.tokens, device=DEVICE))]
 
-    def sample() -> Any:
-        sampler.sample(runner.model_state.compute_sample_logits(STATES), None)
-        return sampled
+        def sample(input_batch: object, grammar_output: None) -> list[SimpleNamespace]:
+            runner.sampler.sample(runner.model_state.compute_sample_logits(STATES), None)
+            return sampled
 
-    def sample_tokens(grammar_output: None) -> Any:
-        runner.sample()
-        return SimpleNamespace(model_runner_output=ModelRunnerOutput(IDS, tokens))
+        self.model_runner = runner = SimpleNamespace(
+            execute_model=lambda dummy_run=False: None,
+            execute_model_state=SimpleNamespace(aux_hidden_states=[STATES], input_batch=batch),
+            sample=sample,
+            model_state=SimpleNamespace(compute_sample_logits=lambda _: LOGITS),
+            sampler=SimpleNamespace(
+                logits_processors=[],
+                thinking_budget_state=ThinkingBudgetState(),
+                sample=lambda *_: (None, None),
+            ),
+            req_states=SimpleNamespace(index_to_req_id=dict(enumerate(IDS))),
+            vllm_config=SimpleNamespace(model_config=SimpleNamespace(logits_processors=None)),
+            device=DEVICE,
+            dtype=torch.float32,
+            vocab_size=WIDTH,
+            max_num_reqs=REQUESTS,
+            **dict.fromkeys(["rejection_sampler", "masked_token_ids", "speculator"]),
+        )
 
-    runner.sample, runner.sample_tokens = sample, sample_tokens
+    def sample_tokens(self, grammar_output: None) -> SimpleNamespace:
+        self.model_runner.sample(self.model_runner.execute_model_state.input_batch, grammar_output)
+        return SimpleNamespace(model_runner_output=ModelRunnerOutput(IDS, self.tokens))
+
+
+class TappedWorker(ReadingWorker, Worker):
+    pass
+
+
+def worker(settings: Settings | None) -> Callable[[], ModelRunnerOutput]:
+    made = TappedWorker() if settings else Worker()
     if settings:
-        reader = ServerStep(settings, DEVICE, torch.float32, WIDTH)
-        read_steps(runner, reader, ask_for_states(runner, [1], []))
-    for name in IDS:
-        runner.req_states.add_request(name)
-    return lambda: runner.sample_tokens(None).model_runner_output
+        made._ulens_tap = Tap(made.model_runner, settings, settings.blocks, [])
+    for slot in range(REQUESTS):
+        made.model_runner.sampler.thinking_budget_state.add_request(slot, PARAMS)
+
+    def step() -> ModelRunnerOutput:
+        made.model_runner.execute_model()
+        return made.sample_tokens(None).model_runner_output
+
+    return step
 
 
-def front_end(settings: Settings) -> tuple[Any, FrontEnd]:
+def streaming(ulens: object) -> dict[str, float]:
+    """A frame for each request, through the plugin's ASGI layer."""
+
+    async def discard(message: object) -> None:
+        pass
+
+    def run(send: Send, messages: Sequence[Message]) -> None:
+        async def give() -> None:
+            for message in messages:
+                await send(message)
+
+        with contextlib.suppress(StopIteration):
+            give().send(None)
+
+    def end() -> None:
+        reply.results[0] = ulens
+        reply.send(last).close()
+
+    reply, last = Reply(discard, {}), {"type": "http.response.body", "body": LAST_FRAME.encode()}
+    headers = [(b"content-type", b"text/event-stream")]
+    run(reply.send, [{"type": "http.response.start", "status": 200, "headers": headers}])
+    frames = [{"type": "http.response.body", "body": b"data: {}\n\n"}] * REQUESTS
+    return {
+        "front end: passing frames": added(
+            lambda: run(reply.send, frames), lambda: run(discard, frames)
+        ),
+        "front end: rewriting last frames": added(end) * ENDS,
+    }
+
+
+def front_end(settings: Settings) -> OutputProcessor:
     config = SimpleNamespace(
         model_config=SimpleNamespace(
             get_vocab_size=lambda: WIDTH,
@@ -115,12 +159,9 @@ def front_end(settings: Settings) -> tuple[Any, FrontEnd]:
         ),
         structured_outputs_config=SimpleNamespace(reasoning_parser=""),
     )
-    processor, scoring = (
-        OutputProcessor(None, collect_stats=False),
-        FrontEnd(settings, config, None),
-    )
-    processor.process_outputs = lambda outputs: None  # which is vLLM's own time
-    hooks.score_outputs(processor, scoring)
+    processor = OutputProcessor(None, collect_stats=False)
+    processor.process_outputs = lambda engine_core_outputs: None  # which is vLLM's own time
+    FrontEnd(settings, config, None).watch(processor)
     for name in IDS:
         blank = (
             "mm_features",
@@ -133,16 +174,16 @@ def front_end(settings: Settings) -> tuple[Any, FrontEnd]:
             request_id=name,
             external_req_id=name,
             prompt_token_ids=[1],
-            sampling_params=SamplingParams(max_tokens=1024),
+            sampling_params=PARAMS,
             arrival_time=0.0,
             **dict.fromkeys(blank),
         )
         processor.add_request(request, None)
-    return processor, scoring
+    return processor
 
 
 def stages(settings: Settings) -> Stages:
-    processor, scoring = front_end(settings)
+    processor = front_end(settings)
     states = processor.request_states
     step, plain_step = worker(settings)(), worker(None)()
     want = fused_readout(LOGITS, STATES, settings.space.basis.to(DEVICE)).values.cpu().numpy()
@@ -153,7 +194,7 @@ def stages(settings: Settings) -> Stages:
 
     def send() -> None:
         message.outputs[0].ec_transfer_params = None
-        wire.send(step, {0: message})
+        send_rows(step, {0: message})
 
     def deliver() -> None:
         received.outputs[0].ec_transfer_params = next(cargoes)
@@ -171,14 +212,17 @@ def stages(settings: Settings) -> Stages:
         return [method(state, [7], None, None) for state in states.values()]
 
     def finish() -> Any:
-        ids, state = array.array("q", ANSWER), states[IDS[0]]
-        return state.ulens_result(ids, state.ulens_rows.record(0, ids), "stop", None)
+        ended.ulens_finish(ended, last)
+        return last.ulens
 
     def start() -> None:
-        wire.key_of(IDS[0])  # in the worker
-        native.RequestRows(log, wire.key_of(IDS[0]))
+        key_of(IDS[0])  # in the worker
+        native.RequestRows(log, key_of(IDS[0]))
 
-    received, log = round_trip(message), native.RowLog(scoring.width)
+    ended = copy.copy(states[IDS[0]])
+    ended.detokenizer = SimpleNamespace(output_token_ids=ANSWER)
+    last = SimpleNamespace(index=0, finish_reason="stop", stop_reason=None)
+    received, log = round_trip(message), native.RowLog(settings.columns.width)
     cargoes = iter(list(map(cargo_at, range(ANSWER_TOKENS))))
     # The mean over a whole answer, so that the growth of its record counts.
     keeping = mean_time(deliver, ANSWER_TOKENS)

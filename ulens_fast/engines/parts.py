@@ -49,6 +49,8 @@ class Part(NamedTuple):
                 bound.arguments.update(changed)
                 return original(*bound.args, **bound.kwargs)
 
+            if not getters:
+                return wrapper(proceed)
             return wrapper(proceed, *[get(args, kwargs) for get in getters])
 
         setattr(owner, name, wrapped)

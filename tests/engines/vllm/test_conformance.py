@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import time
 import urllib.request
 
 import numpy as np
@@ -20,8 +21,11 @@ from tests.support.vllm.server import serve
 @pytest.fixture(scope="module")
 def engine(llama):
     speculation = json.dumps(drafters.eagle3(llama))
-    with serve(llama, everything(llama), "--speculative-config", speculation) as served:
-        yield served
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("VLLM_ENABLE_RESPONSES_API_STORE", "1")
+        with serve(llama, everything(llama), "--speculative-config", speculation) as served:
+            patch.undo()
+            yield served
 
 
 class TestVllm(ServerConformance):
@@ -74,6 +78,27 @@ def test_responses_and_messages(engine, stream):
     for path, body in asked.items():
         with pytest.raises(urllib.error.HTTPError, match="400"):
             post(engine, path, steps="all", **body)
+
+
+def test_a_response_that_is_made_in_the_background_keeps_its_score(engine):
+    [want], chat = checked(engine, "Say 1"), [{"role": "user", "content": "Say 1"}]
+    asked = {"input": chat, "max_output_tokens": 12, "background": True, "stream": False}
+    response, deadline = post(engine, "/v1/responses", **asked), time.monotonic() + 120
+    while response["status"] in ("queued", "in_progress") and time.monotonic() < deadline:
+        assert "ulens" not in response
+        time.sleep(0.2)
+        with urllib.request.urlopen(f"{engine.url}/v1/responses/{response['id']}") as page:
+            response = json.load(page)
+    assert response["ulens"]["score"] == pytest.approx(want["score"], rel=1e-3)
+
+
+@pytest.mark.parametrize("body", [b"{", b"[]", b'{"prompt": "1", "vllm_xargs": 1}'])
+def test_a_malformed_body_gets_vllms_own_400(engine, body):
+    headers = {"Content-Type": "application/json"}
+    with pytest.raises(urllib.error.HTTPError, match="400"):
+        urllib.request.urlopen(
+            urllib.request.Request(f"{engine.url}/v1/completions", body, headers)
+        )
 
 
 def test_a_stop_token_that_matches_at_once_leaves_an_empty_answer(engine):

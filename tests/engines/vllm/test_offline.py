@@ -1,5 +1,6 @@
 """The `LLM` class in this process, and what is refused at start-up."""
 
+import asyncio
 import copy
 import dataclasses
 import gc
@@ -275,7 +276,7 @@ def test_a_changed_part_or_the_rust_front_end_is_refused_only_if_the_plugin_is_a
 
 
 def test_each_part_is_checked_in_some_process_and_is_as_listed():
-    checked = (*hooks.IN_FRONT_END, *hooks.IN_SERVER, *hooks.IN_WORKER)
+    checked = (*hooks.IN_FRONT_END, *hooks.IN_SERVER, *hooks.IN_WORKER, hooks.BATCH_RUNNER)
     assert all(part.path.startswith(checked) for part in PARTS.values())
     assert [part.fault() for part in PARTS.values()] == [None] * len(PARTS)
 
@@ -297,6 +298,22 @@ def test_an_operators_own_worker_and_scheduler_are_kept(qwen, monkeypatch):
         assert made.__bases__ == (hooks.ReadingWorker, own.Worker)
         made = config.scheduler_config.get_scheduler_cls()
         assert made.__bases__ == (hooks.SendingScheduler, Local)
+
+
+def test_a_line_of_the_batch_runner_is_scored(llm):
+    from vllm.entrypoints.launchers.run_batch import BatchRequestInput
+    from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionResponseChoice
+
+    async def answer():
+        answers.extend(generate(llm, ["One"], allowed_token_ids=tiny.ids("a"))[0].outputs)
+        return SimpleNamespace(response=SimpleNamespace(body=SimpleNamespace(choices=[choice])))
+
+    answers, said = [], {"role": "assistant", "content": "a"}
+    choice = ChatCompletionResponseChoice(index=0, message=said)
+    line = {"custom_id": "1", "method": "POST", "url": "/v1/chat/completions"}
+    asyncio.run(front_end.score_line(answer, BatchRequestInput(**line, body={"messages": [said]})))
+    assert choice.model_dump()["ulens"] == answers[0].ulens
+    assert answers[0].ulens["score"] > 0
 
 
 def worker_of(llm):

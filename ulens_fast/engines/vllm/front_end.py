@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import array
+import contextlib
 import contextvars
 import functools
 import pickle
 import pkgutil
+import struct
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -19,7 +21,7 @@ from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
-from ...core.choices import Reply, Results, peek_body
+from ...core.choices import Reply, Results, for_client, peek_body, shows_something
 from ...core.flags import BAN, BUDGET, bit_of, finish_reason_of
 from ...core.identity import Identity, quantization_of, with_cache
 from ...core.reader import Columns
@@ -37,14 +39,14 @@ if TYPE_CHECKING:
     from starlette.types import ASGIApp, Receive, Scope, Send
     from vllm import CompletionOutput, LLMEngine
     from vllm.config import VllmConfig
+    from vllm.entrypoints.launchers.run_batch import BatchRequestInput, BatchRequestOutput
     from vllm.tokenizers import TokenizerLike
     from vllm.v1.engine import EngineCoreRequest
     from vllm.v1.engine.async_llm import AsyncLLM
     from vllm.v1.engine.output_processor import OutputProcessor, RequestState
     from vllm.v1.engine.parallel_sampling import ParentRequest
 
-# The HTTP request in whose task, or in a child of whose task, the engine is being asked.
-EXCHANGE: contextvars.ContextVar[_Exchange] = contextvars.ContextVar("ulens_fast")
+_EXCHANGE: contextvars.ContextVar[_Exchange | None] = contextvars.ContextVar("ulens_fast")
 _GENERATING = ("/completions", "/completions/batch", "/responses", "/messages", "/invocations")
 _HIDDEN_THINKING = "ulens_trace holds the thinking, which include_reasoning=false hides."
 
@@ -91,7 +93,7 @@ class FrontEnd:
             state.ulens_rows = native.RequestRows(self._log, key_of(request.request_id))
             state.ulens_finish = functools.partial(self._finish, request.sampling_params, options)
             state.ulens_deliver = None
-            if (exchange := EXCHANGE.get(None)) is not None:
+            if (exchange := _EXCHANGE.get(None)) is not None:
                 each = 1 if parent is None else parent.n
                 state.ulens_deliver = exchange.expect(
                     state.external_req_id, state.request_index, each
@@ -165,7 +167,8 @@ class FrontEnd:
         output: CompletionOutput,
     ) -> None:
         """Gives an answer's last output its `ulens`, which is None if the answer has no token."""
-        token_ids, stop = array.array("q", state.detokenizer.output_token_ids), output.stop_reason
+        generated, stop = state.detokenizer.output_token_ids, output.stop_reason
+        token_ids = array.array("q", struct.pack(f"{len(generated)}q", *generated))  # twice as fast
         causes = self._causes
         bans = params.logit_bias or params.allowed_token_ids or params.bad_words
         if params.min_tokens and not bans:  # vLLM keeps a least length in its stage of biases
@@ -205,11 +208,14 @@ class FrontEnd:
 def _wrap_completions() -> None:
     make_output = pkgutil.resolve_name(PARTS["completion"].path)
 
-    # Without `Part.wrap`, whose extra calls would be paid for each token of a stream.
-    def new_completion_output(*args: RequestState, **kwargs: object) -> CompletionOutput:
-        output = make_output(*args, **kwargs)
-        if output.finish_reason is not None and hasattr(state := args[0], "ulens_finish"):
-            state.ulens_finish(state, output)
+    # Each token of a stream would pay for `Part.wrap`, and even for *args. If these arguments
+    # change in number or in order, `check_arrival` fails.
+    def new_completion_output(
+        self: RequestState, token_ids: object, finish_reason: object, stop_reason: object
+    ) -> CompletionOutput:
+        output = make_output(self, token_ids, finish_reason, stop_reason)
+        if finish_reason is not None and output.finished() and hasattr(self, "ulens_finish"):
+            self.ulens_finish(self, output)
         return output
 
     PARTS["completion"].replace(new_completion_output)
@@ -251,37 +257,58 @@ class Layer:
             detail = {"message": str(error), "type": kind, "param": "vllm_xargs", "code": 400}
             return await JSONResponse({"type": "error", "error": detail}, 400)(scope, receive, send)
 
-        # Beam search makes requests of its own. With max_tokens=0, vLLM samples a token to drop it.
-        only_echoes = body.get("echo") and _is_off(body.get("max_tokens"))
-        if only_echoes or not _is_off(body.get("use_beam_search", False)):
-            return await self._app(scope, receive, send)
-        exchange = _Exchange(scope["path"], body, Reply(send, {}), self._stored)
-        earlier = EXCHANGE.set(exchange)
-        try:
-            await self._app(scope, receive, exchange.reply.send)
-        finally:
-            EXCHANGE.reset(earlier)
+        reply = Reply(send, {})
+        with _Exchange(scope["path"], body, reply.results, reply.silent, self._stored).current():
+            await self._app(scope, receive, reply.send)
+
+
+async def score_line(
+    proceed: Callable[[], Awaitable[BatchRequestOutput]], request: BatchRequestInput
+) -> BatchRequestOutput:
+    """Wraps the answering of one line of `vllm run-batch`, which has no ASGI application."""
+    results: Results = {}
+    with _Exchange(request.url, dict(request.body), results, set(), {}).current():
+        line = await proceed()
+    if results:
+        for choice in getattr(line.response.body, "choices", ()):  # an error has none
+            choice.ulens = for_client(
+                results.get(choice.index), shows_something(choice.model_dump())
+            )
+    return line
 
 
 class _Exchange(NamedTuple):
-    """One HTTP request that generates."""
+    """A client's request to generate. Its `results` and `silent` are as in `Reply`."""
 
     path: str
     body: Mapping[str, object]
-    reply: Reply
+    results: Results
+    silent: set[int]
     stored: dict[str, Results]
+
+    @contextlib.contextmanager
+    def current(self) -> Iterator[None]:
+        """Claims the engine requests that this task, or a child of it, makes in the block."""
+        # Beam search makes requests of its own. With max_tokens=0, vLLM samples a token to drop it.
+        searches = not _is_off(self.body.get("use_beam_search", False))
+        only_echoes = self.body.get("echo") and _is_off(self.body.get("max_tokens"))
+        earlier = _EXCHANGE.set(None if searches or only_echoes else self)
+        try:
+            yield
+        finally:
+            _EXCHANGE.reset(earlier)
 
     def expect(self, request_id: str, index: int, each: int) -> Callable[[Result | None], None]:
         """Takes one of the `each` answers to an engine request. Returns where its result goes."""
         if self.path.endswith("/responses"):  # with built-in tools, the last turn's result stays
             if envs.VLLM_ENABLE_RESPONSES_API_STORE and not _is_off(self.body.get("store")):
-                self.stored[request_id.rpartition("_")[0]] = self.reply.results
+                self.stored[request_id.rpartition("_")[0]] = self.results
         elif request_id.startswith("cmpl-"):  # a completion, whose prompts are numbered
             index += each * int(request_id.rpartition("-")[2])
         else:
             if self.path.endswith("/batch"):
                 index += int(request_id.rpartition("_")[2])
-            self.reply.silent.add(index)
+            self.silent.add(index)
         return functools.partial(self._deliver, index)
 
     def _deliver(self, index: int, result: Result | None) -> None:
@@ -289,7 +316,7 @@ class _Exchange(NamedTuple):
         anthropic = isinstance(choice, dict) and choice.get("disable_parallel_tool_use")
         if result is not None and (anthropic or _is_off(self.body.get("parallel_tool_calls"))):
             result = without_further_calls(result)
-        self.reply.results[index] = result
+        self.results[index] = result
 
 
 def _is_off(value: object) -> bool:

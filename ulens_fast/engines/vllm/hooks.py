@@ -10,13 +10,14 @@ import functools
 import logging
 import os
 import pkgutil
+import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import torch
 
 from ..parts import Proceed, checking
-from . import IN_FRONT_END, IN_SERVER, IN_WORKER, PARTS, release, require_parts_in
+from . import BATCH_RUNNER, IN_FRONT_END, IN_SERVER, IN_WORKER, PARTS, release, require_parts_in
 from .settings import is_enabled, is_pinned, pin, require_servable, settings_of
 
 if TYPE_CHECKING:
@@ -184,17 +185,21 @@ def _start(
 
 def _start_server(proceed: Proceed, engine: AsyncLLM, config: VllmConfig) -> None:
     if is_enabled(config):
-        _add_layer()
+        _wrap_launchers()
     _start(proceed, engine, config, "server_rpc")
 
 
 @functools.cache
-def _add_layer() -> None:
-    def add_first(proceed: Proceed, app: Starlette) -> object:
-        from .front_end import Layer
+def _wrap_launchers() -> None:
+    with checking("the front end", release()):
+        from .front_end import Layer, score_line
 
+    def add_first(proceed: Proceed, app: Starlette) -> object:
         app.add_middleware(Layer)  # the innermost, so that it comes after any check of a key
         return proceed()
 
+    if BATCH_RUNNER in sys.modules:
+        require_parts_in((BATCH_RUNNER,))
+        PARTS["batch"].wrap(score_line)
     require_parts_in(IN_SERVER)
     PARTS["app"].wrap(add_first)

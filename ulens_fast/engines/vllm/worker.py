@@ -13,12 +13,12 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import hashlib
 import operator
 import pkgutil
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -215,7 +215,9 @@ class Tap:
         logits = proceed()  # raw: a grammar masks them in place, but not the token that is chosen
         if self._step is not None:
             batch, mask = self._step
-            may_override = bool(mask or np.count_nonzero(self._overridden[batch.idx_mapping_np]))
+            may_override = bool(
+                mask or np.count_nonzero(self._overridden.take(batch.idx_mapping_np))
+            )
             among = batch.num_tokens, batch.logits_indices
             self._steps.read(logits, self._states, may_override, among, mask)
         return logits
@@ -264,30 +266,36 @@ class Tap:
     def check_states(self) -> None:
         """Compares the states of an eager pass with what its blocks themselves returned in it.
 
-        Blocks differ in what they return. One that is not known to return two terms of its state
-        fails only if its state is what another block returned, or is one such term.
+        Blocks differ in what they return. One that is not in `_SUMMED` fails only if its state is
+        none of what it returned, and is another block's output.
         """
         runner = self._runner
         depth = runner.model_config.hf_text_config.num_hidden_layers
-        lists = [m for m in runner.model.modules() if isinstance(m, nn.ModuleList)]
-        seen: list[_Returned] = []
+        returned: dict[int, tuple[bool, list[Tensor]]] = {}  # whether it is known, and its terms
+
+        def note(number: int, block: nn.Module, _: object, output: object) -> None:
+            parts = output[:2] if isinstance(output, tuple) else [output]
+            tensors = [part.squeeze(0).clone() for part in parts if isinstance(part, Tensor)]
+            if terms := [tensor for tensor in tensors if tensor.shape == tensors[0].shape]:
+                returned[number] = type(block).__name__ in _SUMMED, terms
+
         with contextlib.ExitStack() as undo:
-            for blocks in (blocks for blocks in lists if len(blocks) == depth):
-                for number, block in enumerate(blocks):
-                    note = functools.partial(_note_output, seen, number)
-                    undo.enter_context(block.register_forward_hook(note))
+            for name, blocks in runner.model.named_modules():
+                if name.endswith(".layers") and len(list(blocks.children())) == depth:
+                    for number, block in enumerate(blocks.children()):
+                        undo.enter_context(block.register_forward_hook(partial(note, number)))
             undo.callback(setattr, self, "_checking", False)
             self._checking = True
             tokens = eager_pass(runner)
         states, self._states = self._states, []
         self._steps.require_states(states, tokens)
 
+        outputs = {number: torch.stack(terms).sum(0) for number, (_, terms) in returned.items()}
         for number, state in zip(self._settings.blocks, states, strict=True):
-            own = [returned for returned in seen if returned.number == number]
-            known = any(returned.is_known for returned in own)
-            right = [sum(r.terms) for r in own] + [r.terms[0] for r in own if not known]
-            wrong = [tensor for r in seen for tensor in (sum(r.terms), *r.terms)]
-            if not _is_among(state, right) and (known or (own and _is_among(state, wrong))):
+            if number not in returned or _is_among(state, [outputs[number]]):
+                continue  # an earlier pipeline stage has the block, or the state is right
+            is_known, terms = returned[number]
+            if is_known or (_is_among(state, outputs.values()) and not _is_among(state, terms)):
                 raise SelfCheckError(
                     f"the state that it gives for block {number} is not its output"
                 )
@@ -328,6 +336,7 @@ def eager_pass(runner: GPUModelRunner) -> int:
     Every rank must take part.
     """
     from vllm.config import CompilationMode, set_current_vllm_config
+    from vllm.model_executor.layers.attention import Attention
 
     tokens = min(4, runner.max_num_tokens)
     with set_current_vllm_config(runner.vllm_config), contextlib.ExitStack() as undo:
@@ -337,30 +346,15 @@ def eager_pass(runner: GPUModelRunner) -> int:
             if vars(module).get("do_not_compile") is False:
                 undo.callback(setattr, module, "do_not_compile", False)
                 module.do_not_compile = True
-            if type(module).__name__ == "Attention":  # which is skipped, and may leave garbage
+            if isinstance(module, Attention):  # which is skipped, and may leave garbage
                 undo.enter_context(module.register_forward_hook(lambda _, __, out: out.zero_()))
-        runner._dummy_run(tokens, skip_attn=True, is_profile=True, randomize_inputs=True)
+        runner._dummy_run(
+            tokens, skip_attn=True, skip_eplb=True, is_profile=True, randomize_inputs=True
+        )
     return tokens
 
 
-class _Returned(NamedTuple):
-    """What block `number` returned, as one tensor [N, D] or two."""
-
-    number: int
-    is_known: bool
-    terms: list[Tensor]
-
-
-def _note_output(
-    seen: list[_Returned], number: int, block: nn.Module, _: object, output: object
-) -> None:
-    parts = output if isinstance(output, tuple) else (output,)
-    tensors = [part.squeeze(0).clone() for part in parts[:2] if isinstance(part, Tensor)]
-    if terms := [tensor for tensor in tensors if tensor.shape == tensors[0].shape]:
-        seen.append(_Returned(number, type(block).__name__ in _SUMMED, terms))
-
-
-def _is_among(state: Tensor, others: Sequence[Tensor]) -> bool:
+def _is_among(state: Tensor, others: Iterable[Tensor]) -> bool:
     """Within the rounding of one sum in bfloat16."""
     alike = (other.float() for other in others if other.shape == state.shape)
     return any(torch.allclose(state.float(), other, 0.02, 1e-4, True) for other in alike)
@@ -368,7 +362,7 @@ def _is_among(state: Tensor, others: Sequence[Tensor]) -> bool:
 
 def _keys_of_rows(by_slot: np.ndarray, batch: InputBatch) -> np.ndarray:
     """A prefill that has chunks to come is sampled too, and that row is nobody's."""
-    keys = by_slot[batch.idx_mapping_np]
+    keys = by_slot.take(batch.idx_mapping_np)
     if batch.has_prefill:
         read = batch.num_computed_prefill_tokens_np + batch.num_scheduled_tokens
         keys[read < batch.prefill_len_np] = 0
@@ -422,6 +416,6 @@ def send_rows(step: ModelRunnerOutput, outputs_by_client: Mapping[int, EngineCor
 def receive_rows(outputs: Sequence[EngineCoreOutput], log: native.RowLog) -> None:
     """In the front end, which takes a step's outputs a slice at a time."""
     if outputs and (sent := (outputs[0].ec_transfer_params or {}).get(_CARGO)):
-        (rows, *tags), outputs[0].ec_transfer_params = sent
-        keys, positions = (np.frombuffer(tag, np.int64) for tag in tags)
+        (rows, keys, positions), outputs[0].ec_transfer_params = sent
+        keys, positions = np.frombuffer(keys, np.int64), np.frombuffer(positions, np.int64)
         log.add(np.frombuffer(rows, np.float32), keys, positions, None)
