@@ -129,6 +129,17 @@ def test_an_answer_that_goes_on_after_a_decline_is_judged_by_the_rest(
     assert Trace.from_dict(trace.to_dict()).ungrounded == trace.ungrounded
 
 
+@pytest.mark.parametrize(
+    "decline", ["I do not know.", "Unknown", "The text does not say who it was."]
+)
+def test_a_stop_string_after_a_decline_is_no_claim(model, grounding, decline):
+    ids = tiny.ids(f"{decline}\nQuestion")
+    with attached(model, grounding) as lens:
+        record = np.ones((len(ids), lens._scorer.columns.width), np.float32)
+        trace = lens._scorer.trace(Answer(PROMPT, ids, "stop", stop_strings=["\nQuestion"]), record)
+    assert trace.ungrounded == -3
+
+
 def test_each_value_is_read_over_its_own_steps(model, grounding):
     text = '{"a": "Ann", "b": null, "c": "n/a", "d": 12}<eos>'
     spans = scored(model, grounding, text).spans("json")

@@ -2,6 +2,8 @@
 
 import math
 import random
+import types
+import weakref
 
 import numpy as np
 import pytest
@@ -11,6 +13,9 @@ from torch.overrides import TorchFunctionMode
 from tests.support import tiny
 from tests.support.groundings import random_grounding
 from ulens_fast import Policy, Tracer, attach
+from ulens_fast.core.batches import ServerStep
+from ulens_fast.core.settings import Settings
+from ulens_fast.ops import readout
 
 V, D, BLOCK = 300, tiny.WIDTH, tiny.space().block
 
@@ -105,6 +110,8 @@ def test_logits_that_need_a_gradient_and_an_empty_batch_are_taken():
         (["a", "a"], step(2), ValueError, "one row for each answer"),
         (["a"], step(2), ValueError, r"logits must have shape \[1, V\], not \[2, 300\]"),
         (["a"], step(logits=torch.zeros(1, 1, V)), ValueError, "logits must have shape"),
+        (["a"], step(logits=torch.zeros(1, 0)), ValueError, r"shape \[1, V\], not \[1, 0\]"),
+        (["a"], step(processed=[(3, torch.zeros(1, V))]), TypeError, "pairs, not 3"),
         (["a"], step(tokens=[7]), TypeError, "tokens must be a tensor .* not list"),
         (["a"], step(states={}), ValueError, rf"each of the blocks \[{BLOCK}\]"),
         (["a"], step(states={BLOCK: torch.zeros(1, 5)}), ValueError, rf"shape \[1, {D}\]"),
@@ -125,8 +132,53 @@ def test_a_key_is_used_by_one_answer_at_a_time():
         traced.start("a", [1])
     with pytest.raises(ValueError, match="has had no step"):
         traced.finish("a")
-    with pytest.raises(ValueError, match="not a batch"):
-        traced.start("b", torch.ones(1, 2, dtype=torch.long))
+    for prompt in (torch.ones(1, 2, dtype=torch.long), "Hi", {"input_ids": [1]}, [0.5], 3):
+        with pytest.raises(ValueError, match="not a batch or a text"):
+            traced.start("b", prompt)
+
+
+def test_any_mapping_of_states_and_any_iterable_of_stages_is_read():
+    (traced := tracer()).start(0, [1])
+    logits = torch.arange(float(V))[None]
+    states = types.MappingProxyType({BLOCK: torch.randn(1, D)})
+    stages = zip(["ban"], [-logits], strict=True)
+    traced.step([0], **step(logits=logits, states=states), processed=stages)
+    trace = traced.finish(0, "length")
+    assert (trace.has_nan, trace.overrides) == (False, ("ban",))
+
+
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
+def test_steps_may_enter_and_leave_inference_mode(backend):
+    (traced := tracer(backend=backend)).start(0, [1])
+    for number in range(12):  # the buffers are made, and grow, in inference mode
+        with torch.inference_mode(number % 2 == 0):
+            one = step()
+            traced.step([0], **one, processed=[("ban", one["logits"])])
+    trace = traced.finish(0, "length")
+    assert (trace.token_ids.tolist(), trace.has_nan) == ([7] * 12, False)
+
+
+def test_only_the_latest_keys_keep_the_kernels_scratch(monkeypatch):
+    def kernel(inputs, out):
+        owners.add(out)
+        readout.reference_readout(inputs, out)
+
+    traced, owners = tracer(backend="torch"), weakref.WeakSet()
+    monkeypatch.setitem(readout.KERNELS, "torch", kernel)
+    for key in "ab":
+        traced.start(key, [1])
+    for keys in ["ab", "ba"] * 3:
+        traced.step(list(keys), **step(2))
+    assert len(owners) == 1
+
+
+def test_a_server_goes_on_judging_a_step_of_which_a_part_has_failed():
+    server = ServerStep(Settings(tiny.space()), torch.device("cpu"), torch.float32, V)
+    logits, chosen = torch.randn(2, V), torch.tensor([7, 7])
+    server.read(logits, [torch.randn(2, D)], may_override=True, first_stage=1)
+    server.judge(torch.zeros(1, 0), chosen[:1, None])
+    server.judge(logits[1:], chosen[1:, None])
+    assert server.rows(chosen)[:, 0].isnan().all()
 
 
 def test_a_step_that_cannot_be_read_costs_only_its_answers_their_scores(monkeypatch, caplog):

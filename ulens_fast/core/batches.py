@@ -33,9 +33,8 @@ class ServerStep:
         self._done: list[Stage] = []  # of the part that is to be judged next
         self._running = 0  # the bits of its stage that has been entered, and has not ended
         # A missing back end is refused, and the kernel is compiled and checked, before any request.
-        logits, states = (
-            torch.zeros(1, n, dtype=dtype, device=device) for n in (vocabulary, self._width)
-        )
+        logits = torch.zeros(1, vocabulary, dtype=dtype, device=device)
+        states = logits.new_zeros(1, self._width)
         self._reader.read(logits, dict.fromkeys(self._blocks, states))
 
     def require_states(self, states: Sequence[torch.Tensor], tokens: int) -> None:
@@ -100,7 +99,8 @@ class ServerStep:
         self, processed: torch.Tensor, chosen: torch.Tensor, temperature: torch.Tensor | None = None
     ) -> None:
         """Takes the step's next n rows: their final scores [n, V] and tokens [n, 1]."""
-        assert self._step is not None and self._early is not None
+        if self._step is None or self._early is None:  # an earlier part of the step has failed
+            return
         try:
             part = slice(self._judged, self._judged + len(chosen))
             rows, logits, self._judged = self._early[part], self._step[0][part], part.stop

@@ -41,7 +41,7 @@ _FIRST_TOKENS = 32
 def is_empty(
     tokenizer: Tokenizer | None, shown: Sequence[int], thinking: Thinking, hidden_tail: int
 ) -> bool:
-    """Whether nothing visible follows the thinking.
+    """Whether nothing visible follows the thinking, unless that never ended.
 
     Args:
         tokenizer: The model's, or None.
@@ -49,6 +49,8 @@ def is_empty(
         thinking: The answer's.
         hidden_tail: How many characters a stop string takes off the end of their text.
     """
+    if thinking.unclosed:
+        return False
     rest = shown[thinking.response_start :]
     if tokenizer is None:
         return not rest
@@ -188,7 +190,7 @@ def is_allowed(cause: str, allowed: Collection[str]) -> bool:
 def checked_causes(given: object) -> tuple[str, ...]:
     """Those that a file lists. Raises ValueError for anything but a list of names."""
     if not isinstance(given, (list, tuple)) or not all(isinstance(name, str) for name in given):
-        raise ValueError(f"overrides must be a list of names, not {given!r:.60}.")
+        raise ValueError(f"overrides must be a list of names, not {given!r:.60}")
     return tuple(given)
 
 

@@ -24,6 +24,18 @@ from .reading import READOUT_RULES, Floats, mean
 from .space import Space
 from .thinking import MarkerLike, Thinking, Tokenizer, decode, token_texts
 
+FORMAT = Format("grounding", 1)
+
+# A probe's readings. A claim is judged by its mean state, its last, its first, and its entropy.
+# A value such as `null` is wrong if the sources do give one, and its first state shows that.
+READINGS = MEAN, LAST, FIRST, NULL = range(4)
+# An answer or sentence that only declines makes no claim, so it ranks below most right ones.
+OF_A_DECLINE = -3.0
+
+TextKind = Literal["claim", "decline", "null"]
+
+_LEAST_ENTROPY = 0.01  # nats; below this, differences are noise
+
 LONGEST_DECLINE = 160  # tokens; a longer answer is taken to say more than that it does not know
 _OPENING = 32  # tokens, within which a decline shows
 
@@ -88,17 +100,24 @@ def only_declines(text: str) -> bool:
     return bool(_DOES_NOT_SAY.search(first)) and all(map(_claims_nothing, (first, *rest)))
 
 
-def declining_tokens(tokenizer: Tokenizer | None, token_ids: Sequence[int], before: str) -> int:
+def declining_tokens(
+    tokenizer: Tokenizer | None, token_ids: Sequence[int], before: str, hidden_tail: int
+) -> int:
     """How many of an answer's tokens only decline: all, those of its first sentence, or none.
 
-    `before` is any of its text that stands before them.
+    `before` is any of its text that stands before them. Their last `hidden_tail` characters are a
+    stop string's, and no part of it.
     """
     if tokenizer is None or len(token_ids) > LONGEST_DECLINE:
         return 0
-    opening = before + decode(tokenizer, token_ids[:_OPENING], special=False)
-    if not says_there_is_no_answer(opening):  # which spares most answers the rest
+
+    def said(count: int) -> str:
+        text = before + decode(tokenizer, token_ids[:count], special=False)
+        return text if count < len(token_ids) else text[: max(len(text) - hidden_tail, 0)]
+
+    if not says_there_is_no_answer(said(_OPENING)):  # which spares most answers the rest
         return 0
-    if only_declines(before + decode(tokenizer, token_ids, special=False)):
+    if only_declines(said(len(token_ids))):
         return len(token_ids)
     texts = token_texts(tokenizer, token_ids)
     text = before + "".join(texts)
@@ -114,17 +133,6 @@ def _claims_nothing(sentence: str) -> bool:
         return False
     is_plain_decline = _DOES_NOT_SAY.search(sentence) and not _SECOND_CLAUSE.search(sentence)
     return bool(is_plain_decline or _ABOUT_THE_SOURCES.match(sentence))
-
-
-# A probe's readings. A claim is judged by its mean state, its last, its first, and its entropy.
-# A value such as `null` is wrong if the sources do give one, and its first state shows that.
-READINGS = MEAN, LAST, FIRST, NULL = range(4)
-# An answer or sentence that only declines makes no claim, so it ranks below most right ones.
-OF_A_DECLINE = -3.0
-
-TextKind = Literal["claim", "decline", "null"]
-
-_LEAST_ENTROPY = 0.01  # nats; below this, differences are noise
 
 
 def log_entropy(entropy: Floats) -> float:
@@ -207,7 +215,7 @@ class GroundingReading:
 
     def to_dict(self) -> Fields:
         """Its fields, with those of the probe."""
-        return vars(self) | {"probe": self.probe and self.probe.to_dict()}
+        return vars(self) | {"probe": None if self.probe is None else self.probe.to_dict()}
 
     @classmethod
     def from_dict(cls, saved: Fields, steps: int) -> GroundingReading:
@@ -226,9 +234,6 @@ class GroundingReading:
 def with_the_next(steps: slice) -> slice:
     """The steps that wrote a text, and the one after them, whose state has read all of it."""
     return slice(steps.start, steps.stop + 1)
-
-
-FORMAT = Format("grounding", 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -318,15 +323,22 @@ class Grounding:
 
     def reading(
         self,
-        probe: Probe | None,
+        rule: str | None,
         alignment: Floats,
         tokenizer: Tokenizer | None,
         shown: Sequence[int],
         thinking: Thinking,
-    ) -> GroundingReading:
-        """What a trace keeps, for an answer whose text is that of the tokens `shown`."""
+        hidden_tail: int,
+    ) -> GroundingReading | None:
+        """What a trace keeps, or None if there is no probe for the answer's readout `rule`.
+
+        With no rule, the answer cannot be judged. The last four arguments are those of `is_empty`.
+        """
+        if rule is not None and rule not in self.probes:
+            return None
+        probe = None if rule is None else self.probes[rule]
         response = shown[thinking.response_start :]
-        declining = declining_tokens(tokenizer, response, thinking.overhang)
+        declining = declining_tokens(tokenizer, response, thinking.overhang, hidden_tail)
         declines = declining > 0 and declining == len(response)
         # The probe for a thinking was fitted over all steps, and reads the last alone far too low.
         goes_on = declining > 0 and not declines and not thinking.steps

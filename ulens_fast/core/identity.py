@@ -126,6 +126,12 @@ class Identity(NamedTuple):
         """That of the model behind a trace, a policy or a reference."""
         return cls(source.weights, source.quantization)
 
+    def require_names(self) -> None:
+        """Raises ValueError if a saved file gave anything but a name or None for a part."""
+        for part, name in self._asdict().items():
+            if not isinstance(name, str | None):
+                raise ValueError(f"{part} must be a name, not {name!r:.60}")
+
 
 @functools.lru_cache(maxsize=256)  # it is asked for every answer
 def why_differ(ours: Identity, theirs: Identity) -> str | None:
@@ -146,8 +152,7 @@ def _same_weights(ours: str, theirs: str) -> bool:
     """A name is a list of "scope.digest", and two digests compare only within one scope."""
     if ours == theirs:
         return True
-    mine, others = (
-        dict(part.partition(".")[::2] for part in name.split("-")) for name in (ours, theirs)
-    )
+    mine = dict(part.partition(".")[::2] for part in ours.split("-"))
+    others = dict(part.partition(".")[::2] for part in theirs.split("-"))
     shared = mine.keys() & others.keys()
-    return bool(shared) and all(mine[scope] == others[scope] != "" for scope in shared)
+    return bool(shared) and all(mine[scope] and mine[scope] == others[scope] for scope in shared)

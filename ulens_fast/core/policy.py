@@ -38,97 +38,7 @@ from .signals import (
     threshold_accepting,
 )
 from .space import Sketch, Space
-from .summary import Judged, Sample, one_grounding, read_through, same_space, why_not_judged
-
-
-def fitted_fields(
-    answers: Iterable[Judged | float],
-    wrong: ArrayLike | None,
-    questions: Sequence[Hashable] | None,
-    max_error: float | None = None,
-    confidence: float = 0.9,
-    signal: str | None = None,
-    defer: float | None = None,
-) -> Fields:
-    """The arguments of `Policy`, from those of `Policy.fit`."""
-    _require_one_aim(wrong, max_error, defer, signal)
-    given = [as_judged(answer, signal) for answer in answers]
-    sample = Sample.of(given, "policy")
-    labels = None if wrong is None else checked_labels(wrong, len(given))
-    asked, is_first = first_answers(questions, len(given))
-    if signal is None and not any(isinstance(answer, Number) for answer in given):
-        signal = "score"
-    places, combination = np.array(sample.places), None
-    if labels is not None and signal == COMBINED:
-        combination, places = learn_from_half(given, labels, places, is_first)
-    values = np.array([signal_of(given[place], signal, combination) for place in places])
-    if not np.isfinite(values).all():
-        raise ValueError(f"{(~np.isfinite(values)).sum()} answers have no number as {signal}.")
-    grounding_id = grounding = None
-    if reads_grounding(signal, combination):
-        grounding_id, grounding = one_grounding([given[p] for p in sample.places], "policy")
-    counts = {
-        "answers": len(given),
-        "overridden": sample.overrides,
-        "left_out": sample.left_out,
-        "trained": len(sample.places) - len(places),
-        "usable": len(places),
-    }
-    curve = None
-    if defer is not None:
-        threshold = threshold_accepting(values, round((1 - defer) * len(given)))
-    else:
-        assert labels is not None and max_error is not None
-        require_fraction("confidence", confidence)
-        repeats = None if is_first.all() else Repeats(asked[places], is_first[places])
-        threshold, curve, found = certified_threshold(
-            values, labels[places], max_error, confidence, repeats
-        )
-        counts |= found
-    return {
-        "threshold": threshold,
-        "max_error": None if max_error is None else float(max_error),
-        "confidence": None if max_error is None else float(confidence),
-        "space_id": sample.first.space_id,
-        "readout_at": sample.first.readout_at,
-        "calibration": {**counts, "accepted": int((values <= threshold).sum())},
-        "curve": curve,
-        "overrides": tuple(sample.overrides),
-        "signal": signal,
-        "defer": None if defer is None else float(defer),
-        "combination": combination,
-        "space_sketch": sample.first.space_sketch,
-        "space": sample.first.space,
-        "weights": sample.model.weights,
-        "quantization": sample.model.quantization,
-        "grounding_id": grounding_id,
-        "grounding": grounding,
-    }
-
-
-def require_fraction(name: str, value: object) -> None:
-    """Raises ValueError unless the setting `name` lies strictly between 0 and 1."""
-    if not isinstance(value, numbers.Real) or not 0 < cast(float, value) < 1:
-        raise ValueError(f"{name} must lie between 0 and 1, such as 0.1, not {value!r:.60}.")
-
-
-def _require_one_aim(
-    wrong: ArrayLike | None, max_error: float | None, defer: float | None, signal: str | None
-) -> None:
-    if signal not in (None, *SIGNALS):
-        raise ValueError(f"signal must be one of {', '.join(SIGNALS)}, not {signal!r:.60}.")
-    bounds_errors = wrong is not None and max_error is not None and defer is None
-    defers_a_share = wrong is None and max_error is None and defer is not None
-    if not (bounds_errors or defers_a_share):
-        raise ValueError("Give wrong and max_error, or with no labels give defer alone.")
-    if defer is None:
-        require_fraction("max_error", max_error)
-    else:
-        require_fraction("defer", defer)
-    if defer is not None and signal == COMBINED:
-        raise ValueError(
-            "The combined signal learns from labels; to defer a share, choose another."
-        )
+from .summary import Judged, Sample, one_grounding, same_space, why_not_judged
 
 
 def _from_version_1(saved: Fields) -> Fields:
@@ -319,7 +229,6 @@ class Policy:
         A refit is, though it has another `id`: one of the same model, words, corpus and estimator,
         on any machine and in any float dtype. A sampled fit and a full one are different spaces.
         """
-        read = read_through(read) if isinstance(read, Space) else read
         return self.space_id is None or same_space(read, self)
 
     def probability(self, score: Judged | ArrayLike) -> Any:
@@ -341,13 +250,14 @@ class Policy:
 
     def to_dict(self) -> Fields:
         """Plain JSON values. The threshold is None if nothing was certified."""
+        sketch = self.space_sketch
         return vars(self) | {
             "overrides": list(self.overrides),
             "threshold": self.threshold if self.threshold > -math.inf else None,
-            "combination": self.combination and self.combination.curves,
-            "space_sketch": self.space_sketch and dataclasses.asdict(self.space_sketch),
-            "space": self.space and self.space.to_dict(),
-            "grounding": self.grounding and self.grounding.to_dict(),
+            "combination": None if self.combination is None else self.combination.curves,
+            "space_sketch": None if sketch is None else dataclasses.asdict(sketch),
+            "space": None if self.space is None else self.space.to_dict(),
+            "grounding": None if self.grounding is None else self.grounding.to_dict(),
         }
 
     def save(self, path: str | os.PathLike[str]) -> None:
@@ -366,7 +276,7 @@ class Policy:
         policy = FORMAT.load(Path(path), cls, _NESTED, threshold=-math.inf)
         if not allow_weights:
             return policy
-        grounding = policy.grounding and policy.grounding.for_weights(allow_weights)
+        grounding = policy.grounding.for_weights(allow_weights) if policy.grounding else None
         return dataclasses.replace(policy, weights=allow_weights, grounding=grounding)
 
     def require_model(self, model: Identity) -> None:
@@ -375,13 +285,12 @@ class Policy:
 
     def __post_init__(self) -> None:
         if self.defer is None:
-            require_fraction("max_error", self.max_error)
-            require_fraction("confidence", self.confidence)
+            _require_fraction("max_error", self.max_error)
+            _require_fraction("confidence", self.confidence)
             _require_curve(self.curve)
         elif self.max_error is not None or self.curve is not None:
             raise ValueError("a policy with defer has no max_error and no curve.")
-        if self.signal not in (None, *SIGNALS):
-            raise ValueError(f"signal must be one of {SIGNALS}, not {self.signal!r:.60}.")
+        _require_signal(self.signal)
         is_combined, has_combination = self.signal == COMBINED, self.combination is not None
         if is_combined != has_combination:
             raise ValueError("the combined signal, and no other, has a combination.")
@@ -393,9 +302,7 @@ class Policy:
         if self.readout_at not in (None, *READOUT_RULES):
             raise ValueError(f"readout_at must be one of {READOUT_RULES}.")
         object.__setattr__(self, "overrides", checked_causes(self.overrides))
-        for name, value in Identity.of(self)._asdict().items():
-            if not isinstance(value, str | None):
-                raise ValueError(f"{name} must be a name, not {value!r:.60}.")
+        Identity.of(self).require_names()
         if self.space is not None and self.space.id != self.space_id:
             raise ValueError(f"its space is {self.space.id}, and not {self.space_id!r:.60}.")
         if self.grounding is not None and self.grounding.id != self.grounding_id:
@@ -431,6 +338,100 @@ class Policy:
             f"This policy is for answers with {name} {getattr(self, name)!r}, and this one has "
             f"{getattr(answer, name)!r}. Their scores are on different scales; fit a policy on "
             f"answers like this one{remedy}."
+        )
+
+
+def fitted_fields(
+    answers: Iterable[Judged | float],
+    wrong: ArrayLike | None,
+    questions: Sequence[Hashable] | None,
+    max_error: float | None = None,
+    confidence: float = 0.9,
+    signal: str | None = None,
+    defer: float | None = None,
+) -> Fields:
+    """The arguments of `Policy`, from those of `Policy.fit`."""
+    _require_one_aim(wrong, max_error, defer, signal)
+    given = [as_judged(answer, signal) for answer in answers]
+    sample = Sample.of(given, "policy")
+    labels = None if wrong is None else checked_labels(wrong, len(given))
+    asked, is_first = first_answers(questions, len(given))
+    if signal is None and not any(isinstance(answer, Number) for answer in given):
+        signal = "score"
+    places, combination = np.array(sample.places), None
+    if labels is not None and signal == COMBINED:
+        combination, places = learn_from_half(given, labels, places, is_first)
+    values = np.array([signal_of(given[place], signal, combination) for place in places])
+    if not np.isfinite(values).all():
+        raise ValueError(f"{(~np.isfinite(values)).sum()} answers have no number as {signal}.")
+    grounding_id = grounding = None
+    if reads_grounding(signal, combination):
+        grounding_id, grounding = one_grounding([given[p] for p in sample.places], "policy")
+    counts = {
+        "answers": len(given),
+        "overridden": sample.overrides,
+        "left_out": sample.left_out,
+        "trained": len(sample.places) - len(places),
+        "usable": len(places),
+    }
+    curve = None
+    if defer is not None:
+        threshold = threshold_accepting(values, round((1 - defer) * len(given)))
+    else:
+        assert labels is not None and max_error is not None
+        _require_fraction("confidence", confidence)
+        repeats = None if is_first.all() else Repeats(asked[places], is_first[places])
+        threshold, curve, found = certified_threshold(
+            values, labels[places], max_error, confidence, repeats
+        )
+        counts |= found
+    return {
+        "threshold": threshold,
+        "max_error": None if max_error is None else float(max_error),
+        "confidence": None if max_error is None else float(confidence),
+        "space_id": sample.first.space_id,
+        "readout_at": sample.first.readout_at,
+        "calibration": {**counts, "accepted": int((values <= threshold).sum())},
+        "curve": curve,
+        "overrides": tuple(sample.overrides),
+        "signal": signal,
+        "defer": None if defer is None else float(defer),
+        "combination": combination,
+        "space_sketch": sample.first.space_sketch,
+        "space": sample.first.space,
+        "weights": sample.model.weights,
+        "quantization": sample.model.quantization,
+        "grounding_id": grounding_id,
+        "grounding": grounding,
+    }
+
+
+def _require_fraction(name: str, value: object) -> None:
+    """Raises ValueError unless the setting `name` lies strictly between 0 and 1."""
+    if not isinstance(value, numbers.Real) or not 0 < cast(float, value) < 1:
+        raise ValueError(f"{name} must lie between 0 and 1, such as 0.1, not {value!r:.60}.")
+
+
+def _require_signal(signal: str | None) -> None:
+    if signal not in (None, *SIGNALS):
+        raise ValueError(f"signal must be one of {', '.join(SIGNALS)}, not {signal!r:.60}.")
+
+
+def _require_one_aim(
+    wrong: ArrayLike | None, max_error: float | None, defer: float | None, signal: str | None
+) -> None:
+    _require_signal(signal)
+    bounds_errors = wrong is not None and max_error is not None and defer is None
+    defers_a_share = wrong is None and max_error is None and defer is not None
+    if not (bounds_errors or defers_a_share):
+        raise ValueError("Give wrong and max_error, or with no labels give defer alone.")
+    if defer is None:
+        _require_fraction("max_error", max_error)
+    else:
+        _require_fraction("defer", defer)
+    if defer is not None and signal == COMBINED:
+        raise ValueError(
+            "The combined signal learns from labels; to defer a share, choose another."
         )
 
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 import itertools
 import logging
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
 from ..ops import Inputs, Readout, arguments, read_step, resolve_backend
-from ..ops.arguments import DTYPE_CODES, MAX_SPACES, plain_basis
+from ..ops.arguments import MAX_SPACES, plain_basis
 from ..ops.kernels import CpuStep, LastSteps
 from .flags import Processing, Stage, overriding
 from .reading import Floats
@@ -30,15 +30,10 @@ class Columns:
     """Where each quantity stands in a step's row of float32, as the kernel writes it."""
 
     entropy, logsumexp, cone = arguments.ENTROPY, arguments.LOGSUMEXP, arguments.CONE
-    logit_max, logit_sum, logit_count = (
-        arguments.LOGIT_MAX,
-        arguments.LOGIT_SUM,
-        arguments.LOGIT_COUNT,
-    )
+    logit_max, logit_sum = arguments.LOGIT_MAX, arguments.LOGIT_SUM
+    logit_count = arguments.LOGIT_COUNT
     token_logit = arguments.TOKEN_LOGIT  # the chosen token's raw logit, or NaN if it is not known
-    overrides = (
-        arguments.OVERRIDES
-    )  # the bits of what overrode the model, as `overriding` gives them
+    overrides = arguments.OVERRIDES  # the bits of what overrode the model, from `overriding`
 
     def __init__(
         self, spaces: Sequence[Space], deepconf: bool = False, grounding: Grounding | None = None
@@ -50,7 +45,7 @@ class Columns:
         self.alignment, *rest = itertools.starmap(slice, itertools.pairwise(edges))
         self.further, self.grounding = rest[: len(spaces) - 1], slice(edges[len(spaces)], edges[-1])
         self.top_logits = arguments.TOP_MEAN if deepconf else None  # the mean of the 20 largest
-        self.tail = 2 + deepconf
+        self.tail = 3 if deepconf else 2
         self.width = edges[-1] + self.tail
 
     def unpack(self, rows: bytes | bytearray) -> Floats:
@@ -68,7 +63,7 @@ class Reader:
         """`backend` is that of `fused_readout`."""
         self.columns, self.backend = columns, backend
         self.blocks = [space.block for space in columns.spaces]
-        self._widths = [len(space.basis) for space in columns.spaces]
+        self.widths = {space.block: len(space.basis) for space in columns.spaces}  # of the states
         self._bases: dict[torch.device, list[torch.Tensor]] = {}
         self._logged: set[type] = set()
 
@@ -89,24 +84,6 @@ class Reader:
         """That way, for the last position of any logits [B, T, V] with this B and V."""
         direct, (batch, _, vocabulary) = self.direct(logits.device), logits.shape
         return direct.of_last_steps(batch, vocabulary, self.blocks).read if direct else None
-
-    def check(
-        self,
-        batch: int,
-        logits: torch.Tensor,
-        states: States,
-        tokens: torch.Tensor,
-        processed: Sequence[tuple[str, torch.Tensor]],
-    ) -> None:
-        """Raises unless a caller's step of `batch` rows is as `Tracer.step` describes it."""
-        _require("logits", logits, (batch, "V"), DTYPE_CODES)
-        _require("tokens", tokens, (batch,), (torch.int32, torch.int64))
-        if not isinstance(states, Mapping) or not states.keys() >= set(self.blocks):
-            raise ValueError(f"states must map each of the blocks {self.blocks} to its output.")
-        for block, width in zip(self.blocks, self._widths, strict=True):
-            _require(f"states[{block}]", states[block], (batch, width), DTYPE_CODES)
-        for name, scores in processed:
-            _require(f"The scores of {name!r}", scores, logits.shape, DTYPE_CODES)
 
     def give_up(self, error: Exception, rows: torch.Tensor | None = None) -> None:
         """A step that cannot be read costs its answers their scores, and nothing else.
@@ -181,19 +158,6 @@ def mark_unread(rows: torch.Tensor) -> torch.Tensor:
 def in_range(tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
     """A row whose token is never used, such as one that has finished, may hold any id."""
     return tokens.long().clamp(0, scores.shape[1] - 1)
-
-
-def _require(
-    name: str, given: object, shape: Sequence[int | str], dtypes: Collection[torch.dtype]
-) -> None:
-    """A size that is given as a letter may be any."""
-    if not isinstance(given, torch.Tensor) or given.dtype not in dtypes:
-        seen = getattr(given, "dtype", type(given).__name__)
-        raise TypeError(f"{name} must be a tensor of {' or '.join(map(str, dtypes))}, not {seen}.")
-    sizes = zip(shape, given.shape, strict=False)
-    if given.ndim != len(shape) or any(isinstance(a, int) and a != b for a, b in sizes):
-        wanted = ", ".join(map(str, shape))
-        raise ValueError(f"{name} must have shape [{wanted}], not {list(given.shape)}.")
 
 
 def _shortfall(rows: torch.Tensor) -> torch.Tensor:

@@ -17,7 +17,7 @@ from .flags import FORCED, PENALTY, checked_causes
 from .identity import Identity, why_differ
 from .reading import READOUT_RULES, UNKNOWN, Standing
 from .space import Sketch, Space
-from .summary import Judged, Sample, one_grounding, read_through, same_space, why_not_judged
+from .summary import Judged, Sample, one_grounding, same_space, why_not_judged
 
 EARLIER_WEIGHTS = "earlier_weights"  # in `provenance`
 
@@ -148,7 +148,7 @@ class Reference:
 
     def serves(self, read: Space | Judged) -> bool:
         """Whether this space, or the one that this answer was read through, is the reference's."""
-        return same_space(read_through(read) if isinstance(read, Space) else read, self)
+        return same_space(read, self)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes one JSON file, whole or not at all. It holds no text of any answer."""
@@ -172,8 +172,7 @@ class Reference:
             raise ValueError("each of means needs a deviation above 0.")
         if not isinstance(self.provenance, Mapping):
             raise ValueError("provenance must be an object.")
-        if not all(isinstance(name, str | None) for name in Identity.of(self)):
-            raise ValueError("the weights and quantization in provenance must be names.")
+        Identity.of(self).require_names()
         object.__setattr__(self, "overrides", checked_causes(self.overrides))
 
     def standing(self, answer: Judged) -> Standing:

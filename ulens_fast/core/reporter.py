@@ -33,6 +33,7 @@ Result = dict[str, Any]  # a `ulens` object, in plain JSON values
 _STEP_READINGS = ("entropy", "cone", "alignment", "shares")
 _PUBLIC_PROVENANCE = ("architecture", "depth", "dtype", "weights", "estimator", "prompts", "recipe")
 _ADAPTED = "adapted"  # the weights behind an adapter's answer, which no policy of the base takes
+_BUCKETS = (0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.65, 0.8, 1, 1.25, 1.5, 2, 2.5, 3, 4, 6, 10)
 
 _log = logging.getLogger("ulens_fast")
 
@@ -90,7 +91,7 @@ class ServedModel:
     Attributes:
         tokenizer: The model's, or None.
         vocabulary: How many logits it has.
-        config: objectthing else that has its `pad_token_id`, `bos_token_id` or `eos_token_id`.
+        config: Anything else that has its `pad_token_id`, `bos_token_id` or `eos_token_id`.
         dtype: That in which it is run, if the engine says.
         sampling_defaults: What the server takes for a request that does not set it.
         reasoning_parser: The server's, if it has one.
@@ -233,9 +234,9 @@ class Reporter:
             "weights_dtype": self._model.dtype,
             "sampling_defaults": dict(self._model.sampling_defaults),
             "chat_template": digest(getattr(self.scorer.tokenizer, "chat_template", None), {})[:16],
-            "marker": marker and list(marker.ids),
+            "marker": None if marker is None else list(marker.ids),
             "space_id": self.scorer.space.id,
-            "grounding_id": self.scorer.grounding and self.scorer.grounding.id,
+            "grounding_id": self.scorer.grounding.id if self.scorer.grounding else None,
         }
 
     def _decide(self, answer: Trace, adapted: bool) -> Decision:
@@ -279,9 +280,6 @@ def _further(trace: Trace, steps: bool) -> Result:
     return dict(plain_values(further))
 
 
-_BUCKETS = (0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.65, 0.8, 1, 1.25, 1.5, 2, 2.5, 3, 4, 6, 10)
-
-
 def observe(model_name: str, ulens: Result | None) -> None:
     """Counts one answer by its `ulens` object, which is None if it could not be scored."""
     if ulens is None:
@@ -291,9 +289,8 @@ def observe(model_name: str, ulens: Result | None) -> None:
     if scored:
         _scores(model_name, ulens["readout_at"], ulens["finish_reason"]).observe(score)
     flags = ",".join(ulens["flags"]) or "none"
-    _answers(
-        model_name, ulens.get("decision", "none"), flags, "none" if scored else "no_score"
-    ).inc()
+    failure = "none" if scored else "no_score"
+    _answers(model_name, ulens.get("decision", "none"), flags, failure).inc()
 
 
 @functools.cache

@@ -8,8 +8,9 @@ import numpy as np
 
 from ..files.formats import Fields, Format, plain_values
 from ..ops.arguments import MAX_DIRECTIONS
-from .flags import FINISH_REASONS
+from .flags import FINISH_REASONS, checked_causes
 from .grounding import GroundingReading
+from .identity import Identity
 from .reading import UNKNOWN, AnswerReading, Floats, Standing
 from .space import Sketch
 from .trace import Trace
@@ -55,7 +56,8 @@ def saved_form(trace: Trace) -> Fields:
     """See `Trace.to_dict`."""
     names = ("token_ids", *_SERIES, "top_logprob", *_OF_A_READING, "tokens")
     saved = {name: getattr(trace, name) for name in names}
-    saved["space_sketch"] = trace.space_sketch and dataclasses.asdict(trace.space_sketch)
+    sketch = trace.space_sketch
+    saved["space_sketch"] = None if sketch is None else dataclasses.asdict(sketch)
     saved["answer_start"] = trace._answer_start
     saved["hidden_tail"] = trace._hidden_tail
     if trace._grounded is not None:
@@ -88,9 +90,7 @@ def _checked(saved: Fields) -> Fields:
         raise ValueError(f"thinking_steps is {thinking!r} for {steps} steps")
     if saved["finish_reason"] not in FINISH_REASONS:
         raise ValueError(f"finish_reason is {saved['finish_reason']!r}")
-    for name in ("weights", "quantization"):
-        if not isinstance(saved[name], str | None):
-            raise ValueError(f"{name} is {saved[name]!r:.60}")
+    Identity(saved["weights"], saved["quantization"]).require_names()
     if type(saved["hidden_tail"]) is not int or saved["hidden_tail"] < 0:
         raise ValueError(f"hidden_tail is {saved['hidden_tail']!r:.60}")
     extra, grounded = dict(saved.get("extra", {})), saved["grounded"]
@@ -108,7 +108,7 @@ def _checked(saved: Fields) -> Fields:
         "quantization": saved["quantization"],
         "_hidden_tail": saved["hidden_tail"],
         "flags": tuple(_texts(saved, "flags", len(saved["flags"]))),
-        "overrides": tuple(_texts(saved, "overrides", len(saved["overrides"]))),
+        "overrides": checked_causes(saved["overrides"]),
         "extra": {str(k): AnswerReading(**_reading(part, steps)) for k, part in extra.items()},
         "_grounded": None if grounded is None else GroundingReading.from_dict(grounded, steps),
         "_sketch": None if sketch is None else Sketch.from_dict(sketch),
@@ -127,7 +127,7 @@ def _answer_start(pair: list[int] | None, steps: int) -> tuple[int, int] | None:
 
 
 def _standing(saved: Fields) -> Standing:
-    percentile, kinds, dominant, of_ungrounded = (saved[name] for name in Standing._fields)
+    percentile, kinds, dominant, of_ungrounded = [saved[name] for name in Standing._fields]
     if percentile is None:
         return UNKNOWN
     if not 0 <= percentile <= 1 or dominant not in (None, *saved["names"]):

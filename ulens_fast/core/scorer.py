@@ -1,4 +1,4 @@
-"""`Reporter`: the half of a tracer that turns an ended answer and its step record into a trace."""
+"""`Scorer`: the half of a tracer that turns an ended answer and its step record into a trace."""
 
 from __future__ import annotations
 
@@ -16,13 +16,13 @@ from .reader import Columns
 from .reading import UNKNOWN, AnswerReading, Floats, mean
 from .reference import AUTO, Reference, require_serving
 from .space import ModelShape, Space
-from .thinking import MarkerLike, Thinking, ThinkingFinder, Tokenizer, decode, token_texts
+from .thinking import MarkerLike, ThinkingFinder, Tokenizer, decode, token_texts
 from .trace import Trace
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
-    from .grounding import Grounding, GroundingLike, GroundingReading
+    from .grounding import Grounding, GroundingLike
 
 # With no tokenizer to show its text, an empty thinking is known by being short and near-certain.
 _BLANK_STEPS, _BLANK_ENTROPY = 8, 0.25
@@ -73,8 +73,12 @@ class Options:
         self.space.require_scorable()
 
     def with_grounding(self, given: GroundingLike) -> Options:
-        """`given` is a grounding or its file, or else stands for none."""
-        return replace(self, grounding=given_grounding(given))
+        """`given` is a grounding or its file, or None or False. The caller resolves True."""
+        if given is None or given is False:
+            return self
+        from .grounding import grounding_named
+
+        return replace(self, grounding=cast("Grounding", grounding_named(given)))
 
     @cached_property
     def columns(self) -> Columns:
@@ -95,23 +99,6 @@ class Options:
             space.require_match(
                 ModelShape(architecture, config.hidden_size, config.num_hidden_layers)
             )
-
-    def require_before_last(self, depth: int, engine: str) -> None:
-        """For an engine that shows a block's output only as the input of the next."""
-        if self.blocks[-1] == depth - 1:
-            raise ValueError(
-                f"{engine} does not give the output of its last block, {depth - 1}. Fit a space at "
-                "an earlier one."
-            )
-
-
-def given_grounding(given: GroundingLike) -> Grounding | None:
-    """The one that an option holds or names the file of. True and False give none."""
-    if given is None or isinstance(given, bool):
-        return None
-    from .grounding import grounding_named
-
-    return cast("Grounding", grounding_named(given))
 
 
 # Finds the references that are bundled or cached, through a space and for a model.
@@ -206,9 +193,22 @@ class Scorer:
             steps = 0
         overrides = causes_in(series[at.overrides], answer.causes)
         shown, hidden_tail = self._ending(answer)
-        flags = self._flags(answer, thinking, forces(overrides))
-        if not thinking.unclosed and is_empty(self.tokenizer, shown, thinking, hidden_tail):
-            flags += ("empty",)
+        seen = {
+            "forced": forces(overrides),
+            "padded": self.padding.padded_end(answer.prompt),
+            "prefilled_thinking": thinking.prefilled,
+            "unclosed_thinking": thinking.unclosed,
+            "empty": is_empty(self.tokenizer, shown, thinking, hidden_tail),
+        }
+        flags = (*answer.flags, *(flag for flag, holds in seen.items() if holds))
+        rule = "think_end" if steps else "prompt_end"
+        grounded = None
+        if self.grounding is not None:
+            alignment = series[at.grounding].copy().T  # the quicker order to copy in
+            judged_by = None if thinking.unclosed or "padded" in flags else rule
+            grounded = self.grounding.reading(
+                judged_by, alignment, self.tokenizer, shown, thinking, hidden_tail
+            )
         if answer.end_token and answer.trims_stop and self.tokenizer is not None:
             hidden_tail = len(decode(self.tokenizer, answer.token_ids[-1:]))
         # Step `steps` is the one that has read the marker, or step 0.
@@ -217,10 +217,9 @@ class Scorer:
         # An end token that was put there to meet the limit does not finish an answer.
         at_the_end = answer.end_token and answer.at_limit
         cut_off = at_the_end and forces(causes_in(series[at.overrides, -1:], answer.causes))
-        rule = "think_end" if steps else "prompt_end"
         usual = (known.standing for known in self.references if known.readout_at == rule)
-        grounded = self._grounded(series, shown, thinking, rule, flags)
         logsumexp, count = series[at.logsumexp], series[at.logit_count]
+        texts = None if self.tokenizer is None else partial(token_texts, self.tokenizer, ids)
         with np.errstate(all="ignore"):  # a row of NaN or of -inf gives NaN, as it should
             return Trace(
                 token_ids=ids,
@@ -250,28 +249,8 @@ class Scorer:
                 _answer_start=(thinking.response_start, len(thinking.overhang)),
                 _hidden_tail=hidden_tail if answer.trims_stop else 0,
                 _standing=next(usual, UNKNOWN),
-                _texts=None
-                if self.tokenizer is None
-                else partial(token_texts, self.tokenizer, ids),
+                _texts=texts,
             )
-
-    def _grounded(
-        self,
-        series: Floats,
-        shown: Sequence[int],
-        thinking: Thinking,
-        rule: str,
-        flags: tuple[str, ...],
-    ) -> GroundingReading | None:
-        """`shown` are the tokens of the answer's text, as `_ending` gives them."""
-        if (grounding := self.grounding) is None:
-            return None
-        if thinking.unclosed or "padded" in flags:
-            probe = None
-        elif (probe := grounding.probes.get(rule)) is None:
-            return None
-        alignment = series[self.columns.grounding].copy().T  # the quicker order to copy in
-        return grounding.reading(probe, alignment, self.tokenizer, shown, thinking)
 
     def _ending(self, answer: Answer) -> tuple[Sequence[int], int]:
         """The tokens of the answer's text, and how many of their characters a stop string takes."""
@@ -288,12 +267,3 @@ class Scorer:
         tail = decode(self.tokenizer, ids[-(longest + _STOP_LAG) :], special=False)
         places = [tail.find(stop) for stop in answer.stop_strings if stop in tail]
         return ids, len(tail) - min(places, default=len(tail))
-
-    def _flags(self, answer: Answer, thinking: Thinking, forced: bool) -> tuple[str, ...]:
-        seen = {
-            "forced": forced,
-            "padded": self.padding.padded_end(answer.prompt),
-            "prefilled_thinking": thinking.prefilled,
-            "unclosed_thinking": thinking.unclosed,
-        }
-        return (*answer.flags, *(flag for flag, holds in seen.items() if holds))

@@ -89,6 +89,14 @@ class Settings(Options):
         entry = parse_json(text, VARIABLE) if text.startswith("{") else text
         return cls.of(checked_entry(entry, VARIABLE), stored)
 
+    def require_before_last(self, depth: int, engine: str) -> None:
+        """For an engine that shows a block's output only as the input of the next."""
+        if self.blocks[-1] == depth - 1:
+            raise ValueError(
+                f"{engine} does not give the output of its last block, {depth - 1}. Fit a space at "
+                "an earlier one."
+            )
+
 
 def refuse_any(obstacles: Mapping[str, object]) -> None:
     """Takes what cannot be served with -> whether it applies. The error names all that do."""
@@ -150,7 +158,7 @@ def _grounding_of(
     if named is not True:
         return named or None
     # The model has not been read yet. It is held to the grounding's weights once it has.
-    weights = (policy and policy.weights) or space.provenance.get("weights")
+    weights = (policy.weights if policy else None) or space.provenance.get("weights")
     found = [carried] if carried else stored(weights)
     return fullest(found).for_weights(entry.get("allow_weights"))
 

@@ -19,7 +19,23 @@ Values = NDArray[np.float64]
 Labels = NDArray[np.bool_]
 Places = NDArray[np.intp]
 
-CANDIDATES = 20
+COMBINED, UNGROUNDED = "combined", "ungrounded"
+SIGNALS = ("score", "cone", "entropy", UNGROUNDED, *BASELINES, COMBINED)
+# Answers in a server's log may lack these, so the combined signal does without them.
+_NOT_COMBINED = [name for name, rival in BASELINES.items() if "logprob" in rival.reads]
+
+_REMEDIES = {
+    "deepconf": "; it takes deepconf=True, or score --deepconf",
+    UNGROUNDED: "; it takes a grounding for its readout rule, from grounding= or --grounding",
+}
+
+FEWEST_OF_A_CLASS = 5  # right answers, and wrong ones, to learn from
+_KNOTS = np.linspace(0, 1, 21)
+# With a few hundred labels, a free regression loses about three points of AUROC to the best single
+# reading. So all weights are held close to 0, and that reading's nine times less firmly.
+_INVERSE_PENALTY, _HEAD_START = 0.01, 3.0
+
+CANDIDATES = 20  # thresholds that are tested
 
 
 class Candidate(NamedTuple):
@@ -120,9 +136,8 @@ def threshold_accepting(scores: Values, count: int) -> float:
     """The one that accepts `count` of the scores, or as near to that as their ties allow."""
     distinct, sizes = np.unique(scores, return_counts=True)
     between = distinct[:-1] / 2 + distinct[1:] / 2
-    return float(
-        [-math.inf, *between, distinct[-1]][abs(np.r_[0, sizes.cumsum()] - count).argmin()]
-    )
+    thresholds, accepted = [-math.inf, *between, distinct[-1]], np.r_[0, sizes.cumsum()]
+    return float(thresholds[abs(accepted - count).argmin()])
 
 
 def error_curve(scores: Values, wrong: Labels) -> tuple[Values, Values]:
@@ -149,23 +164,6 @@ def checked_labels(given: ArrayLike, count: int) -> Labels:
     if odd := [label for label in labels.tolist() if label not in (0, 1)]:
         raise ValueError(f"Each label in wrong must be True or False, not {odd[0]!r:.60}.")
     return labels.astype(bool)
-
-
-COMBINED, UNGROUNDED = "combined", "ungrounded"
-SIGNALS = ("score", "cone", "entropy", UNGROUNDED, *BASELINES, COMBINED)
-# Answers in a server's log may lack these, so the combined signal does without them.
-_NOT_COMBINED = [name for name, rival in BASELINES.items() if "logprob" in rival.reads]
-
-_REMEDIES = {
-    "deepconf": "; it takes deepconf=True, or score --deepconf",
-    UNGROUNDED: "; it takes a grounding for its readout rule, from grounding= or --grounding",
-}
-
-FEWEST_OF_A_CLASS = 5  # right answers, and wrong ones, to learn from
-_KNOTS = np.linspace(0, 1, 21)
-# With a few hundred labels, a free regression loses about three points of AUROC to the best single
-# reading. So all weights are held close to 0, and that reading's nine times less firmly.
-_INVERSE_PENALTY, _HEAD_START = 0.01, 3.0
 
 
 def single_signal(answer: Judged, name: str) -> float:
@@ -247,7 +245,8 @@ class Combination:
         return total
 
     def __post_init__(self) -> None:
-        for knots, added in (np.array(curve, dtype=float) for curve in dict(self.curves).values()):
+        for curve in dict(self.curves).values():
+            knots, added = np.array(curve, dtype=float)
             if not (len(knots) > 1 and (np.diff(knots) > 0).all() and np.isfinite(added).all()):
                 raise ValueError("each curve of combination must pair rising knots with numbers.")
         if not self.curves:

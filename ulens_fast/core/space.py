@@ -29,6 +29,11 @@ from ..ops.arguments import MAX_DIRECTIONS
 from .reading import BATCH_TOKENS, Text, TextReading
 from .thinking import Tokenizer
 
+WordsLike = Mapping[str, Mapping[str, Sequence[str]]] | str | os.PathLike[str] | None
+CorpusLike = Iterable[str] | str | os.PathLike[str] | None
+
+FORMAT = Format("space", 1)
+_ORTHONORMAL_WITHIN = 1e-3
 _PROJECTIONS = 64
 # Distances between two unit directions. Refits of one recipe may stop at different passages, and
 # lie within half of the first limit. Without a recipe, only rounding passes: a sampled fit and the
@@ -51,19 +56,15 @@ class Sketch:
     directions: tuple[tuple[int, ...], ...]
 
     @classmethod
-    def of(
-        cls, basis: torch.Tensor, names: Sequence[str], block: int, provenance: Mapping[str, Any]
-    ) -> Sketch:
-        """The sketch of a space with these parts."""
+    def of(cls, space: Space) -> Sketch:
+        """The sketch of this space."""
+        basis = space.basis
         # A hash, unlike a library's generator, gives the same signs in every release.
         drawn = hashlib.shake_256(b"ulens_fast").digest(len(basis) * _PROJECTIONS // 8)
         signs = 2.0 * np.unpackbits(np.frombuffer(drawn, np.uint8)).reshape(len(basis), -1) - 1
         directions = (100 * basis.numpy().T @ signs).round().astype(int).tolist()
-        return cls(
-            digest([list(names), block, len(basis)], {})[:16],
-            provenance.get("recipe"),
-            tuple(map(tuple, directions)),
-        )
+        layout = digest([list(space.names), space.block, len(basis)], {})[:16]
+        return cls(layout, space.provenance.get("recipe"), tuple(map(tuple, directions)))
 
     @classmethod
     def from_dict(cls, saved: Fields) -> Sketch:
@@ -80,13 +81,6 @@ class Sketch:
         limit = _OF_ONE_RECIPE if one_recipe else _OF_ROUNDING
         distances = map(math.dist, self.directions, other.directions)
         return max(distances, default=math.inf) <= limit * 100 * math.sqrt(_PROJECTIONS)
-
-
-WordsLike = Mapping[str, Mapping[str, Sequence[str]]] | str | os.PathLike[str] | None
-CorpusLike = Iterable[str] | str | os.PathLike[str] | None
-
-FORMAT = Format("space", 1)
-_ORTHONORMAL_WITHIN = 1e-3
 
 
 class ModelShape(NamedTuple):
@@ -154,7 +148,7 @@ class Space:
     @cached_property
     def sketch(self) -> Sketch:
         """What a policy knows a refit of this space by, though its `id` differs."""
-        return Sketch.of(self._basis, self._names, self._block, self.provenance)
+        return Sketch.of(self)
 
     @classmethod
     def fit(

@@ -151,14 +151,10 @@ class OfASpace(Protocol):
         """What that is known by after a refit."""
 
 
-def same_space(ours: OfASpace, theirs: OfASpace) -> bool:
+def same_space(ours: OfASpace | Space, theirs: OfASpace) -> bool:
     """Whether the two are of one space or its refit."""
-    if ours.space_id == theirs.space_id:
+    if theirs.space_id == (ours.id if isinstance(ours, Space) else ours.space_id):
         return True
-    sketch, other = ours.space_sketch, theirs.space_sketch
+    sketch = ours.sketch if isinstance(ours, Space) else ours.space_sketch
+    other = theirs.space_sketch
     return sketch is not None and other is not None and sketch.matches(other)
-
-
-def read_through(space: Space) -> Summary:
-    """A stand-in for any answer that was read through `space`."""
-    return Summary(score=0, has_nan=False, space_id=space.id, space_sketch=space.sketch)

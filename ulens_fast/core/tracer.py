@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import operator
 import os
 import sys
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from ..ops import Readout
+from ..ops.arguments import DTYPE_CODES
 from .flags import Causes, Processing, Stage, finish_reason_of
 from .identity import UNKNOWN_WEIGHTS, Identity
 from .reader import Reader, States, mark_overrides
@@ -38,17 +40,21 @@ class Series:
 
     def __init__(self, like: torch.Tensor, *shape: int) -> None:
         """A step has this shape, and the dtype and device of `like`."""
-        self.count = 0
-        self._use(like.new_empty(_FIRST_STEPS, *shape))
+        self.count, self._shape = 0, shape
+        self._grow(like, _FIRST_STEPS)
 
-    def _use(self, buffer: torch.Tensor) -> None:
-        self._buffer, self._room = buffer, len(buffer)
-        self._address, self._step_bytes = buffer.data_ptr(), buffer.stride(0) * buffer.itemsize
+    def _grow(self, earlier: torch.Tensor, room: int) -> None:
+        with torch.inference_mode(False):  # so that a step in either mode may write to it
+            self._buffer: torch.Tensor = earlier.new_empty(room, *self._shape)
+        if self.count:
+            self._buffer[: self.count] = earlier
+        self._room, self._address = room, self._buffer.data_ptr()
+        self._step_bytes = self._buffer.stride(0) * earlier.itemsize
 
     def advance(self) -> int:
         """Makes room for a step, and returns its address."""
         if self.count == self._room:
-            self._use(self._buffer.tile(4, *[1] * (self._buffer.ndim - 1)))
+            self._grow(self._buffer, 4 * self._room)
         self.count += 1
         return self._address + (self.count - 1) * self._step_bytes
 
@@ -84,14 +90,14 @@ class _Run:
     rows: Series
     direct: LastSteps | None
     tokens: Series | None = None
-    out: Readout = field(default_factory=lambda: Readout(torch.empty(0)))  # holds GPU scratch
 
 
 class Tracer:
     """Makes traces for a decoder of your own. Each answer has a key, which is any hashable value.
 
     Call `start` for an answer, `step` after each forward pass, and `finish` once it has ended.
-    Only `finish` waits for the device. Use a tracer on one thread and one stream at a time.
+    No step but the first waits for the device. Use a tracer on one thread and one stream, and
+    outside any CUDA graph or compiled function.
 
     Args:
         space: A `Space` or its file, such as `ulens-fast fit` writes.
@@ -160,6 +166,7 @@ class Tracer:
         self._answers: dict[Hashable, _Kept] = {}
         self._runs: list[_Run] = []
         self._current: _Run | None = None  # the last of them, while it may go on
+        self._out: Readout  # that run's, whose GPU scratch is freed when the next run begins
 
     @property
     def blocks(self) -> list[int]:
@@ -170,10 +177,13 @@ class Tracer:
         """Begins an answer to a prompt, whose ids are given without padding."""
         if key is None or key in self._answers:
             raise ValueError(f"An answer needs a key that is not None or in use, not {key!r:.60}.")
-        prompt = prompt_ids.tolist() if hasattr(prompt_ids, "tolist") else list(prompt_ids)
-        if prompt and isinstance(prompt[0], list):
-            raise ValueError("prompt_ids must be the ids of one prompt, and not a batch.")
-        self._answers[key] = _Kept(prompt)
+        ids = prompt_ids.tolist() if hasattr(prompt_ids, "tolist") else prompt_ids
+        try:
+            self._answers[key] = _Kept(list(map(operator.index, ids)))
+        except TypeError:
+            raise ValueError(
+                f"prompt_ids must be the ids of one prompt, and not a batch or a text: {ids!r:.60}."
+            ) from None
 
     def step(
         self,
@@ -193,14 +203,26 @@ class Tracer:
             processed: If more than plain sampling applies, each stage's name and the scores [B, V]
                 that it left, in order. `Trace.overrides` lists the usual names.
         """
-        self.reader.check(len(keys), logits, states, tokens, processed)
+        _require("logits", logits, (len(keys), "V"), DTYPE_CODES)
+        _require("tokens", tokens, (len(keys),), (torch.int32, torch.int64))
+        if not isinstance(states, Mapping) or not states.keys() >= self.reader.widths.keys():
+            raise ValueError(f"states must map each of the blocks {self.blocks} to its output.")
+        read, stages = {}, []  # the native reader takes no other mapping than a dict
+        for block, width in self.reader.widths.items():
+            read[block] = states[block]
+            _require(f"states[{block}]", read[block], (len(keys), width), DTYPE_CODES)
+        for name, scores in processed:
+            if not isinstance(name, str):
+                raise TypeError(f"processed must hold (name, scores) pairs, not {name!r:.60}.")
+            _require(f"The scores of {name!r}", scores, logits.shape, DTYPE_CODES)
+            stages.append(Stage(self.causes.bits(name), scores))
         if len(keys) == 0:
             return
-        stages = [Stage(self.causes.bits(name), scores) for name, scores in processed]
         processing = Processing(stages) if stages else None
-        self.read(keys, logits[:, None], states, tokens[:, None], processing)
+        self.read(keys, logits[:, None], read, tokens[:, None], processing)
         run = self._runs[-1]
-        run.tokens = run.tokens or Series(tokens, len(tokens))
+        if run.tokens is None:
+            run.tokens = Series(tokens, len(tokens))
         run.tokens.append(tokens)
 
     def finish(
@@ -249,8 +271,8 @@ class Tracer:
         address = run.rows.advance()
         try:
             if not (run.direct and run.direct(logits, states, ids, address)):
-                run.out.values = run.rows.newest()
-                self.reader.read(logits[:, -1], states, ids[:, -1], out=run.out)
+                self._out.values = run.rows.newest()
+                self.reader.read(logits[:, -1], states, ids[:, -1], out=self._out)
             if processing is not None:
                 mark_overrides(run.rows.newest(), logits[:, -1], ids[:, -1:], processing)
         except Exception as error:
@@ -291,18 +313,33 @@ class Tracer:
         rows = Series(basis, len(keys), self.reader.columns.width)
         self._current = _Run(keys, answers, rows, self.reader.of_last_steps(logits))
         self._runs.append(self._current)
+        self._out = Readout(rows.steps())
         return self._current
 
     def _collect(self) -> None:
         """Brings every run to the host, and hands each answer its part."""
         for run in self._runs:
             rows = run.rows.steps().cpu().numpy()
-            tokens = run.tokens and run.tokens.steps().T.tolist()
+            tokens = None if run.tokens is None else run.tokens.steps().T.tolist()
             for place, answer in enumerate(run.answers):
                 if answer is not None:
                     answer.rows += rows[:, place].tobytes()
                     answer.token_ids += tokens[place] if tokens else []
         self._runs, self._current = [], None
+
+
+def _require(
+    name: str, given: object, shape: Sequence[int | str], dtypes: Collection[torch.dtype]
+) -> None:
+    """A size that is given as a letter may be any but 0."""
+    if not isinstance(given, torch.Tensor) or given.dtype not in dtypes:
+        seen = getattr(given, "dtype", type(given).__name__)
+        raise TypeError(f"{name} must be a tensor of {' or '.join(map(str, dtypes))}, not {seen}.")
+    sizes = zip(shape, given.shape, strict=False)
+    fits = all(size > 0 if isinstance(wanted, str) else size == wanted for wanted, size in sizes)
+    if given.ndim != len(shape) or not fits:
+        wanted = ", ".join(map(str, shape))
+        raise ValueError(f"{name} must have shape [{wanted}], not {list(given.shape)}.")
 
 
 def checked_callback(on_trace: Callable[[Trace], object] | None) -> Callable[[Trace], object]:

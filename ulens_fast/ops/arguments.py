@@ -17,6 +17,8 @@ ENTROPY, LOGSUMEXP, LOGIT_MAX, LOGIT_SUM, LOGIT_COUNT, CONE, ALIGNMENT = range(7
 # A step's row has further spaces' alignments next, and ends with the last two of these, or all.
 TOP_MEAN, TOKEN_LOGIT, OVERRIDES = -3, -2, -1
 
+_PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
+
 
 class Inputs(NamedTuple):
     """Those of one call. A kernel gets them checked, on one device, and with contiguous rows.
@@ -87,9 +89,6 @@ class Readout:
 
     def __repr__(self) -> str:
         return f"Readout(entropy={self.entropy}, cone={self.cone})"
-
-
-_PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
 
 
 def check_inputs(logits: torch.Tensor, hidden: torch.Tensor, basis: torch.Tensor) -> None:

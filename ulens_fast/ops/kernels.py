@@ -62,6 +62,7 @@ INSTRUCTION_SETS = tuple(native.cpu_instruction_sets())  # fastest first
 _SHORT_ROW = 65536
 _FOR_SHORT_ROWS = int(INSTRUCTION_SETS[0] == "avx512" and native.cpu_is_intel)
 _NO_INDICES = (0,) * 6
+_TICKETS_PER_SLAB = 2**16
 
 
 def _instruction_set(vocabulary: int) -> int:
@@ -70,10 +71,9 @@ def _instruction_set(vocabulary: int) -> int:
 
 def cpu_readout(inputs: Inputs, out: Readout, instruction_set: int | None = None) -> None:
     """Fills `out`. `instruction_set` indexes `INSTRUCTION_SETS`."""
-    chosen = (
-        _instruction_set(inputs.logits.shape[1]) if instruction_set is None else instruction_set
-    )
-    native.cpu_readout(words_of(inputs, out.values), chosen, torch.get_num_threads())
+    if instruction_set is None:
+        instruction_set = _instruction_set(inputs.logits.shape[1])
+    native.cpu_readout(words_of(inputs, out.values), instruction_set, torch.get_num_threads())
 
 
 # Reads the last position of logits [B, T, V], the states by block, and the last of ids [B, L] into
@@ -163,9 +163,6 @@ def readout_if_plain(
     )
     native.cpu_readout(words, _instruction_set(vocabulary), torch.get_num_threads())
     return out
-
-
-_TICKETS_PER_SLAB = 2**16
 
 
 def cuda_readout(inputs: Inputs, out: Readout) -> None:

@@ -6,7 +6,7 @@ import importlib.util
 import itertools
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import torch
 
@@ -41,7 +41,8 @@ def reference_readout(inputs: Inputs, out: Readout) -> None:
         columns = [_of_logits(x), strengths(alignments[0]).norm(dim=1, keepdim=True), *alignments]
         zero = torch.zeros_like(x[:, :1])
         if tail == 3:
-            columns.append(_top_mean(x) + 0 * columns[0][:, :1])
+            is_sound = columns[0][:, :1].isfinite()  # the entropy shows a NaN or +inf logit
+            columns.append(torch.where(is_sound, _top_mean(x), math.nan))
         if tail:
             columns += [zero + math.nan if tokens is None else _at(x, 1, tokens[:, None]), zero]
         out.values.copy_(torch.cat(columns, dim=1))
@@ -82,7 +83,6 @@ def _unit(x: torch.Tensor) -> torch.Tensor:
 
 
 Kernel = Callable[[Inputs, Readout], None]
-
 KERNELS: dict[str, Kernel] = {
     "cpu": kernels.cpu_readout,
     "cuda": kernels.cuda_readout,
@@ -155,7 +155,7 @@ def _self_check(kernel: Kernel, device: torch.device) -> str | None:
     indices = torch.tensor([[7, 5000], [1, 0]], device="cpu")
 
     def read(function: Kernel, where: torch.device, dtype: torch.dtype, tail: int) -> torch.Tensor:
-        spaces = list(states[: 1 + bool(tail)].to(where, dtype))
+        spaces = list(states[: 2 if tail else 1].to(where, dtype))
         given = logits.to(where, dtype), spaces, [basis.to(where)] * len(spaces)
         values = wave.new_empty(2, ALIGNMENT + 4 * len(spaces) + tail, device=where)
         function(Inputs(*given, tail, *indices[:tail].to(where)), Readout(values, False))
@@ -224,14 +224,14 @@ def read_step(inputs: Inputs, backend: str, out: Readout | None = None) -> Reado
     # The registered op costs more than the kernel, so it is used only where it is needed.
     if torch.compiler.is_compiling():
         logits, states, bases, *rest = inputs
-        detached = ([tensor.detach() for tensor in group] for group in (states, bases))
-        values = readout_op(logits.detach(), *detached, *rest, backend)
+        states, bases = [state.detach() for state in states], [basis.detach() for basis in bases]
+        values = readout_op(logits.detach(), states, bases, *rest, backend)
     elif len(inputs.bases) > MAX_SPACES:
         values = _in_turns(inputs, backend)
     else:
         kernel = KERNELS[resolve_backend(backend, inputs.logits.device)]
         if out is None:
-            out = Readout(_new_values(*inputs))
+            out = Readout(_new_values(inputs))
         if inputs.logits.shape[0]:
             kernel(plain_inputs(inputs, out.values), out)
         return out
@@ -245,7 +245,7 @@ def _in_turns(inputs: Inputs, backend: str) -> torch.Tensor:
     logits, states, bases, tail, _, places = inputs
     first = inputs._replace(states=states[:MAX_SPACES], bases=bases[:MAX_SPACES])
     rest = Inputs(logits[:, :1], states[MAX_SPACES:], bases[MAX_SPACES:], places=places)
-    rows, further = (_unshared(part, backend) for part in (first, rest))
+    rows, further = _unshared(first, backend), _unshared(rest, backend)
     end = rows.shape[1] - tail
     return torch.cat([rows[:, :end], further[:, ALIGNMENT:], rows[:, end:]], 1)
 
@@ -272,19 +272,12 @@ def readout_op(
 
 def _unshared(inputs: Inputs, backend: str) -> torch.Tensor:
     """Inductor's CUDA graphs allow no memory to outlive an op except its result."""
-    return read_step(inputs, backend, Readout(_new_values(*inputs), owns_scratch=False)).values
+    return read_step(inputs, backend, Readout(_new_values(inputs), owns_scratch=False)).values
 
 
-def _new_values(
-    logits: torch.Tensor,
-    states: object,
-    bases: Sequence[torch.Tensor],
-    tail: int,
-    *_: object,
-    **__: object,
-) -> torch.Tensor:
-    width = ALIGNMENT + sum(basis.shape[1] for basis in bases) + tail
-    return bases[0].new_empty(logits.shape[0], width)
+def _new_values(inputs: Inputs) -> torch.Tensor:
+    width = ALIGNMENT + sum(basis.shape[1] for basis in inputs.bases) + inputs.tail
+    return inputs.bases[0].new_empty(inputs.logits.shape[0], width)
 
 
-readout_op.register_fake(_new_values)
+readout_op.register_fake(lambda *arguments: _new_values(Inputs(*arguments[:-1])))

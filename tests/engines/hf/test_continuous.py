@@ -81,7 +81,7 @@ def test_the_manager_with_streaming_and_cancelling(model, lens):
         manager.add_request(PROMPTS[2], "kept", streaming=True)
         while not (output := manager.get_result(timeout=60)).is_finished():
             assert output.ulens is None
-        [watcher] = lens._attachment._watchers
+        [watcher] = lens._watchers
     assert not watcher._tracer._answers
     assert output.request_id == "kept"
     assert_right(output, model)

@@ -1,6 +1,7 @@
 """`Grounding.fit`, on tiny models whose answers are labelled by a rule that their states show."""
 
 import copy
+import functools
 import json
 import zlib
 
@@ -19,12 +20,14 @@ from ulens_fast.fitting.stored import BUNDLED
 
 TINY_CONTEXT = {"max_position_embeddings": 4096}
 THINKS = tiny.TEMPLATE + "{% if enable_thinking %}<think>{% endif %}"
+TEXTS = functools.cache(grounding_corpus._texts)  # parsing them takes as long as a small fit
 
 
 @pytest.fixture
 def small(monkeypatch):
     """A corpus of 160 short questions. An answer is wrong by a hash of its text."""
-    frame = Frame("one", (0, 0.25), 4, "{question}", system="Be brief.", questions=8)
+    frame = Frame("one", (0, 0.25), 4, "{question}", system="Be brief.", questions=8, batch=4)
+    monkeypatch.setattr(grounding_corpus, "_texts", TEXTS)
     monkeypatch.setattr(grounding_fit, "frames", lambda rule: [frame])
     monkeypatch.setattr(
         grounding_corpus, "is_wrong", lambda said, key: zlib.crc32(f"{said}{key}".encode()) % 2 == 1

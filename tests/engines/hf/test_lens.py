@@ -197,7 +197,7 @@ def test_training_is_unaffected(model, checkpointing):
     plain = gradients()
     with attach(model, tiny.tokenizer(), space=tiny.space()) as lens:
         assert torch.equal(gradients(), plain)
-        assert not lens._attachment._tap.slot.states
+        assert not lens._tap.slot.states
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])

@@ -33,10 +33,11 @@ from ...core.tracer import Series
 from ...models.steering import UNSTEERED, Steered
 from . import modes
 from .model import Tap, TracedModel
-from .processors import WatchedCandidates, WatchedProcessors, in_stages
 
 if TYPE_CHECKING:
     from .streaming import OnToken
+
+_log = logging.getLogger("ulens_fast")
 
 
 class Prompts:
@@ -82,10 +83,7 @@ class Prompts:
         return [prompt[list(map(bool, self._masks[row]))] for row, prompt in prompts.items()]
 
 
-_log = logging.getLogger("ulens_fast")
-
-
-class _WatchedCriteria(StoppingCriteriaList):
+class _Criteria(StoppingCriteriaList):
     """`generate` asks its criteria once for each token, which shows the token and who is done."""
 
     def __init__(self, criteria: StoppingCriteriaList, watch: Callable[..., torch.Tensor]) -> None:
@@ -118,8 +116,7 @@ class Call:
         self._settings: GenerationConfig | None = None
         self._criteria: list[StoppingCriteria] = []
         self._steered = UNSTEERED
-        self._processors: WatchedProcessors | None = None
-        self._candidates: WatchedCandidates | None = None
+        self._processors: modes.WatchedProcessors | None = None
         self._live = self._wants_dict = self._reruns = False
         self._prompt_mask: torch.Tensor | None = None
         self._prompt_length = 0
@@ -133,14 +130,14 @@ class Call:
         self, settings: GenerationConfig, processors: LogitsProcessorList
     ) -> LogitsProcessorList:
         """Returns the logits processors for `generate` to use."""
-        if settings.is_assistant or not in_stages(processors):
+        if settings.is_assistant or not modes.in_stages(processors):
             return processors  # plain sampling costs nothing to watch
         if modes.is_read_live(settings, self._arguments):
             greedy = not settings.do_sample
-            self._processors = WatchedProcessors(processors, self.tracer.causes, greedy)
-            return self._processors
-        self._candidates = WatchedCandidates(processors, self.tracer.causes)
-        return self._candidates
+            self._processors = modes.WatchedProcessors(processors, self.tracer.causes, greedy)
+        else:
+            self._processors = modes.WatchedCandidates(processors, self.tracer.causes)
+        return self._processors
 
     def begin(
         self, settings: GenerationConfig, criteria: StoppingCriteriaList
@@ -159,7 +156,7 @@ class Call:
         # In every mode, so that a model whose states cannot be read fails in its first pass.
         self._tap.slot.listening = True
         if self._live:
-            return _WatchedCriteria(criteria, self._watch)
+            return _Criteria(criteria, self._watch)
         if obstacle := self._replay_obstacle():
             raise modes.refusal_to_replay(obstacle)
         if self._on_token or any(getattr(c, "_reads_the_tracer", False) for c in criteria):
@@ -209,7 +206,8 @@ class Call:
         if self._on_token is not None:
             done = self._on_token(self.tracer, input_ids[:, -1:], done)
         if len(self._keys) > 1:
-            self._done = self._done or Series(done, *done.shape)
+            if self._done is None:
+                self._done = Series(done, *done.shape)
             self._done.append(done)
         self._tap.slot.states.clear()  # a processor's own forward pass is not a step
         return done
@@ -348,11 +346,11 @@ class Call:
         self, answers: list[Answer], prompts: Prompts, beams: torch.Tensor | None
     ) -> list[Floats]:
         records = self._teacher_force(answers, prompts, range(len(answers)))
-        if self._candidates is not None:
+        if isinstance(self._processors, modes.WatchedCandidates):
             for row, (answer, record) in enumerate(zip(answers, records, strict=True)):
                 count = len(answer.token_ids)
                 path = [0] * count if beams is None else beams[row, :count].tolist()
-                bits = self._candidates.bits(self._prompt_length, path, prompts.count)
+                bits = self._processors.bits(self._prompt_length, path, prompts.count)
                 record[:count, self.tracer.reader.columns.overrides] = bits
         return records
 
@@ -362,8 +360,7 @@ class Call:
         from .teacher_forcing import teacher_force
 
         embeddings = prompts.embeddings(rows)
-        by_index = dict(teacher_force(self._traced, answers, self._steered, embeddings=embeddings))
-        return [by_index[index] for index in range(len(answers))]
+        return teacher_force(self._traced, answers, self._steered, embeddings=embeddings)
 
     def _replay_obstacle(self) -> str | None:
         return modes.why_not_replayable(self._traced.anatomy, self._settings, self._arguments)

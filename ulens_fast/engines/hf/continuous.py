@@ -28,7 +28,7 @@ from ...core.trace import Trace
 from ...models.patch import Patch, require_parts
 from ...ops import Readout
 from .model import Tap, TracedModel
-from .processors import in_stages
+from .modes import in_stages
 from .teacher_forcing import teacher_force
 
 _log = logging.getLogger("ulens_fast")
@@ -115,7 +115,7 @@ class ManagerWatcher:
                 "ulens_fast cannot read a persistent continuous-batching manager from before "
                 "attach. Call model.destroy_cached_continuous_batching_manager() first."
             )
-        self._manager, self._traced, self._tap, self._on_trace = manager, traced, tap, on_trace
+        self.manager, self._traced, self._tap, self._on_trace = manager, traced, tap, on_trace
         self._tracer = traced.tracer()  # its keys are the requests' ids
         self._limits: dict[str, _Limits] = {}  # of the requests that it has been told of
         # Asynchronous batching has two batches under way at a time.
@@ -134,10 +134,6 @@ class ManagerWatcher:
             Patch(manager.output_router, "deliver_batch", self._deliver_batch),
             Patch(manager.output_router, "deliver", self._deliver_failed),
         ]
-
-    def watches(self, manager: ContinuousBatchingManager) -> bool:
-        """Whether this is its manager."""
-        return manager is self._manager
 
     def remove(self) -> None:
         """Takes its patches off the manager and the processor."""
@@ -240,15 +236,13 @@ class ManagerWatcher:
     def _trace(self, output: GenerationOutput) -> Trace | None:
         key, ids, tracer = output.request_id, output.generated_tokens, self._tracer
         try:
-            ended, at_limit = (
-                ids[-1] in self._limits[key].end_tokens,
-                len(ids) == self._limits[key].budget,
-            )
+            end_tokens, budget = self._limits[key]
+            ended, at_limit = ids[-1] in end_tokens, len(ids) == budget
             answer = Answer(output.prompt_ids, ids, "stop" if ended else "length", ended, at_limit)
             tracer.scorer = self._traced.scorer  # which follows the weights
             if tracer.scorer.needs_last_token_read(answer.prompt, ids):
                 with _unpaged(self._traced.anatomy.model):
-                    [(_, again)] = teacher_force(self._traced, [answer])
+                    [again] = teacher_force(self._traced, [answer])
                 if len(again) > len(ids):
                     tracer.keep(key, len(ids), again[-1])
             return tracer.trace(key, answer)

@@ -21,11 +21,7 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import (
-    Cache,
-    DynamicCache,
-    GenerationConfig,
-)
+from transformers import Cache, DynamicCache, GenerationConfig
 from transformers.cache_utils import DynamicLayer
 
 from ...core.flags import BAN, PENALTY, TEMPERATURE, Processing, Stage, bit_of
@@ -39,6 +35,11 @@ from ...models.passes import evaluating, up_to
 from .model import TracedModel
 
 _TOP_K_OF_GENERATE = 50
+_MOST_PACKED = 2560  # tokens after the start; each costs every row attention
+_SHARED = -1
+_GO_BY_THE_CACHE = ("doge", "llama4_text")  # their attention depends on how many tokens it holds
+# After a shared start, a recurrent state takes one token at a time. So many steps are worth that.
+_MOST_SINGLE_STEPS = 64
 
 
 @dataclass(frozen=True)
@@ -111,11 +112,6 @@ class Sampling:
         below = scores.softmax(1).cumsum(1)
         draws = below.new_tensor(uniforms)[:, None] * below[:, -1:]
         return ids.gather(1, (below < draws).sum(1, keepdim=True))[:, 0]
-
-
-_MOST_PACKED = 2560  # tokens after the start; each costs every row attention
-_SHARED = -1
-_GO_BY_THE_CACHE = ("doge", "llama4_text")  # their attention depends on how many tokens it holds
 
 
 class Stacked:
@@ -194,9 +190,6 @@ class Packed:
 
 Layout = Stacked | Packed
 
-# After a shared start, a recurrent state takes one token at a time. So many steps are worth that.
-_MOST_SINGLE_STEPS = 64
-
 
 @dataclass(frozen=True)
 class Request:
@@ -253,10 +246,7 @@ class Decoder:
         A reply has the state that the score reads, or with `keeps_all_states` that of every step.
         """
         self.forward_tokens, self._keeps_all_states = 0, keeps_all_states
-        self._start: tuple[list[int], Cache | None] = (
-            [],
-            None,
-        )  # the ids that are shared, and their cache
+        self._start: tuple[list[int], Cache | None] = [], None  # the shared ids, and their cache
         self._seconds_to_share = 0.0  # spent on those, and not yet counted in a reply
         self._traced, self._sampling = traced, sampling
         self._end_tokens, self._on_tokens = end_tokens, on_tokens
@@ -394,9 +384,8 @@ class Decoder:
                 row.finish_reason = "stop"
             elif len(row.ids) == row.request.max_new_tokens:
                 row.finish_reason = "length"
-            done[place] = bool(row.finish_reason) and not scorer.needs_last_token_read(
-                prompt, row.ids
-            )
+            if row.finish_reason is not None:
+                done[place] = not scorer.needs_last_token_read(prompt, row.ids)
         self._on_tokens(sum(answering))
         return tokens, done
 

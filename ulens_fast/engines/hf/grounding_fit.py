@@ -10,9 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 from tqdm.auto import tqdm
-from transformers import (
-    PreTrainedTokenizerBase,
-)
+from transformers import PreTrainedTokenizerBase
 
 from ...core.flags import id_list
 from ...core.grounding import Grounding
@@ -42,7 +40,6 @@ MOST_FORWARD_TOKENS = 40_000  # without thinking
 _AT_ONCE = 32  # answers
 _OPENING = 16  # tokens, within which a model shows whether it thinks
 _SWITCHES = ("enable_thinking", "thinking")  # the options by which chat templates turn it on
-
 
 _log = logging.getLogger("ulens_fast")
 
@@ -184,7 +181,6 @@ def _fit(
     weights: str,
     progress: Progress,
 ) -> Grounding:
-
     quiz = Quiz(anatomy, tokenizer, think_end, progress)
     lessons, report = {}, {}
     earlier: list[Example] = []  # the answers without thinking, which are many, come first

@@ -51,7 +51,7 @@ _attaching = threading.Lock()
 _attached: weakref.WeakSet[PreTrainedModel] = weakref.WeakSet()
 
 
-class ThreadState(threading.local):
+class _ThreadState(threading.local):
     """What one lens knows of each thread's calls."""
 
     call: Call | None = None
@@ -83,13 +83,17 @@ class _HeldStreamer:
             self._streamer.end()
 
 
-class Attachment:
-    """Patches the model when it is made."""
+class TransformersLens(Lens):
+    """See `Lens`. It patches the model when it is made, and lets go of it with the patches."""
 
     def __init__(
-        self, traced: TracedModel, thread: ThreadState, on_trace: Callable[[Trace], object]
+        self, given: PreTrainedModel, traced: TracedModel, on_trace: Callable[[Trace], object]
     ) -> None:
-        self.traced, self._thread, self._on_trace = traced, thread, on_trace
+        """`given` is the caller's model, with any wrappers around that of `traced`."""
+        self._given, self._scorer, self._on_trace = given, traced.scorer, on_trace
+        self._traced: TracedModel | None = traced
+        self._thread = _ThreadState()
+        self._backend = resolve_backend(traced.reader.backend, traced.anatomy.device)
         self._tap, self._patches = Tap(traced.blocks), Patches()
         self._watchers: weakref.WeakSet[ManagerWatcher] = weakref.WeakSet()
         model = traced.anatomy.model
@@ -111,135 +115,12 @@ class Attachment:
                 self._patches.add(Patch(model, name, wrapper, inside=True))
             for index, block in traced.blocks.items():
                 self._patches.add(*patch_block(block, self._tap.forward_of(index)))
-            self._patches.on_removal(self._remove_watchers)
-
-    def remove(self) -> None:
-        """Later calls are not read. One that is running on another thread ends as it began."""
-        with _attaching:
-            _attached.discard(self.traced.anatomy.model)
-            self._patches.close()
-
-    def _remove_watchers(self) -> None:
-        for watcher in self._watchers:
-            watcher.remove()
-
-    def _generate(self, generate: Callable[..., object], *args: object, **kwargs: object) -> object:
-        with self._patches.held() as attached:
-            if not attached and not self._thread.busy:
-                return generate(*args, **kwargs)
-            arguments = {**dict(zip(self._positional, args, strict=False)), **kwargs}
-            if (streamer := arguments.get("streamer")) is None:
-                return self._read(functools.partial(generate, *args, **kwargs), arguments)
-            held = _HeldStreamer(streamer)
-            args = tuple(held if given is streamer else given for given in args)
-            kwargs = {name: held if given is streamer else given for name, given in kwargs.items()}
-            try:
-                return self._read(functools.partial(generate, *args, **kwargs), arguments)
-            finally:
-                held.release()
-
-    def _read(self, generate: Callable[[], object], arguments: dict[str, object]) -> object:
-        thread, slot = self._thread, self._tap.slot
-        outer, is_nested = (thread.call, thread.busy, slot.listening), thread.busy
-        try:
-            thread.call, thread.busy, slot.listening = None, True, False
-            if is_nested:  # token healing and self-drafting call generate from within generate
-                return generate()
-            thread.last = "this thread's latest generate failed or gave no answer"
-            on_token, thread.on_token = thread.on_token, None
-            thread.call = call = Call(self.traced, self._tap, arguments, on_token)
-            output = generate()
-            try:
-                traces = call.traces(output)
-            except Exception as error:  # it costs the call its traces, and nothing else
-                _log.exception("The answers of a generate call could not be scored.")
-                thread.last, traces = f"scoring them raised {error!r}", None
-            output = call.returned(output, traces)
-        except BaseException:
-            drop_adapters_by_row(self.traced.anatomy.model)
-            raise
-        finally:
-            thread.call, thread.busy, slot.listening = outer
-            slot.states.clear()
-        if traces is not None:
-            try:
-                thread.last = traces
-                for trace in traces:
-                    self._on_trace(trace)
-            finally:
-                thread.last = traces  # on_trace may have generated too
-        return output
-
-    def _processors(
-        self,
-        get_processors: Callable[..., LogitsProcessorList],
-        generation_config: GenerationConfig,
-        *args: object,
-        **kwargs: object,
-    ) -> LogitsProcessorList:
-        processors, call = get_processors(generation_config, *args, **kwargs), self._thread.call
-        return processors if call is None else call.watch_processors(generation_config, processors)
-
-    def _begin(
-        self,
-        get_criteria: Callable[..., StoppingCriteriaList],
-        generation_config: GenerationConfig,
-        **kwargs: object,
-    ) -> StoppingCriteriaList:
-        criteria = get_criteria(generation_config=generation_config, **kwargs)
-        if self._thread.call is not None:
-            return self._thread.call.begin(generation_config, criteria)
-        if not self._thread.busy and self._patches.open:
-            self._thread.last = "generate was called through a reference taken before attach"
-        return criteria
-
-    def _step(self, update: Callable[..., dict[str, Any]], *args: Any, **kwargs: Any) -> object:
-        call = self._thread.call
-        return update(*args, **kwargs) if call is None else call.step(update, *args, **kwargs)
-
-    def _init_continuous_batching(
-        self, init: Callable[..., ContinuousBatchingManager], *args: object, **kwargs: object
-    ) -> ContinuousBatchingManager:
-        from .continuous import ManagerWatcher
-
-        if not self._patches.open:
-            return init(*args, **kwargs)
-        self.traced.follow_weights()
-        manager = init(*args, **kwargs)
-        if not any(watcher.watches(manager) for watcher in self._watchers):
-            self._watchers.add(ManagerWatcher(manager, self.traced, self._tap, self._on_trace))
-        return manager
-
-    def _generate_batch(
-        self, generate: Callable[..., Mapping[str, object]], *args: object, **kwargs: object
-    ) -> Mapping[str, object]:
-        with self._patches.held() as attached:
-            if not attached:
-                return generate(*args, **kwargs)
-            self._thread.last = "a request of this thread's latest generate_batch failed"
-            results = generate(*args, **kwargs)
-        traces = [getattr(result, "ulens", None) for result in results.values()]
-        if traces and None not in traces:
-            self._thread.last = cast(list[Trace], traces)
-        return results
-
-
-class TransformersLens(Lens):
-    """See `Lens`."""
-
-    def __init__(
-        self, model: PreTrainedModel, traced: TracedModel, on_trace: Callable[[Trace], object]
-    ) -> None:
-        self._wrapped_model, self._scorer, self._thread = model, traced.scorer, ThreadState()
-        self._backend = resolve_backend(traced.reader.backend, traced.anatomy.device)
-        self._attachment: Attachment | None
-        self._attachment = Attachment(traced, self._thread, on_trace)
+            self._patches.on_removal(self._let_go)
 
     @property
     def backend(self) -> str:
         """See `Lens`."""
-        if self._attachment is not None:  # the model may have moved since attach
-            traced = self._attachment.traced
+        if (traced := self._traced) is not None:  # the model may have moved since attach
             self._backend = resolve_backend(traced.reader.backend, traced.anatomy.device)
         return self._backend
 
@@ -291,7 +172,7 @@ class TransformersLens(Lens):
         """See `Lens`."""
         from .streaming import stream
 
-        traced, model = self._attached(), self._wrapped_model
+        traced, model = self._attached(), self._given
         self._thread.last = "this thread's latest stream is unfinished, or failed"
 
         def generate(on_token: OnToken) -> list[Trace]:
@@ -305,16 +186,124 @@ class TransformersLens(Lens):
         return stream(generate, self._scorer, traced.anatomy.device, keep)
 
     def detach(self) -> None:
-        """Leaves the model as it was found, once any running call has ended. `last` stays."""
-        if self._attachment is not None:
-            self._attachment.remove()
-        self._attachment = self._wrapped_model = None
+        """Later calls are not read. One that is running on another thread ends as it began."""
+        with _attaching:
+            if self._patches.open:
+                _attached.discard(self._attached().anatomy.model)
+                self._patches.close()
 
     def _attached(self) -> TracedModel:
-        if self._attachment is None:
+        traced = self._traced
+        if traced is None or not self._patches.open:
             raise RuntimeError("This lens is detached; call attach again.")
-        return self._attachment.traced
+        return traced
 
     def _tracer_of_this_thread(self) -> Tracer:
         call = self._thread.call
         return super()._tracer_of_this_thread() if call is None else call.tracer
+
+    def _let_go(self) -> None:
+        self._traced = self._given = None
+        for watcher in self._watchers:
+            watcher.remove()
+
+    def _generate(self, generate: Callable[..., object], *args: object, **kwargs: object) -> object:
+        with self._patches.held() as attached:
+            if not attached and not self._thread.busy:
+                return generate(*args, **kwargs)
+            arguments = {**dict(zip(self._positional, args, strict=False)), **kwargs}
+            if (streamer := arguments.get("streamer")) is None:
+                return self._read(functools.partial(generate, *args, **kwargs), arguments)
+            held = _HeldStreamer(streamer)
+            args = tuple(held if given is streamer else given for given in args)
+            kwargs = {name: held if given is streamer else given for name, given in kwargs.items()}
+            try:
+                return self._read(functools.partial(generate, *args, **kwargs), arguments)
+            finally:
+                held.release()
+
+    def _read(self, generate: Callable[[], object], arguments: dict[str, object]) -> object:
+        traced, thread, slot = self._traced, self._thread, self._tap.slot
+        assert traced is not None  # the patches are held
+        outer, is_nested = (thread.call, thread.busy, slot.listening), thread.busy
+        try:
+            thread.call, thread.busy, slot.listening = None, True, False
+            if is_nested:  # token healing and self-drafting call generate from within generate
+                return generate()
+            thread.last = "this thread's latest generate failed or gave no answer"
+            on_token, thread.on_token = thread.on_token, None
+            thread.call = call = Call(traced, self._tap, arguments, on_token)
+            output = generate()
+            try:
+                traces = call.traces(output)
+            except Exception as error:  # it costs the call its traces, and nothing else
+                _log.exception("The answers of a generate call could not be scored.")
+                thread.last, traces = f"scoring them raised {error!r}", None
+            output = call.returned(output, traces)
+        except BaseException:
+            drop_adapters_by_row(traced.anatomy.model)
+            raise
+        finally:
+            thread.call, thread.busy, slot.listening = outer
+            slot.states.clear()
+        if traces is not None:
+            try:
+                thread.last = traces
+                for trace in traces:
+                    self._on_trace(trace)
+            finally:
+                thread.last = traces  # on_trace may have generated too
+        return output
+
+    def _processors(
+        self,
+        get_processors: Callable[..., LogitsProcessorList],
+        generation_config: GenerationConfig,
+        *args: object,
+        **kwargs: object,
+    ) -> LogitsProcessorList:
+        processors, call = get_processors(generation_config, *args, **kwargs), self._thread.call
+        return processors if call is None else call.watch_processors(generation_config, processors)
+
+    def _begin(
+        self,
+        get_criteria: Callable[..., StoppingCriteriaList],
+        generation_config: GenerationConfig,
+        **kwargs: object,
+    ) -> StoppingCriteriaList:
+        criteria = get_criteria(generation_config=generation_config, **kwargs)
+        if self._thread.call is not None:
+            return self._thread.call.begin(generation_config, criteria)
+        if not self._thread.busy and self._patches.open:
+            self._thread.last = "generate was called through a reference taken before attach"
+        return criteria
+
+    def _step(self, update: Callable[..., dict[str, Any]], *args: Any, **kwargs: Any) -> object:
+        call = self._thread.call
+        return update(*args, **kwargs) if call is None else call.step(update, *args, **kwargs)
+
+    def _init_continuous_batching(
+        self, init: Callable[..., ContinuousBatchingManager], *args: object, **kwargs: object
+    ) -> ContinuousBatchingManager:
+        from .continuous import ManagerWatcher
+
+        if (traced := self._traced) is None or not self._patches.open:
+            return init(*args, **kwargs)
+        traced.follow_weights()
+        manager = init(*args, **kwargs)
+        if not any(watcher.manager is manager for watcher in self._watchers):
+            self._watchers.add(ManagerWatcher(manager, traced, self._tap, self._on_trace))
+        return manager
+
+    def _generate_batch(
+        self, generate: Callable[..., Mapping[str, object]], *args: object, **kwargs: object
+    ) -> Mapping[str, object]:
+        with self._patches.held() as attached:
+            if not attached:
+                return generate(*args, **kwargs)
+            self._thread.last = "a request of this thread's latest generate_batch failed"
+            results = generate(*args, **kwargs)
+        traces = [getattr(result, "ulens", None) for result in results.values()]
+        if traces and None not in traces:
+            self._thread.last = cast(list[Trace], traces)
+        return results

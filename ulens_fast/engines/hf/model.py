@@ -12,7 +12,7 @@ from torch import nn
 from ...core.identity import Identity, why_differ
 from ...core.reader import Reader, States
 from ...core.reference import AUTO, Reference, ReferenceLike, references_named
-from ...core.scorer import Options, Scorer, given_grounding
+from ...core.scorer import Options, Scorer
 from ...core.space import Space, SpaceLike, further_spaces, space_for
 from ...core.thinking import MarkerLike, Tokenizer, find_marker
 from ...core.tracer import Tracer
@@ -104,7 +104,11 @@ class TracedModel:
             space = space_for(space, anatomy.shape)
             space.require_scorable()
         further = further_spaces(extra, anatomy.shape)
-        references, opened = references_named(reference), given_grounding(grounding)
+        references, opened = references_named(reference), None
+        if grounding is not None and grounding is not False:
+            from ...core.grounding import Grounding, grounding_named
+
+            opened = grounding_named(grounding)
         tokenizer = own_tokenizer(anatomy) if tokenizer is None else text_tokenizer(tokenizer)
         if tokenizer is None and (space is None or grounding is True):
             raise ValueError(
@@ -113,14 +117,11 @@ class TracedModel:
             )
         find_marker(think_end, tokenizer, anatomy.vocabulary)
         identity, self._revision = identity_of(anatomy), revision(anatomy.model)
-        if opened is not None:
+        if opened is True:
+            opened = Grounding.fit(model, tokenizer, think_end=think_end)
+        elif opened:
             opened.require_model(identity)
             opened.space.require_match(anatomy.shape)
-
-        if grounding is True:
-            from ...core.grounding import Grounding
-
-            opened = Grounding.fit(model, tokenizer, think_end=think_end)
         options = Options(
             space or Space.fit(model, tokenizer),
             think_end=think_end,
@@ -128,7 +129,7 @@ class TracedModel:
             references=references,
             deepconf=bool(deepconf),
             extra=further,
-            grounding=opened,
+            grounding=opened or None,
         )
         scorer = Scorer.of(options, tokenizer, anatomy.vocabulary, *anatomy.configs)
         self.scorer = self._attached = scorer.for_model(identity, self._stored_references)

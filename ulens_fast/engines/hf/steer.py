@@ -23,10 +23,7 @@ from ...models.tokenizer import own_tokenizer
 from .modes import ids_of, require_standard_generate
 
 if TYPE_CHECKING:
-    from transformers import (
-        PreTrainedModel,
-        PreTrainedTokenizerBase,
-    )
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 _registering = threading.Lock()
 

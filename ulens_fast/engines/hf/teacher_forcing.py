@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
@@ -87,13 +87,10 @@ def check_answer(
 
 def traces_of(traced: TracedModel, answers: Sequence[Answer], batch_tokens: int) -> list[Trace]:
     """The answers' traces in their order, under any steering that this thread has entered."""
-    traces = {}
     with Steered.from_now(traced.anatomy.model) as steered:
-        for index, record in teacher_force(traced, answers, steered, batch_tokens):
-            flags = steered.flags(len(answers[index].token_ids))
-            answer = dataclasses.replace(answers[index], flags=flags)
-            traces[index] = traced.scorer.trace(answer, record)
-    return [traces[index] for index in range(len(answers))]
+        records = teacher_force(traced, answers, steered, batch_tokens)
+    flagged = [replace(answer, flags=steered.flags(len(answer.token_ids))) for answer in answers]
+    return list(map(traced.scorer.trace, flagged, records))
 
 
 def teacher_force(
@@ -102,8 +99,8 @@ def teacher_force(
     steered: Steered = UNSTEERED,
     batch_tokens: int = BATCH_TOKENS,
     embeddings: Sequence[torch.Tensor] | None = None,
-) -> Iterator[tuple[int, Floats]]:
-    """Yields (index, step record) for each answer, longest first, from one pass of the model.
+) -> list[Floats]:
+    """Each answer's step record, from one pass of the model.
 
     `embeddings` has each prompt as [P, D], to be read in place of its ids.
     """
@@ -118,6 +115,7 @@ def teacher_force(
         reads_on = fits and traced.scorer.needs_last_token_read(answer.prompt, ids)
         fed.append(ids if reads_on else ids[:-1])
     lengths = [len(prompt) + len(ids) for prompt, ids in zip(prompts, fed, strict=True)]
+    records = {}
     for batch in like_lengths(lengths, batch_tokens, anatomy.rescales_after):
         with torch.no_grad(), evaluating(anatomy.model):
             inputs = pad_sequence([_input(traced, prompts[i], fed[i]) for i in batch], True)
@@ -125,13 +123,13 @@ def teacher_force(
             states, decoded = given_pass(
                 anatomy, inputs, traced.blocks, anatomy.decoder, steered, starts
             )
-            head, records = _Head(traced, decoded), []
+            head = _Head(traced, decoded)
             for row, index in enumerate(batch):
                 where = row, slice(starts[row] - 1, lengths[index])
                 finals = decoded.last_hidden_state[where]
-                records.append(head.read(finals, _part(states, where), answers[index].token_ids))
+                records[index] = head.read(finals, _part(states, where), answers[index].token_ids)
             del states, decoded, finals
-        yield from zip(batch, records, strict=True)
+    return [records[index] for index in range(len(answers))]
 
 
 def _part(states: States, where: slice | tuple[int, slice]) -> States:

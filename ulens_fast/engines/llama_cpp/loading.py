@@ -157,14 +157,9 @@ class GgufTokenizer:
         architecture = self.metadata.get("general.architecture")
         self.context = float(self.metadata.get(f"{architecture}.context_length", "inf"))
         self.chat_template = self.metadata.get("tokenizer.chat_template")
-        self.bos_token_id, self.eos_token_id, self.pad_token_id = (
-            None if token < 0 else token
-            for token in (
-                model.token_bos(),
-                model.token_eos(),
-                llama_cpp.llama_vocab_pad(vocabulary),
-            )
-        )
+        self.bos_token_id = _token_or_none(model.token_bos())
+        self.eos_token_id = _token_or_none(model.token_eos())
+        self.pad_token_id = _token_or_none(llama_cpp.llama_vocab_pad(vocabulary))
         self._pieces = _pieces(llama_cpp, vocabulary, self.vocab_size)
         kinds = [model.token_get_attr(token) for token in range(self.vocab_size)]
 
@@ -226,13 +221,16 @@ class GgufTokenizer:
         **options: object,
     ) -> list[int]:
         """The ids of a chat, as `create_chat_completion` would make them."""
-        ends = (
-            "" if t is None else self.decode([t]) for t in (self.eos_token_id, self.bos_token_id)
-        )
+        eos = "" if self.eos_token_id is None else self.decode([self.eos_token_id])
+        bos = "" if self.bos_token_id is None else self.decode([self.bos_token_id])
         formatter = library().llama_chat_format.Jinja2ChatFormatter(
-            chat_template or self.chat_template, *ends, add_generation_prompt
+            chat_template or self.chat_template, eos, bos, add_generation_prompt
         )
         return self.encode(formatter(messages=messages, **options).prompt, False)
+
+
+def _token_or_none(token: int) -> int | None:
+    return None if token < 0 else token
 
 
 def _pieces(llama_cpp: ModuleType, vocabulary: int, count: int) -> list[bytes]:

@@ -42,6 +42,8 @@ from .tap import Tap, WatchedSampler, array_at
 if TYPE_CHECKING:
     from llama_cpp import Llama
 
+_KEY = 0  # of a tracer's only answer
+
 
 def default_space(llm: Llama, block: int | None = None) -> Space:
     """The one that is fitted on the weights that transformers unpacks from the model's file.
@@ -127,19 +129,17 @@ class TracedLlama:
         require_readable(llm)
         _require_match(llm, settings)
         self.llm = llm
-        model = ServedModel(
-            tokenizer=tokenizer or GgufTokenizer(llm._model), vocabulary=llm.n_vocab()
-        )
+        tokenizer = tokenizer or GgufTokenizer(llm._model)
+        self.vocabulary, self.width = llm.n_vocab(), llm.n_embd()
+        model = ServedModel(tokenizer=tokenizer, vocabulary=self.vocabulary)
         identity = identity_of_llama(llm)
         self.reporter = Reporter(_with_own_grounding(settings, identity), model)
         is_its_own = with_digest(functools.cache(lambda: earlier_digest_of_llama(llm)))
         stored = functools.partial(stored_references, is_its_own=is_its_own)
         self.reporter.start(identity, stored)
-        self.reader = Reader(
-            settings.columns, resolve_backend(settings.backend, torch.device("cpu"))
-        )
-        self.vocabulary, self.width = llm.n_vocab(), llm.n_embd()
-        direct = self.reader.direct(torch.device("cpu"))
+        cpu = torch.device("cpu")
+        self.reader = Reader(settings.columns, resolve_backend(settings.backend, cpu))
+        direct = self.reader.direct(cpu)
         self.read_row = self._read_as_tensors if direct is None else direct.read_row
         self.sampler: WatchedSampler  # from the first completion on
         self.tap = Tap(llm, settings.blocks)
@@ -184,9 +184,6 @@ def _require_match(llm: Llama, settings: Settings) -> None:
     for space in settings.columns.spaces:
         space.require_match(ModelShape(space.provenance.get("architecture", ""), width, depth))
     settings.require_before_last(depth, "llama.cpp")
-
-
-_KEY = 0  # of a tracer's only answer
 
 
 class Recording:

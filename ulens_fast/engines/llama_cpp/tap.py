@@ -43,6 +43,8 @@ LAYER_INPUT = (
     *("qwen3", "qwen35", "qwen35moe", "qwen3moe", "qwen3next", "qwen3vl"),
 )
 _FLOAT = np.dtype(np.float32)
+_CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
+_TYPICAL = "TypicalLogitsWarper"  # as in transformers; it may cut off the model's first choice
 
 
 class Tap:
@@ -151,10 +153,6 @@ def array_at(address: int, count: int, kind: np.dtype[Any] = _FLOAT) -> NDArray[
     """A view of memory that llama.cpp owns."""
     memory: Any = (ctypes.c_char * (count * kind.itemsize)).from_address(address)
     return np.frombuffer(memory, kind)
-
-
-_CANDIDATE = np.dtype([("id", np.int32), ("logit", np.float32), ("p", np.float32)])
-_TYPICAL = "TypicalLogitsWarper"  # as in transformers; it may cut off the model's first choice
 
 
 class WatchedSampler:
