@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 from scipy.stats import bootstrap
 
-from ulens_fast.cli.options import add_model_arguments, model_of, tokenizer_of
+from ulens_fast.cli.options import add_model_arguments
 from ulens_fast.evaluation.ranking import compare
 from ulens_fast.fitting.corpus import read_corpus
+from ulens_fast.models.loading import load_model, load_tokenizer
 from ulens_fast.view.report_text import estimate
 
 
@@ -25,11 +26,12 @@ def parser_for(description: str) -> argparse.ArgumentParser:
 
 def load(arguments: argparse.Namespace) -> tuple[Any, Any, list[str]]:
     """The model, its tokenizer, and evenly spaced passages of the corpus, cut short."""
-    tokenizer, corpus = tokenizer_of(arguments), read_corpus(None)
+    tokenizer, corpus = load_tokenizer(arguments.model, arguments.revision), read_corpus(None)
     places = np.linspace(0, len(corpus) - 1, arguments.passages).round().astype(int)
     ids = [tokenizer.encode(corpus[place], add_special_tokens=False) for place in places]
     passages = [tokenizer.decode(row[: arguments.passage_tokens]) for row in ids]
-    return model_of(arguments), tokenizer, passages
+    model = load_model(arguments.model, arguments.revision, arguments.dtype, arguments.device)
+    return model, tokenizer, passages
 
 
 def chat_ids(tokenizer: Any, question: str, system: str | None = None) -> list[int]:

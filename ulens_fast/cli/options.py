@@ -6,15 +6,11 @@ import argparse
 import os
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ..core.reference import AUTO
 from ..evaluation.run_folder import is_part_of_a_run
 from ..evaluation.settings import NAMES, Settings
-from ..models.loading import DTYPES, load_model, load_tokenizer
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from ..models.loading import DTYPES
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
@@ -125,16 +121,6 @@ def require_writable(path: Path | None, option: str, *inputs: str | Path | bool 
 def _is_ours(path: Path) -> bool:
     with path.open("rb") as file:
         return b"ulens_fast" in file.read(2**16)
-
-
-def tokenizer_of(arguments: argparse.Namespace) -> PreTrainedTokenizerBase:
-    """The tokenizer that the options of `add_model_arguments` name."""
-    return load_tokenizer(arguments.model, arguments.revision)
-
-
-def model_of(arguments: argparse.Namespace) -> PreTrainedModel:
-    """The model that the options of `add_model_arguments` name."""
-    return load_model(arguments.model, arguments.revision, arguments.dtype, arguments.device)
 
 
 def settings_of(arguments: argparse.Namespace, **changed: object) -> Settings:

@@ -32,10 +32,11 @@ from ..engines.llama_cpp.loading import (
     load_llama,
     require_gguf_options,
 )
-from ..fitting.earlier import digest_of_folder, digest_of_model
+from ..fitting.references import digest_of_folder, digest_of_model
 from ..models.anatomy import Anatomy
-from ..models.identity import checkpoint_folder, identity_of
+from ..models.identity import identity_of
 from ..models.loading import (
+    checkpoint_folder,
     context_of,
     default_budget,
     is_gguf,

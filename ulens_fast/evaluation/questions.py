@@ -16,7 +16,14 @@ from ..extras import require_extra
 from ..files.formats import digest
 from ..files.tables import Row, read_rows
 from ..files.text import Place
-from ..models.chat import Message, can_chat, has_built_in_template, text_ids
+from ..models.chat import (
+    Message,
+    TemplatedChat,
+    can_chat,
+    has_built_in_template,
+    text_ids,
+    with_arguments_as_text,
+)
 from ..models.conversations import (
     INSTRUCTING_ROLES,
     ONE_QUESTION,
@@ -28,7 +35,6 @@ from ..models.conversations import (
     unused_columns,
     with_question,
 )
-from ..models.templating import TemplatedChat, with_arguments_as_text
 from .grading import LETTERS, grade_for, letter_of, looks_like_maths
 
 if TYPE_CHECKING:
