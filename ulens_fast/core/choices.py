@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from collections.abc import AsyncGenerator, Awaitable, Mapping
 from typing import TYPE_CHECKING, Any
 
 # Every server has it. It is several times faster than `json` at writing floats.
@@ -49,10 +49,7 @@ def fill_body(response: Any, results: Results) -> None:
 
 
 async def fill_stream(
-    frames: AsyncGenerator[str, None],
-    results: Results,
-    choices: int,
-    begin: Callable[[], object] = tuple,
+    frames: AsyncGenerator[str, None], results: Results, choices: int
 ) -> AsyncGenerator[str, None]:
     """Takes each result as its choice ends. Few frames are parsed.
 
@@ -60,9 +57,7 @@ async def fill_stream(
         frames: The server-sent events.
         results: Gains each choice's object before the frame that ends it.
         choices: How many of them to check for an answer that shows nothing: all, or 0.
-        begin: Is called first, in the task that reads the frames.
     """
-    begin()
     silent = set(range(choices))
     async with contextlib.aclosing(frames):
         async for frame in frames:

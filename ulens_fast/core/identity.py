@@ -114,7 +114,7 @@ class Identity(NamedTuple):
     """Each engine makes one for its model. A part is None if a saved file did not record it.
 
     Attributes:
-        weights: Their name, as `models.weights.name_of` gives it.
+        weights: Their name, as `models.identity.name_of` gives it.
         quantization: Its name, as `quantization_of` gives it.
     """
 

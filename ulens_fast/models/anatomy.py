@@ -224,7 +224,7 @@ def _unwrap(model: object) -> PreTrainedModel:
         else:
             raise UnsupportedModelError(
                 f"Expected a transformers causal language model, not {type(model).__name__}. "
-                "For a pipeline, pass its `.model`; for a decoder of your own, see fused_readout."
+                "For a pipeline, pass its `.model`; for a decoder of your own, see Tracer."
             )
     return model
 

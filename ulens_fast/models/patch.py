@@ -1,4 +1,4 @@
-"""Wrapping a method on a class, or on one object in a way that is undone and never copied."""
+"""Wrapping a method on one object, in a way that is undone and never copied."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Patch:
 
     def __init__(self, owner: object, name: str, wrapper: Method, inside: bool = False) -> None:
         """With `inside`, it goes beneath the patches that are there already."""
-        require_parts(owner, name)
+        require_attributes(owner, name)
         self._owner, self._name, self._wrapper = owner, name, wrapper
         chain = self._chain()
         above = chain[-1] if inside and chain else None
@@ -114,7 +114,7 @@ class Patches:
             self._undo.close()
 
 
-def require_parts(owner: object, *names: str) -> None:
+def require_attributes(owner: object, *names: str) -> None:
     """Refuses a release of another library that lacks a private part which this package uses."""
     if missing := [name for name in names if not hasattr(owner, name)]:
         kind = owner if isinstance(owner, type) else type(owner)
@@ -139,22 +139,6 @@ def _unpatched_replica(replicate: Callable[[], object]) -> object:
     for name in ("forward", "_replicate_for_data_parallel"):
         vars(replica).pop(name, None)
     return replica
-
-
-def wrap_class(owner: type, name: str) -> Callable[[Method], None]:
-    """A decorator that does as `Patch` does for every instance of a class, and for good."""
-
-    def install(wrapper: Method) -> None:
-        require_parts(owner, name)
-        original = getattr(owner, name)
-
-        @functools.wraps(original)
-        def method(*args: object, **kwargs: object) -> object:
-            return wrapper(original, *args, **kwargs)
-
-        setattr(owner, name, method)
-
-    return install
 
 
 class PerThread(threading.local, Generic[Slot]):

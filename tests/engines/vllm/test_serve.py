@@ -5,6 +5,7 @@ import re
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -185,7 +186,8 @@ def test_requests_that_have_no_single_answer_are_still_served(server):
     assert beam.ids
     assert beam.ulens is None
     [echo] = server.answers("Hi there", max_tokens=0, echo=True)
-    assert (echo.ids, echo.ulens) == ([], None)
+    dropped = 1 if version("vllm").startswith("0.35.") else 0  # whose id that release still lists
+    assert (len(echo.ids), echo.ulens) == (dropped, None)
     assert server.metric("ulens_score_count") == counted
 
 
@@ -210,7 +212,9 @@ def test_16_requests_at_once_with_aborts_and_preemption_leave_nothing_behind(ser
     while server.metric("test_live_requests") and time.monotonic() < deadline:
         time.sleep(0.5)
     assert server.metric("test_live_requests") == 0
-    assert "Traceback" not in server.log.read_text()
+    # Where its video decoder is not installed, vLLM 0.35 says so with a traceback.
+    harmless = "torchcodec.decoders was found but failed to import\nTraceback"
+    assert "Traceback" not in server.log.read_text().replace(harmless, "")
 
 
 def test_tokens_are_the_same_without_the_plugin(server, smol):

@@ -92,16 +92,23 @@ def allow_async_scheduling():
         CpuPlatform.check_and_update_config = staticmethod(keeping_async)
 
 
+def cut_tail(logits, k, p, **_):
+    from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
+
+    return logits.copy_(apply_top_k_top_p_pytorch(logits, k, p))
+
+
 def register():
     from vllm import _cpu_ops
     from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding
-    from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
+    from vllm.v1.sample.ops import topk_topp_sampler
 
     torch.ops._C.init_cpu_memory_env = lambda _: None
     _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: None
     _cpu_ops.cpu_attn_reshape_and_cache = write_cache
     _cpu_ops.cpu_attention_with_kv_cache = attend
-    _cpu_ops.cpu_topk_topp_exact = lambda x, k, p: x.copy_(apply_top_k_top_p_pytorch(x, k, p))
+    _cpu_ops.cpu_topk_topp_exact = cut_tail
+    topk_topp_sampler.apply_top_k_top_p_triton = cut_tail  # 0.35's, which no interpreter can run
     _cpu_ops.cpu_prepack_moe_weight = lambda weight, _: weight
     _cpu_ops.cpu_fused_moe = mix_experts
     RotaryEmbedding.forward_cpu = RotaryEmbedding.forward_native

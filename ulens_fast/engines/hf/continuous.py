@@ -25,7 +25,7 @@ from ...core.reader import States, mark_overrides
 from ...core.reading import Floats
 from ...core.scorer import Answer
 from ...core.trace import Trace
-from ...models.patch import Patch, require_parts
+from ...models.patch import Patch, require_attributes
 from ...ops import Readout
 from .model import Tap, TracedModel
 from .modes import in_stages
@@ -126,9 +126,9 @@ class ManagerWatcher:
         builder = "_get_batch_processor"
         if not hasattr(manager, builder):
             builder = "_create_batch_processor"  # its name in transformers 5.17
-        require_parts(RequestState("probe", [0]), "_true_initial_tokens", "_eos_token_ids")
-        require_parts(traced.anatomy.model, "_supports_logits_to_keep")
-        require_parts(traced.anatomy.model.config, "_attn_implementation")
+        require_attributes(RequestState("probe", [0]), "_true_initial_tokens", "_eos_token_ids")
+        require_attributes(traced.anatomy.model, "_supports_logits_to_keep")
+        require_attributes(traced.anatomy.model.config, "_attn_implementation")
         self._patches = [
             Patch(manager, builder, self._get_processor),
             Patch(manager.output_router, "deliver_batch", self._deliver_batch),

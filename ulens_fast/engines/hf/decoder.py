@@ -30,7 +30,7 @@ from ...core.reading import Floats
 from ...core.scorer import Answer
 from ...core.trace import Trace
 from ...core.tracer import Tracer
-from ...models.anatomy import Anatomy, UnsupportedModelError, state_of
+from ...models.anatomy import Anatomy, BlockOutput, UnsupportedModelError, state_of
 from ...models.passes import evaluating, up_to
 from .model import TracedModel
 
@@ -252,7 +252,7 @@ class Decoder:
         self._end_tokens, self._on_tokens = end_tokens, on_tokens
         anatomy, states = traced.anatomy, dict[int, torch.Tensor]()
 
-        def keep(block: int, _: object, output: object) -> object:
+        def keep(block: int, _: object, output: BlockOutput) -> BlockOutput:
             states[block] = self._layout.last(state_of(output)).clone()
             return output
 

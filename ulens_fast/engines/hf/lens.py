@@ -37,7 +37,7 @@ from ...core.space import SpaceLike, space_for
 from ...core.trace import Trace
 from ...core.tracer import Tracer
 from ...models.anatomy import drop_adapters_by_row
-from ...models.patch import Patch, Patches, patch_block, require_parts
+from ...models.patch import Patch, Patches, patch_block, require_attributes
 from ...ops import resolve_backend
 from .call import Call
 from .model import Tap, TracedModel
@@ -106,7 +106,7 @@ class TransformersLens(Lens):
             "init_continuous_batching": self._init_continuous_batching,
             "generate_batch": self._generate_batch,
         }
-        require_parts(model, *wrappers)
+        require_attributes(model, *wrappers)
         with _attaching:
             require_unattached(model)
             _attached.add(model)

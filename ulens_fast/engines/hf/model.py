@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING
 
 import torch
@@ -19,7 +19,7 @@ from ...core.tracer import Tracer
 from ...fitting.references import digest_of_model, stored_references, with_digest
 from ...models.anatomy import BLOCK_DID_NOT_RUN, Anatomy, finish_loading, state_of
 from ...models.identity import identity_of, revision
-from ...models.patch import PerThread
+from ...models.patch import Method, PerThread
 from ...models.tokenizer import own_tokenizer, text_tokenizer
 from ...ops import resolve_backend
 
@@ -44,12 +44,10 @@ class Tap:
         """This thread's state."""
         return self._thread.slot
 
-    def forward_of(self, block: int) -> Callable[..., object]:
+    def forward_of(self, block: int) -> Method:
         """The wrapper for that block. In a compiled model its assignment becomes a graph output."""
 
-        def forward(
-            original: Callable[..., object], *args: object, **kwargs: torch.Tensor
-        ) -> object:
+        def forward(original: Method, *args: object, **kwargs: torch.Tensor) -> object:
             output, slot = original(*args, **kwargs), self._thread.slot
             if slot.listening:
                 # Continuous batching packs requests into one row and says where each one ends.
@@ -116,12 +114,17 @@ class TracedModel:
         find_marker(think_end, tokenizer, anatomy.vocabulary)
         identity, self._revision = identity_of(anatomy), revision(anatomy.model)
         if opened is True:
+            assert tokenizer is not None
             opened = Grounding.fit(model, tokenizer, think_end=think_end)
         elif opened:
             opened.require_model(identity)
             opened.space.require_match(anatomy.shape)
+        self._chose_space = space is None
+        if space is None:
+            assert tokenizer is not None
+            space = Space.fit(model, tokenizer)
         options = Options(
-            space or Space.fit(model, tokenizer),
+            space,
             think_end=think_end,
             backend=backend,
             references=references,
@@ -133,7 +136,6 @@ class TracedModel:
         self.scorer = self._attached = scorer.for_model(identity, self._stored_references)
         self.reader = Reader(options.columns, backend)
         self.blocks = {block: anatomy.blocks[block] for block in options.blocks}
-        self._chose_space = space is None
 
     def tracer(self) -> Tracer:
         """A new one, for one call or one batch of answers."""

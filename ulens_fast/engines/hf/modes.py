@@ -28,7 +28,7 @@ from ...models.anatomy import (
     has_adapters_by_row,
     refuse_input_dependent_adapters,
 )
-from ...models.patch import require_parts
+from ...models.patch import require_attributes
 
 if TYPE_CHECKING:
     from transformers import Cache, GenerationConfig, PreTrainedModel
@@ -75,7 +75,7 @@ def require_standard_generate(model: PreTrainedModel) -> None:
     """Refuses a model that decodes with a loop of its own."""
     from transformers import GenerationMixin
 
-    require_parts(GenerationMixin, "_sample")
+    require_attributes(GenerationMixin, "_sample")
     # A repository's custom_generate replaces the method with a partial.
     replaced = isinstance(model.generate, functools.partial) and "model" in model.generate.keywords
     if replaced or type(model)._sample is not GenerationMixin._sample:

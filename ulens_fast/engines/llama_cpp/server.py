@@ -7,10 +7,17 @@ from collections.abc import Mapping, Sequence
 
 from ...core.choices import fill_body
 from ...core.settings import Settings, requested
-from ...models.patch import Method, wrap_class
+from ...models.patch import Method
+from ..parts import Part, Proceed, require_parts
 from .lens import SERVING, LlamaLens, Request
 from .loading import library
 from .model import TracedLlama
+
+PARTS = {
+    "load": Part("llama_cpp.server.model:LlamaProxy.__init__", ("self", "models")),
+    "stream": Part("llama_cpp.server.app:get_event_publisher", ("llama_call",)),
+    "route": Part("llama_cpp.server.errors:RouteErrorHandler.get_route_handler", ("self",)),
+}
 
 
 def serve(settings: Settings | None, arguments: Sequence[str]) -> None:
@@ -18,33 +25,30 @@ def serve(settings: Settings | None, arguments: Sequence[str]) -> None:
 
     `settings` may be None if they ask for --help.
     """
-    library()
-    from llama_cpp.server import __main__, app, errors, model
+    require_parts(PARTS.values(), f"llama-cpp-python {library().__version__}")
+    from llama_cpp.server import __main__, errors, model
     from llama_cpp.server.settings import ServerSettings
 
-    @wrap_class(model.LlamaProxy, "__init__")
-    def load(original: Method, self: model.LlamaProxy, models: Sequence[object]) -> None:
+    def load(proceed: Proceed, proxy: model.LlamaProxy, models: Sequence[object]) -> None:
         if len(models) != 1:
             raise ValueError(f"A space is for one model, and the server is given {len(models)}.")
         assert settings is not None
-        original(self, models)
-        LlamaLens(traced := TracedLlama(self(), settings), lambda trace: None)
+        proceed()
+        LlamaLens(traced := TracedLlama(proxy(), settings), lambda trace: None)
         print(traced.reporter.description(), file=sys.stderr)
 
-    # A stream's method is taken from the class, which would pass the lens by.
-    @wrap_class(app, "get_event_publisher")
-    def publish(original: Method, *, llama_call: Method, **options: object) -> object:
-        def call(llm: object, **kwargs: object) -> object:
-            return getattr(llm, llama_call.__name__)(**kwargs)
+    def stream(proceed: Proceed, method: Method) -> object:
+        """A stream's method is taken from the class, which would pass the lens by."""
+        return proceed(llama_call=lambda llm, **kwargs: getattr(llm, method.__name__)(**kwargs))
 
-        return original(llama_call=call, **options)
+    def route(proceed: Method, handler: errors.RouteErrorHandler) -> object:
+        if settings is None or not handler.path.endswith("/completions"):
+            return proceed()
+        return _with_lens(proceed(), settings.allow_traces)
 
-    @wrap_class(errors.RouteErrorHandler, "get_route_handler")
-    def route(original: Method, self: errors.RouteErrorHandler) -> Method:
-        handle = original(self)
-        if settings is None or not self.path.endswith("/completions"):
-            return handle
-        return _with_lens(handle, settings.allow_traces)
+    PARTS["load"].wrap(load)
+    PARTS["stream"].wrap(stream)
+    PARTS["route"].wrap(route)
 
     # By its own default, the server cuts a stream short as soon as another request comes.
     ServerSettings.model_fields["interrupt_requests"].default = False

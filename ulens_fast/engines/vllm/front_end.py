@@ -231,13 +231,14 @@ class Layer:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Passes on untouched whatever is not a generation, or a look at a stored one."""
         engine = getattr(scope["app"].state, "engine_client", None)
-        if scope["type"] == "http" and hasattr(engine, "ulens_front_end"):
+        front_end = getattr(engine, "ulens_front_end", None)
+        if scope["type"] == "http" and front_end is not None:
             path = scope["path"]
             stored_id = path.partition("/v1/responses/")[2].removesuffix("/cancel")
             if stored_id in self._stored:
                 send = Reply(send, self._stored[stored_id]).send
             elif scope["method"] == "POST" and path.endswith(_GENERATING):
-                return await self._generate(engine.ulens_front_end, scope, receive, send)
+                return await self._generate(front_end, scope, receive, send)
         return await self._app(scope, receive, send)
 
     async def _generate(
@@ -249,11 +250,8 @@ class Layer:
             if options.get("trace") and _is_off(body.get("include_reasoning")):
                 raise VLLMValidationError(_HIDDEN_THINKING, parameter="vllm_xargs")
         except VLLMValidationError as error:
-            kind = (
-                "invalid_request_error"
-                if scope["path"].endswith("/messages")
-                else "BadRequestError"
-            )
+            is_anthropic = scope["path"].endswith("/messages")
+            kind = "invalid_request_error" if is_anthropic else "BadRequestError"
             detail = {"message": str(error), "type": kind, "param": "vllm_xargs", "code": 400}
             return await JSONResponse({"type": "error", "error": detail}, 400)(scope, receive, send)
 

@@ -133,7 +133,7 @@ def _hook_blocks(model: nn.Module, blocks: Sequence[nn.Module]) -> None:
 
 def _keep_state(block: nn.Module, _: object, output: tuple[Tensor, Tensor]) -> None:
     # The list is reached from the block, as a graph that is loaded from the cache can reach it too.
-    block.ulens_states.append(output[0] + output[1])
+    block.ulens_states.append(output[0] + output[1])  # type: ignore[operator, union-attr]
 
 
 class Tap:
