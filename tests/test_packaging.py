@@ -61,7 +61,8 @@ def test_a_wheel_built_from_the_sdist_without_nvcc_runs_the_main_job(source, tmp
 def test_a_checkout_with_no_compiled_module_says_so(source):
     # -S keeps an editable install's import hook from supplying the module.
     libraries = os.pathsep.join(path for path in sys.path if path.endswith("site-packages"))
-    done = python("-S", "-c", "import ulens_fast", cwd=source, check=False, PYTHONPATH=libraries)
+    script = "from ulens_fast import attach"
+    done = python("-S", "-c", script, cwd=source, check=False, PYTHONPATH=libraries)
     assert "has no compiled module" in done.stderr
     assert "pip install -e ." in done.stderr
 

@@ -33,6 +33,7 @@ from ...core.tracer import Series
 from ...models.steering import UNSTEERED, Steered
 from . import modes
 from .model import Tap, TracedModel
+from .processors import WatchedCandidates, WatchedProcessors, in_stages
 
 if TYPE_CHECKING:
     from .streaming import OnToken
@@ -116,7 +117,7 @@ class Call:
         self._settings: GenerationConfig | None = None
         self._criteria: list[StoppingCriteria] = []
         self._steered = UNSTEERED
-        self._processors: modes.WatchedProcessors | None = None
+        self._processors: WatchedProcessors | None = None
         self._live = self._wants_dict = self._reruns = False
         self._prompt_mask: torch.Tensor | None = None
         self._prompt_length = 0
@@ -130,13 +131,13 @@ class Call:
         self, settings: GenerationConfig, processors: LogitsProcessorList
     ) -> LogitsProcessorList:
         """Returns the logits processors for `generate` to use."""
-        if settings.is_assistant or not modes.in_stages(processors):
+        if settings.is_assistant or not in_stages(processors):
             return processors  # plain sampling costs nothing to watch
         if modes.is_read_live(settings, self._arguments):
             greedy = not settings.do_sample
-            self._processors = modes.WatchedProcessors(processors, self.tracer.causes, greedy)
+            self._processors = WatchedProcessors(processors, self.tracer.causes, greedy)
         else:
-            self._processors = modes.WatchedCandidates(processors, self.tracer.causes)
+            self._processors = WatchedCandidates(processors, self.tracer.causes)
         return self._processors
 
     def begin(
@@ -346,7 +347,7 @@ class Call:
         self, answers: list[Answer], prompts: Prompts, beams: torch.Tensor | None
     ) -> list[Floats]:
         records = self._teacher_force(answers, prompts, range(len(answers)))
-        if isinstance(self._processors, modes.WatchedCandidates):
+        if isinstance(self._processors, WatchedCandidates):
             for row, (answer, record) in enumerate(zip(answers, records, strict=True)):
                 count = len(answer.token_ids)
                 path = [0] * count if beams is None else beams[row, :count].tolist()

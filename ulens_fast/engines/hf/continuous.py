@@ -28,7 +28,7 @@ from ...core.trace import Trace
 from ...models.patch import Patch, require_attributes
 from ...ops import Readout
 from .model import Tap, TracedModel
-from .modes import in_stages
+from .processors import in_stages
 from .teacher_forcing import teacher_force
 
 _log = logging.getLogger("ulens_fast")
