@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import re
 from collections.abc import AsyncGenerator, Awaitable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -137,9 +138,9 @@ async def peek_body(receive: Receive) -> tuple[Mapping[str, object], Receive]:
     messages = [await receive()]
     while messages[-1].get("more_body"):
         messages.append(await receive())
-    try:
-        body = from_json(b"".join(message.get("body", b"") for message in messages))
-    except ValueError:  # which the server will report in its own way
+    try:  # as Starlette does, which takes a byte-order mark and lone surrogates
+        body = json.loads(b"".join(message.get("body", b"") for message in messages))
+    except (ValueError, RecursionError):  # which the server will report in its own way
         body = None
 
     async def again() -> Message:

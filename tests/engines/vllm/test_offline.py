@@ -20,6 +20,7 @@ from tests.support.vllm.server import IN_PROCESS as OPTIONS
 from ulens_fast import Policy, Reference, Space
 from ulens_fast.core import reader
 from ulens_fast.core.batches import ServerStep
+from ulens_fast.core.choices import peek_body
 from ulens_fast.core.summary import Summary
 from ulens_fast.engines.parts import SelfCheckError
 from ulens_fast.engines.vllm import PARTS, front_end, hooks, worker
@@ -314,6 +315,42 @@ def test_a_line_of_the_batch_runner_is_scored(llm):
     asyncio.run(front_end.score_line(answer, BatchRequestInput(**line, body={"messages": [said]})))
     assert choice.model_dump()["ulens"] == answers[0].ulens
     assert answers[0].ulens["score"] > 0
+
+
+def test_the_batch_runner_gives_no_trace_of_a_thinking_that_is_hidden(llm, monkeypatch):
+    from vllm.entrypoints.launchers.run_batch import BatchRequestInput
+    from vllm.exceptions import VLLMValidationError
+
+    async def answer():
+        generate(llm, ["One"], extra_args={"ulens_trace": True})
+
+    reporter = llm.llm_engine.ulens_front_end._reporter
+    monkeypatch.setattr(
+        reporter, "settings", dataclasses.replace(reporter.settings, allow_traces=True)
+    )
+    body = {"messages": [{"role": "user", "content": "a"}], "include_reasoning": False}
+    line = BatchRequestInput(custom_id="1", method="POST", url="/v1/chat/completions", body=body)
+    with pytest.raises(VLLMValidationError, match="include_reasoning"):
+        asyncio.run(front_end.score_line(answer, line))
+
+
+@pytest.mark.parametrize("sent", [b'\xef\xbb\xbf{"n": 2}', b'{"n": 2, "user": "\\ud83d"}'])
+def test_the_layer_reads_any_body_that_the_server_does(sent):
+    async def receive():
+        return {"body": sent}
+
+    assert asyncio.run(peek_body(receive))[0]["n"] == 2
+
+
+def test_the_self_checks_let_adapters_and_sampling_masks_through(qwen, monkeypatch):
+    from vllm import LLM
+
+    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+    own = {"enable_lora": True, "return_sampling_mask": True, "logprobs_mode": "processed_logprobs"}
+    llm = LLM(qwen.name, additional_config={"ulens": {"space": qwen.space}}, **own, **OPTIONS)
+    [request] = generate(llm, ["One"], top_k=3, logit_bias=None)
+    [answer] = request.outputs
+    qwen.check(answer.ulens, request.prompt_token_ids, answer.token_ids, answer.finish_reason)
 
 
 def worker_of(llm):

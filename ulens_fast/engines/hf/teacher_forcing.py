@@ -105,27 +105,27 @@ def teacher_force(
     `embeddings` has each prompt as [P, D], to be read in place of its ids.
     """
     anatomy = traced.anatomy
-    prompts: Sequence[Sequence[int] | torch.Tensor]
-    prompts = embeddings or [answer.prompt for answer in answers]
+    prompts: list[Sequence[int] | torch.Tensor]
+    prompts = [*embeddings] if embeddings else [answer.prompt for answer in answers]
+    starts = [len(prompt) for prompt in prompts]
     fed = []
-    for answer, prompt in zip(answers, prompts, strict=True):
+    for answer, start in zip(answers, starts, strict=True):
         # The last token is an input only when the score needs the state that has read it.
         ids = list(answer.token_ids)
-        fits = len(prompt) + len(ids) <= anatomy.max_tokens
+        fits = start + len(ids) <= anatomy.max_tokens
         reads_on = fits and traced.scorer.needs_last_token_read(answer.prompt, ids)
         fed.append(ids if reads_on else ids[:-1])
-    lengths = [len(prompt) + len(ids) for prompt, ids in zip(prompts, fed, strict=True)]
+    lengths = [start + len(ids) for start, ids in zip(starts, fed, strict=True)]
     records = {}
     for batch in like_lengths(lengths, batch_tokens, anatomy.rescales_after):
         with torch.no_grad(), evaluating(anatomy.model):
             inputs = pad_sequence([_input(traced, prompts[i], fed[i]) for i in batch], True)
-            starts = [len(prompts[i]) for i in batch]
             states, decoded = given_pass(
-                anatomy, inputs, traced.blocks, anatomy.decoder, steered, starts
+                anatomy, inputs, traced.blocks, anatomy.decoder, steered, [starts[i] for i in batch]
             )
             head = _Head(traced, decoded)
             for row, index in enumerate(batch):
-                where = row, slice(starts[row] - 1, lengths[index])
+                where = row, slice(starts[index] - 1, lengths[index])
                 finals = decoded.last_hidden_state[where]
                 records[index] = head.read(finals, _part(states, where), answers[index].token_ids)
             del states, decoded, finals

@@ -51,6 +51,11 @@ class FrontEnd:
         if os.path.isdir(config.model_path):  # so that a refusal need not wait for the engine
             self._start()
 
+    def note_start(self, proceed: Proceed) -> object:
+        """The engine has loaded its weights, so their files are there."""
+        self._start()
+        return proceed()
+
     def generate(
         self, proceed: Callable[[], Outputs], asked: GenerateReqInput, request: Request | None
     ) -> Outputs:

@@ -37,6 +37,7 @@ PARTS = {
     "receiving": Part(f"{_MANAGER}.update_request_meta_info", _META_INFO),
     # Its public operations, which are wrapped.
     "manager": Part(f"{_MANAGER}.__init__", ("self",)),
+    "started": Part(f"{_MANAGER}.set_startup_time"),
     "generate": Part(f"{_MANAGER}.generate_request", ("obj", "request")),
     "endpoint": Part(f"{_ENDPOINT}.handle_request", ("self", "request", "raw_request")),
     "disk": Part(f"{_MANAGER}.update_weights_from_disk"),
@@ -82,6 +83,7 @@ def _serve(settings: Settings, proceed: Proceed, manager: TokenizerManager) -> N
     front_end = FrontEnd(settings, manager)
     # Not through `wrap`, which would cost too much for each request of a message.
     manager.update_request_meta_info = front_end.update_request_meta_info
+    PARTS["started"].wrap(front_end.note_start, manager)
     PARTS["generate"].wrap(front_end.generate, manager)
     PARTS["disk"].wrap(front_end.reload_weights, manager)
     for source in ("distributed", "tensor", "ipc", "plugin"):

@@ -49,7 +49,8 @@ PARTS = {
     "verify": Part(f"{_DRAFTS}rejection_sampler:RejectionSampler._verify", ("expanded_local_pos",)),
     # Only called.
     "dummy_run": Part(
-        f"{_RUNNER}_dummy_run", ("skip_attn", "skip_eplb", "is_profile", "randomize_inputs")
+        f"{_RUNNER}_dummy_run",
+        ("skip_attn", "skip_eplb", "is_profile", "randomize_inputs", "num_active_loras"),
     ),
     "processors": Part(f"{_STAGES}loader:_load_v2_logitsprocs"),
     "draft_layers": Part(f"{_DRAFTS}eagle.eagle3_utils:get_eagle3_aux_layers_from_config"),

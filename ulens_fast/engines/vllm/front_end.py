@@ -83,7 +83,9 @@ class FrontEnd:
         def add_request(
             proceed: Proceed, request: EngineCoreRequest, parent: ParentRequest | None
         ) -> None:
-            options = self.options_of(getattr(request.sampling_params, "extra_args", None))
+            exchange = _EXCHANGE.get(None)
+            given = getattr(request.sampling_params, "extra_args", None)
+            options = self.options_of(given, {} if exchange is None else exchange.body)
             # Streamed input has several prompts, and so no single answer.
             is_streamed = request.resumable or request.request_id in states
             proceed()
@@ -93,7 +95,7 @@ class FrontEnd:
             state.ulens_rows = native.RequestRows(self._log, key_of(request.request_id))
             state.ulens_finish = functools.partial(self._finish, request.sampling_params, options)
             state.ulens_deliver = None
-            if (exchange := _EXCHANGE.get(None)) is not None:
+            if exchange is not None:
                 each = 1 if parent is None else parent.n
                 state.ulens_deliver = exchange.expect(
                     state.external_req_id, state.request_index, each
@@ -107,12 +109,15 @@ class FrontEnd:
         PARTS["outputs"].wrap(process_outputs, processor)
         _wrap_completions()
 
-    def options_of(self, given: object) -> dict[str, object]:
+    def options_of(self, given: object, body: Mapping[str, object]) -> dict[str, object]:
         """Ours among a request's options. A bad one raises the error that vLLM turns into a 400."""
         try:
-            return requested(given, self._reporter.settings.allow_traces)
+            options = requested(given, self._reporter.settings.allow_traces)
         except ValueError as error:
             raise VLLMValidationError(str(error), parameter="vllm_xargs") from None
+        if options.get("trace") and _is_off(body.get("include_reasoning")):
+            raise VLLMValidationError(_HIDDEN_THINKING, parameter="vllm_xargs")
+        return options
 
     def note_call(
         self,
@@ -133,9 +138,12 @@ class FrontEnd:
 
     def check_arrival(self, engine: LLMEngine | AsyncLLM) -> None:
         """Sends a made-up step's row down the way from a worker, which the engine never sees."""
-        params = SamplingParams(max_tokens=1, extra_args={"ulens_steps": True})
+        params = SamplingParams(max_tokens=1, top_k=1, extra_args={"ulens_steps": True})
         prompt = {"type": "token", "prompt_token_ids": [0]}
-        request = engine.input_processor.process_inputs("ulens", prompt, params, ("generate",))
+        try:
+            request = engine.input_processor.process_inputs("ulens", prompt, params, ("generate",))
+        except (ValueError, VLLMValidationError):  # an operator's processor asks more of a request
+            return
         engine.input_processor.assign_request_id(request)
         engine.output_processor.add_request(request, None)
 
@@ -246,9 +254,7 @@ class Layer:
     ) -> None:
         body, receive = await peek_body(receive)
         try:  # here, since the engine's own check would come after a stream's status line
-            options = front_end.options_of(body.get("vllm_xargs"))
-            if options.get("trace") and _is_off(body.get("include_reasoning")):
-                raise VLLMValidationError(_HIDDEN_THINKING, parameter="vllm_xargs")
+            front_end.options_of(body.get("vllm_xargs"), body)
         except VLLMValidationError as error:
             is_anthropic = scope["path"].endswith("/messages")
             kind = "invalid_request_error" if is_anthropic else "BadRequestError"

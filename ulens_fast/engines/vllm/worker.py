@@ -349,7 +349,12 @@ def eager_pass(runner: GPUModelRunner) -> int:
             if isinstance(module, Attention):  # which is skipped, and may leave garbage
                 undo.enter_context(module.register_forward_hook(lambda _, __, out: out.zero_()))
         runner._dummy_run(
-            tokens, skip_attn=True, skip_eplb=True, is_profile=True, randomize_inputs=True
+            tokens,
+            skip_attn=True,
+            skip_eplb=True,
+            is_profile=True,
+            randomize_inputs=True,
+            num_active_loras=0,  # or their kernels would write this many rows in `check_rows` too
         )
     return tokens
 
