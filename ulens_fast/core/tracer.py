@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from .grounding import GroundingLike
 
 _FIRST_STEPS = 8  # for which a series has room
+_VIEWS_AT_ONCE = 64  # which is far quicker than cutting one in each step
 
 
 class Series:
@@ -50,6 +51,7 @@ class Series:
             self._buffer[: self.count] = earlier
         self._room, self._address = room, self._buffer.data_ptr()
         self._step_bytes = self._buffer.stride(0) * earlier.itemsize
+        self._views: dict[int, torch.Tensor] = {}  # of the next few steps, by their count
 
     def advance(self) -> int:
         """Makes room for a step, and returns its address."""
@@ -60,7 +62,10 @@ class Series:
 
     def newest(self) -> torch.Tensor:
         """The step that `advance` made room for."""
-        return self._buffer[self.count - 1]
+        if self.count not in self._views:
+            views = self._buffer[self.count - 1 :][:_VIEWS_AT_ONCE].unbind()
+            self._views = dict(enumerate(views, self.count))
+        return self._views[self.count]
 
     def append(self, step: torch.Tensor) -> None:
         """Copies a step in."""
