@@ -15,6 +15,7 @@ from tests.support.groundings import random_grounding
 from ulens_fast import Policy, Tracer, attach
 from ulens_fast.core.batches import ServerStep
 from ulens_fast.core.settings import Settings
+from ulens_fast.core.tracer import Series
 from ulens_fast.ops import readout
 
 V, D, BLOCK = 300, tiny.WIDTH, tiny.space().block
@@ -220,3 +221,12 @@ def test_only_a_checkpoint_ties_its_traces_to_a_model(model, tmp_path):
         with pytest.raises(ValueError, match=message):
             tracer(**options)
     assert trace_of(tracer(grounding=grounding.for_weights("unknown"))).ungrounded is not None
+
+
+def test_a_series_keeps_every_step_as_it_grows_in_either_mode():
+    steps = torch.arange(600.0).view(300, 2)
+    series = Series(steps, 2)
+    for number, step in enumerate(steps):
+        with torch.inference_mode(number % 3 == 0):
+            series.append(step)
+    assert torch.equal(series.steps(), steps)

@@ -124,6 +124,6 @@ def _is_ours(path: Path) -> bool:
 
 
 def settings_of(arguments: argparse.Namespace, **changed: object) -> Settings:
-    """Those options that say how the model is opened and asked, with their files opened."""
+    """Takes the options that say how the model is opened and asked, and opens their files."""
     given = {name: value for name, value in vars(arguments).items() if name in NAMES}
     return Settings.of(given | changed)

@@ -71,7 +71,7 @@ class Padding:
 
     @classmethod
     def of(cls, tokenizer: Tokenizer | None, *configs: object) -> Padding:
-        """From the `pad_token_id`, `bos_token_id` and `eos_token_id` of any of these."""
+        """Reads the `pad_token_id`, `bos_token_id` and `eos_token_id` of any of these."""
 
         def ids_named(name: str) -> set[int]:
             sources = (tokenizer, *configs)
@@ -188,7 +188,7 @@ def is_allowed(cause: str, allowed: Collection[str]) -> bool:
 
 
 def checked_causes(given: object) -> tuple[str, ...]:
-    """Those that a file lists. Raises ValueError for anything but a list of names."""
+    """The causes that a file lists. Raises ValueError for anything but a list of names."""
     if not isinstance(given, (list, tuple)) or not all(isinstance(name, str) for name in given):
         raise ValueError(f"overrides must be a list of names, not {given!r:.60}")
     return tuple(given)

@@ -155,13 +155,13 @@ class Probe:
     entropy: float
 
     def of_claim(self, alignment: Floats, entropy: Floats) -> float:
-        """From the alignments [T or T + 1, K] and the entropies [T] of its steps."""
+        """Judges a claim by the alignments [T or T + 1, K] and the entropies [T] of its steps."""
         read = alignment @ self.weights
         state = mean(read[:, MEAN]) + float(read[-1, LAST] + read[0, FIRST])
         return state + sum(self.offsets[:NULL]) + self.entropy * log_entropy(entropy)
 
     def of_null(self, alignment: Floats) -> float:
-        """From the alignment [K] of its first step."""
+        """Judges a `null` by the alignment [K] of its first step."""
         return float(alignment @ self.weights[:, NULL]) + self.offsets[NULL]
 
     def to_dict(self) -> Fields:
@@ -199,12 +199,12 @@ class GroundingReading:
     first_step: int = 0
 
     def of_answer(self, entropy: Floats) -> float:
-        """From the entropies [T]. Every step from `first_step` counts, a thinking's too."""
+        """Judges the answer, given its entropies [T]. A thinking's steps count too."""
         kind: TextKind = "decline" if self.declines else "claim"
         return self.of_part(entropy, slice(self.first_step, len(entropy)), kind)
 
     def of_part(self, entropy: Floats, steps: slice, kind: TextKind) -> float:
-        """For the text that `steps` wrote."""
+        """Judges the text that `steps` wrote."""
         if self.probe is None:
             return math.nan
         if kind == "decline":

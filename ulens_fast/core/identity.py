@@ -123,7 +123,7 @@ class Identity(NamedTuple):
 
     @classmethod
     def of(cls, source: Identified) -> Identity:
-        """That of the model behind a trace, a policy or a reference."""
+        """The identity of the model behind a trace, a policy or a reference."""
         return cls(source.weights, source.quantization)
 
     def require_names(self) -> None:

@@ -45,14 +45,14 @@ class StreamedToken:
 
 
 class StreamedTokens:
-    """Makes those of one answer, in order."""
+    """Makes the streamed tokens of one answer, in order."""
 
     def __init__(self, scorer: Scorer) -> None:
         self._scorer = scorer
         self._texts = None if scorer.tokenizer is None else TokenTexts(scorer.tokenizer)
 
     def next(self, token_id: int, row: Floats, last: bool) -> StreamedToken:
-        """From the token's row of the step record."""
+        """Makes the next token from its row of the step record."""
         scorer, texts, at = self._scorer, self._texts, self._scorer.columns
         further = zip(scorer.options.extra.items(), at.further, strict=True)
         return StreamedToken(

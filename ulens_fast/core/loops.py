@@ -150,7 +150,7 @@ def _has_copies(units: _Units, thinking_steps: int) -> bool:
 
 
 def _fewest_counted_copies(words: int, in_sentences: int) -> int:
-    """For a passage with a counter, by how many different words stay, and how many in sentences."""
+    """How many copies with a counter make a loop. `words` stay the same, some `in_sentences`."""
     if in_sentences > _FEWEST_WORDS:
         return _COUNTED_SENTENCES
     return _COUNTED_RECORDS if words >= _FEWEST_WORDS else _COUNTED_ROWS

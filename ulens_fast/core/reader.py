@@ -81,7 +81,7 @@ class Reader:
         return CpuStep(self.prepare(device), self.columns.tail)
 
     def of_last_steps(self, logits: torch.Tensor) -> LastSteps | None:
-        """That way, for the last position of any logits [B, T, V] with this B and V."""
+        """A direct reader for the last position of any logits [B, T, V] with this B and V."""
         direct, (batch, _, vocabulary) = self.direct(logits.device), logits.shape
         return direct.of_last_steps(batch, vocabulary, self.blocks).read if direct else None
 

@@ -79,7 +79,7 @@ class Reference:
 
     @classmethod
     def fit(cls, traces: Iterable[Judged]) -> Reference:
-        """From answers to ordinary questions. Twenty are enough to start with.
+        """Fits a reference on answers to ordinary questions. Twenty are enough to start with.
 
         Flagged answers and those with a NaN are left out, and ten must remain. If ten of them
         have an `ungrounded`, it ranks that too.
@@ -123,12 +123,12 @@ class Reference:
 
     @property
     def weights(self) -> str | None:
-        """Those of the model that gave its answers, or None if they did not say."""
+        """The weights of the model that gave its answers, or None if they did not say."""
         return self.provenance.get("weights")
 
     @property
     def quantization(self) -> str | None:
-        """Likewise."""
+        """That model's quantization, or None if its answers did not say."""
         return self.provenance.get("quantization")
 
     def percentile(self, trace: Judged) -> float | None:
@@ -237,7 +237,7 @@ ReferenceLike = OneReference | Sequence[OneReference] | None
 
 
 def references_named(given: ReferenceLike) -> list[Reference] | str:
-    """Those that an option names, opened: none, one, or one for each readout rule.
+    """Opens the references that an option names: none, one, or one for each readout rule.
 
     `AUTO` stays as it is, and "none" names none.
     """

@@ -70,7 +70,7 @@ def shown_response(trace: Trace, prompt: Sequence[int], thinking: ThinkingFinder
 
 
 def without_further_calls(ulens: Result) -> Result:
-    """For a server that gives its client only the first of several tool calls."""
+    """Drops the text and spans of several tool calls, where the client gets only the first."""
     paths = [path for _, _, path in json_values(ulens.get("text") or "")]
     names = [path for path in paths if path[-1:] == ("name",) and len(path) <= 2]
     calls = [path for path in names if len(path) == 1 or isinstance(path[0], int)]

@@ -58,7 +58,7 @@ class Answer:
 
 @dataclass(frozen=True)
 class Options:
-    """Those of `attach`, with their files opened. Every engine takes these."""
+    """The options of `attach`, with their files opened. Every engine takes these."""
 
     space: Space
     _: KW_ONLY
@@ -87,7 +87,7 @@ class Options:
 
     @property
     def blocks(self) -> list[int]:
-        """Those whose output is read, each once and in rising order."""
+        """The blocks whose output is read, each once and in rising order."""
         return sorted({space.block for space in self.columns.spaces})
 
     def require_match(self, config: PreTrainedConfig) -> None:
@@ -127,7 +127,7 @@ class Scorer:
     def of(
         cls, options: Options, tokenizer: Tokenizer | None, vocabulary: int, *configs: object
     ) -> Scorer:
-        """For a model that `for_model` is yet to name. `configs` hold its special tokens' ids."""
+        """Makes a scorer whose model `for_model` is to name. `configs` hold special tokens' ids."""
         thinking = ThinkingFinder(options.think_end, tokenizer, vocabulary)
         return cls(options, thinking, Padding.of(tokenizer, *configs))
 
@@ -141,7 +141,7 @@ class Scorer:
         return replace(self, model=model, references=references)
 
     def following(self, model: Identity, stored: Stored) -> Scorer:
-        """For whatever weights have been loaded since. What is not for them is left out."""
+        """The scorer for weights that were loaded since. What is not for them is left out."""
         if not why_differ(self.model, model):
             return self
         is_auto = isinstance(self.options.references, str)

@@ -56,7 +56,7 @@ class Settings(Options):
     def of(
         cls, entry: Mapping[str, Any], stored: StoredGroundings, judges: bool = True
     ) -> Settings:
-        """From a `checked_entry`. A worker `judges` nothing, and opens fewer files."""
+        """Opens a `checked_entry`. A worker `judges` nothing, and opens fewer files."""
         may_be_carried = "space" not in entry or entry.get("grounding") is True
         wanted = "policy" in entry and (judges or may_be_carried)
         allowed = entry.get("allow_weights")
@@ -83,14 +83,14 @@ class Settings(Options):
 
     @classmethod
     def from_environment(cls, stored: StoredGroundings) -> Settings | None:
-        """Those that `VARIABLE` holds as JSON, or None if it is not set."""
+        """The settings that `VARIABLE` holds as JSON, or None if it is not set."""
         if not (text := os.environ.get(VARIABLE, "").strip()):
             return None
         entry = parse_json(text, VARIABLE) if text.startswith("{") else text
         return cls.of(checked_entry(entry, VARIABLE), stored)
 
     def require_before_last(self, depth: int, engine: str) -> None:
-        """For an engine that shows a block's output only as the input of the next."""
+        """Refuses the last block, in an engine that shows an output only as the next input."""
         if self.blocks[-1] == depth - 1:
             raise ValueError(
                 f"{engine} does not give the output of its last block, {depth - 1}. Fit a space at "

@@ -54,7 +54,7 @@ class Repeats(NamedTuple):
 
 
 def first_answers(questions: Sequence[Hashable] | None, count: int) -> Repeats:
-    """For `count` answers. By default, each is to a question of its own."""
+    """Finds the repeats among `count` answers. By default, each is to a question of its own."""
     keys = range(count) if questions is None else list(questions)
     if len(keys) != count:
         raise ValueError(f"questions needs one key for each of {count} answers, not {len(keys)}.")

@@ -341,7 +341,7 @@ class Trace:
         return trace_page([(title, self)])
 
     def _repr_html_(self) -> str:
-        """For a notebook, from which the sandbox keeps the page apart."""
+        """Shows the page in a notebook, within a sandbox."""
         style = "width: 100%; height: 680px; border: 0; resize: vertical"
         frame = f'<iframe title="Trace" sandbox="allow-scripts" style="{style}"'
         return f'{frame} srcdoc="{html.escape(self.to_html())}"></iframe>'

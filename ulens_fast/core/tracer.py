@@ -158,7 +158,7 @@ class Tracer:
 
     @classmethod
     def of(cls, scorer: Scorer, reader: Reader) -> Tracer:
-        """For the package's engines, which make the two halves once and share them."""
+        """Joins two halves, which the package's engines make once and share."""
         tracer = cls.__new__(cls)
         tracer._begin(scorer, reader, None)
         return tracer

@@ -61,7 +61,7 @@ class Engine(abc.ABC):
 
 
 def seed_of(key: Key) -> int:
-    """For an engine that takes a number, so that no two answers share their random draws."""
+    """A seed for an engine that takes a number, so that no two answers share their random draws."""
     return int(digest(key, {})[:7], 16)
 
 

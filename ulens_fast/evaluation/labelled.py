@@ -52,7 +52,7 @@ class LabelledAnswer(Summary):
 
 
 def read_labelled(source: Path, needs_labels: bool = True) -> list[LabelledAnswer]:
-    """From a run's folder or a table, which `needs_labels` or not. Its order does not matter.
+    """Reads a run's folder or a table, which `needs_labels` or not. Its order does not matter.
 
     Answers are sorted by question and then by seed. Where neither tells two apart, their order is
     as good as random, and owes nothing to their labels.

@@ -72,7 +72,7 @@ class RunFolder:
 
     @property
     def model(self) -> Identity:
-        """That which gave its answers. A run of a release up to 0.7 has a digest for `weights`."""
+        """The model that gave its answers. Up to release 0.7, `weights` was a digest."""
         settings = self.header.get("settings", {})
         return Identity(*(str(settings[n]) if settings.get(n) else None for n in Identity._fields))
 
@@ -83,7 +83,7 @@ class RunFolder:
 
     @property
     def grounding(self) -> Grounding | None:
-        """Likewise any grounding."""
+        """The grounding that its answers were read with, if it carries one."""
         return self._carried("grounding", Grounding.from_dict)
 
     def _carried(self, name: str, opened: Callable[[dict[str, object]], _Part]) -> _Part | None:

@@ -196,7 +196,7 @@ class Evaluation:
         return local_engine(open_model(self._model, settings, self._tokenizer), chats, today)
 
     def _given_settings(self, system: str | None) -> dict[str, object]:
-        """Those that are known before the model loads."""
+        """The settings that are known before the model loads."""
         questions, instruction = list(self._questions.values()), self._settings.instruction
         return {
             # A server names its own model, and may have moved when a run resumes.

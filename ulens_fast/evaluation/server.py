@@ -412,7 +412,7 @@ class ServerEngine(Engine):
 
 
 def falling_budgets(room: int) -> Iterator[int]:
-    """From `room` down to 1, in steps that double, and never by more than half.
+    """Counts from `room` down to 1, in steps that double, and never by more than half.
 
     A server may keep back a few tokens of the context that it lists, or list none.
     """

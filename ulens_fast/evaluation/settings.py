@@ -68,7 +68,7 @@ class Settings:
 
     @classmethod
     def of(cls, given: Mapping[str, object]) -> Settings:
-        """From name -> value. A number may be given as its text. Raises ValueError by name."""
+        """Takes name -> value. A number may be given as its text. Raises ValueError by name."""
         if unknown := [name for name in given if name not in NAMES]:
             raise ValueError(f"{unknown[0]!r:.60} is not one of {', '.join(NAMES)}.")
         filled = {n: value for n, value in given.items() if value is not None or n in _MAY_BE_NONE}

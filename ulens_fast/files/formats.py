@@ -162,7 +162,7 @@ class Format:
 
 
 def plain_values(value: object) -> Any:
-    """For strict JSON: arrays and tuples become lists, NaN None, and an infinity its text."""
+    """Makes strict JSON: arrays and tuples become lists, NaN None, and an infinity its text."""
     if isinstance(value, float) and not math.isfinite(value):
         return None if math.isnan(value) else str(value)
     if value is None or isinstance(value, (str, int, float)):

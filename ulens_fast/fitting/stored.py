@@ -59,7 +59,7 @@ def caching(fitted: str) -> Iterator[None]:
 def served_checkpoint(
     name: str, revision: str | None, cache: str | None, depth: int, quantization: str
 ) -> tuple[Identity, Stored]:
-    """For a server's front end, which has only the files: the model, and what finds its references.
+    """Names a model from its files alone, and returns that with what finds its references.
 
     A Hub model must have been downloaded, to `cache` or to the usual place.
     """
@@ -79,7 +79,7 @@ def served_checkpoint(
 def scorer_of_checkpoint(
     name: str, options: Options, grounding: GroundingLike, tokenizer: Tokenizer | None
 ) -> Scorer:
-    """For a `Tracer` whose decoder runs the weights in the folder or Hub repository `name`."""
+    """The scorer of a `Tracer` that runs the weights in the folder or Hub repository `name`."""
     from transformers import AutoConfig
 
     if (folder := checkpoint_folder(name, None, None)) is None:
@@ -131,7 +131,7 @@ def stored_groundings() -> Iterator[Grounding]:
 
 
 def groundings_of(weights: str | None) -> list[Grounding]:
-    """Those among them that are for these weights."""
+    """The stored groundings that are for these weights."""
     stored = stored_groundings() if weights else ()
     return [grounding for grounding in stored if not grounding.why_not_for(Identity(weights))]
 

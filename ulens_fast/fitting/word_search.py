@@ -194,7 +194,7 @@ def _top_whole_words(
 
 
 def _whole_words(token_ids: torch.Tensor, tokenizer: PreTrainedTokenizerBase) -> Iterator[str]:
-    """Those that `Space.fit` would read as these very tokens, and that are no word's middle."""
+    """The words that `Space.fit` would read as these very tokens, and that are whole."""
 
     def after_a_space(words: list[str]) -> list[list[int]]:
         texts = [f"a {word}" for word in words]

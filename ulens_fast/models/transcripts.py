@@ -224,7 +224,7 @@ class _Writer:
         )
 
     def _require_no_thinking_missing(self, text: str) -> None:
-        """For an answer that the log gives no thinking, and the template's `text` for it."""
+        """Raises if the template's `text` shows a thinking that the logged answer lacks."""
         if self._prompt_thinks or self._has_marker(text):
             raise ValueError(_NOT_AS_GENERATED)
 

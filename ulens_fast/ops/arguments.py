@@ -21,7 +21,7 @@ _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
 
 
 class Inputs(NamedTuple):
-    """Those of one call. A kernel gets them checked, on one device, and with contiguous rows.
+    """The tensors of one call. A kernel gets them checked, on one device, with contiguous rows.
 
     Attributes:
         logits: [B, V], with B and V above 0.

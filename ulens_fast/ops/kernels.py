@@ -100,7 +100,7 @@ class CpuStep:
         native.cpu_readout(words, _instruction_set(size), 1)
 
     def of_last_steps(self, batch: int, size: int, blocks: Sequence[int]) -> native.LastStepReader:
-        """For `generate`'s steps of `batch` rows of `size` logits, and the states of `blocks`.
+        """Makes a reader of steps with `batch` rows of `size` logits, and the states of `blocks`.
 
         The caller keeps the bases alive.
         """

@@ -106,7 +106,7 @@ class Listed(NamedTuple):
 
 
 def most_doubtful(trace: Trace, by: str | None = None) -> list[Listed]:
-    """Of the spans that are shaded at all. By default, their form suits the answer."""
+    """The worst of the spans that are shaded. By default, their form suits the answer."""
     if trace.tokens is None:
         return []
     shaded = _shaded(located_spans(trace, by) if by else _parts(trace))

@@ -19,7 +19,7 @@ _NAMED = 3  # rivals, in the verdict
 
 
 def report_text(source: Path, report: Mapping[str, Any], full: bool) -> str:
-    """For a terminal: three lines of verdict, the counts, and if `full`, the tables."""
+    """The report for a terminal: three lines of verdict, the counts, and if `full`, the tables."""
     lines = [*verdict_lines(report), _next_line(source, report), "", *_on_the_command(report)]
     lines += _counts(report)
     if report["left_out"] is None:

@@ -96,7 +96,7 @@ class WatchedProcessors(LogitsProcessorList):
 
 
 class WatchedCandidates(WatchedProcessors):
-    """For beam search and assisted decoding, which also process tokens that are not kept.
+    """Watches beam search and assisted decoding, which also process tokens that are not kept.
 
     A stage overrode the model if it unseated the first choice that it was given, in the answer's
     own beam or in the one that was leading, and the model's first choice did not come back. Of
@@ -121,7 +121,7 @@ class WatchedCandidates(WatchedProcessors):
         return scores
 
     def bits(self, start: int, beams: Sequence[int], prompts: int) -> list[int]:
-        """For each step of an answer that begins at `start`, and that went through these beams."""
+        """The bits of each step of an answer that begins at `start`, and took these beams."""
         steps = [self._bits[position].tolist() for position in range(start, start + len(beams))]
         each = len(steps[0]) // prompts  # beams, of which the first leads
         return [

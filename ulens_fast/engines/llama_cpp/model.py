@@ -85,7 +85,7 @@ def settings_for(
     reference: ReferenceLike = AUTO,
     grounding: GroundingLike = False,
 ) -> Settings:
-    """From the arguments of `attach`. What is not given is fitted from the model's file."""
+    """Opens the arguments of `attach`. What is not given is fitted from the model's file."""
     require_readable(llm)  # like the files, before any fit
     references, further = references_named(reference), further_spaces(extra, None)
     if (grounding := grounding_named(grounding)) is True:

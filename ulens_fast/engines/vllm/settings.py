@@ -33,7 +33,7 @@ def is_enabled(config: VllmConfig) -> bool:
 
 
 def settings_of(config: VllmConfig, judges: bool = True) -> Settings:
-    """From vLLM's config. `judges` is as in `Settings.of`."""
+    """Reads the settings from vLLM's config. `judges` is as in `Settings.of`."""
     entry = config.additional_config[KEY]
     settings = Settings.of(entry, groundings_of, judges)
     if entry.get("pinned") not in (None, _identity(settings)):

@@ -231,7 +231,7 @@ def _sentence(text: str, values: list[_Value], member: _Value) -> list[_Value]:
 
 
 def _results(text: str, values: list[_Value], keys: Sequence[str], question: str) -> list[str]:
-    """Those values of a sentence that may be its result."""
+    """The values of a sentence that may be its result."""
     given = {value.latex for value in _values(_notation(digits(question)))}
     is_year = re.compile(r"1\d{3}|20\d\d").fullmatch
     worked = [v for v in values if "=" in v.latex or re.search(r"= ?\$?$", _before(text, v))]
