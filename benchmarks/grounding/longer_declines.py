@@ -31,11 +31,8 @@ class Opening:
     """A logits processor that forces an opening, and ends the answer with its sentence."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, text: str, prompt_length: int) -> None:
-        self._tokenizer, self._forced, self._start = (
-            tokenizer,
-            tokenizer.encode(text),
-            prompt_length,
-        )
+        self._tokenizer, self._start = tokenizer, prompt_length
+        self._forced = tokenizer.encode(text)
 
     def __call__(self, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         if (step := ids.shape[1] - self._start) < len(self._forced):

@@ -294,7 +294,7 @@ SETTINGS = {"temperature": 1, "seeds": [41, 42], "max_new_tokens": 12, "instruct
 
 
 def test_python_runs_what_the_command_does_on_a_name_or_a_loaded_model(cli, model):
-    printed = json.loads(Path("whole/report.json").read_text())
+    printed = json.loads(cli(*OPTIONS, "-o", "whole", "--json"))
     by_name = evaluation.run(
         Path("model"), "questions.jsonl", "name", space="space", dtype=torch.float32, **SETTINGS
     )
