@@ -13,6 +13,7 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from ulens_fast import Trace
+from ulens_fast.core.scorer import Keywords
 from ulens_fast.engines.hf.decoder import Sampling
 from ulens_fast.engines.hf.model import TracedModel
 from ulens_fast.evaluation.questions import Prompter
@@ -41,7 +42,7 @@ def answer(
         for chats in sets
     ]
     if any(left):
-        traced = TracedModel(load_model(model, device="cpu"), tokenizer, deepconf=True)
+        traced = TracedModel(load_model(model, device="cpu"), tokenizer, Keywords(deepconf=True))
         decoder = RaggedDecoder(traced, list(traced.blocks), budget, Sampling(temperature, 50))
         answers = decoder.answer(filter(None, left), at_once=64)
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -9,6 +9,7 @@ import torch
 
 from ulens_fast import Grounding, Trace, attach
 from ulens_fast.core.flags import id_list
+from ulens_fast.core.scorer import Keywords
 from ulens_fast.engines.hf.decoder import Decoder, Request, Sampling
 from ulens_fast.engines.hf.model import TracedModel
 from ulens_fast.engines.llama_cpp.loading import identity_of_llama, load_llama
@@ -31,8 +32,10 @@ class Transformers:
             pack_weights(model)
         grounding = Grounding.fit(model, self.tokenizer)
         # The paper's score is no part of this study, so a model needs no space of its own.
-        options = {"deepconf": True, "reference": None, "grounding": grounding}
-        self.traced = TracedModel(model, self.tokenizer, grounding.space, **options)
+        keywords = Keywords(
+            space=grounding.space, deepconf=True, reference=None, grounding=grounding
+        )
+        self.traced = TracedModel(model, self.tokenizer, keywords)
 
     def answer(self, groups: list[Prompts], how: Set) -> Iterator[tuple[str, Trace]]:
         ends = id_list(self.traced.anatomy.model.generation_config.eos_token_id)

@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 from tqdm.auto import tqdm
 
+from ulens_fast.core.scorer import Keywords
 from ulens_fast.engines.hf.model import TracedModel
 from ulens_fast.evaluation.questions import Prompter, chat_for
 from ulens_fast.evaluation.usual_answers import EVERYDAY
@@ -53,7 +54,9 @@ def main() -> None:
     if not any(left):
         return
 
-    traced = TracedModel(load_model(subject.model, device="cpu"), tokenizer, deepconf=True)
+    traced = TracedModel(
+        load_model(subject.model, device="cpu"), tokenizer, Keywords(deepconf=True)
+    )
     traced.scorer.space.save(folder / "space.safetensors")
     decoder = RaggedDecoder(traced, blocks_of(len(traced.anatomy.blocks)), subject.budget)
     answers = decoder.answer(filter(None, left), arguments.at_once)

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-from ulens_fast.core.choices import fill_body
+from ulens_fast.core.choices import Reply
 from ulens_fast.core.settings import Settings
 from ulens_fast.engines.parts import Part
 from ulens_fast.engines.sglang.front_end import FrontEnd, require_options
@@ -33,11 +33,21 @@ from .timing import (
     Stages,
     added,
     arithmetic,
+    discard,
     mean_time,
+    run,
     streaming,
 )
 
 BODY = LAST_FRAME.removeprefix("data: ").replace('""', f'"{"word " * ANSWER_TOKENS}"').encode()
+WHOLE_RESPONSE = [
+    {
+        "type": "http.response.start",
+        "status": 200,
+        "headers": [(b"content-type", b"application/json")],
+    },
+    {"type": "http.response.body", "body": BODY},
+]
 CONFIG = SimpleNamespace(
     dtype=torch.float32,
     vocab_size=WIDTH,
@@ -146,7 +156,7 @@ def stages(settings: Settings) -> Stages:
                 front_end.update_request_meta_info(meta_info, state, carried, index, None)
 
     def rewrite() -> None:
-        fill_body(SimpleNamespace(body=BODY, headers={}), {0: meta_info["ulens"]})
+        run(Reply(discard, {0: meta_info["ulens"]}).send, WHOLE_RESPONSE)
 
     ending = added(lambda: steps.ended(requests)) - every["scheduler: looking for ends"]
     at_an_end = {

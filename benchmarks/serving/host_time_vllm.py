@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
-from starlette.types import Message, Send
 from vllm import SamplingParams
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, EngineCoreRequest
 from vllm.v1.engine.output_processor import OutputProcessor, RequestState
@@ -19,7 +17,6 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.serial_utils import MsgpackDecoder, MsgpackEncoder
 
 from ulens_fast import fused_readout
-from ulens_fast.core.choices import Reply
 from ulens_fast.core.settings import Settings
 from ulens_fast.engines.vllm.front_end import FrontEnd
 from ulens_fast.engines.vllm.hooks import ReadingWorker
@@ -32,7 +29,6 @@ from .timing import (
     DEVICE,
     ENDS,
     IDS,
-    LAST_FRAME,
     LOGITS,
     REQUESTS,
     STATES,
@@ -41,6 +37,7 @@ from .timing import (
     added,
     arithmetic,
     mean_time,
+    streaming,
 )
 
 PLAIN_OUTPUT = RequestState._new_completion_output  # before the plugin wraps it
@@ -113,36 +110,6 @@ def worker(settings: Settings | None) -> Callable[[], ModelRunnerOutput]:
         return made.sample_tokens(None).model_runner_output
 
     return step
-
-
-def streaming(ulens: object) -> dict[str, float]:
-    """A frame for each request, through the plugin's ASGI layer."""
-
-    async def discard(message: object) -> None:
-        pass
-
-    def run(send: Send, messages: Sequence[Message]) -> None:
-        async def give() -> None:
-            for message in messages:
-                await send(message)
-
-        with contextlib.suppress(StopIteration):
-            give().send(None)
-
-    def end() -> None:
-        reply.results[0] = ulens
-        reply.send(last).close()
-
-    reply, last = Reply(discard, {}), {"type": "http.response.body", "body": LAST_FRAME.encode()}
-    headers = [(b"content-type", b"text/event-stream")]
-    run(reply.send, [{"type": "http.response.start", "status": 200, "headers": headers}])
-    frames = [{"type": "http.response.body", "body": b"data: {}\n\n"}] * REQUESTS
-    return {
-        "front end: passing frames": added(
-            lambda: run(reply.send, frames), lambda: run(discard, frames)
-        ),
-        "front end: rewriting last frames": added(end) * ENDS,
-    }
 
 
 def front_end(settings: Settings) -> OutputProcessor:

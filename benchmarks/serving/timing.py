@@ -8,14 +8,14 @@ import functools
 import statistics
 import time
 import timeit
-from collections.abc import AsyncIterator, Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
+from starlette.types import Message, Send
 
 from ulens_fast import Grounding, Space
-from ulens_fast.core.choices import fill_stream, filled_frame
+from ulens_fast.core.choices import Reply
 from ulens_fast.core.grounding import Probe
 from ulens_fast.core.settings import Settings
 from ulens_fast.ops import Inputs, Readout
@@ -71,36 +71,35 @@ def arithmetic(settings: Settings) -> float:
     return added(*calls)
 
 
-def streaming(ulens: Any) -> dict[str, float]:
-    """A frame for each request, through the layers of a stream."""
+async def discard(message: object) -> None:
+    pass
 
-    def stream(plugin: bool) -> Callable[[], None]:
-        async def outputs() -> AsyncIterator[Any]:
-            while True:
-                yield None
 
-        async def frames(source: AsyncIterator[Any]) -> Any:
-            async for _ in source:
-                yield "data: {}\n\n"
+def run(send: Send, messages: Sequence[Message]) -> None:
+    async def give() -> None:
+        for message in messages:
+            await send(message)
 
-        source = fill_stream(frames(outputs()), {}, 0) if plugin else frames(outputs())
+    with contextlib.suppress(StopIteration):
+        give().send(None)
 
-        async def take() -> None:
-            for _ in IDS:
-                await anext(source)
 
-        def run() -> None:
-            with contextlib.suppress(StopIteration):
-                take().send(None)
+def streaming(ulens: object) -> dict[str, float]:
+    """A frame for each request, through the plugin's ASGI layer."""
 
-        return run
+    def end() -> None:
+        reply.results[0] = ulens
+        reply.send(last).close()
 
+    reply, last = Reply(discard, {}), {"type": "http.response.body", "body": LAST_FRAME.encode()}
+    headers = [(b"content-type", b"text/event-stream")]
+    run(reply.send, [{"type": "http.response.start", "status": 200, "headers": headers}])
+    frames = [{"type": "http.response.body", "body": b"data: {}\n\n"}] * REQUESTS
     return {
-        "front end: passing frames": added(stream(True), stream(False)),
-        "front end: rewriting last frames": added(
-            lambda: filled_frame(LAST_FRAME, {0: ulens}, set())
-        )
-        * ENDS,
+        "front end: passing frames": added(
+            lambda: run(reply.send, frames), lambda: run(discard, frames)
+        ),
+        "front end: rewriting last frames": added(end) * ENDS,
     }
 
 

@@ -9,6 +9,7 @@ from benchmarks.readings import figures, sets, stored
 from benchmarks.readings.ragged import RaggedDecoder
 from benchmarks.readings.runs import Run
 from tests.support import oracle, tiny
+from ulens_fast.core.scorer import Keywords
 from ulens_fast.engines.hf.model import TracedModel
 from ulens_fast.evaluation.usual_answers import EVERYDAY
 
@@ -25,7 +26,7 @@ def test_the_groups_are_minimal_and_the_test_part_is_apart():
 
 def test_the_ragged_decoder_reads_as_a_teacher_forced_pass_does():
     prompts = {text: tiny.ids(f"Tell me: {text}") for text in ("a", "why not?", "how so", "b c")}
-    traced = TracedModel(tiny.model(), tiny.tokenizer(), tiny.space())
+    traced = TracedModel(tiny.model(), tiny.tokenizer(), Keywords(space=tiny.space()))
     answers = list(RaggedDecoder(traced, [0, tiny.BLOCK], 9).answer([prompts], at_once=3))
     assert {name for name, *_ in answers} == {*prompts}
     for name, trace, states in answers:

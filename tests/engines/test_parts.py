@@ -43,9 +43,20 @@ def test_arguments_are_found_and_changed_by_name(server):
 def test_one_instance_is_wrapped_or_replaced_alone(server):
     wrapped, replaced, other = server.Runner(), server.Runner(), server.Runner()
     STEP.wrap(lambda proceed, batch, greedy: (batch, proceed()), wrapped)
-    STEP.replace(lambda *_: "replaced", replaced)
+    STEP.replace(lambda added_later, batch, greedy=False: "replaced", replaced)
     results = [runner.step("x", 1) for runner in (wrapped, replaced, other)]
     assert results == [(1, ("x", 1, False)), "replaced", ("x", 1, False)]
+
+
+def test_a_replacement_must_have_each_argument_in_its_place(server):
+    with pytest.raises(SelfCheckError, match=r"step takes \['added_later', 'batch', 'greedy'\]"):
+        STEP.replace(lambda self, batch, added_later, greedy: "replaced")
+    assert server.Runner().step("x", 1) == ("x", 1, False)
+
+
+def test_a_hook_for_a_registry_finds_its_arguments_by_name(server):
+    hook = STEP.hook(lambda proceed, batch, greedy: proceed(batch=batch + 1))
+    assert hook(server.Runner.step, server.Runner(), "x", batch=1) == ("x", 2, False)
 
 
 def test_a_passing_wrapper_goes_after_an_error_too(server):

@@ -39,23 +39,23 @@ def test_the_first_fit_stays_the_default_and_keeps_its_kind_when_damaged(model, 
     assert fit(model, full=True).provenance["estimator"] == "full"
     assert fit(model).provenance == first.provenance
     assert len(fits) == (1 if full else 2)
-    (cache / f"{first.provenance['key']}.safetensors").write_bytes(b"")
+    (cache / f"{first.provenance['key']}-{first.block}.safetensors").write_bytes(b"")
     assert fit(model).provenance == first.provenance
 
 
 @pytest.mark.parametrize(
-    ("options", "name", "refits"),
+    ("options", "refits"),
     [
-        ({}, "486f13e86e3c0bc45026a5c848417624", "d33fed76d6540558"),
-        ({"full": True}, "010839a55169551afc86f475e2d5e57d", "c14dbf8e7af6c014"),
-        ({"exact": True}, "0950d8239cbde6c9ec760e95a0890ec1", "20946225c9e33e36"),
-        ({"exact": True, "full": True}, "0950d8239cbde6c9ec760e95a0890ec1", "20946225c9e33e36"),
-        ({"blocks": [1, 2]}, "c5cabc1d513be49881523af7113a0039", "2860ce642855e21f"),
+        ({}, "d33fed76d6540558"),
+        ({"full": True}, "c14dbf8e7af6c014"),
+        ({"exact": True}, "20946225c9e33e36"),
+        ({"exact": True, "full": True}, "20946225c9e33e36"),
+        ({"blocks": [1, 2]}, "2860ce642855e21f"),
     ],
 )
-def test_a_fit_has_the_key_and_the_recipe_that_release_0_9_saved(options, name, refits):
+def test_a_fit_has_the_recipe_that_saved_policies_know_it_by(options, refits):
     recipe = Recipe.of(released.model(), tiny.tokenizer(), tiny.WORDS, tiny.CORPUS, **options)
-    assert (recipe.key, recipe.in_any_dtype) == (name, refits)
+    assert recipe.in_any_dtype == refits
 
 
 def test_the_key_covers_everything_that_decides_the_basis(model):
@@ -134,9 +134,11 @@ def test_a_damaged_entry_is_refitted(model, cache, fits, damage, caplog):
     assert "damaged" in caplog.text
 
 
-def test_an_entry_under_the_wrong_name_is_not_used(model, cache):
-    fit(tiny.model(seed=1)).save(cache / f"{key(model)}.safetensors")
+def test_an_entry_under_the_wrong_name_is_not_used(model, cache, caplog):
+    other = fit(tiny.model(seed=1))
+    other.save(cache / f"{key(model)}-{other.block}.safetensors")
     assert fit(model).provenance["key"] == key(model)
+    assert "damaged" in caplog.text
 
 
 def test_an_unwritable_cache_does_not_stop_the_run(model, cache, caplog):

@@ -11,7 +11,7 @@ from importlib import metadata
 import torch
 
 from .. import __version__
-from ..fitting.stored import cache_directory
+from ..fitting.references import cache_directory
 from ..models.loading import default_device, fast_dtype
 from ..ops import resolve_backend
 from ..ops.kernels import INSTRUCTION_SETS, native

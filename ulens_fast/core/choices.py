@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import re
-from collections.abc import AsyncGenerator, Awaitable, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Awaitable, Iterable, Mapping
+from typing import Any
 
 # Every server has it. It is several times faster than `json` at writing floats.
 from pydantic_core import from_json, to_json
+from starlette.responses import Response
+from starlette.types import Message, Receive, Scope, Send
 
 from .reporter import as_empty
-
-if TYPE_CHECKING:
-    from starlette.types import Message, Receive, Send
 
 Results = dict[int, Any]  # the `ulens` objects, by the index of the choice
 
@@ -41,40 +39,6 @@ def shows_something(choice: Mapping[str, Any]) -> bool:
 def for_client(ulens: dict[str, Any] | None, shown: bool) -> dict[str, Any] | None:
     """A server's parser may take a whole answer for thinking, and leave its client nothing."""
     return ulens if shown or ulens is None else as_empty(ulens)
-
-
-def fill_body(response: Any, results: Results) -> None:
-    """Changes the JSON body of a Starlette response. An error has no choices to change."""
-    response.body = to_json(_filled_body(from_json(response.body), results))
-    response.headers["content-length"] = str(len(response.body))
-
-
-async def fill_stream(
-    frames: AsyncGenerator[str, None], results: Results, choices: int
-) -> AsyncGenerator[str, None]:
-    """Takes each result as its choice ends. Few frames are parsed.
-
-    Args:
-        frames: The server-sent events.
-        results: Gains each choice's object before the frame that ends it.
-        choices: How many of them to check for an answer that shows nothing: all, or 0.
-    """
-    silent = set(range(choices))
-    async with contextlib.aclosing(frames):
-        async for frame in frames:
-            if silent:
-                silent -= _shown_in(frame)
-            yield filled_frame(frame, results, silent) if results else frame
-
-
-def filled_frame(frame: str, results: Results, silent: set[int]) -> str:
-    """A server-sent event, with the result of each choice that ends in it."""
-    chunk = _chunk_of(frame)
-    ended = [choice for choice in chunk.get("choices", ()) if choice.get("finish_reason")]
-    for choice in ended:
-        index = choice["index"]
-        choice["ulens"] = for_client(results.pop(index, None), index not in silent)
-    return f"{_FRAME}{to_json(chunk).decode()}\n\n" if ended else frame
 
 
 class Reply:
@@ -123,7 +87,7 @@ class Reply:
         if self.silent:
             self.silent -= _shown_in(frame)
         if not frame.startswith(_LAST_EVENTS):
-            return filled_frame(frame, self.results, self.silent) if self.results else frame
+            return self._filled_chunk(frame) if self.results else frame
         name, _, data = frame.partition(_FRAME)
         event = from_json(data)
         if "response" in event:
@@ -131,6 +95,28 @@ class Reply:
         else:
             event["ulens"] = for_client(self.results.get(0), not self.silent)
         return f"{name}{_FRAME}{to_json(event).decode()}\n\n"
+
+    def _filled_chunk(self, frame: str) -> str:
+        chunk = _chunk_of(frame)
+        ended = [choice for choice in chunk.get("choices", ()) if choice.get("finish_reason")]
+        for choice in ended:
+            index = choice["index"]
+            choice["ulens"] = for_client(self.results.pop(index, None), index not in self.silent)
+        return f"{_FRAME}{to_json(chunk).decode()}\n\n" if ended else frame
+
+
+class FilledResponse(Response):
+    """A route's own response, which is sent through a `Reply`."""
+
+    def __init__(self, response: Response, results: Results, silent: Iterable[int] = ()) -> None:
+        super().__init__()
+        self._response, self._results, self._silent = response, results, silent
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Sends it."""
+        reply = Reply(send, self._results)
+        reply.silent.update(self._silent)
+        await self._response(scope, receive, reply.send)
 
 
 async def peek_body(receive: Receive) -> tuple[Mapping[str, object], Receive]:

@@ -382,13 +382,13 @@ class Grounding:
 GroundingLike = Grounding | bool | str | os.PathLike[str] | None
 
 
-def grounding_named(given: object, allow_weights: str | None = None) -> Grounding | bool:
-    """The grounding that an option names, opened. True stands for the model's own."""
+def grounding_of(given: object, allow_weights: str | None = None) -> Grounding:
+    """`given`, loaded if it is a file."""
     if isinstance(given, str | os.PathLike):
         return Grounding.load(given, allow_weights=allow_weights)
-    if not isinstance(given, Grounding | bool | None):
+    if not isinstance(given, Grounding):
         raise TypeError(f"grounding must be True, a Grounding or its file, not {given!r:.60}.")
-    return given or False
+    return given
 
 
 def fullest(stored: Sequence[Grounding]) -> Grounding:

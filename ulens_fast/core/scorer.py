@@ -6,7 +6,7 @@ import array
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,8 +14,8 @@ from .flags import CAUSES, Padding, causes_in, forces, is_empty
 from .identity import Identity, why_differ
 from .reader import Columns
 from .reading import UNKNOWN, AnswerReading, Floats, mean
-from .reference import AUTO, Reference, require_serving
-from .space import ModelShape, Space
+from .reference import AUTO, Reference, ReferenceLike, references_named, require_serving
+from .space import ModelShape, Space, SpaceLike, space_for
 from .thinking import MarkerLike, ThinkingFinder, Tokenizer, decode, token_texts
 from .trace import Trace
 
@@ -72,14 +72,6 @@ class Options:
     def __post_init__(self) -> None:
         self.space.require_scorable()
 
-    def with_grounding(self, given: GroundingLike) -> Options:
-        """`given` is a grounding or its file, or None or False. The caller resolves True."""
-        if given is None or given is False:
-            return self
-        from .grounding import grounding_named
-
-        return replace(self, grounding=cast("Grounding", grounding_named(given)))
-
     @cached_property
     def columns(self) -> Columns:
         """The layout of a step's row."""
@@ -99,6 +91,62 @@ class Options:
             space.require_match(
                 ModelShape(architecture, config.hidden_size, config.num_hidden_layers)
             )
+
+
+def _no_space() -> Space:
+    raise TypeError("Expected a Space or its file, not None.")
+
+
+def _no_grounding() -> Grounding:
+    raise ValueError("grounding=True needs checkpoint=, to know whose grounding to take.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Keywords:
+    """The options of `attach`, as its caller gives them."""
+
+    space: SpaceLike | None = None
+    reference: ReferenceLike = AUTO
+    grounding: GroundingLike = False
+    think_end: MarkerLike = "auto"
+    backend: str = "auto"
+    deepconf: bool = False
+    extra: Mapping[str, SpaceLike] | None = None
+
+    def opened(
+        self,
+        default_space: Callable[[], Space] = _no_space,
+        default_grounding: Callable[[], Grounding] = _no_grounding,
+        shape: ModelShape | None = None,
+        model: Identity | None = None,
+    ) -> Options:
+        """A default may take a fit, so all else is opened, and held to any known model, first."""
+        space = None if self.space is None else space_for(self.space, shape)
+        if space is not None:
+            space.require_scorable()
+        labelled = self.extra or {}
+        if not isinstance(labelled, Mapping) or not all(isinstance(n, str) for n in labelled):
+            raise TypeError(f'extra must be like {{"feelings": space}}, not {self.extra!r:.60}.')
+        extra = {label: space_for(one, shape) for label, one in labelled.items()}
+        references, grounding = references_named(self.reference), None
+        if self.grounding is True:
+            grounding = default_grounding()
+        elif self.grounding is not None and self.grounding is not False:
+            from .grounding import grounding_of
+
+            grounding = grounding_of(self.grounding)
+            if model is not None:
+                grounding.require_model(model)
+            space_for(grounding.space, shape)
+        return Options(
+            space or default_space(),
+            think_end=self.think_end,
+            backend=self.backend,
+            references=references,
+            deepconf=bool(self.deepconf),
+            extra=extra,
+            grounding=grounding,
+        )
 
 
 # Finds the references that are bundled or cached, through a space and for a model.

@@ -8,27 +8,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..files.text import parse_json
-from .grounding import Grounding, fullest, grounding_named
+from .grounding import Grounding, fullest, grounding_of
 from .policy import Policy
-from .reference import AUTO, references_named
-from .scorer import Options
+from .reference import AUTO
+from .scorer import Keywords, Options
 from .signals import reads_grounding
-from .space import Space, further_spaces
+from .space import Space
 from .spans import FORMS
 
 VARIABLE = "ULENS_FAST_SERVE"  # holds the settings, for a server with no option for a plugin
 FILES = ("space", "policy")
-_KEYS = (
-    *FILES,
-    "grounding",
-    "reference",
-    "think_end",
-    "backend",
-    "deepconf",
-    "extra",
-    "allow_weights",
-    "allow_traces",
-)
+_AS_IN_ATTACH = ("think_end", "backend", "deepconf", "extra")
+_KEYS = (*FILES, "grounding", "reference", *_AS_IN_ATTACH, "allow_weights", "allow_traces")
 _SWITCH = {"true": True, "false": False, "1": True, "0": False}
 _REQUEST_OPTIONS: dict[str, Mapping[str, object]] = {
     "ulens_steps": _SWITCH,
@@ -66,20 +57,15 @@ class Settings(Options):
             raise ValueError(
                 f'The policy in {entry["policy"]} does not carry its space; give "space" too.'
             )
-        grounding = _grounding_of(entry, policy, space, stored)
+        options = Keywords(
+            space=space,
+            reference=entry.get("reference", AUTO) if judges else None,
+            grounding=_grounding_of(entry, policy, space, stored),
+            **{name: entry[name] for name in _AS_IN_ATTACH if name in entry},
+        ).opened()
         if policy is not None:
-            _require_usable(policy, space, grounding, entry)
-        return cls(
-            space,
-            policy=policy,
-            think_end=entry.get("think_end", "auto"),
-            backend=entry.get("backend", "auto"),
-            references=references_named(entry.get("reference", AUTO)) if judges else [],
-            deepconf=entry.get("deepconf", False),
-            extra=further_spaces(entry.get("extra"), None),
-            allow_traces=entry.get("allow_traces", False),
-            grounding=grounding,
-        )
+            _require_usable(policy, space, options.grounding, entry)
+        return cls(**vars(options), policy=policy, allow_traces=entry.get("allow_traces", False))
 
     @classmethod
     def from_environment(cls, stored: StoredGroundings) -> Settings | None:
@@ -154,9 +140,9 @@ def _grounding_of(
 ) -> Grounding | None:
     """A file goes first, and then the policy's. A server fits none."""
     carried = policy.grounding if policy else None
-    named = grounding_named(entry.get("grounding", bool(carried)), entry.get("allow_weights"))
+    named = entry.get("grounding", bool(carried))
     if named is not True:
-        return named or None
+        return None if named is False else grounding_of(named, entry.get("allow_weights"))
     # The model has not been read yet. It is held to the grounding's weights once it has.
     weights = (policy.weights if policy else None) or space.provenance.get("weights")
     found = [carried] if carried else stored(weights)

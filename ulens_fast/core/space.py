@@ -318,15 +318,6 @@ def space_for(given: SpaceLike, model: ModelShape | None) -> Space:
     return space
 
 
-def further_spaces(
-    extra: Mapping[str, SpaceLike] | None, model: ModelShape | None
-) -> dict[str, Space]:
-    """As `space_for`, for the option `extra`: label -> space, or None."""
-    if not isinstance(extra or {}, Mapping) or not all(isinstance(n, str) for n in extra or ()):
-        raise TypeError(f'extra must be like {{"feelings": space}}, not {extra!r:.60}.')
-    return {label: space_for(one, model) for label, one in (extra or {}).items()}
-
-
 def differences(known: Mapping[str, object], block: int, model: ModelShape) -> str:
     """How what is `known` of a space or lens at `block` fails to suit a model, if at all."""
     found = [

@@ -18,9 +18,9 @@ from .flags import Causes, Processing, Stage, finish_reason_of
 from .identity import UNKNOWN_WEIGHTS, Identity
 from .reader import Reader, States, mark_overrides
 from .reading import Floats
-from .reference import AUTO, ReferenceLike, references_named
-from .scorer import Answer, Options, Scorer
-from .space import SpaceLike, further_spaces, space_for
+from .reference import AUTO, ReferenceLike
+from .scorer import Answer, Keywords, Scorer
+from .space import SpaceLike
 from .thinking import MarkerLike, Tokenizer, decode
 from .trace import Trace
 
@@ -137,23 +137,22 @@ class Tracer:
         deepconf: bool = False,
         extra: Mapping[str, SpaceLike] | None = None,
     ) -> None:
-        options = Options(
-            space_for(space, None),
+        keywords = Keywords(
+            space=space,
+            reference=reference,
+            grounding=grounding,
             think_end=think_end,
             backend=backend,
-            references=references_named(reference),
-            deepconf=bool(deepconf),
-            extra=further_spaces(extra, None),
+            deepconf=deepconf,
+            extra=extra,
         )
-        if checkpoint is not None:
+        if checkpoint is None:
+            scorer = Scorer.of(keywords.opened(), tokenizer, sys.maxsize)
+            scorer = scorer.for_model(Identity(UNKNOWN_WEIGHTS), lambda space, model: ())
+        else:
             from ..fitting.stored import scorer_of_checkpoint
 
-            scorer = scorer_of_checkpoint(os.fspath(checkpoint), options, grounding, tokenizer)
-        elif grounding is True:
-            raise ValueError("grounding=True needs checkpoint=, to know whose grounding to take.")
-        else:
-            scorer = Scorer.of(options.with_grounding(grounding), tokenizer, sys.maxsize)
-            scorer = scorer.for_model(Identity(UNKNOWN_WEIGHTS), lambda space, model: ())
+            scorer = scorer_of_checkpoint(os.fspath(checkpoint), keywords, tokenizer)
         self._begin(scorer, Reader(scorer.columns, backend), on_trace)
 
     @classmethod

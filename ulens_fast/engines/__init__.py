@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from ..core.lens import Lens
 from ..core.reference import ReferenceLike
+from ..core.scorer import Keywords
 from ..core.space import SpaceLike
 from ..core.thinking import MarkerLike, Tokenizer
 from ..core.trace import Trace
@@ -70,13 +71,21 @@ def attach(
         print(lens.last[0].percentile, lens.last[0].flags)
     """
     on_trace = checked_callback(on_trace)
-    options = space, think_end, backend, deepconf, extra, reference, grounding
+    keywords = Keywords(
+        space=space,
+        reference=reference,
+        grounding=grounding,
+        think_end=think_end,
+        backend=backend,
+        deepconf=deepconf,
+        extra=extra,
+    )
     if is_llama(model):
         from .llama_cpp.lens import LlamaLens
         from .llama_cpp.model import TracedLlama, settings_for
 
         tokenizer = None if tokenizer is None else text_tokenizer(tokenizer)
-        return LlamaLens(TracedLlama(model, settings_for(model, *options), tokenizer), on_trace)
+        return LlamaLens(TracedLlama(model, settings_for(model, keywords), tokenizer), on_trace)
 
     from .hf.lens import TransformersLens, require_unattached
     from .hf.model import TracedModel
@@ -85,7 +94,7 @@ def attach(
     inner = Anatomy.of(model).model
     require_standard_generate(inner)
     require_unattached(inner)
-    return TransformersLens(model, TracedModel(model, tokenizer, *options), on_trace)
+    return TransformersLens(model, TracedModel(model, tokenizer, keywords), on_trace)
 
 
 def is_llama(model: object) -> bool:

@@ -36,7 +36,38 @@ class Part(NamedTuple):
     def wrap(self, wrapper: Callable[..., object], instance: object = None) -> None:
         """Makes each call go to `wrapper(proceed, *taken)`: on one `instance`, or else on all."""
         owner, name = self._place(instance)
-        original = getattr(owner, name)
+        setattr(owner, name, self._wrapped(getattr(owner, name), wrapper))
+
+    def hook(self, wrapper: Callable[..., object]) -> Callable[..., object]:
+        """As `wrap`, for a server's own registry, which calls `hook(original, *arguments)`."""
+        wrapped = functools.cache(lambda original: self._wrapped(original, wrapper))
+        return lambda original, /, *args, **kwargs: wrapped(original)(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def wrapping(self, wrapper: Callable[..., object]) -> Iterator[None]:
+        """Does as `wrap` does for all calls, until the block ends."""
+        original = pkgutil.resolve_name(self.path)
+        self.wrap(wrapper)
+        try:
+            yield
+        finally:
+            setattr(*self._place(None), original)
+
+    def replace(self, function: Callable[..., object], instance: object = None) -> None:
+        """Puts `function` in its place, where a call is too frequent to pay for `wrap`.
+
+        Raises:
+            SelfCheckError: Unless it has the part's own arguments, by name and in their order.
+        """
+        theirs, ours = _arguments_of(pkgutil.resolve_name(self.path)), _arguments_of(function)
+        if theirs != ours:
+            raise SelfCheckError(f"its {self.path} takes {theirs}, and not {ours}")
+        owner, name = self._place(instance)
+        setattr(owner, name, functools.wraps(getattr(owner, name))(function))
+
+    def _wrapped(
+        self, original: Callable[..., object], wrapper: Callable[..., object]
+    ) -> Callable[..., object]:
         signature = inspect.signature(original)
         getters = [_getter(signature, taken) for taken in self.takes]
 
@@ -53,22 +84,7 @@ class Part(NamedTuple):
                 return wrapper(proceed)
             return wrapper(proceed, *[get(args, kwargs) for get in getters])
 
-        setattr(owner, name, wrapped)
-
-    @contextlib.contextmanager
-    def wrapping(self, wrapper: Callable[..., object]) -> Iterator[None]:
-        """Does as `wrap` does for all calls, until the block ends."""
-        original = pkgutil.resolve_name(self.path)
-        self.wrap(wrapper)
-        try:
-            yield
-        finally:
-            setattr(*self._place(None), original)
-
-    def replace(self, function: Callable[..., object], instance: object = None) -> None:
-        """Puts `function` in its place, where a call is too frequent to pay for `wrap`."""
-        owner, name = self._place(instance)
-        setattr(owner, name, functools.wraps(getattr(owner, name))(function))
+        return wrapped
 
     def _place(self, instance: object) -> tuple[object, str]:
         owner_path, _, name = self.path.replace(":", ".").rpartition(".")
@@ -99,6 +115,10 @@ def _refusal(release: str, fault: str) -> NotImplementedError:
         f"ulens_fast cannot serve with {release}: {fault}. Upgrade ulens_fast, or install a "
         "release that docs/serving.md lists as tested."
     )
+
+
+def _arguments_of(function: Callable[..., object]) -> list[str]:
+    return [name for name in inspect.signature(function).parameters if name != "self"]
 
 
 def _getter(

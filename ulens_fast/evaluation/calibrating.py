@@ -15,7 +15,8 @@ from ..core.reading import READOUT_RULES
 from ..core.signals import COMBINED, reads_grounding
 from ..core.space import Space
 from ..core.summary import why_not_judged
-from ..fitting.stored import BUNDLED, cache_directory, stored_groundings
+from ..fitting.references import BUNDLED, cache_directory
+from ..fitting.stored import stored_groundings
 from .labelled import LabelledAnswer, read_labelled
 from .run_folder import RunFolder
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -18,7 +18,7 @@ from torch import nn
 from ..core.grounding import Grounding
 from ..core.identity import Identity
 from ..core.lens import StreamedToken
-from ..core.scorer import Scorer
+from ..core.scorer import Keywords, Scorer
 from ..core.space import Space
 from ..core.thinking import Marker, find_marker
 from ..engines import is_llama
@@ -90,6 +90,18 @@ class _Model(abc.ABC):
         """Frees what was opened here. A model that was given stays loaded."""
         self._opened.close()
 
+    def _keywords(self, deepconf: bool, space_at: Callable[[int], Space]) -> Keywords:
+        settings, space = self.settings, self.settings.space
+        if space is None and settings.block is not None:
+            space = space_at(settings.block)
+        return Keywords(
+            space=space,
+            reference=settings.reference,
+            grounding=settings.grounding,
+            think_end=settings.think_end,
+            deepconf=deepconf,
+        )
+
     @abc.abstractmethod
     def _context(self) -> float:
         """How many tokens the model takes."""
@@ -122,18 +134,10 @@ class TransformersModel(_Model):
 
     def traced(self, deepconf: bool = False) -> TracedModel:
         """Loads the model, and fits any space or grounding that the settings leave open."""
-        settings, space = self.settings, self.settings.space
-        if space is None and settings.block is not None:
-            space = Space.fit(self.module, self.tokenizer, block=settings.block)
-        return TracedModel(
-            self.module,
-            self.tokenizer,
-            space,
-            settings.think_end,
-            deepconf=deepconf,
-            reference=settings.reference,
-            grounding=settings.grounding,
+        keywords = self._keywords(
+            deepconf, lambda block: Space.fit(self.module, self.tokenizer, block=block)
         )
+        return TracedModel(self.module, self.tokenizer, keywords)
 
     def stream(self, prompt: list[int], seed: int | None) -> Streamed:
         """Answers greedily, or with a `seed` under the model's own sampling."""
@@ -193,21 +197,10 @@ class LlamaModel(_Model):
 
     def traced(self, tokens: int, deepconf: bool = False) -> llama_cpp.TracedLlama:
         """As that of `TransformersModel`. A file is loaded with room for `tokens`."""
-        settings = self.settings
-        device = "cpu" if settings.device == "cpu" else None
+        device = "cpu" if self.settings.device == "cpu" else None
         llm = self._opened.enter_context(self._loaded(tokens, device))
-        space = settings.space
-        if space is None and settings.block is not None:
-            space = llama_cpp.default_space(llm, settings.block)
-        options = llama_cpp.settings_for(
-            llm,
-            space,
-            settings.think_end,
-            deepconf=deepconf,
-            reference=settings.reference,
-            grounding=settings.grounding,
-        )
-        traced = llama_cpp.TracedLlama(llm, options, self.tokenizer)
+        keywords = self._keywords(deepconf, lambda block: llama_cpp.default_space(llm, block))
+        traced = llama_cpp.TracedLlama(llm, llama_cpp.settings_for(llm, keywords), self.tokenizer)
         return self._opened.enter_context(contextlib.closing(traced))
 
     def stream(self, prompt: list[int], seed: int | None) -> Streamed:

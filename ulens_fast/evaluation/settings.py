@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from ..core.grounding import Grounding, grounding_named
+from ..core.grounding import Grounding, grounding_of
 from ..core.reference import AUTO, ReferenceLike, references_named
 from ..core.space import Space
 from ..core.thinking import MarkerLike, think_end_of
@@ -107,7 +107,7 @@ def _checked(name: str, value: Any) -> Any:
     if name == "grounding":
         is_known = isinstance(value, bool | str | os.PathLike | Grounding)
         _require(is_known, name, "true, false or a file", value)
-        return grounding_named(value)
+        return value if isinstance(value, bool) else grounding_of(value)
     if name == "space":
         return value if isinstance(value, Space) else Space.load(_text(name, value))
     if name == "think_end":

@@ -64,7 +64,7 @@ ENOUGH = 0.97
 FEWEST_PROMPTS = 16  # fewer could agree by chance
 _WHOLE_SHARE = 0.003  # the excess that ends a fit at once; about what one round gains
 _SPLITS = 8
-# Part of every key: take an unused number when the same inputs give another basis.
+# Part of every recipe: take an unused number when the same inputs give another basis.
 _VERSIONS = {"exact": 1, "full": 1, "sampled": 2}
 
 # Logged rather than warned: under `-W error` a warning would stop the run.
@@ -229,26 +229,22 @@ class Recipe:
         return "exact" if self.exact else "full" if self.full else "sampled"
 
     @functools.cached_property
+    def in_any_dtype(self) -> str:
+        """What its refits share, on any machine and in any float dtype. Policies record it."""
+        # The tokenizer, words and corpus enter as what the fit sees of them: token ids.
+        inputs = self.words.names, self.words.token_ids, self.prompts
+        parts = [_VERSIONS[self.estimator], in_any_dtype(self.weights), self.blocks, self.exact]
+        return digest([*parts, *inputs], {"contrast": self.words.contrast})[:16]
+
+    @property
     def key(self) -> str:
         """The recipe's name in the cache."""
-        return self._digest(self.model, self.blocks[0] if len(self.blocks) == 1 else self.blocks)
+        return digest([self.in_any_dtype, self.model], {})[:32]
 
     @property
     def entries(self) -> list[Path]:
         """The cache's file for each block."""
-        endings = [f"-{block}" for block in self.blocks] if len(self.blocks) > 1 else [""]
-        return [cache_directory() / f"{self.key}{ending}.safetensors" for ending in endings]
-
-    @property
-    def in_any_dtype(self) -> str:
-        """What its refits share, on any machine and in any float dtype."""
-        return self._digest(in_any_dtype(self.weights), self.blocks)[:16]
-
-    def _digest(self, model: str, blocks: object) -> str:
-        # The tokenizer, words and corpus enter as what the fit sees of them: token ids.
-        inputs = self.words.names, self.words.token_ids, self.prompts
-        parts = [_VERSIONS[self.estimator], model, blocks, self.exact, *inputs]
-        return digest(parts, {"contrast": self.words.contrast})[:32]
+        return [cache_directory() / f"{self.key}-{block}.safetensors" for block in self.blocks]
 
     def provenance(self) -> dict[str, object]:
         """What a space records of it."""

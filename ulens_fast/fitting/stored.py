@@ -12,10 +12,10 @@ from pathlib import Path
 
 import filelock
 
-from ..core.grounding import Grounding, GroundingLike, fullest
+from ..core.grounding import Grounding, fullest
 from ..core.identity import Identity, quantization_of
 from ..core.reference import Reference
-from ..core.scorer import Options, Scorer, Stored
+from ..core.scorer import Keywords, Scorer, Stored
 from ..core.space import Space
 from ..core.thinking import Marker, Tokenizer
 from ..files.formats import digest
@@ -76,9 +76,7 @@ def served_checkpoint(
     return identity_of_checkpoint(name, folder, depth, quantization), stored
 
 
-def scorer_of_checkpoint(
-    name: str, options: Options, grounding: GroundingLike, tokenizer: Tokenizer | None
-) -> Scorer:
+def scorer_of_checkpoint(name: str, keywords: Keywords, tokenizer: Tokenizer | None) -> Scorer:
     """The scorer of a `Tracer` that runs the weights in the folder or Hub repository `name`."""
     from transformers import AutoConfig
 
@@ -88,9 +86,7 @@ def scorer_of_checkpoint(
     text = config.get_text_config()
     depth, quantization = text.num_hidden_layers, quantization_of(config)
     identity, stored = served_checkpoint(name, None, None, depth, quantization)
-    if grounding is True:
-        grounding = fullest(groundings_of(identity.weights))
-    options = options.with_grounding(grounding)
+    options = keywords.opened(default_grounding=lambda: fullest(groundings_of(identity.weights)))
     options.require_match(text)
     return Scorer.of(options, tokenizer, text.vocab_size, text).for_model(identity, stored)
 

@@ -14,6 +14,7 @@ from transformers import PreTrainedTokenizerBase
 
 from ...core.flags import id_list
 from ...core.grounding import Grounding
+from ...core.scorer import Keywords
 from ...core.space import Space
 from ...core.thinking import MarkerLike, find_marker
 from ...fitting.grounding import (
@@ -67,7 +68,8 @@ class Quiz:
         self.block, self._context = anatomy.readout_block(None), context_of(anatomy.model)
         # Only the states and entropies are wanted, so any two directions at that block will do.
         stand_in = Space(torch.eye(anatomy.shape.width, 2), ("a", "b"), self.block)
-        traced = TracedModel(anatomy.model, self._tokenizer, stand_in, think_end, reference=None)
+        keywords = Keywords(space=stand_in, think_end=think_end, reference=None)
+        traced = TracedModel(anatomy.model, self._tokenizer, keywords)
         config = anatomy.model.generation_config
         ends = id_list(config.eos_token_id) or id_list(self._tokenizer.eos_token_id)
         self._thinking = traced.scorer.thinking

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import TYPE_CHECKING
 
 import torch
@@ -11,10 +11,10 @@ from torch import nn
 
 from ...core.identity import Identity, why_differ
 from ...core.reader import Reader, States
-from ...core.reference import AUTO, Reference, ReferenceLike, references_named
-from ...core.scorer import Options, Scorer
-from ...core.space import Space, SpaceLike, further_spaces, space_for
-from ...core.thinking import MarkerLike, Tokenizer, find_marker
+from ...core.reference import Reference
+from ...core.scorer import Keywords, Scorer
+from ...core.space import Space
+from ...core.thinking import Tokenizer, find_marker
 from ...core.tracer import Tracer
 from ...fitting.references import digest_of_model, stored_references, with_digest
 from ...models.anatomy import BLOCK_DID_NOT_RUN, Anatomy, finish_loading, state_of
@@ -24,7 +24,7 @@ from ...models.tokenizer import own_tokenizer, text_tokenizer
 from ...ops import resolve_backend
 
 if TYPE_CHECKING:
-    from ...core.grounding import GroundingLike
+    from ...core.grounding import Grounding
 
 
 class _Slot:
@@ -79,62 +79,35 @@ class TracedModel:
         blocks: Index -> module of those whose states the reader needs.
     """
 
-    def __init__(
-        self,
-        model: nn.Module,
-        tokenizer: Tokenizer | None = None,
-        space: SpaceLike | None = None,
-        think_end: MarkerLike = "auto",
-        backend: str = "auto",
-        deepconf: bool = False,
-        extra: Mapping[str, SpaceLike] | None = None,
-        reference: ReferenceLike = AUTO,
-        grounding: GroundingLike = False,
-    ) -> None:
+    def __init__(self, model: nn.Module, tokenizer: Tokenizer | None, keywords: Keywords) -> None:
         self.anatomy = anatomy = Anatomy.of(model)
-        resolve_backend(backend, anatomy.device)
+        resolve_backend(keywords.backend, anatomy.device)
         finish_loading(anatomy.model)  # before any block is patched
-
-        # Whatever can be refused is refused before any fit.
-        if space is not None:
-            space = space_for(space, anatomy.shape)
-            space.require_scorable()
-        further = further_spaces(extra, anatomy.shape)
-        references, opened = references_named(reference), None
-        if grounding is not None and grounding is not False:
-            from ...core.grounding import Grounding, grounding_named
-
-            opened = grounding_named(grounding)
         tokenizer = own_tokenizer(anatomy) if tokenizer is None else text_tokenizer(tokenizer)
-        if tokenizer is None and (space is None or grounding is True):
-            raise ValueError(
-                f"No tokenizer could be loaded for the model {anatomy.model.name_or_path!r}. "
-                "Pass tokenizer=, or both space= and think_end=, and any grounding as a file."
-            )
-        find_marker(think_end, tokenizer, anatomy.vocabulary)
         identity, self._revision = identity_of(anatomy), revision(anatomy.model)
-        if opened is True:
-            assert tokenizer is not None
-            opened = Grounding.fit(model, tokenizer, think_end=think_end)
-        elif opened:
-            opened.require_model(identity)
-            opened.space.require_match(anatomy.shape)
-        self._chose_space = space is None
-        if space is None:
-            assert tokenizer is not None
-            space = Space.fit(model, tokenizer)
-        options = Options(
-            space,
-            think_end=think_end,
-            backend=backend,
-            references=references,
-            deepconf=bool(deepconf),
-            extra=further,
-            grounding=opened or None,
-        )
+        self._chose_space = keywords.space is None
+
+        def tokenizer_for_a_fit() -> Tokenizer:
+            if tokenizer is None:
+                raise ValueError(
+                    f"No tokenizer could be loaded for the model {anatomy.model.name_or_path!r}. "
+                    "Pass tokenizer=, or both space= and think_end=, and any grounding as a file."
+                )
+            find_marker(keywords.think_end, tokenizer, anatomy.vocabulary)  # a bad one shows now
+            return tokenizer
+
+        def fit_space() -> Space:
+            return Space.fit(model, tokenizer_for_a_fit())
+
+        def fit_grounding() -> Grounding:
+            from ...core.grounding import Grounding
+
+            return Grounding.fit(model, tokenizer_for_a_fit(), think_end=keywords.think_end)
+
+        options = keywords.opened(fit_space, fit_grounding, anatomy.shape, identity)
         scorer = Scorer.of(options, tokenizer, anatomy.vocabulary, *anatomy.configs)
         self.scorer = self._attached = scorer.for_model(identity, self._stored_references)
-        self.reader = Reader(options.columns, backend)
+        self.reader = Reader(options.columns, options.backend)
         self.blocks = {block: anatomy.blocks[block] for block in options.blocks}
 
     def tracer(self) -> Tracer:

@@ -11,26 +11,20 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from ...core.grounding import Grounding, GroundingLike, grounding_named
+from ...core.grounding import Grounding
 from ...core.identity import Identity
 from ...core.lens import StreamedToken, StreamedTokens
 from ...core.reader import Reader
 from ...core.reading import Floats
-from ...core.reference import AUTO, ReferenceLike, references_named
 from ...core.reporter import Reporter, ServedModel
-from ...core.scorer import Answer
+from ...core.scorer import Answer, Keywords
 from ...core.settings import Settings
-from ...core.space import ModelShape, Space, SpaceLike, further_spaces, space_for
+from ...core.space import ModelShape, Space
 from ...core.thinking import MarkerLike, Tokenizer, decode, find_marker
 from ...core.trace import Trace
 from ...core.tracer import Tracer
-from ...fitting.references import stored_references, with_digest
-from ...fitting.stored import (
-    cache_directory,
-    cache_grounding,
-    groundings_of,
-    stored_grounding,
-)
+from ...fitting.references import cache_directory, stored_references, with_digest
+from ...fitting.stored import cache_grounding, groundings_of, stored_grounding
 from ...models.anatomy import UnsupportedModelError
 from ...models.loading import load_model, load_tokenizer
 from ...models.patch import Method, Patch
@@ -75,30 +69,13 @@ def default_grounding(llm: Llama, think_end: MarkerLike) -> Grounding:
     return grounding
 
 
-def settings_for(
-    llm: Llama,
-    space: SpaceLike | None,
-    think_end: MarkerLike,
-    backend: str = "auto",
-    deepconf: bool = False,
-    extra: Mapping[str, SpaceLike] | None = None,
-    reference: ReferenceLike = AUTO,
-    grounding: GroundingLike = False,
-) -> Settings:
+def settings_for(llm: Llama, keywords: Keywords) -> Settings:
     """Opens the arguments of `attach`. What is not given is fitted from the model's file."""
     require_readable(llm)  # like the files, before any fit
-    references, further = references_named(reference), further_spaces(extra, None)
-    if (grounding := grounding_named(grounding)) is True:
-        grounding = default_grounding(llm, think_end)
-    return Settings(
-        default_space(llm) if space is None else space_for(space, None),
-        think_end=think_end,
-        backend=backend,
-        references=references,
-        deepconf=bool(deepconf),
-        extra=further,
-        grounding=grounding or None,
+    options = keywords.opened(
+        lambda: default_space(llm), lambda: default_grounding(llm, keywords.think_end)
     )
+    return Settings(**vars(options))
 
 
 def require_readable(llm: Llama) -> None:

@@ -5,7 +5,10 @@ from __future__ import annotations
 import sys
 from collections.abc import Mapping, Sequence
 
-from ...core.choices import fill_body
+from starlette.requests import Request as HttpRequest
+from starlette.responses import JSONResponse, Response
+
+from ...core.choices import FilledResponse
 from ...core.settings import Settings, requested
 from ...models.patch import Method
 from ..parts import Part, Proceed, require_parts
@@ -60,8 +63,6 @@ def serve(settings: Settings | None, arguments: Sequence[str]) -> None:
 
 def _with_lens(handle: Method, allow_traces: bool) -> Method:
     """The server's own types drop what they do not know, from a request and from its response."""
-    from starlette.requests import Request as HttpRequest
-    from starlette.responses import JSONResponse, Response
 
     async def handler(incoming: HttpRequest) -> Response:
         try:
@@ -72,7 +73,7 @@ def _with_lens(handle: Method, allow_traces: bool) -> Method:
         SERVING.set(request := Request(options))  # for this task, which goes on to send any stream
         response = await handle(incoming)
         if response.media_type == "application/json":
-            fill_body(response, {0: request.result})
+            return FilledResponse(response, {0: request.result})
         return response
 
     return handler

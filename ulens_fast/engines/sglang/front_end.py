@@ -11,7 +11,7 @@ import sys
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ...core.choices import Results, fill_body, fill_stream
+from ...core.choices import FilledResponse, Results
 from ...core.flags import BAN, finish_reason_of
 from ...core.identity import Identity, quantization_of, with_cache
 from ...core.reporter import Reporter, Result, ServedModel, observe
@@ -223,9 +223,4 @@ async def respond(
     results: Results = {}
     request.scope[KEY] = results
     response = model_json_response(await proceed())
-    if hasattr(response, "body_iterator"):
-        parsed = (body.n or 1) if is_chat else 0
-        response.body_iterator = fill_stream(response.body_iterator, results, parsed)
-    else:
-        fill_body(response, results)
-    return response
+    return FilledResponse(response, results, range(body.n or 1) if is_chat else ())

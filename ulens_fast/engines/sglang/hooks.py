@@ -25,9 +25,11 @@ _MANAGER = "sglang.srt.managers.tokenizer_manager:TokenizerManager"
 _ENDPOINT = "sglang.srt.entrypoints.openai.serving_base:OpenAIServingBase"
 _META_INFO = ("meta_info", "state", "customized_info", "index", "finish_reason")
 
-# `Part.wrap` stands in for SGLang's `HookRegistry`, which serves on if it cannot apply a hook.
+# SGLang's `HookRegistry` serves on if it cannot apply a hook, so each part is checked first. It
+# takes hooks only as a process starts, so those on the manager and on a step go in by `Part.wrap`.
 PARTS = {
     # What SGLang offers to plugins.
+    "hooks": Part("sglang.srt.plugins.hook_registry:HookRegistry.register", ("hook_type",)),
     "flags": Part("sglang.srt.arg_groups.resolution_hooks:register_resolution_hook"),
     "self-check": Part("sglang.srt.entrypoints.warmup:warmup"),
     "forward observer": Part(f"{_RUNNER}.supports_forward_observer"),
@@ -68,14 +70,20 @@ def _install(settings: Settings) -> None:
     require_parts(PARTS.values(), f"SGLang {sglang.__version__}")
     from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
     from sglang.srt.entrypoints.warmup import warmup
+    from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
     register_resolution_hook("handle_return_hidden_states_mode")(partial(set_flags, settings))
     register_resolution_hook("handle_model_capability_adjustments")(partial(_check, settings))
     warmup(KEY)(check_readings)
-    PARTS["runner"].wrap(partial(_observe, settings))
-    PARTS["manager"].wrap(partial(_serve, settings))
-    PARTS["endpoint"].wrap(respond)
-    PARTS["abort"].wrap(abort)
+    wrappers: dict[str, Callable[..., object]] = {
+        "runner": partial(_observe, settings),
+        "manager": partial(_serve, settings),
+        "endpoint": respond,
+        "abort": abort,
+    }
+    for name, wrapper in wrappers.items():
+        part = PARTS[name]
+        HookRegistry.register(part.path, part.hook(wrapper), hook_type=HookType.AROUND)
 
 
 def _serve(settings: Settings, proceed: Proceed, manager: TokenizerManager) -> None:

@@ -216,8 +216,7 @@ class FrontEnd:
 def _wrap_completions() -> None:
     make_output = pkgutil.resolve_name(PARTS["completion"].path)
 
-    # Each token of a stream would pay for `Part.wrap`, and even for *args. If these arguments
-    # change in number or in order, `check_arrival` fails.
+    # Each token of a stream would pay for `Part.wrap`, and even for *args.
     def new_completion_output(
         self: RequestState, token_ids: object, finish_reason: object, stop_reason: object
     ) -> CompletionOutput:

@@ -223,7 +223,7 @@ class Tap:
         return logits
 
     def _watch(self, stage: LogitsProcessor, bits: int, applies: np.ndarray) -> None:
-        """An operator's own stage may name its arguments as it likes, so these go by position."""
+        """An operator's own stage may name its arguments as it likes, so they go by position."""
         add_request, apply, steps = stage.add_request, stage.apply, self._steps
         is_last = stage is self._runner.sampler.thinking_budget_state  # the temperature follows it
 
