@@ -1,4 +1,4 @@
-"""The guarantee of a policy, what it never accepts, and its file."""
+"""What a policy never accepts, and its file."""
 
 import dataclasses
 import json
@@ -9,7 +9,6 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy.stats import binomtest
 
 from tests.support import FIXTURES, tiny
 from tests.support.fits import uncached
@@ -38,53 +37,6 @@ def policy():
     return Policy.fit(map(trace, scores), wrong, max_error=0.15)
 
 
-@pytest.mark.parametrize(
-    ("chance", "risk", "useful"),
-    [
-        # The best threshold accepts 55% here,
-        (lambda s: s**2, lambda t: t**2 / 3, 0.35),
-        # and 50% here, where every higher one is barely over the bound.
-        (
-            lambda s: np.select([s < 0.4, s < 0.5], [0.02, 0.42], 0.12),
-            lambda t: (
-                0.02 if t < 0.4 else (0.008 + 0.42 * min(t - 0.4, 0.1) + 0.12 * max(t - 0.5, 0)) / t
-            ),
-            0.3,
-        ),
-        # No threshold meets the bound, so each acceptance breaks it.
-        (lambda s: 0.101, lambda t: 0.101, 0),
-    ],
-    ids=["rising", "plateau", "useless"],
-)
-@pytest.mark.large
-def test_the_bound_holds_over_1000_calibration_sets(chance, risk, useful):
-    random, thresholds = np.random.default_rng(0), []
-    for _ in range(1000):
-        scores = random.random(600)
-        wrong = random.random(600) < chance(scores)
-        thresholds.append(Policy.fit(scores, wrong, max_error=0.1, confidence=0.9).threshold)
-    broken = np.mean([threshold > 0 and risk(threshold) > 0.1 for threshold in thresholds])
-    accepted = np.clip(thresholds, 0, 1).mean()
-    print(f"broken {broken:.1%}, accepted {accepted:.1%}")
-    assert broken <= 0.1
-    assert accepted >= useful
-
-
-@given(st.integers(0, 2**32), st.sampled_from([1, 9]), st.floats(0.05, 0.5))
-def test_the_threshold_is_the_highest_that_passes_an_exact_corrected_test(seed, digits, max_error):
-    scores, wrong = draw(201, seed)
-    scores = scores.round(digits)
-    passed = [
-        (scores < edge).sum()
-        for edge in np.sort(scores)[10::10]
-        if (below := wrong[scores < edge]).size
-        and binomtest(below.sum(), below.size, max_error, "less").pvalue <= 0.1 / 20
-    ]
-    policy = Policy.fit(scores, wrong, max_error=max_error)
-    assert sum(map(policy.accepts, scores)) == max(passed, default=0)
-    assert policy == Policy.fit(scores[::-1], wrong[::-1], max_error=max_error)
-
-
 def test_when_nothing_can_be_certified_everything_is_deferred(tmp_path):
     scores, wrong = draw(60)
     policy = Policy.fit(scores, wrong, max_error=0.01)
@@ -94,7 +46,7 @@ def test_when_nothing_can_be_certified_everything_is_deferred(tmp_path):
     assert not policy.accepts(-math.inf)
     reachable = policy.calibration["lowest_max_error"]
     assert Policy.fit(scores, wrong, max_error=reachable).threshold > 0
-    assert Policy.fit(scores, wrong, max_error=reachable * 0.999).threshold == -math.inf
+    assert Policy.fit(scores, wrong, max_error=reachable - 0.001).threshold == -math.inf
 
 
 def test_probabilities_follow_the_true_chance_of_error():

@@ -142,7 +142,7 @@ def test_many_answers_to_one_question_count_as_one(cli, key, ids):
     assert found["calibration"]["lowest_max_error"] > 0.9  # though each one's first row is right
     write("c.jsonl", [row | {"wrong": False} for row in rows])
     bounds = json.loads(cli("calibrate", "c.jsonl", "--max-error", 0.2, "--json"))["calibration"]
-    assert bounds["lowest_max_error"] >= 1 - (0.1 / 20) ** (1 / 60)  # the most that 60 can show
+    assert bounds["lowest_max_error"] >= 1 - 0.1 ** (1 / 60)  # the most that 60 can show
     assert found == json.loads(cli("calibrate", "b.jsonl", "--max-error", 0.2, "--json"))
     assert json.loads(cli("eval", "--scored", "a.jsonl", "--json"))["questions"] == 60
 

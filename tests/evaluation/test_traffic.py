@@ -135,4 +135,5 @@ def test_a_policy_that_can_accept_nothing_says_so(caplog):
     Policy.fit(range(600), [False] * 600, max_error=0.1)
     assert not caplog.text
     Policy.fit(range(20), [False] * 20, max_error=0.1)
-    assert "defers every answer. These answers support a max_error of 0.24" in caplog.text
+    assert (1 - 0.115) ** 19 <= 0.1 < (1 - 0.114) ** 19  # the twentieth marks where tests start
+    assert "defers every answer. These answers support a max_error of 0.115" in caplog.text

@@ -60,7 +60,7 @@ def test_eval_opens_with_the_best_signal_how_sure_that_is_and_a_command_that_wor
     assert (blank, "AUPRC" in printed) == ("", False)
     assert "AUPRC" in cli("eval", "--scored", "my log.jsonl", "--full")
     policy = follow(cli, printed)[1]
-    assert (policy.signal, policy.confidence) == ("max_entropy", 0.975)  # the best of four
+    assert (policy.signal, policy.confidence) == ("max_entropy", 0.995)  # 4 signals by 5 rates
     assert policy.calibration["accepted"] >= 100
 
 

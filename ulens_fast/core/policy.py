@@ -18,6 +18,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..files.formats import Fields, Format
+from .certificate import certified_threshold, error_curve, first_answers, threshold_accepting
 from .flags import FORCED, checked_causes, forces
 from .grounding import Grounding
 from .identity import UNQUANTIZED, Identity, why_differ
@@ -27,15 +28,11 @@ from .signals import (
     SIGNALS,
     Combination,
     Number,
-    Repeats,
     as_judged,
-    certified_threshold,
     checked_labels,
-    first_answers,
     learn_from_half,
     reads_grounding,
     signal_of,
-    threshold_accepting,
 )
 from .space import Sketch, Space
 from .summary import Judged, Sample, one_grounding, same_space, why_not_judged
@@ -355,7 +352,7 @@ def fitted_fields(
     given = [as_judged(answer, signal) for answer in answers]
     sample = Sample.of(given, "policy")
     labels = None if wrong is None else checked_labels(wrong, len(given))
-    asked, is_first = first_answers(questions, len(given))
+    is_first = first_answers(questions, len(given))
     if signal is None and not any(isinstance(answer, Number) for answer in given):
         signal = "score"
     places, combination = np.array(sample.places), None
@@ -380,10 +377,10 @@ def fitted_fields(
     else:
         assert labels is not None and max_error is not None
         _require_fraction("confidence", confidence)
-        repeats = None if is_first.all() else Repeats(asked[places], is_first[places])
-        threshold, curve, found = certified_threshold(
-            values, labels[places], max_error, confidence, repeats
+        threshold, found = certified_threshold(
+            values, labels[places], is_first[places], float(max_error), confidence
         )
+        curve = error_curve(values, labels[places])
         counts |= found
     return {
         "threshold": threshold,

@@ -20,8 +20,6 @@ from ..fitting.stored import stored_groundings
 from .labelled import LabelledAnswer, read_labelled
 from .run_folder import RunFolder
 
-ERROR_RATES = (0.01, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5)
-
 
 class Aim(NamedTuple):
     """What a policy is fitted for. The fields are keywords of `Policy.fit`."""
@@ -136,11 +134,7 @@ def share_of(policy: Policy, accepted: int) -> float:
 
 def shares_accepted(policy: Policy) -> dict[float, float]:
     """Error rate -> the share of answers that a fresh fit with labels could accept at it."""
-    candidates = policy.calibration["candidates"]
-    return {
-        rate: share_of(policy, max((n for n, bound in candidates if bound <= rate), default=0))
-        for rate in sorted({*ERROR_RATES, policy.max_error or ERROR_RATES[0]})
-    }
+    return {rate: share_of(policy, count) for count, rate in policy.calibration["candidates"]}
 
 
 def _carrying(policy: Policy, grounding: Grounding | None) -> Policy:

@@ -8,7 +8,8 @@ from typing import TypedDict
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ..core.signals import Combination, Labels, Values, checked_labels
+from ..core.certificate import Labels, Values
+from ..core.signals import Combination, checked_labels
 
 METRICS = ("auroc", "auprc", "aurc")
 LENGTH_BINS, SMALLEST_BIN = 10, 20

@@ -2,9 +2,9 @@
 
 The controls do not compete, and "combined" must lead by a point, since a policy spends half its
 labels on it. The best signal beats guessing by Mann and Whitney's test at 2.5% over the number of
-signals tried, with ten right and ten wrong answers at least. The policy is for the lowest listed
-error rate that accepts a quarter of the answers, or else the most that any does. Where none accepts
-any, or there are no labels, it is `--defer 0.2`.
+signals tried, with ten right and ten wrong answers at least. The policy is for the lowest of five
+error rates that accepts a quarter of the answers, or else the most that any does. Where none
+accepts any, or there are no labels, it is `--defer 0.2`.
 
 The report's `verdict` is a `Verdict`, and `left_out` and `counted_wrong` are each a `View`. With no
 labels, all three are null. `calibrate` has the options of the next command, and `flags` counts the
@@ -24,8 +24,9 @@ from typing import Any, TypedDict
 
 import numpy as np
 
+from ..core.certificate import Labels, Values
 from ..core.reading import BASELINES
-from ..core.signals import COMBINED, SIGNALS, UNGROUNDED, Labels, Values, columns_of, features_of
+from ..core.signals import COMBINED, SIGNALS, UNGROUNDED, columns_of, features_of
 from ..extras import require_extra
 from ..files.formats import Format
 from .calibrating import Aim, calibration_set, policy_for, rules_of, shares_accepted
@@ -56,6 +57,7 @@ _CONTROLS = ("random_basis", "random_cone")
 _COMBINED_MUST_LEAD_BY = 0.01  # since a policy spends half its labels on learning it
 _FEWEST_OF_A_CLASS = 10  # with fewer right or wrong answers, the bootstrap's intervals collapse
 _WORTH_ACCEPTING, _DEFERRED = 0.25, 0.2
+_OFFERED_RATES = (0.05, 0.1, 0.2, 0.3, 0.5)
 
 Table = dict[str, dict[str, Estimate]]  # method -> metric; a lead is the U-lens's
 
@@ -252,18 +254,19 @@ def _next_aim(answers: Sequence[LabelledAnswer], ranked: list[str]) -> dict[str,
         return None
     rule = {"readout_at": rules.most_common(1)[0][0]} if len(rules) > 1 else {}
     signals = [name for name in ("score" if n == "ulens" else n for n in ranked) if name in SIGNALS]
-    # The signal is chosen on the answers that will certify it. With the usual 10% of risk shared
-    # among all that might have been chosen, the bound still holds with 90% confidence.
-    aim = {"confidence": math.ceil(1000 - 100 / len(signals)) / 1000} if len(signals) > 1 else {}
+    # The signal and the rate are chosen on the answers that will certify them. With the usual 10%
+    # of risk shared among all that might have been chosen, the bound holds with 90% confidence.
+    choices = max(len(signals), 1) * len(_OFFERED_RATES)
+    aim = {"confidence": math.ceil(10_000 - 1000 / choices) / 10_000}
     for signal in signals:
         try:
             chosen = calibration_set(answers, rule.get("readout_at"))
             shares = shares_accepted(policy_for(chosen, Aim(max_error=0.5, signal=signal, **aim)))
         except ValueError:  # such as for a combined signal that cannot be learned here
             continue
-        enough = min(_WORTH_ACCEPTING, max(shares.values()))
+        enough = min(_WORTH_ACCEPTING, max(shares[rate] for rate in _OFFERED_RATES))
         if enough:
-            rate = next(rate for rate, share in shares.items() if share >= enough)
+            rate = next(rate for rate in _OFFERED_RATES if shares[rate] >= enough)
             return {**_named(answers, signal), "max_error": rate, **aim, **rule}
         if signal != COMBINED:
             return {**_named(answers, signal), "defer": _DEFERRED, **rule}

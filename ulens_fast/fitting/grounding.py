@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ..core.certificate import Labels, Values
 from ..core.flags import WRAPPING_TAGS
 from ..core.grounding import (
     FIRST,
@@ -27,7 +28,6 @@ from ..core.grounding import (
     with_the_next,
 )
 from ..core.reading import Floats
-from ..core.signals import Labels, Values
 from ..core.space import Space
 from ..core.spans import steps_of
 from ..core.trace import Span, Trace

@@ -83,7 +83,10 @@ def _on_the_command(report: Mapping[str, Any]) -> Iterator[str]:
         if verdict["best"] not in METHOD_NAMES:
             yield 'A policy takes a signal of your own if it stands in the "score" column.'
     if "confidence" in options:
-        yield "Its --confidence comes to 90% once the choice among the signals is counted."
+        yield (
+            "Its --confidence comes to 90% once the choice of its signal and rate is counted. If "
+            "you had chosen both beforehand, leave it out, and more answers will be accepted."
+        )
 
 
 def method_name(method: str) -> str:
@@ -189,7 +192,11 @@ def policy_lines(policy: Policy) -> Iterator[str]:
         yield f"{counts['usable_wrong']:,} of {counts['usable']:,} are wrong or have no label."
         shares = shares_accepted(policy)
         yield "\n  At most wrong" + "".join(f"{f'{100 * rate:.3g}%':>7}" for rate in shares)
-        yield "  Accepted     " + "".join(f"{share:7.0%}" for share in shares.values()) + "\n"
+        yield "  Accepted     " + "".join(f"{share:7.0%}" for share in shares.values())
+        yield (
+            "  Each column holds for a rate that was chosen beforehand. If you pick among k of "
+            "them, give --confidence 1 - 0.1/k.\n"
+        )
 
 
 def outcome_lines(policy: Policy) -> list[str]:
@@ -215,7 +222,7 @@ def outcome_lines(policy: Policy) -> list[str]:
         return [f"Accept {values} up to {shown}: {promise}.", f"{here}."]
     if policy.defer is not None:
         return ["No threshold comes nearer to that share, so the policy defers every answer."]
-    lowest = math.ceil(1000 * counts["lowest_max_error"]) / 1000
+    lowest = counts["lowest_max_error"]
     reach = (
         f"These answers support --max-error {lowest:g}" if lowest < 1 else "No bound is in reach"
     )
