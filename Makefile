@@ -92,7 +92,7 @@ $(VENV)/runnable: pyproject.toml requirements-dev.txt $(NATIVE)
 
 $(VENV)/installed: pyproject.toml requirements-dev.txt $(NATIVE)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet -r requirements-dev.txt -e '.[test,lint]'
+	$(BIN)/python -m pip install --quiet -r requirements-dev.txt -e '.[test,lint,docs]'
 	touch $@ $(VENV)/runnable
 
 $(OLDEST)/installed: $(VENV)/installed

@@ -14,7 +14,7 @@ import ulens_fast
 ROOT = Path(__file__).parents[1]
 # Each imports only from those before it. The package's own __init__ gathers the public names.
 LAYERS = [
-    *("_native", "triton_kernels", "extras"),
+    *("_native", "triton_kernels", "extras", "client", "langchain"),
     *("files", "ops", "core", "models", "fitting", "engines"),
     *("evaluation", "view", "__init__", "cli", "__main__"),
 ]

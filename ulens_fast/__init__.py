@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from . import evaluation as evaluation
     from .core.grounding import Grounding as Grounding
     from .core.lens import Lens as Lens
-    from .core.policy import Decision as Decision
     from .core.policy import Policy as Policy
+    from .core.reading import Decision as Decision
     from .core.reference import Reference as Reference
     from .core.space import Space as Space
     from .core.trace import Span as Span
@@ -29,11 +29,11 @@ if TYPE_CHECKING:
     from .models.anatomy import UnsupportedModelError as UnsupportedModelError
     from .ops import fused_readout as fused_readout
 
-__version__ = "0.10.0"
+__version__ = "0.11.0"
 
 # Each public name's module, which is imported when the name is first used.
 _HOMES = {
-    "Decision": ".core.policy",
+    "Decision": ".core.reading",
     "Grounding": ".core.grounding",
     "JacobianLens": ".fitting.jacobian",
     "Lens": ".core.lens",

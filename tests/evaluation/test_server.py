@@ -16,7 +16,7 @@ from ulens_fast import Policy, attach, evaluation
 from ulens_fast.cli import main
 from ulens_fast.core.identity import Identity
 from ulens_fast.core.reporter import Reporter, ServedModel
-from ulens_fast.core.settings import Settings, requested
+from ulens_fast.core.settings import Settings, ours_in, requested
 from ulens_fast.evaluation.opening import open_model
 from ulens_fast.evaluation.server import Connection, falling_budgets
 from ulens_fast.evaluation.settings import Settings as RunSettings
@@ -78,9 +78,7 @@ class Server(http.server.ThreadingHTTPServer):
             [trace] = self.lens.score([prompt], [ids])
             self.reporter.start(Identity(self.weights, "none"), lambda *_: ())
             trace = dataclasses.replace(trace, weights=self.weights)
-            ulens = self.reporter.served(
-                trace, prompt, False, **requested(body["vllm_xargs"], True)
-            )
+            ulens = self.reporter.served(trace, prompt, False, **requested(ours_in(body), True))
         choice = {"index": 0, "finish_reason": "stop", "ulens": ulens}
         status = self.fault(number, choice) or 200
         return status, {"choices": [choice], "usage": {"prompt_tokens": len(prompt)}}
@@ -222,7 +220,7 @@ def test_what_is_set_is_sent(server):
     options = {"temperature": 0.5, "top_k": 3, "top_p": 0.9}
     more = {"prompt_format": "Q: {question}", "max_new_tokens": 9, "seeds": [1, 2]}
     run(server.url, **options, **more, extra_body='{"min_p": 0.1, "vllm_xargs": {"a": 1}}')
-    options |= {"min_p": 0.1, "vllm_xargs": {"a": 1, "ulens_trace": True}}
+    options |= {"min_p": 0.1, "vllm_xargs": {"a": 1}, "ulens_trace": True}
     assert server.asked[-1] | options | {"max_tokens": 9} == server.asked[-1]
     assert server.tokenizer.decode(server.asked[-1]["prompt"]).startswith("Q: ")
     assert len(server.asked) == 1 + 2 * QUESTIONS

@@ -185,7 +185,7 @@ def test_the_formats_that_name_the_weights_open_whole(tmp_path):
     saved = json.loads((FIXTURES / "trace-v6.json").read_text())
     trace, weights = Trace.from_dict(saved), answers(released.model())[0].weights
     assert (trace.weights, trace.overrides) == (weights, ("grammar", "penalty"))
-    added = {"ungrounded", "ungrounded_percentile", "grounding_id"}
+    added = {"ungrounded", "ungrounded_percentile", "grounding_id", "text", "why_no_percentile"}
     assert trace.to_dict().keys() == saved.keys() | added
     assert [span.text for span in trace.spans("word")] == ["o"]
     for kind, name, optional in (

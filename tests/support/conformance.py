@@ -11,10 +11,11 @@ import numpy as np
 import pytest
 from transformers import AutoModelForCausalLM
 
-from tests.support import scripted
+from tests.support import clients, scripted
 from tests.support.groundings import expected
 from ulens_fast import Policy, Space, Trace, evaluation
 from ulens_fast.cli import main
+from ulens_fast.client import ulens_of
 
 WAYS = [{"chat": chat, "stream": stream} for chat in (False, True) for stream in (False, True)]
 every_way = pytest.mark.parametrize("way", WAYS, ids=lambda w: "-".join(n for n in w if w[n]))
@@ -217,6 +218,37 @@ class ServerConformance(Conformance):
 
         with pytest.raises(openai.BadRequestError, match="ulens_steps must be true or false"):
             engine.request("Hi", ours={"ulens_steps": "all"}, **way)
+
+    @every_way
+    @pytest.mark.parametrize("field", [None, "vllm_xargs", "custom_params"])
+    def test_one_spelling_of_an_option_works_in_every_server(self, engine, way, field):
+        ours = {"ulens_spans": "word"}
+        [choice] = engine.choices("2", extra={field: ours} if field else ours, **way)
+        assert [span["text"] for span in choice["ulens"]["spans"]] == ["No", "OK"]
+
+    @pytest.mark.parametrize(
+        ("extra", "message"),
+        [
+            ({"extra_body": {"ulens_spans": "word"}}, "goes at the top level"),
+            ({"ulens": {"spans": "word"}}, "not an option of ulens_fast"),
+            ({"ulens_span": "word"}, "not an option of ulens_fast"),
+        ],
+    )
+    def test_a_misplaced_option_gets_a_400(self, engine, extra, message):
+        import openai
+
+        with pytest.raises(openai.BadRequestError, match=message):
+            engine.request("Hi", chat=True, extra=extra)
+
+    @pytest.mark.parametrize("client", clients.WAYS)
+    def test_the_object_reaches_the_application(self, engine, client, monkeypatch):
+        [want] = engine.choices("2", chat=True, extra=clients.OPTIONS)
+        for name, value in clients.OFFLINE.items():
+            monkeypatch.setenv(name, value)
+        ulens = ulens_of(clients.WAYS[client](f"{engine.url}/v1", engine.model, "2"))
+        assert (ulens["decision"], ulens["text"]) == ("accept", "No, OK")
+        assert ulens["score"] == pytest.approx(want["ulens"]["score"], rel=1e-3)
+        assert ulens.keys() == want["ulens"].keys()
 
     def test_eval_and_calibrate_on_the_server(self, engine, tmp_path):
         rows = [{"question": f"{n} say 2", "answer": ("No", "Paris")[n % 2]} for n in range(4)]

@@ -169,12 +169,39 @@ def add_serve_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("options", nargs=argparse.REMAINDER)
 
 
+def serve_parser() -> argparse.ArgumentParser:
+    """Takes the options of `serve` that are not llama-cpp-python's."""
+    parser = argparse.ArgumentParser(
+        prog="ulens-fast serve",
+        usage="%(prog)s --model FILE.gguf (--policy FILE | --space FILE) [OPTIONS]",
+        description=serve.__doc__,
+        epilog=f"{VARIABLE} may hold further settings, as JSON.",
+        add_help=False,
+        allow_abbrev=False,
+        argument_default=argparse.SUPPRESS,
+    )
+    add = parser.add_argument
+    add("--policy", metavar="FILE", help="a policy saved by `ulens-fast calibrate`")
+    add("--space", metavar="FILE", help="a space saved by `ulens-fast fit` (default: the policy's)")
+    add(
+        "--grounding",
+        nargs="?",
+        const=True,
+        metavar="FILE",
+        help="add `ungrounded` (default FILE: the policy's, or else the bundled or cached one)",
+    )
+    return parser
+
+
 def serve(arguments: argparse.Namespace) -> None:
-    """Serve a GGUF file with llama-cpp-python's OpenAI server, whose options it takes."""
-    settings = Settings.from_environment(groundings_of)
-    if settings is None and "--help" not in arguments.options:
-        raise ValueError(f"""Set {VARIABLE} to settings like '{{"space": "space.safetensors"}}'.""")
+    """Serve a GGUF file with llama-cpp-python's OpenAI server, whose options it also takes."""
+    ours, theirs = serve_parser().parse_known_args(arguments.options)
+    settings = None
+    if {"--help", "-h"} & {*theirs}:
+        print(serve_parser().format_help())
+    elif (settings := Settings.from_environment(groundings_of, **vars(ours))) is None:
+        raise ValueError(f"Give --policy FILE or --space FILE, or set {VARIABLE}.")
     require_extra("llama-cpp", "llama_cpp", "fastapi", "sse_starlette", "uvicorn")
     from ..engines.llama_cpp.server import serve as run_server
 
-    run_server(settings, arguments.options)
+    run_server(settings, theirs)

@@ -12,7 +12,7 @@ from pydantic_core import from_json, to_json
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from .reporter import as_empty
+from .reporter import add_copies, as_empty
 
 Results = dict[int, Any]  # the `ulens` objects, by the index of the choice
 
@@ -102,6 +102,7 @@ class Reply:
         for choice in ended:
             index = choice["index"]
             choice["ulens"] = for_client(self.results.pop(index, None), index not in self.silent)
+            add_copies(choice)
         return f"{_FRAME}{to_json(chunk).decode()}\n\n" if ended else frame
 
 

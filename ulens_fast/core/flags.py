@@ -32,6 +32,14 @@ FLAGS = {
     "forced": "Decoding overrode what the model would have said, which the score does not see.",
 }
 
+
+def why_unranked(flags: Collection[str], has_nan: bool) -> str | None:
+    """Why no reference at all could give an answer a percentile, or None if one could."""
+    if flag := next((flag for flag in FLAGS if flag in flags and flag != FORCED), None):
+        return f"The answer is flagged {flag}. {FLAGS[flag]}"
+    return "A step could not be read, or its logits held a NaN." if has_nan else None
+
+
 # Tags that wrap an answer, as Granite's do even an empty one.
 WRAPPING_TAGS = re.compile(r"</?(response|answer|think\w*|tool_call)>|\[/?THINK\]|<\|\w+\|>")
 _UNSEEN = re.compile(rf"{WRAPPING_TAGS.pattern}|[\u200b-\u200f\u2060\ufeff]")  # or of no width

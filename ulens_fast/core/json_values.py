@@ -307,6 +307,7 @@ def _values(written: str, offset: int, path: Path, is_text: bool) -> list[Value]
 
 
 _WRAPPING = r"(?:\s|<[^<>\s=]{2,50}>)*+"  # <answer> and the like, but not <parameter=city>
+_LEAD = regex.compile(rf"{_WRAPPING}(?:```(?:json)?\s*+)?")
 _ALONE = regex.compile(
     rf'{_WRAPPING}(?:```json\s*+)?(?:"(?P<value>{CHARACTERS})"|(?P<value>{NUMBER}|true|false|null))'
     rf"[\s`]*+{_WRAPPING}",
@@ -375,6 +376,15 @@ def json_values(text: str) -> list[Value]:
     if not any_is_certain or _prose_has_pieces(text, documents):
         return []
     return [value for document in documents for value in document.values]
+
+
+def holds_data(text: str) -> bool:
+    """Whether a text has JSON or a tool call, even a broken one. A list amid prose is neither."""
+    return any(
+        document.has_keys or text[document.start] == "<" or _LEAD.fullmatch(text, 0, document.start)
+        for document, is_certain in _documents(text)
+        if is_certain
+    )
 
 
 def _documents(text: str) -> Iterator[tuple[Document, bool]]:

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -22,7 +22,7 @@ from .certificate import certified_threshold, error_curve, first_answers, thresh
 from .flags import FORCED, checked_causes, forces
 from .grounding import Grounding
 from .identity import UNQUANTIZED, Identity, why_differ
-from .reading import READOUT_RULES
+from .reading import READOUT_RULES, Decision
 from .signals import (
     COMBINED,
     SIGNALS,
@@ -72,25 +72,6 @@ _NESTED: dict[str, Callable[[Any], object]] = {
 _log = logging.getLogger("ulens_fast")
 
 
-class Decision(NamedTuple):
-    """What a policy makes of one answer. It is true if the answer is accepted.
-
-    Attributes:
-        accept: Whether to use the answer.
-        reason: Why not: a flag, one of its `overrides`, "unfinished", "no score", "other rule" or
-            "above threshold". It is None for an accepted answer.
-        error_probability: The estimated chance that it is wrong. It is None if its signal did not
-            decide, or the policy had no labels.
-    """
-
-    accept: bool
-    reason: str | None
-    error_probability: float | None
-
-    def __bool__(self) -> bool:
-        return self.accept
-
-
 @dataclass(frozen=True)
 class Policy:
     """A threshold on one signal. Make one with `fit` or `load`.
@@ -112,18 +93,16 @@ class Policy:
         defer: The share of like answers that it defers, if it was fitted without labels.
         combination: What the "combined" signal has learned.
         space_sketch: What it knows a refit of its space by.
-        space: That space itself, for `attach(model, space=policy.space)`. It is None if the
-            answers did not carry it.
+        space: That space itself. It is None if the answers did not carry it.
         weights: Those of the model that gave the answers, or None if they did not say.
         quantization: Likewise.
         grounding_id: The grounding behind the answers' `ungrounded`, if its signal reads that.
-        grounding: That grounding itself, for `attach(model, grounding=policy.grounding)`. It is
-            None if the answers did not carry it.
+        grounding: That grounding itself. It is None if the answers did not carry it.
 
     Example:
         policy = Policy.fit(traces, wrong, max_error=0.1, signal="max_entropy")
-        decision = policy.decide(lens.last[0])
-        print("accept" if decision.accept else f"defer: {decision.reason}")
+        policy.save("policy.json")
+        lens = attach(model, policy="policy.json")  # each trace now has a decision
     """
 
     threshold: float
@@ -280,6 +259,22 @@ class Policy:
         """Raises ValueError if it is for another model, and warns if it cannot tell."""
         _require_model(Identity.of(self), model, self.space_id is not None)
 
+    def require_readings(self, space: Space, grounding: Grounding | None, thinks: bool) -> None:
+        """Raises ValueError unless it can judge answers that are read with these."""
+        if not self.serves(space):
+            fault = f"was fitted through space {self.space_id}, and the space given is {space.id}"
+        elif self.signal is None:
+            fault = "is for unnamed numbers, which no trace gives. Calibrate with a --signal"
+        elif reads_grounding(self.signal, self.combination) and grounding is None:
+            fault = 'reads ungrounded; set "grounding" to true, or to its file'
+        elif grounding and self.grounding_id not in (None, grounding.id):
+            fault = f"was fitted with grounding {self.grounding_id}, and not {grounding.id}"
+        elif self.readout_at == "think_end" and not thinks:
+            fault = 'is for answers that think, and "think_end" is null'
+        else:
+            return
+        raise ValueError(f"The policy {fault}.")
+
     def __post_init__(self) -> None:
         if self.defer is None:
             _require_fraction("max_error", self.max_error)
@@ -336,6 +331,21 @@ class Policy:
             f"{getattr(answer, name)!r}. Their scores are on different scales; fit a policy on "
             f"answers like this one{remedy}."
         )
+
+
+PolicyLike = Policy | str | os.PathLike[str] | None
+
+
+def policy_of(given: object) -> Policy:
+    """`given`, loaded if it is a file."""
+    if not isinstance(given, Policy | str | os.PathLike):
+        raise TypeError(f"policy must be a Policy or its file, not {given!r:.60}.")
+    return given if isinstance(given, Policy) else Policy.load(given)
+
+
+def refusing(policy: Policy, reason: str) -> Callable[[Judged], Decision]:
+    """What decides on another model's answers. Any fault of an answer goes before `reason`."""
+    return lambda answer: Decision(False, why_not_judged(answer, policy.overrides) or reason, None)
 
 
 def fitted_fields(

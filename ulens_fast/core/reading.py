@@ -85,16 +85,39 @@ class AnswerReading(Reading):
         return by_name(self.names, shares_of(self.readout_alignment))
 
 
+class Decision(NamedTuple):
+    """What a policy makes of one answer. It is true if the answer is accepted.
+
+    Attributes:
+        accept: Whether to use the answer.
+        reason: Why not: a flag, one of its `overrides`, "unfinished", "no score", "other rule",
+            "other model" or "above threshold". It is None for an accepted answer.
+        error_probability: The estimated chance that it is wrong. It is None if its signal did not
+            decide, or the policy had no labels.
+    """
+
+    accept: bool
+    reason: str | None
+    error_probability: float | None
+
+    def __bool__(self) -> bool:
+        return self.accept
+
+
 class Standing(NamedTuple):
     """Where an answer stands among a model's usual ones. `Trace` explains each part."""
 
-    percentile: float | None
-    kinds: dict[str, float] | None
-    dominant: str | None
+    percentile: float | None = None
+    kinds: dict[str, float] | None = None
+    dominant: str | None = None
     ungrounded_percentile: float | None = None
+    why_no_percentile: str | None = None
 
 
-UNKNOWN = Standing(None, None, None)
+NO_REFERENCE = Standing(
+    why_no_percentile="No reference is in use for this model's answers of this kind. Run "
+    "`ulens-fast fit --reference --model MODEL`, and then attach or start the server again."
+)
 
 
 def by_name(names: Sequence[str], values: NDArray[np.floating]) -> dict[str, float]:

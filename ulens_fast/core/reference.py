@@ -13,11 +13,12 @@ from pathlib import Path
 import numpy as np
 
 from ..files.formats import Fields, Format
-from .flags import FORCED, PENALTY, checked_causes
+from .flags import FORCED, PENALTY, checked_causes, why_unranked
 from .identity import Identity, why_differ
-from .reading import READOUT_RULES, UNKNOWN, Standing
+from .reading import READOUT_RULES, Standing
 from .space import Sketch, Space
 from .summary import Judged, Sample, one_grounding, same_space, why_not_judged
+from .trace import Trace
 
 EARLIER_WEIGHTS = "earlier_weights"  # in `provenance`
 
@@ -34,11 +35,12 @@ def _from_version_1(saved: Fields) -> Fields:
     return {**saved, "overrides": overrides, "provenance": provenance}
 
 
-FORMAT = Format("reference", 2, {1: _from_version_1}, ("grounding_id", "ungrounded"))
+FORMAT = Format("reference", 2, {1: _from_version_1}, ("grounding_id", "ungrounded", "everyday"))
 AUTO = "auto"  # whichever are bundled or cached
 FEWEST_ANSWERS = 10
 _MOST_SCORES = 1000  # more are kept as so many quantiles
 _STANDS_OUT = 2.5  # standard deviations; at 2, over a tenth of clear questions were given a kind
+_REFIT = "`ulens-fast fit --reference FILE` fits a reference on your own logged answers."
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,8 @@ class Reference:
             `ulens-fast fit` made, the name of that "model".
         grounding_id: The grounding behind its answers' `ungrounded`, or None if they had none.
         ungrounded: Those values, in rising order, or likewise None.
+        everyday: True if its answers were to the package's everyday questions. It then ranks no
+            JSON and no tool call.
 
     Example:
         Reference.fit(traces).save("reference.json")
@@ -76,6 +80,7 @@ class Reference:
     provenance: Mapping[str, str | None] = field(default_factory=dict, repr=False)
     grounding_id: str | None = None
     ungrounded: Sequence[float] | None = field(default=None, repr=False)
+    everyday: bool | None = field(default=None, repr=False)
 
     @classmethod
     def fit(cls, traces: Iterable[Judged]) -> Reference:
@@ -182,10 +187,14 @@ class Reference:
         if not self.serves(answer):
             raise self._mismatch("space_id", answer.space_id)
         self._require_model(Identity.of(answer))
-        if why_not_judged(answer, (*self.overrides, PENALTY), cut_off=True):
-            return UNKNOWN
+        if cause := why_not_judged(answer, (*self.overrides, PENALTY), cut_off=True):
+            why = f"The reference was not fitted under the override {cause!r}. {_REFIT}"
+            return Standing(why_no_percentile=why_unranked(answer.flags, answer.has_nan) or why)
         if answer.readout_at != self.readout_at:
             raise self._mismatch("readout_at", answer.readout_at)
+        if self.everyday and _is_structured(answer):
+            why = "The reference is of everyday answers, which say nothing of JSON or a tool call."
+            return Standing(why_no_percentile=f'{why} Check the "json" spans instead. {_REFIT}')
         alignment = answer.peak_alignment
         kinds = {n: (alignment[n] - mean) / self.deviations[n] for n, mean in self.means.items()}
         leader = max(kinds, key=kinds.__getitem__)
@@ -209,6 +218,12 @@ class Reference:
             f"This reference is for answers with {name} {getattr(self, name)!r}, not {other!r}. "
             "Their readings are on different scales; fit a reference on answers like these."
         )
+
+
+def _is_structured(answer: Judged) -> bool:
+    from .spans import opens_with_data
+
+    return isinstance(answer, Trace) and opens_with_data(answer)
 
 
 def _ungrounded(answer: Judged) -> float:

@@ -12,17 +12,16 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ..files.formats import digest, plain_values
-from .flags import FLAGS
+from .flags import FLAGS, why_unranked
 from .identity import UNKNOWN_WEIGHTS, Identity
 from .json_values import json_values
-from .policy import Decision
-from .reading import UNKNOWN, Floats, by_name, peaks_of
+from .policy import refusing
+from .reading import Floats, Standing, by_name, peaks_of
 from .scorer import Answer, Scorer, Stored
 from .settings import Settings
 from .space import Space
 from .spans import answer_range, plain_spans
-from .summary import why_not_judged
-from .thinking import Marker, ThinkingFinder, Tokenizer
+from .thinking import Marker, Tokenizer
 from .trace import Trace
 
 if TYPE_CHECKING:
@@ -58,15 +57,6 @@ def shown_spans(trace: Trace, by: str, marker: Marker | None, has_parser: bool) 
         span["start"] -= start
         span["end"] -= start
     return {"text": text, "spans": found["spans"]}
-
-
-def shown_response(trace: Trace, prompt: Sequence[int], thinking: ThinkingFinder) -> str | None:
-    """As `ThinkingFinder.response`, without a stop string. It is None with no tokenizer."""
-    if trace.tokens is None:
-        return None
-    cut_off = "".join(trace.tokens)[answer_range(trace)[1] :]
-    response = thinking.response(prompt, trace.token_ids.tolist())
-    return response.removesuffix(cut_off.strip()).rstrip()
 
 
 def without_further_calls(ulens: Result) -> Result:
@@ -125,8 +115,6 @@ class Reporter:
 
     def start(self, identity: Identity, stored: Stored) -> None:
         """Raises ValueError if a given policy, grounding or reference is for another model."""
-        if self.settings.policy is not None:
-            self.settings.policy.require_model(identity)
         self.scorer = self._started = self.scorer.for_model(identity, stored)
 
     def reload(self, identity: Identity, stored: Stored) -> None:
@@ -139,7 +127,9 @@ class Reporter:
     def lose_weights(self) -> None:
         """The running server is sent weights that no file holds, and so nothing can name."""
         identity = self.scorer.model._replace(weights=f"{UNKNOWN_WEIGHTS}{uuid.uuid4().hex}")
-        self.scorer = dataclasses.replace(self.scorer, model=identity, references=())
+        self.scorer = dataclasses.replace(
+            self.scorer, model=identity, references=(), is_replaced=True
+        )
 
     def description(self) -> str:
         """What is in use, for a server to say as it starts."""
@@ -201,22 +191,22 @@ class Reporter:
         No policy, reference or grounding is for an answer that an adapter gave, which is `adapted`.
         """
         if adapted:
+            policy = self.settings.policy
             answer = dataclasses.replace(
-                answer, _standing=UNKNOWN, _grounded=None, weights=_ADAPTED
+                answer,
+                _standing=Standing(why_no_percentile="No reference is for an adapter's answers."),
+                _decision=None if policy is None else refusing(policy, "adapter"),
+                _grounded=None,
+                weights=_ADAPTED,
             )
         result = answer.summary()
         if answer.extra:
             result["extra"] = _further(answer, steps)
-        if self.settings.policy is not None:
-            decision = self._decide(answer, adapted)
-            result["decision"] = "accept" if decision.accept else "defer"
-            result["defer_reason"] = decision.reason
-            result["error_probability"] = decision.error_probability
         if steps:
             result["steps"] = plain_values({name: getattr(answer, name) for name in _STEP_READINGS})
         if trace:
             result["trace"] = answer.to_dict()
-            result["response"] = shown_response(answer, prompt, self.scorer.thinking)
+            result["response"] = None if answer.text is None else answer.text.strip()
             result["prompt_tokens"] = len(prompt)
             result["model"] = self.model()
         if space:
@@ -239,13 +229,12 @@ class Reporter:
             "grounding_id": self.scorer.grounding.id if self.scorer.grounding else None,
         }
 
-    def _decide(self, answer: Trace, adapted: bool) -> Decision:
-        policy = self.settings.policy
-        assert policy is not None
-        if self.scorer is self._started and not adapted:
-            return policy.decide(answer)
-        fault = why_not_judged(answer, policy.overrides)
-        return Decision(False, fault or ("adapter" if adapted else "other model"), None)
+
+def add_copies(choice: dict[str, Any]) -> None:
+    """Copies `ulens` to where clients keep it as they join up a chat, in a stream's last choice."""
+    if isinstance(choice.get("delta"), dict) and choice["ulens"] is not None:
+        choice["delta"]["ulens"] = choice["ulens"]  # OpenAI's
+        choice["provider_specific_fields"] = {"ulens": choice["ulens"]}  # LiteLLM's
 
 
 def as_empty(result: Result) -> Result:
@@ -254,10 +243,11 @@ def as_empty(result: Result) -> Result:
     if not {"empty", "unclosed_thinking"} & {*result["flags"]}:
         flags = sorted([*result["flags"], "empty"])
         reason = next(flag for flag in FLAGS if flag in flags)
-        changes |= {"flags": flags, **UNKNOWN._asdict()}
-        if "trace" in result:
-            changes["trace"] = result["trace"] | {"flags": flags, **UNKNOWN._asdict()}
-        changes |= {"decision": "defer", "defer_reason": reason, "error_probability": None}
+        changes |= Standing(why_no_percentile=why_unranked(flags, False))._asdict()
+        changes |= {"flags": flags, "decision": "defer", "defer_reason": reason}
+        changes["error_probability"] = None
+    if "trace" in result:
+        changes["trace"] = as_empty(result["trace"])
     return {name: changes.get(name, value) for name, value in result.items()}
 
 

@@ -11,7 +11,7 @@ from ..ops.arguments import MAX_DIRECTIONS
 from .flags import FINISH_REASONS, checked_causes
 from .grounding import GroundingReading
 from .identity import Identity
-from .reading import UNKNOWN, AnswerReading, Floats, Standing
+from .reading import NO_REFERENCE, AnswerReading, Decision, Floats, Standing
 from .space import Sketch
 from .trace import Trace
 
@@ -30,7 +30,7 @@ def _from_version_1(saved: Fields) -> Fields:
 
 def _from_version_2(saved: Fields) -> Fields:
     """It had no reference. Its "dominant" was the largest of `readout_shares`."""
-    return {**saved, **UNKNOWN._asdict()}
+    return {**saved, **Standing()._asdict()}
 
 
 def _from_version_3(saved: Fields) -> Fields:
@@ -49,12 +49,13 @@ def _from_version_5(saved: Fields) -> Fields:
 
 
 _MIGRATIONS = (_from_version_1, _from_version_2, _from_version_3, _from_version_4, _from_version_5)
-FORMAT = Format("trace", 6, dict(enumerate(_MIGRATIONS, 1)), ("grounded", "ungrounded_percentile"))
+_OPTIONAL = ("grounded", "ungrounded_percentile", "why_no_percentile", "text", "decision")
+FORMAT = Format("trace", 6, dict(enumerate(_MIGRATIONS, 1)), _OPTIONAL)
 
 
 def saved_form(trace: Trace) -> Fields:
     """See `Trace.to_dict`."""
-    names = ("token_ids", *_SERIES, "top_logprob", *_OF_A_READING, "tokens")
+    names = ("token_ids", *_SERIES, "top_logprob", *_OF_A_READING, "tokens", "text")
     saved = {name: getattr(trace, name) for name in names}
     sketch = trace.space_sketch
     saved["space_sketch"] = None if sketch is None else dataclasses.asdict(sketch)
@@ -114,6 +115,8 @@ def _checked(saved: Fields) -> Fields:
         "_sketch": None if sketch is None else Sketch.from_dict(sketch),
         "_answer_start": _answer_start(saved["answer_start"], steps),
         "_standing": _standing(saved),
+        "_decision": _decision(saved),
+        "_text": _optional_text(saved, "text"),
         "_texts": None if saved["tokens"] is None else _texts(saved, "tokens", steps).copy,
     }
 
@@ -127,15 +130,31 @@ def _answer_start(pair: list[int] | None, steps: int) -> tuple[int, int] | None:
 
 
 def _standing(saved: Fields) -> Standing:
-    percentile, kinds, dominant, of_ungrounded = [saved[name] for name in Standing._fields]
+    percentile, kinds, dominant, of_ungrounded, _ = [saved[name] for name in Standing._fields]
     if percentile is None:
-        return UNKNOWN
+        why = _optional_text(saved, "why_no_percentile")
+        return Standing(why_no_percentile=why) if why else NO_REFERENCE
     if not 0 <= percentile <= 1 or dominant not in (None, *saved["names"]):
         raise ValueError(f"percentile is {percentile!r:.30} and dominant is {dominant!r:.60}")
     if of_ungrounded is not None and not 0 <= of_ungrounded <= 1:
         raise ValueError(f"ungrounded_percentile is {of_ungrounded!r:.30}")
     by_name = {name: float(kinds[name]) for name in saved["names"]}
     return Standing(float(percentile), by_name, dominant, of_ungrounded)
+
+
+def _decision(saved: Fields) -> Decision | None:
+    if saved["decision"] is None:
+        return None
+    if saved["decision"] not in ("accept", "defer"):
+        raise ValueError(f"decision is {saved['decision']!r:.60}")
+    chance = None if saved["error_probability"] is None else float(saved["error_probability"])
+    return Decision(saved["decision"] == "accept", _optional_text(saved, "defer_reason"), chance)
+
+
+def _optional_text(saved: Fields, name: str) -> str | None:
+    if not isinstance(text := saved[name], str | None):
+        raise ValueError(f"{name} is {text!r:.60}")
+    return text
 
 
 def _reading(saved: Fields, steps: int) -> Fields:

@@ -13,16 +13,17 @@ import numpy as np
 from .flags import CAUSES, Padding, causes_in, forces, is_empty
 from .identity import Identity, why_differ
 from .reader import Columns
-from .reading import UNKNOWN, AnswerReading, Floats, mean
+from .reading import NO_REFERENCE, AnswerReading, Decision, Floats, mean
 from .reference import AUTO, Reference, ReferenceLike, references_named, require_serving
 from .space import ModelShape, Space, SpaceLike, space_for
 from .thinking import MarkerLike, ThinkingFinder, Tokenizer, decode, token_texts
-from .trace import Trace
+from .trace import HEAD, Trace
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
     from .grounding import Grounding, GroundingLike
+    from .policy import Policy, PolicyLike
 
 # With no tokenizer to show its text, an empty thinking is known by being short and near-certain.
 _BLANK_STEPS, _BLANK_ENTROPY = 8, 0.25
@@ -68,9 +69,12 @@ class Options:
     deepconf: bool = False
     extra: Mapping[str, Space] = field(default_factory=dict)
     grounding: Grounding | None = None
+    policy: Policy | None = None
 
     def __post_init__(self) -> None:
         self.space.require_scorable()
+        if self.policy is not None:
+            self.policy.require_readings(self.space, self.grounding, self.think_end is not None)
 
     @cached_property
     def columns(self) -> Columns:
@@ -107,7 +111,8 @@ class Keywords:
 
     space: SpaceLike | None = None
     reference: ReferenceLike = AUTO
-    grounding: GroundingLike = False
+    grounding: GroundingLike = None
+    policy: PolicyLike = None
     think_end: MarkerLike = "auto"
     backend: str = "auto"
     deepconf: bool = False
@@ -121,7 +126,17 @@ class Keywords:
         model: Identity | None = None,
     ) -> Options:
         """A default may take a fit, so all else is opened, and held to any known model, first."""
-        space = None if self.space is None else space_for(self.space, shape)
+        policy, given_space, given_grounding = None, self.space, self.grounding
+        if self.policy is not None:
+            from .policy import policy_of
+
+            policy = policy_of(self.policy)
+            if model is not None:
+                policy.require_model(model)
+            given_space = self.space or policy.space
+            if given_grounding is None or given_grounding is True:
+                given_grounding = policy.grounding or given_grounding
+        space = None if given_space is None else space_for(given_space, shape)
         if space is not None:
             space.require_scorable()
         labelled = self.extra or {}
@@ -129,12 +144,12 @@ class Keywords:
             raise TypeError(f'extra must be like {{"feelings": space}}, not {self.extra!r:.60}.')
         extra = {label: space_for(one, shape) for label, one in labelled.items()}
         references, grounding = references_named(self.reference), None
-        if self.grounding is True:
+        if given_grounding is True:
             grounding = default_grounding()
-        elif self.grounding is not None and self.grounding is not False:
+        elif given_grounding is not None and given_grounding is not False:
             from .grounding import grounding_of
 
-            grounding = grounding_of(self.grounding)
+            grounding = grounding_of(given_grounding)
             if model is not None:
                 grounding.require_model(model)
             space_for(grounding.space, shape)
@@ -143,9 +158,10 @@ class Keywords:
             think_end=self.think_end,
             backend=self.backend,
             references=references,
-            deepconf=bool(self.deepconf),
+            deepconf=bool(self.deepconf) or (policy is not None and policy.signal == "deepconf"),
             extra=extra,
             grounding=grounding,
+            policy=policy,
         )
 
 
@@ -163,6 +179,7 @@ class Scorer:
         padding: The ids by which a padded prompt is known.
         model: Which model it is.
         references: What is usual for that model, for no readout rule, one or both.
+        is_replaced: Whether the model has had other weights loaded since the policy was checked.
     """
 
     options: Options
@@ -170,6 +187,7 @@ class Scorer:
     padding: Padding
     model: Identity = field(default_factory=Identity)
     references: Sequence[Reference] = ()
+    is_replaced: bool = False
 
     @classmethod
     def of(
@@ -180,9 +198,10 @@ class Scorer:
         return cls(options, thinking, Padding.of(tokenizer, *configs))
 
     def for_model(self, model: Identity, stored: Stored) -> Scorer:
-        """Raises ValueError if a given grounding or reference is for another model."""
-        if self.options.grounding is not None:
-            self.options.grounding.require_model(model)
+        """Raises ValueError if a given policy, grounding or reference is for another model."""
+        for part in (self.options.policy, self.options.grounding):
+            if part is not None:
+                part.require_model(model)
         given = self.options.references
         references = stored(self.space, model) if isinstance(given, str) else given
         require_serving(references, self.space, model)
@@ -193,7 +212,8 @@ class Scorer:
         if not why_differ(self.model, model):
             return self
         is_auto = isinstance(self.options.references, str)
-        return replace(self, model=model, references=stored(self.space, model) if is_auto else ())
+        references = stored(self.space, model) if is_auto else ()
+        return replace(self, model=model, references=references, is_replaced=True)
 
     @property
     def space(self) -> Space:
@@ -215,6 +235,14 @@ class Scorer:
         """None once the model has other weights. Its columns are still read, but mean nothing."""
         given = self.options.grounding
         return given if given and not given.why_not_for(self.model) else None
+
+    @cached_property
+    def _decide(self) -> Callable[[Trace], Decision] | None:
+        if (policy := self.options.policy) is None:
+            return None
+        from .policy import refusing
+
+        return refusing(policy, "other model") if self.is_replaced else policy.decide
 
     def needs_last_token_read(self, prompt: Sequence[int], token_ids: Sequence[int]) -> bool:
         """Whether the answer ends on its marker, so that the score needs one step more."""
@@ -257,6 +285,11 @@ class Scorer:
             grounded = self.grounding.reading(
                 judged_by, alignment, self.tokenizer, shown, thinking, hidden_tail
             )
+        texts = text = head = None
+        if self.tokenizer is not None:
+            texts = partial(token_texts, self.tokenizer, ids)
+            text = partial(self.thinking.text, thinking, shown[:], hidden_tail)
+            head = partial(decode, self.tokenizer, shown[thinking.response_start :][:HEAD])
         if answer.end_token and answer.trims_stop and self.tokenizer is not None:
             hidden_tail = len(decode(self.tokenizer, answer.token_ids[-1:]))
         # Step `steps` is the one that has read the marker, or step 0.
@@ -267,7 +300,6 @@ class Scorer:
         cut_off = at_the_end and forces(causes_in(series[at.overrides, -1:], answer.causes))
         usual = (known.standing for known in self.references if known.readout_at == rule)
         logsumexp, count = series[at.logsumexp], series[at.logit_count]
-        texts = None if self.tokenizer is None else partial(token_texts, self.tokenizer, ids)
         with np.errstate(all="ignore"):  # a row of NaN or of -inf gives NaN, as it should
             return Trace(
                 token_ids=ids,
@@ -296,8 +328,11 @@ class Scorer:
                 _grounded=grounded,
                 _answer_start=(thinking.response_start, len(thinking.overhang)),
                 _hidden_tail=hidden_tail if answer.trims_stop else 0,
-                _standing=next(usual, UNKNOWN),
+                _standing=next(usual, NO_REFERENCE),
+                _decision=self._decide,
                 _texts=texts,
+                _text=text,
+                _head=head,
             )
 
     def _ending(self, answer: Answer) -> tuple[Sequence[int], int]:

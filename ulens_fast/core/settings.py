@@ -12,7 +12,6 @@ from .grounding import Grounding, fullest, grounding_of
 from .policy import Policy
 from .reference import AUTO
 from .scorer import Keywords, Options
-from .signals import reads_grounding
 from .space import Space
 from .spans import FORMS
 
@@ -28,6 +27,8 @@ _REQUEST_OPTIONS: dict[str, Mapping[str, object]] = {
     "ulens_space": _SWITCH,
 }
 
+_ENGINES_FIELDS = ("vllm_xargs", "custom_params")  # of a request, for what plugins read
+
 StoredGroundings = Callable[[str | None], Sequence[Grounding]]  # finds those of some weights
 
 
@@ -36,11 +37,9 @@ class Settings(Options):
     """A server's options, with their files opened.
 
     Attributes:
-        policy: The one that decides on each answer, if any.
         allow_traces: Whether a client may ask for whole traces and for the space.
     """
 
-    policy: Policy | None = None
     allow_traces: bool = False
 
     @classmethod
@@ -60,19 +59,19 @@ class Settings(Options):
         options = Keywords(
             space=space,
             reference=entry.get("reference", AUTO) if judges else None,
-            grounding=_grounding_of(entry, policy, space, stored),
+            grounding=_grounding_of(entry, policy, space, stored) or False,
+            policy=policy,
             **{name: entry[name] for name in _AS_IN_ATTACH if name in entry},
         ).opened()
-        if policy is not None:
-            _require_usable(policy, space, options.grounding, entry)
-        return cls(**vars(options), policy=policy, allow_traces=entry.get("allow_traces", False))
+        return cls(**vars(options), allow_traces=entry.get("allow_traces", False))
 
     @classmethod
-    def from_environment(cls, stored: StoredGroundings) -> Settings | None:
-        """The settings that `VARIABLE` holds as JSON, or None if it is not set."""
-        if not (text := os.environ.get(VARIABLE, "").strip()):
+    def from_environment(cls, stored: StoredGroundings, **given: object) -> Settings | None:
+        """Those `given`, over any that `VARIABLE` holds as JSON. It is None if there are none."""
+        if not (text := os.environ.get(VARIABLE, "").strip()) and not given:
             return None
-        entry = parse_json(text, VARIABLE) if text.startswith("{") else text
+        entry = parse_json(text, VARIABLE) if text.startswith("{") else text or {}
+        entry = entry | given if isinstance(entry, dict) else entry
         return cls.of(checked_entry(entry, VARIABLE), stored)
 
     def require_before_last(self, depth: int, engine: str) -> None:
@@ -116,6 +115,28 @@ def checked_entry(entry: object, name: str, *further_keys: str) -> Mapping[str, 
     return entry
 
 
+def ours_in(body: Mapping[str, object]) -> dict[str, object]:
+    """Our options in a request's JSON: at its top level, or in any engine's field for plugins.
+
+    Raises ValueError for one that stands in another field, where no server would look.
+    """
+    given: dict[str, object] = {}
+    for field, value in body.items():
+        if not isinstance(value, Mapping):
+            continue
+        if field in _ENGINES_FIELDS:
+            given |= value
+        elif misplaced := sorted(_REQUEST_OPTIONS.keys() & value.keys()):
+            raise ValueError(
+                f"{misplaced[0]} goes at the top level of the request, and not in {field!r:.60}."
+            )
+    return {name: value for name, value in {**given, **body}.items() if _is_ours(name)}
+
+
+def _is_ours(name: object) -> bool:
+    return str(name).lower().startswith("ulens")
+
+
 def requested(options: object, allow_traces: bool) -> dict[str, Any]:
     """Ours among a request's options, without their prefix. Raises ValueError for a bad one."""
     wanted = {}
@@ -124,7 +145,7 @@ def requested(options: object, allow_traces: bool) -> dict[str, Any]:
             if (word := str(value).lower()) not in (meanings := _REQUEST_OPTIONS[name]):
                 raise ValueError(f"{name} must be {' or '.join(meanings)}, not {value!r:.60}.")
             wanted[name.removeprefix("ulens_")] = meanings[word]
-        elif str(name).lower().startswith("ulens"):
+        elif _is_ours(name):
             known = ", ".join(_REQUEST_OPTIONS)
             raise ValueError(f"{name!r:.60} is not an option of ulens_fast; it has {known}.")
     if (wanted.get("trace") or wanted.get("space")) and not allow_traces:
@@ -147,23 +168,3 @@ def _grounding_of(
     weights = (policy.weights if policy else None) or space.provenance.get("weights")
     found = [carried] if carried else stored(weights)
     return fullest(found).for_weights(entry.get("allow_weights"))
-
-
-def _require_usable(
-    policy: Policy, space: Space, grounding: Grounding | None, entry: Mapping[str, Any]
-) -> None:
-    if not policy.serves(space):
-        fault = f"was fitted through space {policy.space_id}, and the space given is {space.id}"
-    elif policy.signal is None:
-        fault = "is for unnamed numbers, which no server gives. Calibrate with a --signal"
-    elif policy.signal == "deepconf" and not entry.get("deepconf"):
-        fault = 'is for deepconf; set "deepconf" to true'
-    elif reads_grounding(policy.signal, policy.combination) and grounding is None:
-        fault = 'reads ungrounded; set "grounding" to true, or to its file'
-    elif grounding and policy.grounding_id not in (None, grounding.id):
-        fault = f"was fitted with grounding {policy.grounding_id}, and not {grounding.id}"
-    elif policy.readout_at == "think_end" and entry.get("think_end", "auto") is None:
-        fault = 'is for answers that think, and "think_end" is null'
-    else:
-        return
-    raise ValueError(f"The policy in {entry['policy']} {fault}.")

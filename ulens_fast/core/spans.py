@@ -15,10 +15,10 @@ import regex
 from ..files.formats import plain_values
 from .flags import WRAPPING_TAGS
 from .grounding import LONGEST_DECLINE, TextKind, gives_no_value, only_declines
-from .json_values import json_values
+from .json_values import holds_data, json_values
 from .reading import Floats, by_name, token_doubts
 from .thinking import HARMONY_HEADER, TOOL_CALL_TAGS
-from .trace import Span, Trace
+from .trace import HEAD, Span, Trace
 
 Range = tuple[int, int]
 
@@ -212,6 +212,13 @@ def answer_start(trace: Trace) -> tuple[int, int]:
     step, overhang = trace._answer_start or (trace.thinking_steps, 0)
     character = max(sum(map(len, (trace.tokens or [])[:step])) - overhang, 0)
     return (step - 1 if overhang else step), character
+
+
+def opens_with_data(trace: Trace) -> bool:
+    """Whether the answer's first `HEAD` tokens hold JSON or a tool call."""
+    if trace._head is not None:
+        return holds_data(trace._head())
+    return holds_data("".join((trace.tokens or [])[answer_start(trace)[0] :][:HEAD]))
 
 
 def answer_range(trace: Trace) -> Range:

@@ -383,11 +383,16 @@ class ThinkingFinder:
 
     def response(self, prompt: Sequence[int], token_ids: Sequence[int]) -> str:
         """The text after any thinking. It is empty if a thinking was opened and never closed."""
-        if (thinking := self.find(prompt, token_ids)).unclosed:
+        return self.text(self.find(prompt, token_ids), token_ids).strip()
+
+    def text(self, thinking: Thinking, token_ids: Sequence[int], hidden_tail: int = 0) -> str:
+        """See `Trace.text`. A stop string takes `hidden_tail` characters off its end."""
+        if thinking.unclosed:
             return ""
         messages = self._messages(token_ids[thinking.response_start :])
-        rest = "\n".join(self._text(message, special=False) for message in messages)
-        return (thinking.overhang + rest).strip()
+        text = thinking.overhang + "\n".join(self._text(part, special=False) for part in messages)
+        text = text[: max(len(text) - hidden_tail, 0)]
+        return text.lstrip("\r\n") if thinking.end else text
 
     def is_tag(self, text: str) -> bool:
         """Whether a special token's text is part of the tags around the model's thinking."""

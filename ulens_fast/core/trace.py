@@ -13,11 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..files.formats import Fields, plain_values
+from .flags import why_unranked
 from .loops import is_looping
 from .reading import (
     BASELINES,
-    UNKNOWN,
+    NO_REFERENCE,
     AnswerReading,
+    Decision,
     Floats,
     Standing,
     by_name,
@@ -33,9 +35,11 @@ if TYPE_CHECKING:
     from .grounding import Grounding, GroundingReading
 
 SMOOTHING = 10  # tokens, in pictures
+HEAD = 128  # the tokens of an answer in which JSON or a tool call is looked for
 
 _SUMMARY = (
     "percentile",
+    "why_no_percentile",
     "dominant",
     "kinds",
     "score",
@@ -121,8 +125,7 @@ class Trace:
 
     Example:
         trace = lens.last[0]
-        if not trace.flags:
-            print(trace.percentile, trace.dominant, trace.score)
+        print(trace.text if trace.decision else f"Held back: {trace.decision.reason}")
     """
 
     token_ids: NDArray[np.int64]
@@ -151,7 +154,11 @@ class Trace:
     # The first token after all thinking, and the answer's characters in the token before it.
     _answer_start: tuple[int, int] | None = None
     _hidden_tail: int = 0  # characters that the engine cuts off the text, such as a stop string
-    _standing: Standing | Callable[[Trace], Standing] = UNKNOWN  # as saved, or a reference's
+    # Each of these is as it was saved, or else is worked out when it is first asked for.
+    _standing: Standing | Callable[[Trace], Standing] = NO_REFERENCE
+    _decision: Decision | Callable[[Trace], Decision] | None = None
+    _text: str | Callable[[], str] | None = None
+    _head: Callable[[], str] | None = None  # quicker than `tokens`, for the answer's first `HEAD`
 
     def __post_init__(self) -> None:
         # A loop shows in the tokens alone, so it is seen in a trace from any source.
@@ -160,13 +167,33 @@ class Trace:
             flags.add("looping")
         object.__setattr__(self, "flags", tuple(sorted(flags)))
 
+    @cached_property
+    def text(self) -> str | None:
+        """The answer as a client would get it, with no thinking, special token or stop string.
+
+        It is None without a tokenizer, and in a trace that was saved without it.
+        """
+        return self._text() if callable(self._text) else self._text
+
+    @cached_property
+    def decision(self) -> Decision | None:
+        """What the policy that was given to `attach` makes of it, or None if there was none."""
+        return self._decision(self) if callable(self._decision) else self._decision
+
     @property
     def percentile(self) -> float | None:
         """The share of the model's usual answers that score lower, from 0 to 1.
 
-        Like `kinds` and `dominant`, it is None without a reference, and for a flagged answer.
+        Where it is None, so are `kinds` and `dominant`, and `why_no_percentile` gives the reason.
         """
         return self._stands.percentile
+
+    @property
+    def why_no_percentile(self) -> str | None:
+        """If `percentile` is None, a sentence or two that say why, and what to do about it."""
+        if self.percentile is not None:
+            return None
+        return why_unranked(self.flags, self.has_nan) or self._stands.why_no_percentile
 
     @property
     def kinds(self) -> dict[str, float] | None:
@@ -304,22 +331,30 @@ class Trace:
         return len(self.token_ids)
 
     def __repr__(self) -> str:
-        percentile = None if self.percentile is None else round(self.percentile, 2)
+        percentile = f"None, why_no_percentile={self.why_no_percentile!r}"
+        if self.percentile is not None:
+            percentile = f"{round(self.percentile, 2)}"
+        decision = "" if self.decision is None else f"decision={self.decision}, "
         ungrounded = "" if self.ungrounded is None else f"ungrounded={self.ungrounded:.3g}, "
         return (
-            f"Trace(score={self.score:.4g}, {ungrounded}percentile={percentile}, "
+            f"Trace({decision}score={self.score:.4g}, {ungrounded}percentile={percentile}, "
             f"dominant={self.dominant!r}, readout_at={self.readout_at!r}, steps={len(self)}, "
             f"finish_reason={self.finish_reason!r}, flags={self.flags})"
         )
 
     def __getstate__(self) -> dict[str, object]:
-        # With the texts at hand, no tokenizer is copied along.
+        # With these at hand, no tokenizer or policy is copied along.
         texts = None if self.tokens is None else self.tokens.copy
-        return vars(self) | {"tokens": self.tokens, "_texts": texts}
+        known = {"_texts": texts, "_text": self.text, "_head": None, "_decision": self.decision}
+        return vars(self) | known
 
     def summary(self) -> Fields:
         """What concerns the answer as a whole, in the plain values of `to_dict`."""
-        return {name: plain_values(getattr(self, name)) for name in _SUMMARY}
+        summary = {name: plain_values(getattr(self, name)) for name in _SUMMARY}
+        if self.decision is not None:
+            summary["decision"] = "accept" if self.decision else "defer"
+            summary["defer_reason"], summary["error_probability"] = self.decision[1:]
+        return summary
 
     def to_dict(self) -> Fields:
         """Plain values that make strict JSON. NaN becomes None, and -inf the text "-inf"."""

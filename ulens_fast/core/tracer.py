@@ -27,6 +27,7 @@ from .trace import Trace
 if TYPE_CHECKING:
     from ..ops.kernels import LastSteps
     from .grounding import GroundingLike
+    from .policy import PolicyLike
 
 _FIRST_STEPS = 8  # for which a series has room
 _VIEWS_AT_ONCE = 64  # which is far quicker than cutting one in each step
@@ -105,7 +106,7 @@ class Tracer:
     outside any CUDA graph or compiled function.
 
     Args:
-        space: A `Space` or its file, such as `ulens-fast fit` writes.
+        space: A `Space` or its file, such as `ulens-fast fit` writes. By default the `policy`'s.
         tokenizer: The model's. With `think_end` as ids or None, none is needed.
         checkpoint: The folder or Hub name of the weights that you run, if you run them unchanged.
             It lets the tracer find their reference and grounding, and a policy know its model.
@@ -125,13 +126,14 @@ class Tracer:
 
     def __init__(
         self,
-        space: SpaceLike,
+        space: SpaceLike | None = None,
         tokenizer: Tokenizer | None = None,
         *,
         checkpoint: str | os.PathLike[str] | None = None,
         think_end: MarkerLike = "auto",
         reference: ReferenceLike = AUTO,
-        grounding: GroundingLike = False,
+        grounding: GroundingLike = None,
+        policy: PolicyLike = None,
         backend: str = "auto",
         on_trace: Callable[[Trace], object] | None = None,
         deepconf: bool = False,
@@ -141,6 +143,7 @@ class Tracer:
             space=space,
             reference=reference,
             grounding=grounding,
+            policy=policy,
             think_end=think_end,
             backend=backend,
             deepconf=deepconf,

@@ -21,15 +21,17 @@ if TYPE_CHECKING:
     from torch import nn
 
     from ..core.grounding import GroundingLike
+    from ..core.policy import PolicyLike
 
 
 def attach(
     model: nn.Module | Llama,
     tokenizer: Tokenizer | None = None,
     *,
+    policy: PolicyLike = None,
     space: SpaceLike | None = None,
     reference: ReferenceLike = "auto",
-    grounding: GroundingLike = False,
+    grounding: GroundingLike = None,
     think_end: MarkerLike = "auto",
     backend: str = "auto",
     on_trace: Callable[[Trace], object] | None = None,
@@ -46,6 +48,8 @@ def attach(
             choice.
         tokenizer: By default the model's own, at the revision whose weights are in the Hub's cache.
             With a `space`, and `think_end` as ids or None, none is needed.
+        policy: A `Policy` or its file, which gives each trace its `decision`. It brings its own
+            space and grounding, and is refused if it was fitted on another model.
         space: A `Space` or its file, with two directions or more. It must match the model's
             architecture, width and depth; other weights, such as a quantized copy, are your choice.
             By default the four kinds of doubt, fitted once and cached.
@@ -72,6 +76,7 @@ def attach(
     """
     on_trace = checked_callback(on_trace)
     keywords = Keywords(
+        policy=policy,
         space=space,
         reference=reference,
         grounding=grounding,

@@ -383,8 +383,7 @@ class ServerEngine(Engine):
         body: Json = {field: value for field, value in sampling.items() if value is not None}
         body |= {"model": self._model, **self._prompt(name)}
         body |= {field: v for field, v in settings.extra_body.items() if field not in _BUDGETS}
-        for field in ("vllm_xargs", "custom_params"):  # each server ignores the other's
-            body[field] = {**settings.extra_body.get(field, {}), **ours, "ulens_trace": True}
+        body |= {**ours, "ulens_trace": True}
         if settings.top_k is not None:
             body["top_k"] = settings.top_k or _NO_TOP_K
         return body

@@ -52,7 +52,7 @@ class UsualAnswers:
     """
 
     def __init__(self, source: Path, model: LocalModel) -> None:
-        self._model, self._run = model, RunFolder.at(source)
+        self._model, self._run, self._everyday = model, RunFolder.at(source), source == EVERYDAY
         limit, marker = model.settings.limit or DEFAULT_LIMIT, model.marker
         self._scored: Sequence[Judged] = []
         self._transcripts, self._questions = [], []
@@ -109,7 +109,8 @@ class UsualAnswers:
                 f"A reference takes {FEWEST_ANSWERS} unflagged answers under one readout rule. "
                 f"Of these {len(answers)}, {dict(rules)} can be used, and the flags are {flags}."
             )
-        return [stamped(Reference.fit(group), name, identity, space) for group in groups]
+        fitted = (stamped(Reference.fit(group), name, identity, space) for group in groups)
+        return [dataclasses.replace(one, everyday=self._everyday) for one in fitted]
 
     def _identity_of_the_scored(self) -> Identity:
         """Answers that were scored elsewhere become this model's default, so they must be its."""

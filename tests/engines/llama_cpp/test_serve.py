@@ -4,6 +4,7 @@ import contextlib
 import copy
 import json
 import re
+import subprocess
 import sys
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -99,6 +100,20 @@ def test_other_weights_are_served_only_by_name_and_traces_only_if_allowed(llama)
                 served.request("2", ours={option: True})
 
 
+def test_the_files_may_be_given_as_options(llama):
+    files = everything(llama)
+    with serve(llama, {}, "--policy", files["policy"], "--grounding", files["grounding"]) as served:
+        [choice] = served.choices("2")
+    assert choice["ulens"]["decision"] == "accept"
+    assert choice["ulens"]["grounding_id"] == llama.lens.grounding.id
+
+
+def test_the_help_has_its_own_options_and_the_servers():
+    command = [sys.executable, "-m", "ulens_fast", "serve", "--help"]
+    said = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert all(f"\n  --{name} " in said for name in ("policy", "space", "grounding", "n_ctx"))
+
+
 def test_a_policy_of_another_quantization_stops_the_start(smol, smol_q8):
     settings, subject = {"space": smol.space, "policy": smol.policy(1)[1]}, copy.copy(smol)
     subject.gguf, message = smol_q8, "its quantization is gguf-Q8_0-8.51bpw, and not none"
@@ -108,7 +123,7 @@ def test_a_policy_of_another_quantization_stops_the_start(smol, smol_q8):
 
 @pytest.mark.parametrize(
     ("value", "message"),
-    [("", "Set ULENS_FAST_SERVE"), ("space", "must be like"), ('{"space": "x"}', "no space file")],
+    [("", "Give --policy FILE"), ("space", "must be like"), ('{"space": "x"}', "no space file")],
 )
 def test_a_bad_setting_stops_the_start(monkeypatch, capsys, value, message):
     monkeypatch.setenv("ULENS_FAST_SERVE", value)

@@ -10,6 +10,7 @@ import pytest
 
 from tests.support.conformance import checked, every_way, text_of
 from tests.support.sglang.server import serve
+from ulens_fast.client import ulens_of
 
 LONG = "The quick brown fox jumps over the lazy dog, and then it runs far away. " * 4
 SAMPLED = {"temperature": 1.2, "seed": 7, "frequency_penalty": 0.5, "extra": {"top_k": 20}}
@@ -50,6 +51,13 @@ def test_tokens_are_the_same_without_the_plugin(server, smol):
         c | {"ulens": None} for c in without
     ]
     assert "ulens" not in without[0]
+
+
+def test_its_own_interface_takes_an_option_at_the_top_level(server):
+    asked = {"text": "1, 2, 3,", "sampling_params": {"temperature": 0, "max_new_tokens": 2}}
+    assert ulens_of(post(server, "/generate", **asked, ulens_spans="word"))["text"] == " 4"
+    with pytest.raises(urllib.error.HTTPError, match="400"):
+        post(server, "/generate", **asked, ulens_spans="line")
 
 
 def test_steps_overlap(server):

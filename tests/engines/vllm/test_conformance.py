@@ -16,6 +16,7 @@ from tests.support.serving import MADE_UP_PACKAGES
 from tests.support.subjects import everything, retrained_copy
 from tests.support.vllm import drafters
 from tests.support.vllm.server import serve
+from ulens_fast.client import ulens_of
 
 
 @pytest.fixture(scope="module")
@@ -78,6 +79,24 @@ def test_responses_and_messages(engine, stream):
     for path, body in asked.items():
         with pytest.raises(urllib.error.HTTPError, match="400"):
             post(engine, path, steps="all", **body)
+
+
+def test_anthropics_client_and_the_responses_client_get_it(engine):
+    import anthropic
+
+    [want], chat = checked(engine, "Say 1"), [{"role": "user", "content": "Say 1"}]
+    ours = {"model": engine.model, "extra_body": {"ulens_spans": "word", "temperature": 0}}
+    messages = anthropic.Anthropic(base_url=engine.url, api_key="none", max_retries=0).messages
+    with messages.stream(messages=chat, max_tokens=12, **ours) as stream:
+        replies = [list(stream), messages.create(messages=chat, max_tokens=12, **ours)]
+        assert ulens_of(stream.get_final_message()) is None  # which is why the manual has a recipe
+    for stream in (False, True):
+        reply = engine.client.responses.create(
+            input=chat, max_output_tokens=12, stream=stream, **ours
+        )
+        replies.append(list(reply)[-1] if stream else reply)
+    for ulens in map(ulens_of, replies):
+        assert (ulens["text"], ulens["score"]) == ("Yes", pytest.approx(want["score"], rel=1e-3))
 
 
 def test_a_response_that_is_made_in_the_background_keeps_its_score(engine):

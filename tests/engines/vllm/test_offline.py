@@ -219,7 +219,6 @@ def test_a_mistake_in_the_entry_is_refused(qwen, tmp_path):
         Policy.fit([1.0], defer=0.2, signal=signal).save(tmp_path / str(signal))
     for entry, message in [
         ({"space": qwen.space, "policy": str(tmp_path / "None")}, "unnamed numbers"),
-        ({"space": qwen.space, "policy": str(tmp_path / "deepconf")}, 'set "deepconf" to true'),
         (qwen.space, "must be like"),
         ({"space": "missing"}, "no space file"),
         ({"space": qwen.space, "polcy": "p"}, "not 'polcy'"),
@@ -228,6 +227,8 @@ def test_a_mistake_in_the_entry_is_refused(qwen, tmp_path):
     ]:
         with pytest.raises((ValueError, OSError), match=message):
             configure(qwen, entry)
+    config = configure(qwen, {"space": qwen.space, "policy": str(tmp_path / "deepconf")})
+    assert settings_of(config).deepconf and settings_of(config, judges=False).deepconf
 
 
 def test_a_reference_is_given_or_else_is_the_models_own(qwen, smol, tmp_path):

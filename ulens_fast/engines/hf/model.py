@@ -85,7 +85,7 @@ class TracedModel:
         finish_loading(anatomy.model)  # before any block is patched
         tokenizer = own_tokenizer(anatomy) if tokenizer is None else text_tokenizer(tokenizer)
         identity, self._revision = identity_of(anatomy), revision(anatomy.model)
-        self._chose_space = keywords.space is None
+        self._chose_space = keywords.space is None and keywords.policy is None
 
         def tokenizer_for_a_fit() -> Tokenizer:
             if tokenizer is None:

@@ -13,7 +13,7 @@ from typing import Any
 
 from ...core.flags import finish_reason_of
 from ...core.lens import Lens
-from ...core.reporter import Result
+from ...core.reporter import Result, add_copies
 from ...core.trace import Trace
 from ...models.patch import Method, Patch, Patches
 from .model import Recording, TracedLlama
@@ -164,4 +164,5 @@ def _reason(chunk: Chunk) -> str | None:
 
 def _ended(call: _Call, chunk: Chunk) -> Chunk:
     chunk["choices"][0]["ulens"], call.ended = call.request.result, True
+    add_copies(chunk["choices"][0])
     return chunk

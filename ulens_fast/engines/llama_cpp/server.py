@@ -9,7 +9,7 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import JSONResponse, Response
 
 from ...core.choices import FilledResponse
-from ...core.settings import Settings, requested
+from ...core.settings import Settings, ours_in, requested
 from ...models.patch import Method
 from ..parts import Part, Proceed, require_parts
 from .lens import SERVING, LlamaLens, Request
@@ -82,7 +82,7 @@ def _with_lens(handle: Method, allow_traces: bool) -> Method:
 def _options_of(body: object, allow_traces: bool) -> Mapping[str, object]:
     if not isinstance(body, dict):
         return {}
-    options = requested(body.get("custom_params"), allow_traces)
+    options = requested(ours_in(body), allow_traces)
     if options.get("trace") and body.get("chat_template_kwargs"):  # or eval would lose them unseen
         raise ValueError("This server takes --chat_template_kwargs only where it starts.")
     return options

@@ -16,7 +16,7 @@ from ...core.flags import BAN, finish_reason_of
 from ...core.identity import Identity, quantization_of, with_cache
 from ...core.reporter import Reporter, Result, ServedModel, observe
 from ...core.scorer import Answer, Stored
-from ...core.settings import Settings, requested
+from ...core.settings import Settings, ours_in, requested
 from ...fitting.stored import served_checkpoint
 from ..parts import Proceed
 from .worker import KEY, Ended
@@ -68,7 +68,17 @@ class FrontEnd:
         if results is not None and _is_one_stream(asked):
             asked.ulens_results = results  # `_watch` would cost a generator's turn for each token
             return proceed()
+        if getattr(request, "scope", {}).get("path") == "/generate":
+            return _watch(proceed(), {}, functools.partial(self._take_options, asked, request))
         return _watch(proceed(), {} if results is None else results)
+
+    async def _take_options(self, asked: GenerateReqInput, request: Request) -> None:
+        """SGLang's own interface has dropped those at the top level of the request."""
+        if ours := ours_in(await request.json()):
+            asked.sampling_params = every = asked.sampling_params or {}
+            for params in every if isinstance(every, list) else [every]:
+                params["custom_params"] = {**(params.get("custom_params") or {}), **ours}
+            require_options(asked, self._reporter.settings.allow_traces)
 
     def lose_weights(self, proceed: Awaited) -> Awaitable[object]:
         """The running server is sent weights that no file holds."""
@@ -190,9 +200,11 @@ def _is_one_stream(request: GenerateReqInput) -> bool:
     return bool(request.stream) and one_prompt and isinstance(params, dict) and params.get("n") == 1
 
 
-async def _watch(outputs: Outputs, results: Results) -> Outputs:
+async def _watch(outputs: Outputs, results: Results, first: Awaited | None = None) -> Outputs:
     """Passes a request's outputs through. An answer that was aborted in the queue gets a None."""
     async with contextlib.aclosing(outputs):
+        if first is not None:
+            await first()
         async for output in outputs:
             if type(output) is list:
                 results.update(enumerate(one["meta_info"].setdefault(KEY) for one in output))
@@ -220,6 +232,11 @@ async def respond(
     joins_answers = getattr(endpoint, "_doc_splitter", None)
     if request is None or not has_choices or joins_answers:
         return await proceed()
+    try:
+        if ours := ours_in(await request.json()):
+            body.custom_params = {**(body.custom_params or {}), **ours}
+    except ValueError as error:
+        return endpoint.create_error_response(str(error))
     results: Results = {}
     request.scope[KEY] = results
     response = model_json_response(await proceed())

@@ -27,7 +27,7 @@ from ...core.identity import Identity, quantization_of, with_cache
 from ...core.reader import Columns
 from ...core.reporter import Reporter, Result, ServedModel, observe, without_further_calls
 from ...core.scorer import Answer, Stored
-from ...core.settings import Settings, requested
+from ...core.settings import Settings, ours_in, requested
 from ...fitting.stored import served_checkpoint
 from ...ops.kernels import native
 from ..parts import Proceed, SelfCheckError
@@ -109,14 +109,17 @@ class FrontEnd:
         PARTS["outputs"].wrap(process_outputs, processor)
         _wrap_completions()
 
-    def options_of(self, given: object, body: Mapping[str, object]) -> dict[str, object]:
+    def options_of(
+        self, extra_args: Mapping[str, object] | None, body: Mapping[str, object]
+    ) -> dict[str, object]:
         """Ours among a request's options. A bad one raises the error that vLLM turns into a 400."""
         try:
+            given = {**(extra_args or {}), **ours_in(body)}
             options = requested(given, self._reporter.settings.allow_traces)
         except ValueError as error:
-            raise VLLMValidationError(str(error), parameter="vllm_xargs") from None
+            raise VLLMValidationError(str(error)) from None
         if options.get("trace") and _is_off(body.get("include_reasoning")):
-            raise VLLMValidationError(_HIDDEN_THINKING, parameter="vllm_xargs")
+            raise VLLMValidationError(_HIDDEN_THINKING)
         return options
 
     def note_call(
@@ -253,11 +256,11 @@ class Layer:
     ) -> None:
         body, receive = await peek_body(receive)
         try:  # here, since the engine's own check would come after a stream's status line
-            front_end.options_of(body.get("vllm_xargs"), body)
+            front_end.options_of(None, body)
         except VLLMValidationError as error:
             is_anthropic = scope["path"].endswith("/messages")
             kind = "invalid_request_error" if is_anthropic else "BadRequestError"
-            detail = {"message": str(error), "type": kind, "param": "vllm_xargs", "code": 400}
+            detail = {"message": str(error), "type": kind, "param": None, "code": 400}
             return await JSONResponse({"type": "error", "error": detail}, 400)(scope, receive, send)
 
         reply = Reply(send, {})

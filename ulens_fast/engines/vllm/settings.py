@@ -52,6 +52,8 @@ def pin(config: VllmConfig, settings: Settings) -> None:
     if settings.grounding is not None:  # a worker would not otherwise look for it in the policy
         named = entry.get("grounding", True)
         entry["grounding"] = True if named is True else os.path.abspath(named)
+    if settings.deepconf:  # likewise
+        entry["deepconf"] = True
     if settings.extra:
         entry["extra"] = {label: os.path.abspath(file) for label, file in entry["extra"].items()}
     config.additional_config = {**config.additional_config, KEY: entry}
