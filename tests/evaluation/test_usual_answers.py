@@ -93,9 +93,9 @@ def test_logs_of_text_or_of_scores_give_one_reference_for_each_rule(cli):
 def test_the_everyday_questions_make_the_default_for_these_weights_alone(cli, model, cache, caplog):
     cli(*FIT)
     ask = ("ask", "Why?", *READ, *SHORT)
-    assert "No percentile without a reference" in cli(*ask)
+    assert "No percentile. No reference is in use" in cli(*ask)
     reference = fitted(cli, *SHORT)
-    assert "No percentile without a reference" in cli(*ask)
+    assert "No percentile. No reference is in use" in cli(*ask)
     cli(*FIT, "--reference", *SHORT)
     assert reference.answers > len(EVERYDAY.read_text().splitlines()) / 2
     answer = json.loads(cli(*ask, "--json"))
@@ -106,7 +106,7 @@ def test_the_everyday_questions_make_the_default_for_these_weights_alone(cli, mo
     )
     assert f"{line}\nScore" in printed
     assert line in Path("page.html").read_text()
-    assert "No percentile without a reference" in cli(*ask, "--reference", "none")
+    assert "No percentile. No reference is in use" in cli(*ask, "--reference", "none")
 
     def percentile(model):
         with attach(model, tiny.tokenizer(), space="space") as lens:

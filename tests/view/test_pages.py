@@ -1,5 +1,6 @@
 """The trace page and the evaluation page, in a browser."""
 
+import dataclasses
 import json
 import re
 import shutil
@@ -11,6 +12,7 @@ from sklearn.metrics import roc_auc_score
 
 from tests.support import FIXTURES, made_up, tiny
 from tests.support.chromium import browser, show
+from ulens_fast import Decision
 from ulens_fast.cli import main
 from ulens_fast.core.thinking import token_texts
 from ulens_fast.view.captions import COLOURS
@@ -24,6 +26,20 @@ HOSTILE = '</script><img src=x onerror="alert(1)"><!-- &amp; {{ 7 * 7 }}'
 
 def token(page, index):
     return page.locator(f'[data-token="{index}"]')
+
+
+def with_readings(page):
+    page.locator("#readings summary").click()
+    expect(page.locator("#shares .series").first).to_be_visible()
+    page.evaluate("new Promise(requestAnimationFrame)")
+    return page
+
+
+def shades(page):
+    colours = page.locator("#text span").evaluate_all(
+        "all => all.map(span => getComputedStyle(span).backgroundColor)"
+    )
+    return [float(re.findall(r"[\d.]+", colour)[-1]) for colour in colours]
 
 
 def colour_of(page, index):
@@ -44,11 +60,11 @@ def assert_drawn(path, values):
 
 def test_a_token_has_the_colour_and_numbers_of_the_state_that_read_it(show):
     trace = made_up.trace(WORDS, thinking=40)
-    page = show(trace.to_html("Why?"))
+    page = with_readings(show(trace.to_html("Why?")))
     assert [colour_of(page, i) for i in (0, 1, 2, 3, 4, 59)] == [
         *COLOURS[:4],
         COLOURS[0],
-        "var(--faint)",
+        "var(--alarm)",
     ]
     expect(page.locator("#tip")).to_be_hidden()
     token(page, 6).hover()
@@ -65,22 +81,46 @@ def test_a_token_has_the_colour_and_numbers_of_the_state_that_read_it(show):
     expect(page.locator("#entropy .marker")).to_be_attached()
 
 
-def test_a_token_is_shaded_by_its_doubt_and_the_list_leads_to_the_worst(show):
+def test_only_doubtful_parts_are_shaded_and_the_list_leads_to_the_worst(show):
     tokens = ["Won", " by", " Zan", "der", " ", "", "中", "文", ".", " It", " is", "."]
-    entropy = [0.1, 0.7, 9, 0, 0, 2.25, 0, 0, 0, 1, 0, 0]
-    page = show(made_up.trace(tokens, entropy=entropy, logprob=[0] * 12).to_html())
-    colours = page.locator("#text span").evaluate_all(
-        "all => all.map(span => getComputedStyle(span).backgroundColor)"
-    )
-    alphas = [float(re.findall(r"[\d.]+", colour)[-1]) for colour in colours]
-    assert alphas == pytest.approx([0, 0, 0.65, 0.65, 0, 0.33, 0.33, 0, 0, 0.05, 0, 0], abs=0.01)
-    expect(page.locator("#doubtful button")).to_have_text(["9.0Won by Zander 中文.", "1.0It is."])
-    page.locator("#doubtful button").first.click()
+    entropy = [0.1, 2.9, 9, 0, 0, 4, 0, 0, 0, 5, 2, 0]
+    page = show(made_up.trace([*tokens, " So"], entropy=[*entropy, 0], logprob=[0] * 13).to_html())
+    expect(page.locator("#headline")).to_have_text("2 parts are doubtful.")
+    want = [0, 0, 0.65, 0.65, 0, 0.455, 0.455, 0, 0, 0.26, 0, 0, 0]
+    assert shades(page) == pytest.approx(want, abs=0.01)
+    listed = page.locator("#doubtful button")
+    expect(listed).to_have_text(["CheckWon by Zander 中文.", "CheckIt is."])
+    listed.first.click()
     expect(token(page, 2)).to_be_focused()
-    sure = show(made_up.trace(tokens, entropy=[0] * 12, logprob=[0] * 12).to_html())
-    expect(sure.locator("#doubtful")).to_have_text("None stands out.")
     unclosed = made_up.trace(tokens, flags=["unclosed_thinking"], version=2, space_sketch=None)
-    expect(show(unclosed.to_html()).locator("#doubtful")).to_have_text("They cannot be judged.")
+    expect(show(unclosed.to_html()).locator("#headline")).to_contain_text("cannot be judged")
+
+
+def test_a_sure_answer_shows_no_doubt_no_kind_and_no_special_token(show):
+    tokens = ["You", " have", " 45", " days", " to", " return", " it", ".", "<|im_end|>"]
+    entropy = [4.5, 1, 0.1, 0, 0.4, 1.2, 2.5, 0.3, 0.2]
+    trace = made_up.trace(tokens, entropy=entropy, logprob=[0] * 9, text="".join(tokens[:-1]))
+    page = show(trace.to_html())
+    expect(page.locator("#headline")).to_contain_text("No part stands out as doubtful")
+    assert shades(page) == [0] * 9
+    seen = page.locator("main").inner_text()
+    assert "You have 45 days to return it." in seen
+    assert not re.search("im_end|north|%", seen)
+    expect(page.locator("#simplex")).to_be_hidden()
+    expect(with_readings(page).locator("#simplex")).to_be_visible()
+
+
+def test_the_page_leads_with_the_decision_and_opens_its_readings_for_a_named_kind(show):
+    trace = made_up.trace(WORDS, thinking=40)
+    held = dataclasses.replace(trace, decision=Decision(False, "above threshold", None))
+    page = show(held.to_html())
+    expect(page.locator("#headline")).to_contain_text("Held back. The answer is more doubtful")
+    kinds = dict.fromkeys(trace.names, 0.0) | {"east": 3.0}
+    served = Decision(True, None, None)
+    named = dataclasses.replace(trace, decision=served, kinds=kinds, dominant="east")
+    page = show(named.to_html())
+    expect(page.locator("#headline")).to_contain_text("Served. Kind of doubt: east")
+    expect(page.locator("#simplex")).to_be_visible()
 
 
 @pytest.mark.parametrize("kinds", [2, 4, 8])
@@ -92,7 +132,7 @@ def test_labels_stay_in_view_and_apart_however_the_tetrahedron_is_turned(show, k
         "incompleteness",
         *"abcd",
     ][:kinds]
-    page = show(made_up.trace(WORDS, names).to_html())
+    page = with_readings(show(made_up.trace(WORDS, names).to_html()))
     views = page.evaluate("""() => Array.from({ length: 150 }, (_, i) => {
         simplex.rotate(0.37, i % 50 ? 0.07 : -3);
         const boxes = [...simplex.element.querySelectorAll("text")].map((text) => text.getBBox());
@@ -118,7 +158,7 @@ def test_the_keyboard_reaches_every_token(show):
 
 def test_smoothing_starts_at_ten_tokens_and_changes_the_lines_but_not_the_text(show):
     trace = made_up.trace(WORDS)
-    page = show(trace.to_html())
+    page = with_readings(show(trace.to_html()))
     route, text = page.locator("#simplex .route"), page.locator("#text")
     before = route.get_attribute("d"), token(page, 1).get_attribute("style"), text.inner_text()
     means = [trace.entropy[max(0, i - 5) : i + 5].mean() for i in range(60)]
@@ -140,7 +180,7 @@ def test_smoothing_starts_at_ten_tokens_and_changes_the_lines_but_not_the_text(s
 
 def test_a_long_trace_keeps_few_elements_and_its_chart_leads_to_any_token(show):
     trace = made_up.long_trace()
-    page = show(trace.to_html())
+    page = with_readings(show(trace.to_html()))
     assert "".join(page.locator("#text > div").all_text_contents()) == "".join(trace.tokens)
     chart = page.locator("#entropy").bounding_box()
     middle = chart["x"] + points(page.locator("#entropy .series"))[[0, -1], 0].mean()
@@ -166,7 +206,7 @@ def test_a_long_trace_keeps_few_elements_and_its_chart_leads_to_any_token(show):
 
 @pytest.mark.parametrize("kinds", [2, 3, 32])
 def test_any_number_of_kinds(show, kinds):
-    page = show(made_up.trace(WORDS, [f"kind {i}" for i in range(kinds)]).to_html())
+    page = with_readings(show(made_up.trace(WORDS, [f"kind {i}" for i in range(kinds)]).to_html()))
     expect(page.locator("#shares .series")).to_have_count(kinds)
     assert len({token(page, i).get_attribute("style") for i in range(kinds)}) == kinds
     token(page, 1).hover()
@@ -177,7 +217,7 @@ def test_any_number_of_kinds(show, kinds):
 
 def test_a_further_space_one_token_and_nan(show):
     single = {"names": ["only"], "space_id": "x", "alignment": [[i / 99] for i in range(60)]}
-    page = show(made_up.trace(WORDS, extra={"mood": single}).to_html())
+    page = with_readings(show(made_up.trace(WORDS, extra={"mood": single}).to_html()))
     page.locator("#space").select_option("mood")
     expect(page.locator("#legend")).to_have_text("only")
     token(page, 8).hover()
@@ -203,6 +243,7 @@ def test_text_stays_text(show, in_notebook):
     assert (
         page.locator("#text > div").text_content() == rf"{HOSTILE}\x1b[2J\u202e\ud800" f"\n{wide}"
     )
+    page.locator("#readings summary").click()
     token(page, 0).hover()
     expect(page.locator("#tip")).to_contain_text(HOSTILE)
     expect(page.locator("#legend button").first).to_have_text(HOSTILE)

@@ -26,7 +26,7 @@ TRACE = made_up.trace(["a", "b", "c"]).to_dict()
 def terminal(lens, monkeypatch):
     """Prints a scripted answer. Returns what was printed in all, and after each token."""
 
-    def answer(script, tty=True, prompt="Why?", doubts=(), **variables):
+    def answer(script, tty=True, prompt="Why?", doubts=(), full=False, **variables):
         for name in ("NO_COLOR", "FORCE_COLOR", "TTY_COMPATIBLE"):
             monkeypatch.delenv(name, raising=False)
         for name, value in {"TERM": "xterm", "COLORTERM": "truecolor", **variables}.items():
@@ -42,14 +42,14 @@ def terminal(lens, monkeypatch):
                 yield dataclasses.replace(token, doubt=next(given, token.doubt))
                 so_far.append(screen.getvalue())
 
-        LiveAnswer(lens._scorer, ids).show(tokens())
+        LiveAnswer(lens._scorer, ids, full).show(tokens())
         return screen.getvalue(), so_far
 
     return answer
 
 
 def test_each_token_is_printed_once_read_in_the_colour_of_its_leading_kind(terminal, lens):
-    printed, so_far = terminal("<think>12345</think>678<eos>", doubts=[9] * 11)
+    printed, so_far = terminal("<think>12345</think>678<eos>", doubts=[19] * 11, full=True)
     trace = lens.last[0]
     for index, text in enumerate(trace.tokens[:-1]):
         red, green, blue = bytes.fromhex(COLOURS[trace.token_shares[index].argmax()][1:])
@@ -63,12 +63,13 @@ def test_each_token_is_printed_once_read_in_the_colour_of_its_leading_kind(termi
     assert f"east   {trace.readout_shares['east']:4.0%}" in plain
 
 
-def test_the_terminal_stresses_a_token_by_its_doubt_and_lists_the_worst(terminal, lens):
-    printed, _ = terminal("a b c de<eos>", doubts=[0.2, 0, 1.3, 0, 2, 0, 3, 0, 0])
+def test_the_terminal_stresses_only_doubtful_tokens_and_lists_their_sentences(terminal, lens):
+    printed, _ = terminal("a b c de<eos>", doubts=[5, 0, 2.9, 0, 3.5, 0, 5, 0, 0])
     plain = re.sub(r"38;2;\d+;\d+;\d+", "hue", printed).replace("\x1b[0m", "").replace("\x1b", "")
-    assert "\na [huemb [1;huemc [7;huemd[7;hueme[" in plain
-    worst = max(lens.last[0].spans("word"), key=lambda span: span.doubt)
-    assert f"Most doubtful parts:\n  {worst.doubt:4.1f}  {worst.text}\n" in plain
+    assert plain.startswith("a b [1;huemc [7;huemd[7;hueme")
+    assert lens.last[0].spans()[0].doubt > captions.DOUBTFUL
+    assert "1 part is doubtful.\n  Check: a b c de\n" in STYLE.sub("", printed)
+    assert not re.search("north|Score", printed)
 
 
 def test_a_streamed_tokens_doubt_is_that_of_its_span(lens):
@@ -81,16 +82,16 @@ def test_a_streamed_tokens_doubt_is_that_of_its_span(lens):
 @pytest.mark.parametrize(
     ("tokens", "entropy", "labels"),
     [
-        ('{"a": ["|x|", "|y|"], "b": |1', [9, 2, 0, 3, 0, 0], ["a.1: y", "a.0: x"]),
+        ('{"a": ["|x|", "|y|"], "b": |1', [9, 2, 0, 3, 0, 1.4], ["a.1: y", "a.0: x"]),
         ('Lyon|.|\n|["|a|"]', [5, 0, 0, 0, None, 0], ["0: a", "Lyon."]),
-        ("One| two.| Three|\n|Four|.", [0, 2, 3, 9, 0.5, 0], ["Three", "One two."]),
-        ("One| two| three| four| five|.", [0, 2, 1, 3, 0, 9], ["four", "two", "three"]),
-        ("It| is| so|,| yes|.", [0, 0, 0, 0, 0, 2], ["It is so, yes."]),
+        ("One| two.| Three|\n|Four|.", [0, 3.5, 4, 9, 2.5, 0], ["Three", "One two."]),
+        ("One| two| three| four| five|.", [0, 2, 1, 4, 0, 0], ["One two three four five."]),
+        ("It| is| so|,| yes|.", [0, 0, 0, 0, 0, 2], []),
     ],
 )
-def test_the_list_is_of_json_values_and_sentences_or_else_words(tokens, entropy, labels):
+def test_the_list_is_of_the_values_and_sentences_over_their_limits(tokens, entropy, labels):
     trace = made_up.trace(tokens.split("|"), entropy=entropy, logprob=[0] * 6)
-    assert [part.label for part in captions.most_doubtful(trace)] == labels
+    assert [part.label for part in captions.doubtful_parts(trace)] == labels
 
 
 def test_a_thinking_that_the_template_opened_is_set_apart_too(terminal):
@@ -102,7 +103,7 @@ def test_no_color_drops_colours_and_a_pipe_gets_plain_text(terminal):
     script = "<think>1</think>[bold]:smile: \x1b]0;x\x07中🙂\r\n\t.<eos>"
     text = "[bold]:smile: \\x1b]0;x\\x07中🙂\n\t."
     piped, _ = terminal(script, tty=False)
-    assert piped.startswith(f"<think>1</think>{text}\n\nNo percentile")
+    assert piped.startswith(f"<think>1</think>{text}\n\n1 part is doubtful")
     assert "\x1b" not in piped
     printed, _ = terminal(script, NO_COLOR="1")
     assert set(STYLE.findall(printed)) <= {"0", "2", "3"}  # reset, dim and italic

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from tqdm.auto import tqdm
 
-from ..core.reading import BATCH_TOKENS, Standing
+from ..core.policy import Policy
+from ..core.reading import BATCH_TOKENS
 from ..core.settings import VARIABLE, Settings
 from ..core.spans import FORMS, plain_spans
 from ..core.trace import Trace
@@ -19,10 +20,11 @@ from ..evaluation.opening import TransformersModel, open_model
 from ..evaluation.rescoring import COPIED_COLUMNS, scored_records
 from ..extras import require_extra
 from ..files.formats import plain_values, write_atomically
-from ..files.tables import read_rows
+from ..files.logs import read_log
 from ..fitting.stored import groundings_of
 from ..fitting.words import read_words
 from ..models.chat import question_ids
+from ..models.conversations import PROMPT_COLUMNS
 from ..models.loading import is_gguf
 from ..models.transcripts import LOG_COLUMNS, read_transcripts, report_omissions
 from ..view.captions import answer_shares
@@ -39,11 +41,17 @@ from .options import (
 _STEERING = ("blocks", "window", "words")  # each is an option after --steer-
 
 
+def _add_policy_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--policy", metavar="FILE", help="a policy saved by `ulens-fast calibrate`")
+
+
 def add_ask_options(parser: argparse.ArgumentParser) -> None:
     """Declares the options of `ask`."""
     add = parser.add_argument
-    add("question", nargs="?")
+    add("question", nargs="?", help="the user's message, with any sources in it")
     add_lens_arguments(parser)
+    _add_policy_argument(parser)
+    add("--full", action="store_true", help="show the score's factors and each kind's share too")
     add("--max-new-tokens", type=positive, metavar="N", help="default: 512, or 4096 with thinking")
     add("--seed", type=int, help="sample with the model's own settings, instead of greedily")
     add("--steer", type=_push, action="append", metavar="NAME=ALPHA", help="as ambiguity=0.03")
@@ -67,10 +75,11 @@ def ask(arguments: argparse.Namespace) -> None:
     question = require_positional(arguments, "question")
     if not question.strip():
         raise ValueError("The question is empty.")
-    inputs = ("model", "space", "reference", "grounding", "steer_words")
+    inputs = ("model", "space", "reference", "grounding", "policy", "steer_words")
     require_writable(arguments.html, "--html", *(getattr(arguments, name) for name in inputs))
     alphas = _alphas(arguments)
     model = open_model(arguments.model, settings_of(arguments))
+    model.policy = Policy.load(arguments.policy) if arguments.policy else None
     with contextlib.ExitStack() as stack:
         stack.callback(model.close)
         prompt = question_ids(model.tokenizer, question)
@@ -81,11 +90,10 @@ def ask(arguments: argparse.Namespace) -> None:
         stack.callback(tokens.close)
         if arguments.json:
             [trace] = [token.trace for token in tokens if token.trace is not None]
-            answer = scorer.thinking.response(prompt, trace.token_ids.tolist())
-            result = _result(question, answer, trace)
+            result = _result(question, trace)
             print(json.dumps({**result, **plain_spans(trace, arguments.spans)}))
         else:
-            trace = LiveAnswer(scorer, prompt).show(tokens, arguments.spans)
+            trace = LiveAnswer(scorer, prompt, arguments.full).show(tokens, arguments.spans)
     if arguments.html is not None:
         write_atomically(arguments.html, trace.to_html(question).encode())
 
@@ -113,15 +121,12 @@ def _alphas(arguments: argparse.Namespace) -> dict[str, float]:
     return alphas
 
 
-def _result(question: str, answer: str, trace: Trace) -> dict[str, object]:
+def _result(question: str, trace: Trace) -> dict[str, object]:
     return {
         "question": question,
-        "answer": answer,
-        **{name: getattr(trace, name) for name in Standing._fields},
-        **plain_values(
-            {"score": trace.score, "ungrounded": trace.ungrounded, "shares": answer_shares(trace)}
-        ),
-        "flags": trace.flags,
+        "answer": (trace.text or "").strip(),
+        **trace.summary(),
+        "shares": plain_values(answer_shares(trace)),
         "trace": trace.to_dict(),
     }
 
@@ -129,8 +134,10 @@ def _result(question: str, answer: str, trace: Trace) -> dict[str, object]:
 def add_score_options(parser: argparse.ArgumentParser) -> None:
     """Declares the options of `score`."""
     add = parser.add_argument
-    add("file", nargs="?", help='each row has "prompt" and "response", or chat "messages"')
+    add("file", nargs="?", help="a log of prompts and their answers")
     add_lens_arguments(parser)
+    _add_policy_argument(parser)
+    add("--requests", type=Path, metavar="FILE", help="the input of the batch whose output it is")
     add("--raw", action="store_true", help="use prompts as they are, without the chat template")
     add(
         "--batch-tokens",
@@ -151,7 +158,10 @@ def score(arguments: argparse.Namespace) -> None:
     if is_gguf(arguments.model):
         raise ValueError("llama.cpp scores only its own answers; give score the original model.")
     model = TransformersModel(arguments.model, settings_of(arguments))
-    rows = read_rows(file, LOG_COLUMNS)
+    model.policy = Policy.load(arguments.policy) if arguments.policy else None
+    rows = read_log(file, LOG_COLUMNS, arguments.requests)
+    if rows[0].has("custom_id") and rows[0].fields.keys().isdisjoint(PROMPT_COLUMNS):
+        rows[0].refuse("a batch's output has no prompts; give its input as --requests FILE")
     transcripts = read_transcripts(rows, model.tokenizer, model.marker, arguments.raw)
     report_omissions(transcripts, COPIED_COLUMNS)
     traced = model.traced(arguments.deepconf)
@@ -181,7 +191,7 @@ def serve_parser() -> argparse.ArgumentParser:
         argument_default=argparse.SUPPRESS,
     )
     add = parser.add_argument
-    add("--policy", metavar="FILE", help="a policy saved by `ulens-fast calibrate`")
+    _add_policy_argument(parser)
     add("--space", metavar="FILE", help="a space saved by `ulens-fast fit` (default: the policy's)")
     add(
         "--grounding",

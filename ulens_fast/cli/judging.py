@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ..core.grounding import Grounding
+from ..core.policy import Policy
 from ..core.reading import READOUT_RULES
 from ..core.signals import SIGNALS
 from ..core.space import Space
@@ -22,8 +23,15 @@ from ..evaluation.running import DEFAULT_FOLDER, Evaluation
 from ..evaluation.settings import NAMES, Settings, read_config
 from ..files.formats import write_atomically
 from ..view.captions import printable
-from ..view.pages import evaluation_page, is_ours, read_traces, trace_page
-from ..view.report_text import outcome_lines, policy_lines, report_text, unlabelled_advice
+from ..view.evaluation_page import evaluation_page
+from ..view.pages import is_ours, read_traces, trace_page
+from ..view.report_text import (
+    outcome_lines,
+    policy_lines,
+    report_text,
+    sample_notice,
+    unlabelled_advice,
+)
 from .options import add_lens_arguments, require_writable
 
 _NOT_TYPED = object()
@@ -156,13 +164,16 @@ def calibrate(arguments: argparse.Namespace) -> None:
 
     treatment = "are counted wrong, which lowers the threshold"
     advice = [unlabelled_advice(found.unlabelled, treatment)] if found.unlabelled else []
+    if found.not_sampled:
+        advice.append(sample_notice(found.not_sampled))
     if arguments.json:
         fields = {name: value for name, value in policy.to_dict().items() if name not in _BULKY}
         fields["allows_forced"] = policy.allows_forced
         accepts = fields["threshold"] is not None
-        for line in advice + ([] if accepts else outcome_lines(policy)):
+        for line in advice + ([] if accepts else outcome_lines(policy, found.outcome)):
             print(line, file=sys.stderr)
         counts = {"questions": found.questions, "unlabelled": found.unlabelled}
+        fields |= {"not_sampled": found.not_sampled, "outcome": found.outcome._asdict()}
         shares = {"shares_accepted": shares_accepted(policy) if labelled else None}
         print(json.dumps({"certified": accepts and labelled, **counts, **shares, **fields}))
         return
@@ -175,13 +186,13 @@ def calibrate(arguments: argparse.Namespace) -> None:
         )
     if found.other_rule:
         lines.append(
-            f"{found.other_rule:,} of the other readout rule are always deferred, and not counted "
-            "below."
+            f"{found.other_rule:,} of the other readout rule are always deferred, and do not set "
+            "the threshold."
         )
     lines += [*advice, *policy_lines(policy)]
     if output is not None:
         lines.append(f"Saved to {output}")
-    print(printable("\n".join(lines + outcome_lines(policy))))
+    print(printable("\n".join(lines + outcome_lines(policy, found.outcome))))
 
 
 def add_view_options(parser: argparse.ArgumentParser) -> None:
@@ -195,32 +206,35 @@ def add_view_options(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="default: beside the file, as .html, if no other is there",
     )
-    which = parser.add_mutually_exclusive_group().add_argument
-    which("--id", nargs="+", help="show only the traces with these ids")
-    which("--scored", action="store_true", help="make the evaluation page from scored records")
+    add("--id", nargs="+", help="show only the traces with these ids")
+    add("--scored", action="store_true", help="make the page of scored answers, to label them")
+    add("--policy", type=Path, metavar="FILE", help="the same, with what this policy does")
     add("--open", action="store_true", help="open the page in a browser")
     add("--json", action="store_true", help="print the page's path as JSON")
 
 
 def view(arguments: argparse.Namespace) -> None:
-    """Make a page from saved traces, or from an evaluation run."""
+    """Make a page of saved traces, or of scored answers and what a policy does with them."""
     source: Path = arguments.file
     if not source.exists():
         raise FileNotFoundError(f"There is no file or folder {source}.")
     if source.is_file() and is_ours(source):
         raise ValueError(f"{source} is a page already; open it in a browser.")
-    evaluation = arguments.scored or (source.is_dir() and not arguments.id)
+    if arguments.id and (arguments.scored or arguments.policy):
+        raise ValueError("--id picks traces, and cannot go with --scored or --policy.")
+    evaluation = arguments.scored or arguments.policy or (source.is_dir() and not arguments.id)
     if source.is_dir():
         default = source / ("report.html" if evaluation else "traces.html")
     else:
         default = source.with_suffix(".html")
     output: Path = arguments.output or default
-    require_writable(output, "--output", source)
+    require_writable(output, "--output", source, arguments.policy)
     if output.exists() and not (arguments.output or is_ours(output)):
         raise ValueError(f"The page would overwrite {output}; choose another --output.")
 
     if evaluation:
-        page = evaluation_page(source.resolve().name, read_labelled(source))
+        policy = Policy.load(arguments.policy) if arguments.policy else None
+        page = evaluation_page(source.resolve().name, read_labelled(source), policy)
     else:
         page = trace_page(read_traces(source, arguments.id))
     write_atomically(output, page.encode())

@@ -214,6 +214,14 @@ def answer_start(trace: Trace) -> tuple[int, int]:
     return (step - 1 if overhang else step), character
 
 
+def special_steps(trace: Trace) -> list[int]:
+    """The steps after any thinking whose tokens no client would be shown."""
+    tokens, shown = trace.tokens or [], trace.text or ""
+    special = {token for token in set(tokens) if _SPECIAL_TOKEN.fullmatch(token)}
+    hidden = {token for token in special if token not in shown}
+    return [step for step in range(trace.thinking_steps, len(tokens)) if tokens[step] in hidden]
+
+
 def opens_with_data(trace: Trace) -> bool:
     """Whether the answer's first `HEAD` tokens hold JSON or a tool call."""
     if trace._head is not None:

@@ -37,7 +37,7 @@ if TYPE_CHECKING:
 SMOOTHING = 10  # tokens, in pictures
 HEAD = 128  # the tokens of an answer in which JSON or a tool call is looked for
 
-_SUMMARY = (
+SUMMARY = (
     "percentile",
     "why_no_percentile",
     "dominant",
@@ -61,6 +61,7 @@ _SUMMARY = (
     "quantization",
     "baselines",
 )
+DECISION = ("decision", "defer_reason", "error_probability")  # what a policy adds to that
 
 
 @dataclass(frozen=True)
@@ -350,10 +351,10 @@ class Trace:
 
     def summary(self) -> Fields:
         """What concerns the answer as a whole, in the plain values of `to_dict`."""
-        summary = {name: plain_values(getattr(self, name)) for name in _SUMMARY}
+        summary = {name: plain_values(getattr(self, name)) for name in SUMMARY}
         if self.decision is not None:
-            summary["decision"] = "accept" if self.decision else "defer"
-            summary["defer_reason"], summary["error_probability"] = self.decision[1:]
+            word = "accept" if self.decision else "defer"
+            summary.update(zip(DECISION, (word, *self.decision[1:]), strict=True))
         return summary
 
     def to_dict(self) -> Fields:

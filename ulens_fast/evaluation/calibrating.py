@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,13 +12,13 @@ from typing import NamedTuple
 
 from ..core.grounding import Grounding
 from ..core.policy import Policy, fitted_fields
-from ..core.reading import READOUT_RULES
+from ..core.reading import READOUT_RULES, Decision
 from ..core.signals import COMBINED, reads_grounding
 from ..core.space import Space
 from ..core.summary import why_not_judged
 from ..fitting.references import BUNDLED, cache_directory
 from ..fitting.stored import stored_groundings
-from .labelled import LabelledAnswer, read_labelled
+from .labelled import LabelledAnswer, labelled_sample, read_labelled
 from .run_folder import RunFolder
 
 
@@ -30,6 +31,55 @@ class Aim(NamedTuple):
     defer: float | None = None
 
 
+class Outcome(NamedTuple):
+    """What a policy does with some answers."""
+
+    answers: int
+    served: int
+    held_back: dict[str, int]  # by reason, the commonest first
+    labelled: int
+    wrong: int
+    served_labelled: int
+    served_wrong: int
+
+    @classmethod
+    def of(cls, answers: Sequence[LabelledAnswer], decisions: Sequence[Decision]) -> Outcome:
+        """Counts the answers by their `decisions_on`."""
+        labels = Counter(answer.wrong for answer in answers)
+        served = Counter(
+            a.wrong for a, accepted in zip(answers, decisions, strict=True) if accepted
+        )
+        reasons = Counter(sorted(decision.reason for decision in decisions if decision.reason))
+        return cls(
+            answers=len(answers),
+            served=served.total(),
+            held_back=dict(reasons.most_common()),
+            labelled=labels[True] + labels[False],
+            wrong=labels[True],
+            served_labelled=served[True] + served[False],
+            served_wrong=served[True],
+        )
+
+
+def decisions_on(policy: Policy, answers: Sequence[LabelledAnswer]) -> list[Decision]:
+    """Where a table does not say how its answers were read, they are taken to suit the policy."""
+    policy = dataclasses.replace(policy, signal=policy.signal or "score")
+    space_id = next(filter(None, (answer.space_id for answer in answers)), policy.space_id)
+    space = None if space_id == policy.space_id else _known_space(space_id)  # perhaps a refit
+    return [
+        policy.decide(
+            dataclasses.replace(
+                answer,
+                space_id=space_id,
+                space_sketch=None if space is None else space.sketch,
+                grounding_id=answer.grounding_id or policy.grounding_id,
+                readout_at=answer.readout_at or policy.readout_at,
+            )
+        )
+        for answer in answers
+    ]
+
+
 @dataclass(frozen=True)
 class Calibration:
     """A policy, with counts of what the source held."""
@@ -40,6 +90,8 @@ class Calibration:
     sampled_again: int  # answers that are left out, as further seeds of one draw
     other_rule: int  # answers that are left out, as read by the other readout rule
     unlabelled: int  # of the answers that the policy was fitted on; they count as wrong
+    not_sampled: int  # answers that are left out, as passed over by whoever labelled the rest
+    outcome: Outcome  # for all but the further seeds
 
 
 def calibration_of(
@@ -55,7 +107,8 @@ def calibration_of(
         grounding: Likewise, that behind `ungrounded`.
     """
     labelled = read_labelled(source, needs_labels=aim.defer is None)
-    answers = calibration_set(labelled, readout_at)
+    of_the_rule = calibration_set(labelled, readout_at)
+    answers = labelled_sample(of_the_rule) if aim.defer is None else of_the_rule
     if space:
         answers = [dataclasses.replace(answer, is_ours=True) for answer in answers]
     policy = policy_for(answers, aim)
@@ -75,14 +128,16 @@ def calibration_of(
         policy = _carrying(policy, grounding or (run.grounding if run else None))
     usable = [answer for answer in answers if not why_not_judged(answer, policy.overrides)]
     unlabelled = sum(answer.wrong is None for answer in usable) if policy.defer is None else 0
-    draws = sum(answer.is_draw for answer in labelled)
+    draws = [answer for answer in labelled if answer.is_draw]
     return Calibration(
         policy,
         answers=len(labelled),
         questions=len({answer.question for answer in labelled}),
-        sampled_again=len(labelled) - draws,
-        other_rule=draws - len(answers),
+        sampled_again=len(labelled) - len(draws),
+        other_rule=len(draws) - len(of_the_rule),
         unlabelled=unlabelled,
+        not_sampled=len(of_the_rule) - len(answers),
+        outcome=Outcome.of(draws, decisions_on(policy, draws)),
     )
 
 

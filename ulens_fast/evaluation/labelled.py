@@ -3,27 +3,38 @@
 from __future__ import annotations
 
 import dataclasses
+import json
 import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import filterfalse
 from pathlib import Path
+
+import numpy as np
 
 from ..core.flags import FLAGS
 from ..core.reading import BASELINES, READOUT_RULES
 from ..core.signals import COMBINED, UNGROUNDED
 from ..core.summary import Summary
 from ..core.trace import Trace
-from ..files.formats import digest
-from ..files.tables import Row, read_rows
+from ..extras import require_extra
+from ..files.formats import digest, plain_values
+from ..files.logs import read_log
+from ..files.tables import Row
 from ..files.text import Place
+from ..models.chat import Message
+from ..models.conversations import answer_in, conversation_in
 from ..models.transcripts import finish_reason_in
 from .run_folder import RunFolder
 
 _TEXTS = ("question", "prompt", "messages")
 _ONLY_OURS = {"space_id", "readout_at", "readout_cone", "peak_alignment"}
-_SHOWN_CHARACTERS = 300
+_NUMBERS = ("score", "readout_cone", "mean_entropy", "random_cone", UNGROUNDED, *BASELINES)
+_NUMBERS += ("percentile", "seconds", "seed")
+_NOT_SAVED = ("wrong", "correct", "ulens", "trace", "steps", "spans", "space", "state", "token_ids")
+# A grader may leave this share of its labels blank. More are taken for answers that nobody saw.
+_UNGRADABLE = 0.1
+_BY_LUCK = 0.001  # a difference that is less likely than this shows a sample not to be random
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +49,7 @@ class LabelledAnswer(Summary):
     percentile: float | None
     dominant: str | None
     seconds: float | None
-    texts: tuple[str, str] = dataclasses.field(repr=False)  # the start of its question and response
+    row: Row = dataclasses.field(repr=False, compare=False)
 
     @property
     def is_graded(self) -> bool:
@@ -61,10 +72,12 @@ def read_labelled(source: Path, needs_labels: bool = True) -> list[LabelledAnswe
         # Its ids tell its questions apart, and their text alone does not.
         rows = [Row(at, {"question_id": record["id"], **record}) for at, record in run.records()]
     else:
-        rows = read_rows(source, ("score", "wrong", "correct"))
+        rows = read_log(source, ("score", "wrong", "correct"))
         # A log of ours may well have no labels. Another table has more likely misnamed them.
-        expected = any(map(_has_key, rows)) or not all(map(is_ours, rows))
-        if needs_labels and expected and (row := next(filterfalse(_has_key, rows), None)):
+        row = rows[0]
+        if not any(is_ours(one) or "score" in one.fields for one in rows):
+            row.refuse('there is no "score" or "ulens". `ulens-fast score` gives a log its scores')
+        if needs_labels and not any(map(_has_key, rows)) and not all(map(is_ours, rows)):
             row.refuse(f'"wrong" or "correct" is missing; the fields are {[*row.fields]!r:.120}')
     if not rows:
         raise ValueError(f"{source} holds no answers.")
@@ -72,6 +85,8 @@ def read_labelled(source: Path, needs_labels: bool = True) -> list[LabelledAnswe
     answers = list(map(_labelled, rows, _questions(rows)))
     if not any(row.has("predictive_entropy") for row in rows):  # a blank then shows no step's NaN
         answers = [dataclasses.replace(a, has_nan=not math.isfinite(a.score)) for a in answers]
+    if needs_labels and not run:
+        answers = _with_sample_marked(answers)
     for part in ("space", "grounding"):
         if len(ids := {getattr(answer, f"{part}_id") for answer in answers} - {None}) > 1:
             raise ValueError(f"{source} mixes scores from the {part}s {sorted(ids)!r:.80}.")
@@ -84,6 +99,68 @@ def read_labelled(source: Path, needs_labels: bool = True) -> list[LabelledAnswe
     ]
     order = sorted(range(len(keys)), key=keys.__getitem__)
     return _with_draws([answers[place] for place in order], [rows[place] for place in order])
+
+
+def labelled_sample(answers: Sequence[LabelledAnswer]) -> Sequence[LabelledAnswer]:
+    """Those that were meant to have a label, or all if none was."""
+    return [answer for answer in answers if answer.has_key] or answers
+
+
+def _with_sample_marked(answers: list[LabelledAnswer]) -> list[LabelledAnswer]:
+    """Settles whether the answers with no label were passed over at random, or count as wrong.
+
+    To leave out those that were too hard to label, or that scored high, would break a certificate.
+    """
+    finished = [answer for answer in answers if answer.finish_reason == "stop"]
+    labelled = [answer for answer in finished if answer.wrong is not None]
+    others = [answer for answer in finished if answer.wrong is None]
+    if not (labelled and others):
+        return answers
+    if not _score_alike(labelled, others):
+        return [dataclasses.replace(answer, has_key=True) for answer in answers]
+    if len(others) <= _UNGRADABLE * len(finished):
+        return answers
+    return [dataclasses.replace(answer, has_key=answer.wrong is not None) for answer in answers]
+
+
+def _score_alike(*groups: Sequence[LabelledAnswer]) -> bool:
+    require_extra("eval", "scipy")
+    from scipy.stats import ks_2samp
+
+    scores = [[answer.score for answer in group] for group in groups]
+    ungrounded = [[answer.ungrounded or 0 for answer in group] for group in groups]
+    tests = (ks_2samp(*map(np.nan_to_num, pair), method="asymp") for pair in (scores, ungrounded))
+    return not any(test.pvalue < _BY_LUCK for test in tests)
+
+
+def texts_of(answer: LabelledAnswer) -> tuple[str, str, str]:
+    """Its whole prompt, its question alone and its response, as far as its row has them."""
+    row = answer.row
+    try:
+        conversation = conversation_in(row)
+        logged = answer_in(row, conversation)
+    except ValueError:  # a table of scores need not hold a valid chat
+        question, response = (str(row.fields.get(n) or "") for n in ("question", "response"))
+        return question, question, response
+    turns = [_as_text(turn) for turn in conversation.messages]
+    if len(turns) > 1:
+        roles = (turn["role"] for turn in conversation.messages)
+        turns = [f"{role}: {text}" for role, text in zip(roles, turns, strict=True)]
+    return "\n\n".join(turns), conversation.question, _as_text(logged.message) if logged else ""
+
+
+def _as_text(message: Message) -> str:
+    calls = [json.dumps(c["function"], ensure_ascii=False) for c in message.get("tool_calls", ())]
+    return "\n".join(filter(None, [message["content"], *calls]))
+
+
+def plain_record(answer: LabelledAnswer) -> dict[str, object]:
+    """Its row as JSON values, without its label and whatever is bulky."""
+    row = answer.row
+    fields = {name: value for name, value in row.fields.items() if name not in _NOT_SAVED}
+    if row.decimal_comma:
+        fields |= {name: row.number(name) for name in _NUMBERS if name in fields}
+    return dict(plain_values(fields))
 
 
 def _with_draws(answers: Sequence[LabelledAnswer], rows: Sequence[Row]) -> list[LabelledAnswer]:
@@ -192,11 +269,6 @@ def _by_name(row: Row, name: str) -> dict[str, float]:
     return {key: nested.number(key) for key in given}
 
 
-def _start_of(row: Row, *names: str) -> str:
-    text = next((row.fields[n] for n in names if isinstance(row.fields.get(n), str)), "")
-    return f"{text[:_SHOWN_CHARACTERS]}…" if len(text) > _SHOWN_CHARACTERS else text
-
-
 def _labelled(row: Row, question: str) -> LabelledAnswer:
     wrong, correct = row.truth("wrong"), row.truth("correct")
     if wrong is not None and wrong == correct:
@@ -222,7 +294,7 @@ def _labelled(row: Row, question: str) -> LabelledAnswer:
         has_key=_has_key(row),
         is_ours=is_ours(row),
         percentile=row.number("percentile") if referenced and row.has("percentile") else None,
-        texts=(_start_of(row, "question", "prompt"), _start_of(row, "response")),
+        row=row,
         finish_reason=finish_reason_in(row.fields) or "stop",
         flags=tuple(sorted(FLAGS.keys() & flags)),
         space_id=_optional(row, "space_id"),

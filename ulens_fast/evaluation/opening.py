@@ -18,6 +18,7 @@ from torch import nn
 from ..core.grounding import Grounding
 from ..core.identity import Identity
 from ..core.lens import StreamedToken
+from ..core.policy import Policy
 from ..core.scorer import Keywords, Scorer
 from ..core.space import Space
 from ..core.thinking import Marker, find_marker
@@ -59,6 +60,7 @@ class _Model(abc.ABC):
     """Its `settings` say how it is loaded and read. A caller that fits a space puts it there."""
 
     tokenizer: PreTrainedTokenizerBase  # for llama.cpp, a `GgufTokenizer` stands in for one
+    policy: Policy | None = None
 
     def __init__(
         self,
@@ -97,7 +99,8 @@ class _Model(abc.ABC):
         return Keywords(
             space=space,
             reference=settings.reference,
-            grounding=settings.grounding,
+            grounding=settings.grounding or None,
+            policy=self.policy,
             think_end=settings.think_end,
             deepconf=deepconf,
         )

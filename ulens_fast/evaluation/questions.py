@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ..extras import require_extra
 from ..files.formats import digest
-from ..files.tables import Row, read_rows
+from ..files.logs import read_log
+from ..files.tables import Row
 from ..files.text import Place
 from ..models.chat import (
     Message,
@@ -162,7 +163,7 @@ def read_questions(
         rows = [Row(Place(source, n, "row"), fields) for n, fields in enumerate(named.load(), 1)]
         grader = named.grader if grader == "auto" else grader
     elif Path(source).exists():
-        rows = read_rows(Path(source), (*PROMPT_COLUMNS, "answer"))
+        rows = read_log(Path(source), (*PROMPT_COLUMNS, "answer"))
     else:
         raise ValueError(f"{source} is neither a file nor one of {', '.join(NAMED_SETS)}.")
 

@@ -30,7 +30,7 @@ from ..core.signals import COMBINED, SIGNALS, UNGROUNDED, columns_of, features_o
 from ..extras import require_extra
 from ..files.formats import Format
 from .calibrating import Aim, calibration_set, policy_for, rules_of, shares_accepted
-from .labelled import LabelledAnswer, read_labelled
+from .labelled import LabelledAnswer, labelled_sample, read_labelled
 from .ranking import (
     CONFIDENCE,
     RESAMPLES,
@@ -85,7 +85,9 @@ class Verdict(TypedDict):
 
 def report_for(source: Path) -> dict[str, Any]:
     """The report on a run's folder, with its settings, or on a table of labelled scores."""
-    report = report_on(read_labelled(source))
+    answers = read_labelled(source)
+    report = report_on(labelled_sample(answers))
+    report["not_sampled"] = len(answers) - report["answers"]
     if source.is_dir():
         report["settings"] = RunFolder(source).header["settings"]
     return report

@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING
 from tqdm.auto import tqdm
 
 from ..core.flags import id_list
+from ..core.reading import BASELINES
 from ..core.scorer import Answer
 from ..core.thinking import decode
-from ..core.trace import Trace
+from ..core.trace import DECISION, SUMMARY, Trace
 from ..engines.hf.model import TracedModel
 from ..engines.hf.teacher_forcing import check_answer, end_tokens, traces_of
 from ..files.formats import plain_values
@@ -28,7 +29,9 @@ if TYPE_CHECKING:
 # Records come out in the file's order, so answers are sorted by length this many batches at a time.
 _BATCHES_PER_GROUP = 16
 _LABELS = ("seed", "wrong", "correct")
-COPIED_COLUMNS = ("id", "question_id", *_LABELS)
+COPIED_COLUMNS = ("id", "custom_id", "question_id", "ulens", *_LABELS)
+# A result has these, or a reader of results would take them for ours.
+_OURS = {*SUMMARY, *DECISION, *BASELINES, "line", "trace", "spans", "text", "ulens", "seconds"}
 _ANCHORS = ("\n", "\0")  # characters that seldom share a token with the text after them
 _BEFORE_A_SPACE = re.compile(r"[A-Za-z0-9.,:;!?)\]]")
 
@@ -184,14 +187,19 @@ def checked_answers(traced: TracedModel, transcripts: Sequence[Transcript]) -> l
 
 
 def _carried_over(transcripts: Sequence[Transcript]) -> Iterator[dict[str, object]]:
-    """Each row's labels, and what shows which answers are to the same question."""
+    """Each row's own columns, and what shows which answers are to the same question."""
     rows = []
     for logged in transcripts:
         fields = {**logged.row.fields, "prompt": str(logged.prompt)}
         if "question" in logged.columns:  # the whole prompt has its context and history too
             del fields["question"]
         rows.append(dataclasses.replace(logged.row, fields=fields))
-    for row, question in zip(rows, question_keys(rows) or (), strict=True):
+    for logged, question in zip(transcripts, question_keys(rows) or (), strict=True):
+        row = logged.row
         fields = {"line": row.place.number, "id": row.fields["id"] if row.has("id") else None}
-        fields |= {name: row.fields[name] for name in _LABELS if name in row.fields}
+        for name, value in row.fields.items():
+            if name in _OURS and name != "finish_reason":  # which the result has in our own words
+                while name in _OURS or name in row.fields:
+                    name = f"logged_{name}"
+            fields.setdefault(name, value)
         yield plain_values({**fields, "question_id": question})

@@ -20,7 +20,8 @@ from ..core.reference import FEWEST_ANSWERS, Reference
 from ..core.space import Space
 from ..core.summary import Judged, why_not_judged
 from ..engines.hf.teacher_forcing import traces_of
-from ..files.tables import Row, read_rows
+from ..files.logs import read_log
+from ..files.tables import Row
 from ..files.text import read_lines
 from ..fitting.corpus import DATA
 from ..fitting.stored import stamped
@@ -59,7 +60,7 @@ class UsualAnswers:
         if source.suffix.lower() == ".txt":
             lines = _sample(list(dict.fromkeys(read_lines(source))), limit)
             self._questions = [Question(str(n), q, UNGRADED, None) for n, q in enumerate(lines, 1)]
-        elif self._run or any(map(_is_scored, rows := read_rows(source, _COLUMNS))):
+        elif self._run or any(map(_is_scored, rows := read_log(source, _COLUMNS))):
             self._scored = read_labelled(source, needs_labels=False)
         elif any(map(is_answered, rows)):
             if not isinstance(model, TransformersModel):

@@ -31,6 +31,7 @@ class Row:
     fields: Mapping[str, Any]
     decimal_comma: bool = False
     is_csv: bool = False
+    is_raw: bool = False  # whether its prompt is known to have had no chat template
 
     def refuse(self, problem: str) -> NoReturn:
         """Raises ValueError, with the row's place."""

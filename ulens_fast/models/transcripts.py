@@ -320,7 +320,7 @@ class _LogReader:
         reason = finish_reason_in(ending) or "stop"
         stop = stop_string_in(ending) if reason == "stop" else None
         columns = conversation.columns | answer.columns | _finish_fields_in(ending)
-        if self._raw:
+        if self._raw or row.is_raw:
             prompt, text = self._untemplated(conversation, answer)
             columns -= {"tools", "chat_template_kwargs"}
         else:

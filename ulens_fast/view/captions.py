@@ -3,23 +3,36 @@
 from __future__ import annotations
 
 import bisect
-import heapq
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import regex
 
-from ..core.flags import FLAGS
+from ..core.flags import FLAGS, why_unranked
 from ..core.spans import Located, Span, located_spans
 from ..core.trace import Trace
 
 # Chosen to stay apart under the three kinds of dichromacy, on white and on black. The first four
 # are the farthest apart. Beyond eight, they repeat with another line style.
 COLOURS = ("#0078f0", "#c38700", "#c32d4b", "#785a96", "#e1784b", "#9687e1", "#b487a5", "#a54b00")
-# In nats, and the same for every answer, so that a sure one stays pale.
-FAINT, FULL = 0.75, 3.75
-_LISTED, _LONGEST_TEXT = 4, 160
+# The manual's limits on a sentence's doubt, a value's doubt and a value's `ungrounded`. Below the
+# first, a right answer has as many hesitant tokens as a wrong one, so those are not shaded.
+DOUBTFUL, _DOUBTFUL_VALUE, _UNGROUNDED_VALUE = 3.0, 1.5, -2.0
+_FULL = 5.0  # the doubt that gets the strongest shade
+FAINTEST = 0.4
+LISTED, _LONGEST_TEXT = 8, 160
 _ONE_WORD = regex.compile(r"\w\B\w", regex.WORD)
+_ENDS_A_SENTENCE = re.compile(r"(^|[.!?\n\u3002])[\s#*-]*$")
+_HELD_BACK = {
+    "above threshold": "The answer is more doubtful than the policy allows.",
+    "unfinished": "The answer was cut off before its end.",
+    "no score": "The answer could not be scored.",
+    "other rule": "The policy is only for answers that follow a thinking, or only for the others.",
+    "other model": "The policy was fitted on another model.",
+    "adapter": "The answer is from an adapter, which the policy was not fitted on.",
+    **FLAGS,
+}
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -35,16 +48,39 @@ def answer_shares(trace: Trace) -> dict[str, float]:
     return dict(zip(trace.names, trace.shares.mean(0).tolist(), strict=True))
 
 
+def why_held_back(reason: str, signal: str | None = None) -> str:
+    """A decision's `reason`, as a sentence for any reader. `signal` is the policy's, if known."""
+    if reason == "above threshold" and signal == "ungrounded":
+        return "The sources do not seem to support the answer well enough."
+    unusual = f"The policy was not fitted on answers that were decoded under {reason!r}."
+    return _HELD_BACK.get(reason, unusual)
+
+
+def headline(trace: Trace, parts: Sequence[Listed]) -> str:
+    """The policy's decision, or else whether any of the answer's `parts` is doubtful."""
+    if trace.decision is not None:
+        reason = trace.decision.reason
+        return "Served." if reason is None else f"Held back. {why_held_back(reason)}"
+    if parts:
+        return f"{len(parts):,} {'parts are' if len(parts) > 1 else 'part is'} doubtful."
+    if trace.tokens is None or why_unranked(trace.flags, trace.has_nan):
+        return "This answer cannot be judged."
+    return "No part stands out as doubtful, though a model can be sure and wrong."
+
+
+def kind_line(trace: Trace) -> str:
+    """The kind of doubt that stands out, or "" if none does."""
+    if trace.dominant is None or trace.kinds is None:
+        return ""
+    above = trace.kinds[trace.dominant]
+    return f"Kind of doubt: {trace.dominant}, {above:.1f} deviations above the usual."
+
+
 def standing_line(trace: Trace) -> str:
-    """The percentile, and after a thinking the kind of doubt. A view opens with it."""
-    if trace.percentile is None or trace.kinds is None:
-        if trace.flags or trace.has_nan:
-            return "No percentile, since the score does not describe this answer."
-        return "No percentile without a reference; `ulens-fast fit --reference` makes one."
-    line = f"As a whole, more doubtful than {trace.percentile:.0%} of this model's usual answers."
-    if (kind := trace.dominant) is not None:
-        return f"{line} Kind of doubt: {kind}, {trace.kinds[kind]:.1f} deviations above the usual."
-    return f"{line} No kind of doubt stands out." if trace.thinking_steps else line
+    """The percentile, or why there is none."""
+    if trace.percentile is None:
+        return f"No percentile. {trace.why_no_percentile}"
+    return f"Of this model's usual answers, {trace.percentile:.0%} score lower than this one."
 
 
 def score_line(trace: Trace) -> str:
@@ -87,38 +123,41 @@ class Shading:
     """
 
     def __init__(self) -> None:
-        self._shade, self._last = 0.0, ""
+        self._shade, self._last, self._before = 0.0, "", ""
 
     def next(self, text: str, doubt: float) -> float:
         """A token with no text, being part of a character, passes its on."""
-        shade = min(max((doubt - FAINT) / (FULL - FAINT), 0), 1)
+        if _ENDS_A_SENTENCE.search(self._before) and not text[:1].isdigit():
+            doubt /= 2  # as in a span, since how a sentence opens is mostly style
+        shade = 0.0
+        if doubt > DOUBTFUL:
+            shade = min(FAINTEST + (1 - FAINTEST) * (doubt - DOUBTFUL) / (_FULL - DOUBTFUL), 1)
         goes_on = not self._last or _ONE_WORD.fullmatch(self._last + text[:1])
         self._shade, self._last = max(shade, self._shade if goes_on else 0), text[-1:]
+        self._before = (self._before + text)[-16:]
         return self._shade
 
 
 class Listed(NamedTuple):
-    """A span as a list shows it, and its most doubtful step."""
+    """A doubtful span as a list shows it, and its most doubtful step."""
 
-    doubt: float
+    span: Span
     label: str
     step: int
 
 
-def most_doubtful(trace: Trace, by: str | None = None) -> list[Listed]:
-    """The worst of the spans that are shaded. By default, their form suits the answer."""
+def doubtful_parts(trace: Trace, by: str | None = None) -> list[Listed]:
+    """The spans over their limit, the worst first. By default, their form suits the answer."""
     if trace.tokens is None:
         return []
-    shaded = _shaded(located_spans(trace, by) if by else _parts(trace))
-    worst = heapq.nlargest(_LISTED, shaded, lambda part: part[0].doubt)
-    return [Listed(span.doubt, _label(span), step) for span, step in worst]
+    parts = located_spans(trace, by) if by else _parts(trace)
+    found = [Listed(span, _label(span), step) for span, step in parts if _is_doubtful(span, trace)]
+    return sorted(found, key=lambda part: -part.span.doubt)
 
 
 def _parts(trace: Trace) -> Located:
-    """Any JSON values and the sentences around them, or the words of a lone sentence."""
+    """Any JSON values, and the sentences around them."""
     values, sentences = located_spans(trace, "json"), located_spans(trace, "sentence")
-    if not values and len(sentences) == 1:
-        return _shaded(located_spans(trace, "word")) or sentences
     starts, ends = [value.start for value, _ in values], [value.end for value, _ in values]
     return values + [
         (sentence, step)
@@ -128,8 +167,12 @@ def _parts(trace: Trace) -> Located:
     ]
 
 
-def _shaded(parts: Located) -> Located:
-    return [(span, step) for span, step in parts if span.doubt > FAINT]
+def _is_doubtful(span: Span, trace: Trace) -> bool:
+    if span.path is None:
+        return span.doubt > DOUBTFUL
+    if span.ungrounded is None or trace.thinking_steps:  # no limit is known after a thinking
+        return span.doubt > _DOUBTFUL_VALUE
+    return span.ungrounded > _UNGROUNDED_VALUE
 
 
 def _label(span: Span) -> str:

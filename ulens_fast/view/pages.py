@@ -1,4 +1,4 @@
-"""Self-contained pages. Their data goes in as JSON, and their scripts only ever set it as text."""
+"""The trace page, and what makes any page. Scripts only ever set a page's data as text."""
 
 from __future__ import annotations
 
@@ -13,41 +13,44 @@ import jinja2
 import numpy as np
 
 from ..core.reading import AnswerReading, Floats, Reading, shares_of
-from ..core.spans import doubts_of
+from ..core.spans import answer_start, doubts_of, special_steps, steps_of
 from ..core.trace import SMOOTHING, Trace
-from ..evaluation.labelled import LabelledAnswer
-from ..evaluation.ranking import Labels, Values, errors_among_lowest, length_bins, weighted_metrics
-from ..evaluation.report import View, labels_of, report_on, rivals_of, scores_of
 from ..evaluation.run_folder import RunFolder
 from ..files.formats import pack_floats, plain_values
 from ..files.text import Place, read_records
 from .captions import (
     COLOURS,
+    FAINTEST,
+    LISTED,
+    Listed,
     Shading,
     answer_shares,
-    most_doubtful,
+    doubtful_parts,
+    headline,
+    kind_line,
     printable,
     score_line,
     standing_line,
     warnings_about,
     where_shares_are,
 )
-from .report_text import flag_counts, method_name, verdict_lines
 
 MAX_TOKENS = 2**20
-_MOST_EXAMPLES = 1000
 _WEB = Path(__file__).parent / "web"
 _GENERATOR = b'<meta name="generator" content="ulens_fast">'
 
 
-def _page(template: str, scripts: list[str], title: str, data: dict[str, object]) -> str:
-    """HTML from a template and scripts in web/, with `data` for the scripts."""
+def page(
+    template: str, scripts: list[str], title: str, data: dict[str, object], **shown: object
+) -> str:
+    """HTML from a template in web/, which gets `shown`, and its scripts, which get `data`."""
     environment = jinja2.Environment(loader=jinja2.FileSystemLoader(_WEB), autoescape=True)
     script = "\n".join((_WEB / f"{name}.js").read_text("utf-8") for name in ("chart", *scripts))
     return environment.get_template(f"{template}.html").render(
         title=printable(title),
         # With no "<" in it, nothing in the data can end its element.
         data=json.dumps({**data, "colours": COLOURS}, allow_nan=False).replace("<", r"\u003c"),
+        **shown,
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
@@ -65,7 +68,7 @@ def trace_page(titled: Sequence[tuple[str, Trace]]) -> str:
     traces = [_data(title, trace) for title, trace in titled]
     title = titled[0][0] if len(titled) == 1 else ""
     data = {"traces": traces, "smoothing": SMOOTHING}
-    return _page("trace", ["tokens", "simplex", "trace"], title[:200] or "U-lens trace", data)
+    return page("trace", ["tokens", "simplex", "trace"], title[:200] or "U-lens trace", data)
 
 
 def _require_few_enough(tokens: int) -> None:
@@ -83,21 +86,23 @@ def _data(title: str, trace: Trace) -> dict[str, object]:
     warnings = warnings_about(trace)
     if not trace.tokens:
         warnings.append("It was saved with ids only.")
-    shades = map(Shading().next, texts, doubts_of(trace).tolist())
+    special = {step: printable(texts[step]) for step in special_steps(trace)}
+    texts = ["" if step in special else text for step, text in enumerate(texts)]
+    parts = doubtful_parts(trace)
     return {
         "title": printable(title),
+        "headline": printable(headline(trace, parts)),
+        "alarming": bool(parts) if trace.decision is None else not trace.decision,
+        "kind": printable(kind_line(trace)),
+        "special": special,
         "standing": printable(standing_line(trace)),
         "score": score_line(trace),
         "warnings": [*map(printable, warnings)],
         "where": where_shares_are(trace),
         "thinking": trace.thinking_steps,
         "texts": [printable(text) for text in _with_plain_line_ends(texts)],
-        "shade": pack_floats(np.fromiter(shades, np.float32)),
-        "judged": bool(trace.tokens) and not trace.flags,
-        "doubtful": [
-            {"label": printable(label), "doubt": f"{doubt:.1f}", "token": step}
-            for doubt, label, step in most_doubtful(trace)
-        ],
+        "shade": pack_floats(_shades(trace, texts, parts)),
+        "doubtful": [{"label": printable(p.label), "token": p.step} for p in parts[:LISTED]],
         "entropy": pack_floats(trace.entropy),
         "logprob": pack_floats(trace.logprob),
         "spaces": [
@@ -105,6 +110,24 @@ def _data(title: str, trace: Trace) -> dict[str, object]:
             *(_further_space(label, reading, trace) for label, reading in trace.extra.items()),
         ],
     }
+
+
+def _shades(trace: Trace, texts: list[str], parts: list[Listed]) -> Floats:
+    """[T]. In the answer, only the doubtful parts are shaded.
+
+    A value is shaded whole, since the model may have been sure of each of its tokens.
+    """
+    of_tokens = np.fromiter(map(Shading().next, texts, doubts_of(trace).tolist()), np.float32)
+    if trace.tokens is None or "unclosed_thinking" in trace.flags:
+        return of_tokens
+    shades, first = of_tokens.copy(), answer_start(trace)[0]
+    shades[first:] = 0
+    ranges = [(part.span.start, part.span.end) for part in parts]
+    for part, steps in zip(parts, steps_of(trace.tokens, ranges, first), strict=True):
+        is_value = part.span.path is not None
+        shades[steps] = max(of_tokens[steps].max(), FAINTEST) if is_value else of_tokens[steps]
+        shades[part.step] = max(shades[part.step], FAINTEST)
+    return shades
 
 
 def _further_space(label: str, reading: AnswerReading, trace: Trace) -> dict[str, object]:
@@ -151,7 +174,7 @@ def read_traces(source: Path, ids: Sequence[str] | None = None) -> list[tuple[st
         _require_few_enough(tokens := tokens + len(trace))
         found.add(name)
         seed = f", seed {record['seed']}" if "seed" in record else ""
-        parts = [name + seed, str(record.get("question") or "")]
+        parts = [name + seed, str(record.get("question") or record.get("prompt") or "")]
         titled.append((": ".join(filter(None, parts)), trace))
     if missing := [name for name in ids or () if name not in found]:
         raise ValueError(f"{source} has no trace with the id {missing[0]!r:.60}.")
@@ -165,7 +188,7 @@ def _trace_in(record: Mapping[str, Any], place: Place) -> Trace:
     if "format" not in record and "trace" not in record and record.keys() & {"score", "ulens"}:
         raise ValueError(
             f"{place} has a score but no trace. score and eval keep one with --trace, "
-            "and view --scored makes the evaluation page."
+            "and view --scored makes the page of scored answers."
         )
     if isinstance(saved, Mapping) and saved.get("format") == "ulens_fast.report":
         raise ValueError(f"{place} is a report; view the run's folder instead.")
@@ -173,82 +196,3 @@ def _trace_in(record: Mapping[str, Any], place: Place) -> Trace:
         return Trace.from_dict(saved)
     except ValueError as error:
         raise ValueError(f"{place}: {error}") from None
-
-
-def evaluation_page(title: str, answers: Sequence[LabelledAnswer]) -> str:
-    """The page's HTML. Raises ValueError for labels of one class."""
-    report, rivals = report_on(answers), rivals_of(answers)
-    views = {"counted wrong": (answers, report["counted_wrong"])}
-    if report["left_out"] and report["left_out"]["answers"] < len(answers):
-        views = {"left out": ([a for a in answers if a.is_graded], report["left_out"]), **views}
-    data: dict[str, object] = {
-        "verdict": [*map(printable, verdict_lines(report))],
-        "best": printable(method_name(report["verdict"]["best"] if report["verdict"] else "ulens")),
-        "counts": f"{len(answers):,} answers to {report['questions']:,} questions, with "
-        f"{report['cut_off']:,} cut off and {report['ungradable']:,} ungradable. "
-        + printable(flag_counts(report)),
-        "excludes": len(views) > 1,
-        "views": [
-            {"label": label, **_view(shown, scores_of(shown, rivals), reported)}
-            for label, (shown, reported) in views.items()
-            if reported is None or reported["raw"]
-        ],
-    }
-    return _page("evaluation", ["evaluation"], title, data)
-
-
-def _view(
-    answers: Sequence[LabelledAnswer],
-    scores: Mapping[str, Values],
-    reported: View | None,
-) -> dict[str, object]:
-    """With no labels nothing is `reported`, and there is only the slider with its examples."""
-    kept = len(answers) - np.arange(100) * len(answers) // 100  # with 0% to 99% deferred
-    readable = [place for place, answer in enumerate(answers) if any(answer.texts)]
-    shown = readable[:: 1 + len(readable) // _MOST_EXAMPLES]
-    methods: list[dict[str, object]] = [
-        {
-            "name": printable(method_name(name)),
-            "threshold": plain_values(np.sort(column)[kept - 1]),
-            "ranks": column.argsort(kind="stable").argsort()[shown].tolist(),
-        }
-        for name, column in scores.items()
-    ]
-    view = {"kept": kept.tolist(), "examples": [_example(answers[place]) for place in shown]}
-    if reported is None or reported["raw"] is None:
-        return {**view, "methods": methods}
-    wrong = labels_of(answers)
-    controlled = reported["length_controlled"] or {}
-    bins = length_bins(scores["length"]) if controlled else []
-    lengths = [scores["length"][rows] for rows in bins]
-    for method, (name, column) in zip(methods, scores.items(), strict=True):
-        method["risk"] = (errors_among_lowest(column, wrong, kept) / kept).tolist()
-        method["by_bin"] = plain_values([_auroc(column[rows], wrong[rows]) for rows in bins])
-        method["auroc"] = reported["raw"][name]["auroc"]
-        method["controlled"] = controlled[name]["auroc"] if controlled else None
-    return {
-        **view,
-        "methods": methods,
-        "note": reported["note"],
-        "bins": [{"size": len(part), "lengths": [part.min(), part.max()]} for part in lengths],
-        "best": (np.maximum(kept - (~wrong).sum(), 0) / kept).tolist(),
-    }
-
-
-def _example(answer: LabelledAnswer) -> dict[str, object]:
-    unlabelled = "no label" if answer.has_key else ""
-    label = {True: "wrong", False: "right", None: unlabelled}[answer.wrong]
-    notes = [
-        "" if answer.percentile is None else f"percentile {100 * answer.percentile:.0f}",
-        label if answer.finish_reason == "stop" else "cut off",
-        answer.dominant or "",
-        *answer.flags,
-    ]
-    return {
-        "texts": [*map(printable, answer.texts)],
-        "notes": printable(", ".join(filter(None, notes))),
-    }
-
-
-def _auroc(scores: Values, wrong: Labels) -> float:
-    return float(weighted_metrics(scores, wrong, np.ones((1, len(scores)), np.intp))[0, 0])

@@ -11,9 +11,10 @@ from typing import Any
 
 from ..core.policy import Policy
 from ..core.signals import reads_grounding
-from ..evaluation.calibrating import share_of, shares_accepted
+from ..evaluation.calibrating import Outcome, shares_accepted
 from ..evaluation.ranking import METRICS
 from ..evaluation.report import METHOD_NAMES, Table, View
+from .captions import why_held_back
 
 _NAMED = 3  # rivals, in the verdict
 
@@ -114,6 +115,14 @@ def unlabelled_advice(count: int, treatment: str) -> str:
     )
 
 
+def sample_notice(count: int) -> str:
+    """Says that so many answers were left out for having no label."""
+    return (
+        f"{count:,} more answers have no label, and are left out. That is sound if the labelled "
+        "ones were picked at random, so mark as wrong any that you could not judge."
+    )
+
+
 def _counts(report: Mapping[str, Any]) -> Iterator[str]:
     yield (
         f"{report['answers']:,} answers to {report['questions']:,} questions: "
@@ -122,6 +131,8 @@ def _counts(report: Mapping[str, Any]) -> Iterator[str]:
     )
     if report["ungradable"]:
         yield unlabelled_advice(report["ungradable"], "are left out, and then counted wrong")
+    if report.get("not_sampled"):
+        yield sample_notice(report["not_sampled"])
     if flagged := flag_counts(report):
         yield flagged
     costs = [
@@ -199,7 +210,33 @@ def policy_lines(policy: Policy) -> Iterator[str]:
         )
 
 
-def outcome_lines(policy: Policy) -> list[str]:
+def promise_of(policy: Policy) -> str:
+    """What it guarantees, as a sentence."""
+    if policy.max_error is None or policy.confidence is None:
+        return "The policy was fitted without labels, so it promises no error rate."
+    return (
+        f"The policy promises, with {100 * policy.confidence:g}% confidence, that at most "
+        f"{100 * policy.max_error:g}% of the answers that it serves are wrong."
+    )
+
+
+def served_lines(outcome: Outcome) -> list[str]:
+    """How many answers a policy serves, and how many of those are wrong."""
+    served, share = outcome.served, outcome.served / outcome.answers
+    lines = [f"{served:,} of {outcome.answers:,} answers are served ({share:.0%})."]
+    if outcome.served_labelled:
+        wrong, labelled = outcome.served_wrong, outcome.served_labelled
+        lines.append(
+            f"Of the {labelled:,} served answers that have a label, {wrong:,} are wrong "
+            f"({wrong / labelled:.0%}). Without the policy, {outcome.wrong:,} of "
+            f"{outcome.labelled:,} are ({outcome.wrong / outcome.labelled:.0%})."
+        )
+    elif served:
+        lines.append("None of them has a label, so nothing shows how many are wrong.")
+    return lines
+
+
+def outcome_lines(policy: Policy, outcome: Outcome) -> list[str]:
     """What it will do. One that defers every answer says so last."""
     counts = policy.calibration
     if policy.max_error is None or policy.confidence is None:
@@ -211,15 +248,12 @@ def outcome_lines(policy: Policy) -> list[str]:
         # Rounding up would take in values that were not certified.
         shown = decimal.Context(6, decimal.ROUND_FLOOR).create_decimal(policy.threshold)
         values = "scores" if policy.signal in (None, "score") else policy.signal
-        share = share_of(policy, counts["accepted"])
-        here = f"Here that accepts {share:.0%} of the answers"
-        if policy.defer is None:
-            here += (
-                f"; {counts['accepted_wrong']:,} of the {counts['accepted']:,} checked are wrong"
-            )
-        elif counts["accepted"] == counts["usable"]:
-            here += ", which is all that can be judged: the signal defers none of these"
-        return [f"Accept {values} up to {shown}: {promise}.", f"{here}."]
+        lines = [f"Accept {values} up to {shown}: {promise}.", *served_lines(outcome)]
+        for reason, count in outcome.held_back.items():
+            lines.append(f"{count:,} held back: {why_held_back(reason, policy.signal)}")
+        if policy.defer is not None and counts["accepted"] == counts["usable"]:
+            lines.append("That serves all that can be judged: the signal defers none of these.")
+        return lines
     if policy.defer is not None:
         return ["No threshold comes nearer to that share, so the policy defers every answer."]
     lowest = counts["lowest_max_error"]

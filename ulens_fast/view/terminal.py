@@ -15,9 +15,12 @@ from ..core.scorer import Scorer
 from ..core.trace import Trace
 from .captions import (
     COLOURS,
+    LISTED,
     Shading,
     answer_shares,
-    most_doubtful,
+    doubtful_parts,
+    headline,
+    kind_line,
     printable,
     score_line,
     standing_line,
@@ -26,7 +29,8 @@ from .captions import (
 )
 
 _BAR = 40
-_LEGEND = {"little": 0.0, "some": 0.1, "more": 0.35, "most": 0.6}  # the least shade of each
+_REVERSED = 0.7  # the least shade that is shown so
+_PLAIN_HUE = 1  # of `COLOURS`, where the kinds are not shown
 _BASIC = ("bright_blue", "yellow", "red", "magenta", "cyan", "green", "bright_black", "blue")
 _TAG_TOKENS = 8  # an opening tag and the white space around it never take more
 
@@ -37,10 +41,13 @@ class _Console(Console):
 
 
 class LiveAnswer:
-    """A pipe gets the answer's plain text. `NO_COLOR` drops the colours and their legend."""
+    """A pipe gets the answer's plain text, and `NO_COLOR` drops the colours.
 
-    def __init__(self, scorer: Scorer, prompt: list[int]) -> None:
-        self._scorer, self._prompt = scorer, prompt
+    If it is `full`, a token's hue is its leading kind, and the kinds' shares follow the answer.
+    """
+
+    def __init__(self, scorer: Scorer, prompt: list[int], full: bool = False) -> None:
+        self._scorer, self._prompt, self._full = scorer, prompt, full
         self._console = _Console(file=sys.stdout)
         self._coloured = self._console.color_system is not None and not self._console.no_color
         drawn = self._coloured and not self._console.options.ascii_only
@@ -56,12 +63,8 @@ class LiveAnswer:
 
         `by` is the form of the spans to list.
         """
-        if self._coloured:
-            self._write("Doubt:")
-            for word, shade in _LEGEND.items():
-                self._write("  ")
-                self._write(word, self._shaded(0, shade))
-            self._write("\nLeading kind:")
+        if self._coloured and self._full:
+            self._write("Leading kind:")
             for kind, name in enumerate(self._scorer.space.names):
                 self._write(f"  {self._square} {name}", self._style(kind))
             self._write("\n\n")
@@ -89,6 +92,7 @@ class LiveAnswer:
         self._carriage_return = "\r" if text.endswith("\r") and token.trace is None else ""
         text = text.removesuffix(self._carriage_return)
         kind = None if math.isnan(shares[0]) else shares.index(max(shares))
+        kind = kind if self._full else _PLAIN_HUE
         shade = self._shading.next(token.text or "", token.doubt)
         self._write(text, self._shaded(kind, shade) + Style(italic=self._thinking))
         if not self._answering and thinking.just_ended(self._prompt, self._ids):
@@ -96,12 +100,21 @@ class LiveAnswer:
             self._heading("answer")
 
     def _summary(self, trace: Trace, by: str | None) -> None:
-        self._write(f"\n\n{standing_line(trace)}\n", Style(bold=self._coloured))
-        self._write(f"{score_line(trace)}\n")
-        if listed := most_doubtful(trace, by):
-            self._write("Most doubtful parts:\n")
-        for doubt, label, _ in listed:
-            self._write(f"  {doubt:4.1f}  {label}\n")
+        parts = doubtful_parts(trace, by)
+        self._write(f"\n\n{headline(trace, parts)}\n", Style(bold=self._coloured))
+        for part in parts[:LISTED]:
+            self._write(f"  Check: {part.label}\n")
+        for line in filter(None, (kind_line(trace), *warnings_about(trace))):
+            self._write(f"{line}\n")
+        if trace.finish_reason == "length":
+            self._write("--max-new-tokens allows more.\n")
+        self._write(f"{standing_line(trace)}\n", Style(dim=self._coloured))
+        if self._full or trace.ungrounded is not None:
+            self._write(f"{score_line(trace)}\n", Style(dim=self._coloured))
+        if self._full or trace.dominant:
+            self._shares(trace)
+
+    def _shares(self, trace: Trace) -> None:
         self._write(f"Shares, {where_shares_are(trace)}:\n")
         width = max(map(len, trace.names))
         for kind, (name, share) in enumerate(answer_shares(trace).items()):
@@ -109,10 +122,6 @@ class LiveAnswer:
             length = 0 if math.isnan(share) else round(share * _BAR)
             self._write(self._block * length, self._style(kind))
             self._write("\n")
-        for warning in warnings_about(trace):
-            self._write(f"{warning}\n")
-        if trace.finish_reason == "length":
-            self._write("--max-new-tokens allows more.\n")
 
     def _heading(self, title: str) -> None:
         if self._console.is_terminal:
@@ -121,11 +130,9 @@ class LiveAnswer:
 
     def _shaded(self, kind: int | None, shade: float) -> Style:
         """In steps, since a tint would have to know the terminal's background."""
-        if shade < _LEGEND["some"] or not self._coloured:
+        if not shade or not self._coloured:
             return Style()
-        if shade >= _LEGEND["most"]:
-            return self._style(kind) + Style(reverse=True)
-        return self._style(kind) + Style(bold=shade >= _LEGEND["more"])
+        return self._style(kind) + (Style(reverse=True) if shade >= _REVERSED else Style(bold=True))
 
     def _style(self, kind: int | None) -> Style:
         if kind is None or not self._coloured:

@@ -121,7 +121,7 @@ function openView() {
   const chosen = byId("method").value || DATA.best;
   const option = ({ name }) => html("option", { value: name, ...(name === chosen && { selected: "" }) }, name);
   byId("method").replaceChildren(...methods.map(option));
-  for (const part of document.querySelectorAll(".examples")) part.hidden = !examples.length;
+  for (const part of document.querySelectorAll("#signals .examples")) part.hidden = !examples.length;
   for (const part of document.querySelectorAll(".labelled")) part.hidden = !best;
   if (best) drawTable();
   draw();
@@ -133,6 +133,6 @@ byId("counts").textContent = DATA.counts;
 byId("view").append(...DATA.views.map(({ label }) => html("option", {}, label)));
 byId("view").parentElement.hidden = !DATA.excludes;
 byId("view").onchange = openView;
-slider.oninput = draw;
+slider.oninput = byId("signals").ontoggle = draw;
 addEventListener("resize", draw);
 openView();

@@ -14,14 +14,14 @@ class Tokens {
     element.replaceChildren();
     element.scrollTop = 0;
     const { texts, thinking } = trace;
-    element.append(html("h2", {}, thinking ? "Thinking" : "Generated text"));
+    element.append(html("h2", {}, thinking ? "Thinking" : "Answer"));
     for (let start = 0, end = 1; end <= texts.length; end++) {
       if (end < texts.length && end !== thinking && !this.breaksAfter(start, end)) continue;
       const box = html("div", start < thinking ? { class: "thinking" } : {}, texts.slice(start, end).join(""));
       box.passage = { box, start, end, split: false, near: false };
       this.passages.push(box.passage);
       this.observer.observe(element.appendChild(box));
-      if (end === thinking) element.append(html("h2", {}, "Answer. The score reads the state at the marker above."));
+      if (end === thinking) element.append(html("h2", {}, "Answer"));
       start = end;
     }
     this.span(0);

@@ -48,6 +48,9 @@ function openTrace(number) {
   trace = { ...saved, shade: unpack(saved.shade), entropy: unpack(saved.entropy), logprob: unpack(saved.logprob) };
   range = [0, trace.texts.length - 1];
   byId("title").textContent = trace.title;
+  byId("headline").textContent = `${trace.headline} ${trace.kind}`.trim();
+  byId("headline").classList.toggle("alarming", trace.alarming);
+  byId("readings").open = trace.kind !== "";
   byId("standing").textContent = trace.standing;
   byId("score").textContent = trace.score;
   byId("warnings").textContent = trace.warnings.join(" ");
@@ -86,13 +89,12 @@ function openSpace(number) {
 }
 
 function listDoubtful() {
-  const rows = trace.doubtful.map(({ label, doubt, token }) => {
-    const row = html("button", {}, html("b", { class: "shaded", style: byDoubt(token) }, doubt), html("bdi", {}, label));
+  const rows = trace.doubtful.map(({ label, token }) => {
+    const row = html("button", {}, html("b", {}, "Check"), html("bdi", {}, label));
     row.onclick = () => tokens.focus(token, "center");
     return row;
   });
-  const none = html("p", { class: "note" }, trace.judged ? "None stands out." : "They cannot be judged.");
-  byId("doubtful").replaceChildren(...(rows.length ? rows : [none]));
+  byId("doubtful").replaceChildren(...rows);
 }
 
 function shadeBy(kind) {
@@ -116,13 +118,15 @@ function leadingKind(index) {
   return shares.indexOf(Math.max(...shares)); // -1 for NaN
 }
 
+const showsKinds = () => byId("readings").open;
+
 function byDoubt(index) {
-  const hue = leadingKind(index) < 0 ? "--colour:var(--faint)" : styleOf(leadingKind(index));
+  const hue = showsKinds() && leadingKind(index) >= 0 ? styleOf(leadingKind(index)) : "--colour:var(--alarm)";
   return `${hue};--amount:${percent(STRONGEST * trace.shade[index])}`;
 }
 
 function dress(index) {
-  if (alone === null) return byDoubt(index);
+  if (alone === null || !showsKinds()) return byDoubt(index);
   if (leadingKind(index) < 0) return "";
   const [low, high] = space.extent;
   const amount = (space.drawn[alone][index] - low) / (high - low || 1);
@@ -186,12 +190,13 @@ function follow(index, near) {
 }
 
 function describe(index) {
-  const text = trace.texts[index];
+  const text = trace.special[index] ?? trace.texts[index];
   const chosen = `Probability ${percent(Math.exp(trace.logprob[index]), 1)}, entropy ${fixed(trace.entropy[index], 2)}`;
   const parts = [
     html("strong", {}, `Token ${index}: `, html("bdi", {}, text ? `“${text.replaceAll("\n", "↵")}”` : "part of a character")),
     html("p", {}, space.single ? chosen : `${chosen}, cone ${fixed(space.cone[index], 2)}`),
   ];
+  if (!showsKinds()) return parts;
   if (index === trace.thinking - 1) parts.push(html("p", {}, "The marker. The score reads this state."));
   if (index === trace.texts.length - 1) return [...parts, html("p", { class: "note" }, "The last token has no shares.")];
   const kinds = [...space.names.keys()];
@@ -261,6 +266,10 @@ text.onkeydown = (event) => {
   element.onpointerleave = () => followSpan(document.activeElement);
 });
 
+byId("readings").ontoggle = () => {
+  tokens.redress();
+  draw();
+};
 byId("whole").onclick = () => {
   range = [0, trace.texts.length - 1];
   draw();
