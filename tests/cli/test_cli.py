@@ -58,7 +58,8 @@ def test_ask(run, model):
     assert result["score"] == trace.score
     assert list(result["shares"].values()) == pytest.approx(trace.shares.mean(0))
 
-    printed = run("ask", "Why?", "--max-new-tokens", 6)
+    assert "north" not in run("ask", "Why?", "--max-new-tokens", 6)
+    printed = run("ask", "Why?", "--max-new-tokens", 6, "--full")
     assert f"Score {trace.score:.2f}" in printed
     assert f"north  {result['shares']['north']:4.0%}" in printed
     assert "averaged over the answer" in printed
@@ -70,13 +71,24 @@ def test_ask_shows_the_shares_at_the_marker_and_spells_out_escape_codes(run, mod
     before = tiny.ids(" ") + script
     model.generation_config.sequence_bias = [[before[i : i + 2], 99.0] for i in range(len(script))]
     model.save_pretrained(tmp_path / "model")
-    printed = run("ask", "Why?")
+    printed = run("ask", "Why?", "--full")
     assert printed.startswith("\\x1b[2J</think>ok\n")
     assert "where the thinking ends" in printed
     assert "cut off" not in printed
     run("ask", "Why?", "--html", tmp_path / "answer.html")
     assert "<title>Why?</title>" in (tmp_path / "answer.html").read_text("utf-8")
     assert json.loads(run("ask", "Why?", "--json"))["answer"] == "ok"
+
+
+@pytest.mark.parametrize(("limit", "decision"), [(1000, "accept"), (0.001, "defer")])
+def test_ask_and_score_give_a_policys_decision(run, score, model, tmp_path, limit, decision):
+    model.generation_config.eos_token_id = list(range(tiny.VOCABULARY))
+    model.save_pretrained(tmp_path / "model")
+    Policy.fit([limit] * 9 + [2000], defer=0.1, signal="score").save(tmp_path / "policy.json")
+    policy = ["--policy", tmp_path / "policy.json"]
+    assert json.loads(run("ask", "Why?", *policy, "--json"))["decision"] == "defer"
+    assert "Held back. The answer is empty." in run("ask", "Why?", *policy)
+    assert score({"prompt": "Why?", "response": "So."}, options=policy)[0]["decision"] == decision
 
 
 def test_spans_come_on_request(run, score):
@@ -406,3 +418,14 @@ def test_score_names_what_it_leaves_and_what_a_log_lacks(run, score, tmp_path, c
     assert "'<think></think>', which 1 of the responses lack" in notices(thinking)
     (tmp_path / "log.csv").write_text("prompt,response,finish_reason\na,b,stop\na,b,stop.\n")
     assert "line 3: {'finish_reason': 'stop.'}" in notices(tiny.TEMPLATE)
+
+
+def test_a_log_of_the_api_gets_a_plain_ones_score_and_keeps_its_text_and_columns(score):
+    [plain] = score({"question": "Why?", "response": CHAT[1]["content"], "score": 5})
+    response = {"choices": [{"message": CHAT[1], "finish_reason": "stop"}]}
+    [logged] = score({"request": {"messages": CHAT[:1]}, "response": response, "team": "red"})
+    assert logged["score"] == plain["score"] != 5
+    assert (plain["question"], plain["logged_score"]) == ("Why?", 5)
+    assert (logged["messages"], logged["response"]) == (CHAT[:1], CHAT[1]["content"])
+    assert logged["team"] == "red"
+    assert "as --requests" in score({"custom_id": "a", "response": {"body": response}}, fails=True)

@@ -75,7 +75,7 @@ def test_scores_in_a_spreadsheet(cli):
         ("score,wrong\n1,\n2,", "None of the 2 answers has a label"),
         ("score,label\n1,1", 'line 2: "wrong" or "correct" is missing'),
         ("score,wrong\n1,maybe", "line 2: \"wrong\" must be true or false, not 'maybe'"),
-        ("score,wrong\n1,1\n2", 'line 3: "wrong" or "correct" is missing'),
+        ("answer,wrong\n1,1", 'line 2: there is no "score" or "ulens"'),
         ("id,score,wrong\na,1,1\nb,2,0\nTotal,3,1", "line 4: a 'Total' row"),
         ("id,score,wrong\na,1,1\nOverall (2),3,1", "line 3: a 'Overall (2)' row"),
         ("Results, March\n\nscore,wrong\n1,1\n2,0", "delete any title"),
@@ -230,3 +230,46 @@ def test_columns_that_only_look_like_ours_change_nothing(cli):
     )
     counts = json.loads(cli("calibrate", "a.csv", "--max-error", 0.2, "--json"))["calibration"]
     assert counts["usable"] == 3
+
+
+def calibrated(cli, rows):
+    write("a.jsonl", rows)
+    return json.loads(cli("calibrate", "a.jsonl", "--max-error", 0.2, "--json"))
+
+
+def without_label(row):
+    return {name: value for name, value in row.items() if name != "correct"}
+
+
+@pytest.mark.parametrize("unlabel", [without_label, lambda row: row | {"correct": None}])
+def test_a_random_sample_with_labels_certifies_what_it_would_alone(cli, unlabel):
+    rows = [row for row in served(1200) if row["id"] % 20 > 1]
+    alone = calibrated(cli, rows[::3])
+    among = calibrated(cli, [unlabel(row) if n % 3 else row for n, row in enumerate(rows)])
+    assert among["threshold"] == alone["threshold"] is not None
+    assert (among["not_sampled"], among["unlabelled"]) == (720, 0)
+    accepted = [row["ulens"]["score"] <= among["threshold"] for row in rows]
+    assert (among["outcome"]["served"], among["outcome"]["labelled"]) == (sum(accepted), 360)
+    assert "720 more answers have no label" in cli("eval", "--scored", "a.jsonl")
+
+
+def test_answers_that_were_passed_over_for_their_score_count_as_wrong(cli):
+    rows = [row for row in served(1200) if row["id"] % 20 > 1]
+    skipped = [row["ulens"]["score"] > 0.3 and not row["correct"] for row in rows]
+    partly = [without_label(row) if skip else row for row, skip in zip(rows, skipped, strict=True)]
+    found = calibrated(cli, partly)
+    assert found["threshold"] == calibrated(cli, rows)["threshold"] < 0.8
+    assert (found["not_sampled"], found["unlabelled"]) == (0, sum(skipped))
+
+
+def test_a_log_of_requests_with_their_objects_needs_no_scoring(cli):
+    rows = served()
+    logged = [
+        {
+            "request": {"messages": [{"role": "user", "content": f"Why {row['id']}?"}]},
+            "response": {"choices": [{"message": {"content": "So."}, "ulens": row["ulens"]}]},
+            "correct": row["correct"],
+        }
+        for row in rows
+    ]
+    assert calibrated(cli, logged)["threshold"] == calibrated(cli, rows)["threshold"] is not None

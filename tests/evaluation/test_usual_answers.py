@@ -101,10 +101,8 @@ def test_the_everyday_questions_make_the_default_for_these_weights_alone(cli, mo
     answer = json.loads(cli(*ask, "--json"))
     assert answer["percentile"] == np.mean(np.array(reference.scores) < answer["score"])
     printed = cli(*ask, "--html", "page.html")
-    line = (
-        f"As a whole, more doubtful than {answer['percentile']:.0%} of this model's usual answers."
-    )
-    assert f"{line}\nScore" in printed
+    line = f"Of this model's usual answers, {answer['percentile']:.0%} score lower than this one."
+    assert line in printed
     assert line in Path("page.html").read_text()
     assert "No percentile. No reference is in use" in cli(*ask, "--reference", "none")
 

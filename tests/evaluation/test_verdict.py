@@ -140,7 +140,7 @@ def test_a_policy_that_defers_everything_says_so_last(cli, capsys):
 def test_deferring_a_share_takes_no_labels(cli):
     write("a.jsonl", [{"ulens": row["ulens"]} for row in logged([0, 0, 0])])
     printed = cli("calibrate", "a.jsonl", "--defer", 0.2, "--signal", "max_entropy", "-o", "p.json")
-    assert "accepts 80% of the answers" in printed
+    assert "320 of 400 answers are served (80%)" in printed
     assert "promises no error rate" in printed
     peaks = [row["ulens"]["baselines"]["max_entropy"] for row in logged([0, 0, 0])]
     assert np.mean(np.array(peaks) > Policy.load("p.json").threshold) == 0.2

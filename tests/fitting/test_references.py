@@ -190,7 +190,7 @@ def test_the_formats_that_name_the_weights_open_whole(tmp_path):
     assert [span.text for span in trace.spans("word")] == ["o"]
     for kind, name, optional in (
         (Policy, "policy-v5.json", ("grounding_id", "grounding")),
-        (Reference, "reference-v2.json", ("grounding_id", "ungrounded")),
+        (Reference, "reference-v2.json", ("grounding_id", "ungrounded", "everyday")),
     ):
         (opened := kind.load(FIXTURES / name)).save(tmp_path / name)
         assert (opened.weights, opened.overrides) == (weights, ("grammar", "penalty"))

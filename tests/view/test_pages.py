@@ -12,7 +12,7 @@ from sklearn.metrics import roc_auc_score
 
 from tests.support import FIXTURES, made_up, tiny
 from tests.support.chromium import browser, show
-from ulens_fast import Decision
+from ulens_fast import Decision, Policy
 from ulens_fast.cli import main
 from ulens_fast.core.thinking import token_texts
 from ulens_fast.view.captions import COLOURS
@@ -332,3 +332,72 @@ def test_examples_stand_on_both_sides_of_the_slider(show, tmp_path, labelled):
             expect(page.locator(f"{side} li")).to_have_text(texts)
     page.locator("#deferred").fill("0")
     expect(page.locator("#dropped li")).to_have_count(0)
+
+
+def support_log(count=120):
+    """Higher scores are wrong more often, and every tenth answer was cut off."""
+    return [
+        {"question": f"{HOSTILE} {n}", "response": f"answer {n}.", "ticket": 2**60 + n}
+        | {"score": n, "space_id": "s", "finish_reason": "length" if n % 10 == 9 else "stop"}
+        for n in range(count)
+    ]
+
+
+def test_the_page_of_a_policy_counts_as_calibrate_does(show, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rows = [row | {"wrong": n > 70 or n % 25 == 0} for n, row in enumerate(support_log())]
+    made_up.write("log.jsonl", rows)
+    assert main(["calibrate", "log.jsonl", "--max-error", "0.2", "-o", "policy.json"]) == 0
+    printed, limit = capsys.readouterr().out, Policy.load("policy.json").threshold
+    assert main(["view", "log.jsonl", "--policy", "policy.json"]) == 0
+    page = show((tmp_path / "log.html").read_text("utf-8"))
+    served = [row for row in rows if row["score"] <= limit and row["finish_reason"] == "stop"]
+    wrong = sum(row["wrong"] for row in served)
+    for line in (f"{len(served)} of 120 answers are served", f"have a label, {wrong} are wrong"):
+        expect(page.locator("#deployed")).to_contain_text(line)
+        assert line in printed
+    reasons = {108 - len(served): "The answer is more doubtful", 12: "The answer was cut off"}
+    expect(page.locator("#deployed tr")).to_contain_text([f"{n}{s}" for n, s in reasons.items()])
+    assert all(f"{count} held back: {why}" in printed for count, why in reasons.items())
+    expect(page.locator("#deployed li").first).to_contain_text(HOSTILE)
+    expect(page.locator("#risk")).to_be_hidden()
+
+
+def test_labels_from_the_keyboard_are_saved_in_a_file_that_calibrate_takes(
+    show, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    made_up.write("log.jsonl", support_log())
+    assert main(["view", "log.jsonl", "--scored"]) == 0
+    page = show((tmp_path / "log.html").read_text("utf-8"))
+    page.locator("#label").click()
+    page.keyboard.press("w")
+    page.keyboard.press("b")
+    given = {}
+    for _ in range(60):
+        number = int(re.search(r"\d+", page.locator("#response").text_content())[0])
+        given[2**60 + number] = number > 90
+        page.keyboard.press("w" if number > 90 else "R")
+    assert list(given) != sorted(given)
+    with page.expect_download() as download:
+        page.keyboard.press("s")
+    download.value.save_as("labels.jsonl")
+    saved = map(json.loads, (tmp_path / "labels.jsonl").read_text().splitlines())
+    assert {row["ticket"]: row["wrong"] for row in saved if "wrong" in row} == given
+    capsys.readouterr()
+    assert main(["calibrate", "labels.jsonl", "--max-error", "0.3", "--json"]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert (found["certified"], found["not_sampled"]) == (True, 60)
+
+    assert main(["view", "labels.jsonl", "--scored"]) == 0
+    again = show((tmp_path / "labels.html").read_text("utf-8"))
+    expect(again.locator("#tally")).to_have_text("60 of 120 have a label.")
+
+
+@pytest.mark.parametrize("label", ["right", "wrong"])
+def test_the_page_opens_when_all_labels_are_alike(show, tmp_path, label):
+    rows = [row | {"wrong": label == "wrong"} for row in support_log()]
+    made_up.write(tmp_path / "log.jsonl", rows)
+    assert main(["view", str(tmp_path / "log.jsonl"), "--scored"]) == 0
+    page = show((tmp_path / "log.html").read_text("utf-8"))
+    expect(page.locator("#best")).to_have_text(f"All 108 labelled answers are {label}.")

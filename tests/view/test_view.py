@@ -57,7 +57,7 @@ def test_each_token_is_printed_once_read_in_the_colour_of_its_leading_kind(termi
         piece = f"\x1b[{italic}7;38;2;{red};{green};{blue}m{text}\x1b[0m"
         assert piece in so_far[index + 1][len(so_far[index]) :]
     plain = STYLE.sub("", printed)
-    assert plain.splitlines()[1] == "Leading kind:  ■ north  ■ east  ■ south  ■ west"
+    assert plain.splitlines()[0] == "Leading kind:  ■ north  ■ east  ■ south  ■ west"
     assert re.search(r"\nthinking ─+\n<think>12345</think>\nanswer ─+\n678\n", plain)
     assert f"Score {trace.score:.2f}" in plain
     assert f"east   {trace.readout_shares['east']:4.0%}" in plain

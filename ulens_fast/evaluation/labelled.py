@@ -130,7 +130,8 @@ def _score_alike(*groups: Sequence[LabelledAnswer]) -> bool:
     scores = [[answer.score for answer in group] for group in groups]
     ungrounded = [[answer.ungrounded or 0 for answer in group] for group in groups]
     tests = (ks_2samp(*map(np.nan_to_num, pair), method="asymp") for pair in (scores, ungrounded))
-    return not any(test.pvalue < _BY_LUCK for test in tests)
+    with np.errstate(divide="ignore"):  # one answer against one
+        return not any(test.pvalue < _BY_LUCK for test in tests)
 
 
 def texts_of(answer: LabelledAnswer) -> tuple[str, str, str]:
