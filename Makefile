@@ -13,10 +13,11 @@ BUNDLED := HuggingFaceTB/SmolLM2-360M-Instruct HuggingFaceTB/SmolLM3-3B \
            openai-community/gpt2
 
 .PHONY: demo test test-all test-oldest test-vllm test-vllm-previous test-vllm-parallel test-sglang test-llama-cpp \
-        lint bench gpu-check gpu-check-rehearsal spaces groundings
+        lint docs docs-reference bench gpu-check gpu-check-rehearsal spaces groundings
 
 demo: $(VENV)/runnable
-	$(BIN)/ulens-fast ask "Was Hamlet left-handed, and did he love Ophelia?"
+	$(BIN)/ulens-fast ask --grounding \
+	  "Kestrel Bikes was founded in Ghent in 1998. Reply with JSON only, with the keys name, city, founded and ceo."
 
 SLOW := hub or browser or builds or launches or large
 
@@ -59,6 +60,14 @@ lint: $(VENV)/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+
+# The manual as a site, in build/site. A link that leads nowhere fails it.
+docs: $(VENV)/installed
+	$(BIN)/mkdocs build --strict
+
+# Writes docs/api.md and docs/cli.md again, from the docstrings and the commands' options.
+docs-reference: $(VENV)/installed
+	$(BIN)/python -m docs.generate
 
 bench: $(VENV)/installed
 	$(BIN)/python -m pytest benchmarks --benchmark-columns=median,iqr,rounds

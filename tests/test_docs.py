@@ -1,9 +1,10 @@
-"""The manual's examples run, and its links lead somewhere.
+"""The manual's examples run, its guides keep their promises, and what it quotes is there.
 
-Each page goes on from the README's quick start. That runs as written, and so do the guides to
-JSON and to sources; on other pages a smaller model stands in for any that is named.
+Each page goes on from the quick start's first example. The guides run as they are written. On
+other pages, a smaller model stands in for any that is named.
 """
 
+import ast
 import json
 import re
 import shlex
@@ -12,27 +13,33 @@ from pathlib import Path
 import pytest
 import transformers as tf
 
+from docs import generate
 from tests.support import made_up, tiny
 from ulens_fast import cli
 from ulens_fast.fitting import corpus
 
 ROOT = Path(__file__).parents[1]
-PAGES = {path.stem: path for path in (ROOT / "README.md", *(ROOT / "docs").glob("*.md"))}
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PAGES = {path.stem: path for path in (*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md"))}
+SMOL, GUIDES_MODEL = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
 NAMED_MODEL = re.compile(r"HuggingFaceTB/[\w.-]+|\bMODEL\b")
-# What each must have come to.
-GUIDES = {
-    "check-json": "usable and list(suspect) == [('ceo',)]",
-    "check-sources": "reply('When does the shop open?') == 'The shop opens at nine.'"
-    " and 'could not find' in reply('When does the shop close?')",
-    "gate-a-bot": "'Paris' in reply(France) and vote(France, lambda text: 'Paris' in text)",
-    "set-a-threshold": "policy.signal == 'max_entropy' and decision == policy.decide(trace)",
-}
+GUIDES = ("quick-start", "check-sources", "check-json", "gate-a-bot", "set-a-threshold")
+# The engines' tests run the serving page's examples, and the API's are only fragments.
+OTHER_PAGES = sorted(PAGES.keys() - {*GUIDES, "README", "CHANGELOG", "serving", "api"})
 QUESTIONS = {"What is the capital of France?": "Paris", "What is my cat's name?": "Quillfeather"}
+FRANCE, KESTREL = "What is the capital of France?", "Who founded Kestrel Bikes?"
 
 
 def examples(page):
     return re.findall(r"```(python|sh|yaml)\n(.*?)```", PAGES[page].read_text("utf-8"), re.DOTALL)
+
+
+def logged_answers():
+    """Forty sums that are right, and ten mayors who are made up."""
+    sums = [(a, b) for a in range(1, 9) for b in range(1, 6)]
+    towns = ("Aalst", "Breda", "Celle", "Delft", "Evora", "Fulda", "Gouda", "Hamm", "Imola", "Jena")
+    pairs = [(f"What is {a} + {b}?", f"{a} + {b} = {a + b}.") for a, b in sums]
+    pairs += [(f"Who is the mayor of {t}?", f"The mayor of {t} is Ilse Varga.") for t in towns]
+    return [{"prompt": f"{q} Answer in one short sentence.", "response": a} for q, a in pairs]
 
 
 @pytest.fixture
@@ -41,14 +48,8 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("MPLBACKEND", "agg")
     rows = [{"question": question, "answer": answer} for question, answer in QUESTIONS.items()]
-    Path("questions.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    Path("answers.jsonl").write_text(json.dumps({"prompt": "Why?", "response": "Because."}))
-    sums = [(a, b, (a + b) % 2 == 1) for a in range(5) for b in range(5)]
-    log = [
-        {"prompt": f"What is {a} + {b}?", "response": f"It is {a + b + 5 * off}.", "wrong": off}
-        for a, b, off in sums
-    ]
-    made_up.write("log.jsonl", log)
+    made_up.write("questions.jsonl", rows)
+    made_up.write("log.jsonl", logged_answers())
     Path("prompts.txt").write_text("\n".join(f"Name a city with {n} letters." for n in range(12)))
     return tmp_path
 
@@ -85,35 +86,121 @@ def run_shell(code, model, capsys):
                 Path(target).write_text(printed.out)
 
 
-@pytest.mark.hub
-@pytest.mark.parametrize("page", [p for p in sorted(PAGES) if p != "serving" and examples(p)])
-def test_the_examples_run(page, folder, monkeypatch, capsys):
-    """The engines' tests have the serving page's."""
-    needs_right_answers = page in ("README", "evaluation", "reference", *GUIDES)
-    model = SMOL if needs_right_answers else random_model(folder, monkeypatch)
+def label_as_the_page_would():
+    rows = map(json.loads, Path("scored.jsonl").read_text().splitlines())
+    made_up.write("labels.jsonl", [row | {"wrong": "mayor" in row["prompt"]} for row in rows])
+
+
+def follow(page, model, capsys):
+    """Runs a page's examples, and returns the names that they define."""
     blocks, names = examples(page), {}
-    if page != "README":
-        start = next(code for language, code in examples("README") if language == "python")
-        blocks.insert(
-            0, ("python", start if page.startswith("check-") else NAMED_MODEL.sub(model, start))
-        )
+    if page != "quick-start":
+        blocks.insert(0, ("python", NAMED_MODEL.sub(model, examples("quick-start")[0][1])))
     for language, code in blocks:
         if language == "python":
             exec(code, names)
         elif language == "sh":
+            if "calibrate labels.jsonl" in code:
+                label_as_the_page_would()
             run_shell(code, model, capsys)
         elif named := re.match(r"# (\S+)\n", code):
             Path(named[1]).write_text(code)
-    assert names["trace"].score > 0
-    assert eval(GUIDES.get(page, "True"), names | {"France": next(iter(QUESTIONS))})
+    return names
+
+
+@pytest.fixture
+def guide(folder, capsys):
+    return lambda page: follow(page, GUIDES_MODEL, capsys)
+
+
+@pytest.mark.hub
+def test_the_quick_start_and_the_readme_serve_a_fact_and_hold_back_a_guess(guide, capsys):
+    names = guide("quick-start")
+    assert names["trace"].percentile > 0.8
+    assert names["reply"](FRANCE) == "The capital of France is Paris."
+    assert names["reply"](KESTREL) == "Held back: above threshold"
+    names["lens"].detach()
+    names["inputs"] = names["encode"](FRANCE)
+    capsys.readouterr()
+    exec(dict(examples("README"))["python"], names)
+    assert capsys.readouterr().out == "The capital of France is Paris.\n"
+
+
+@pytest.mark.hub
+def test_the_guide_to_sources_serves_what_the_notes_say_and_nothing_else(guide):
+    names = guide("check-sources")
+    assert names["reply"]("When does the shop open?") == "The shop opens at nine."
+    for unsaid in ("When does the shop close?", "What is the Tern's top speed?"):
+        assert re.search(r"\d", names["ask_notes"](unsaid).text)
+        assert names["reply"](unsaid) == "I could not find that in my notes."
+
+
+@pytest.mark.hub
+def test_the_guide_to_json_finds_the_invented_value_with_a_grammar_and_without(guide):
+    names = guide("check-json")
+    assert (names["trace"].flags, names["forced"].overrides) == ((), ("grammar",))
+    for trace in (names["trace"], names["forced"]):
+        values = json.loads(re.search(r"{.*}", trace.text, re.DOTALL)[0])
+        assert names["suspect_values"](trace) == {("ceo",): values.pop("ceo")}
+        assert values == {"name": "Kestrel Bikes", "city": "Ghent", "founded": 1998}
+    assert names["suspect_values"](names["ask"](FRANCE)) is None
+
+
+@pytest.mark.hub
+def test_the_guide_to_a_bot_serves_a_fact_and_holds_back_a_guess(guide):
+    names = guide("gate-a-bot")
+    assert names["reply"]("Who wrote Hamlet?") == "Hamlet was written by William Shakespeare."
+    assert names["reply"]("Who is the mayor of Ghent?") == "I am not sure."
+    tf.set_seed(0)
+    assert names["vote"](FRANCE, lambda text: "Paris" in text) is True
+
+
+@pytest.mark.hub
+def test_the_guide_to_a_threshold_ends_in_a_gate_with_a_certificate(guide):
+    names = guide("set-a-threshold")
+    assert names["reply"](FRANCE) == "The capital of France is Paris."
+    assert names["reply"](KESTREL) == "Held back: above threshold"
+    assert "at most 10% of the answers that it serves are wrong" in Path("policy.html").read_text()
+
+
+@pytest.mark.hub
+def test_the_demo_marks_the_invented_value_alone(capsys):
+    command = re.search(r"ulens-fast (ask .*?)\n\n", (ROOT / "Makefile").read_text(), re.DOTALL)
+    assert cli.main(shlex.split(command[1].replace("\\\n", ""))) == 0
+    assert re.findall("Check: (.*)", capsys.readouterr().out) == ["ceo: John Doe"]
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize("page", filter(examples, OTHER_PAGES))
+def test_the_examples_run(page, folder, monkeypatch, capsys):
+    needs_right_answers = page in ("evaluation", "reference")
+    model = SMOL if needs_right_answers else random_model(folder, monkeypatch)
+    assert follow(page, model, capsys)["trace"].score > 0
+
+
+@pytest.mark.parametrize("file", generate.PAGES)
+def test_the_generated_pages_are_up_to_date(file):
+    assert (ROOT / "docs" / file).read_text("utf-8") == generate.PAGES[file]()
+
+
+def test_each_message_that_troubleshooting_quotes_is_in_the_source():
+    trees = [ast.parse(path.read_text("utf-8")) for path in (ROOT / "ulens_fast").rglob("*.py")]
+    nodes = [node for tree in trees for node in ast.walk(tree)]
+    source = "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant))
+    quoted = re.findall(r'^\| "(.*?)" \|', PAGES["troubleshooting"].read_text("utf-8"), re.M)
+    assert len(quoted) > 20
+    assert [message for message in quoted if message not in source] == []
 
 
 @pytest.mark.parametrize("page", sorted(PAGES))
 def test_links_lead_somewhere(page):
     path = PAGES[page]
-    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", path.read_text("utf-8")):
+    text = path.read_text("utf-8")
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         file = path.parent / target if target else path
         assert file.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", file.read_text("utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+    for named in re.findall(r"`((?:benchmarks|csrc|tests|ulens_fast)/[\w./]+)`", text):
+        assert (ROOT / named).exists() or named == "benchmarks/results/gpu.md"

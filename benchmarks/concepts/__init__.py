@@ -1,1 +1,1 @@
-"""The recipe on other concepts, and steering. docs/concept-results.md has the results."""
+"""The recipe on other concepts, and steering. docs/other-directions-results.md has the results."""

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Everything in docs/concept-results.md: run.sh DATA RUN, from the repository's root. DATA holds
+# Everything in docs/other-directions-results.md: run.sh DATA RUN, from the repository's root. DATA holds
 # goemotions.jsonl and reward_hacks.jsonl, and RUN is the TriviaQA run of ../quality/run.sh.
 # FIXED_POINT=1 is faster on a CPU with AVX2. Without the sizes given here, all the data is used.
 set -euo pipefail

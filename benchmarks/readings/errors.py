@@ -49,8 +49,7 @@ class Graded:
     def lead_over_the_best(self, lengths: Any = None) -> str:
         """The best single signal is chosen in hindsight, which favours it."""
         best = max(self.singles, key=lambda name: self.auroc(self.singles[name], lengths))
-        lead = self.lead(self.combined, self.singles[best], lengths)
-        return f"{lead} over {_title(best)}, {100 * self.auroc(self.singles[best], lengths):.1f}"
+        return self.lead(self.combined, self.singles[best], lengths)
 
 
 def _title(name: str) -> str:
@@ -59,7 +58,8 @@ def _title(name: str) -> str:
 
 def both_halves(run: Run) -> Rows:
     graded = Graded.of(run, "triviaqa", "test")
-    yield "Answers; wrong", f"{len(graded.wrong)}; {graded.wrong.sum()}"
+    yield "Answers", str(len(graded.wrong))
+    yield "Wrong answers", str(graded.wrong.sum())
     scores = {COMBINED: graded.combined, **graded.singles}
     for name, found in compare(scores, graded.wrong, graded.groups).items():
         yield _title(name), estimate(found["auroc"]["value"], found["auroc"]["interval"])

@@ -15,13 +15,14 @@ NAMES = ("SmolLM2-1.7B", "SmolLM3-3B", "granite-3.3-2b")
 
 
 def counts(run: Run) -> Rows:
-    for title, part in (("TriviaQA", "triviaqa"), ("Passages", "test"), ("Development", "dev")):
+    for title, part in (("TriviaQA", "triviaqa"), ("Passages", "test")):
         asked, judged = [a for a in run.answers if a.part == part], run.part(part)
         graded = [answer.wrong for answer in judged if answer.wrong is not None]
-        cell = f"{len(asked)}; {len(judged)}; {sum(graded)} of {len(graded)}"
-        yield f"{title}: asked; usable; wrong of graded", cell
+        yield f"{title}: asked", str(len(asked))
+        yield f"{title}: usable and graded", str(len(graded))
+        yield f"{title}: wrong", str(sum(graded))
     asked = [len(a.trace) for a in run.answers if a.part != "everyday"]
-    yield "An answer's tokens", f"{sum(asked) / len(asked):.0f}"
+    yield "Tokens in an average answer", f"{sum(asked) / len(asked):.0f}"
 
 
 TABLES: dict[str, Callable[[Run], Rows]] = {

@@ -21,7 +21,7 @@ _SHOWN = {
     "doubt": "**`Span.doubt`**",
     "score": "The whole answer's score",
     "mean_nll": "The span's mean log-probability",
-    "max_nll": "Its lowest",
+    "max_nll": "The span's lowest log-probability",
 }
 _LIMIT = 3.0  # the guide's, chosen on the development part
 
@@ -38,14 +38,16 @@ def column(model: str, part: str) -> dict[str, str]:
     titles = _SHOWN if part == "test" else {name: name for name in list(rows[0])[4:]}
     signals = {name: np.array([float(row[name]) for row in rows]) for name in titles}
     found = compare(signals, bad, [row["id"] for row in rows])
-    cells = {"Wrong": f"{bad.sum()} of {len(bad)}"}
+    cells = {"Sentences": str(len(bad)), "Wrong sentences": str(bad.sum())}
     for name, title in titles.items():
         cells[title] = estimate(found[name]["auroc"]["value"], found[name]["auroc"]["interval"])
     lowest, over = found["max_nll"]["auroc"], signals["doubt"] > _LIMIT
-    cells["The doubt's lead over that"] = estimate(lowest["lead"], lowest["lead_interval"], "+")
+    cells["The doubt's lead over the lowest log-probability"] = estimate(
+        lowest["lead"], lowest["lead_interval"], "+"
+    )
     cells["Wrong ones over the limit"] = f"{over[bad].mean():.0%}"
     cells["Right ones over the limit"] = f"{over[~bad].mean():.0%}"
-    cells["Left out"] = str(len(spans) - len(rows))
+    cells["Sentences with no label, left out"] = str(len(spans) - len(rows))
     return cells
 
 

@@ -1,8 +1,8 @@
-"""Prints the tables on voting and stopping in docs/results.md, and draws docs/voting.png.
+"""Prints the tables on voting and stopping in docs/results.md and in tried.md.
 
 python -m benchmarks.voting.figures
 
-It needs no model.
+It also draws docs/voting.png, and needs no model.
 """
 
 from __future__ import annotations
@@ -43,7 +43,7 @@ def weighted(samples: Samples, name: str, sharpness: float) -> Outcome:
 def weights_table(parts: list[Samples]) -> Iterator[str]:
     dev = Samples.load("triviaqa", "dev")
     plain = [Poll.of(samples).after(SAMPLES).right for samples in parts]
-    yield "| Weights | " + " | ".join(f"{t}: gain | AUROC" for t in TITLES.values()) + " |"
+    yield "| Weights | " + " | ".join(f"Gain, {t} | AUROC, {t}" for t in TITLES.values()) + " |"
     yield "| --- " * 5 + "|"
     for name, title in SIGNALS.items():
         sharpness = max(SHARPNESSES, key=lambda s: weighted(dev, name, s).right.mean())
@@ -71,7 +71,7 @@ def recipes(samples: Samples) -> dict[str, Outcome]:
 
 def recipes_table(parts: list[Samples]) -> Iterator[str]:
     plain = [Poll.of(samples).after(SAMPLES) for samples in parts]
-    yield "| | " + " | ".join(f"{title}: accuracy | tokens" for title in TITLES.values()) + " |"
+    yield "| | " + " | ".join(f"Accuracy, {t} | Tokens, {t}" for t in TITLES.values()) + " |"
     yield "| --- " * 5 + "|"
     cells = [f"{mean(base.right)} | {base.tokens.mean():.0f}" for base in plain]
     yield f"| 16 plain votes | {' | '.join(cells)} |"

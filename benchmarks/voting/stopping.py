@@ -14,7 +14,7 @@ from .sets import SAMPLES
 
 WINDOW, _QUANTILE = 32, 0.8
 _THINKERS = ("SmolLM3-3B", "granite-3.3-2b")
-_SETTINGS = {"stop_fixed": "A limit of 4", "stop_usual": "**The usual peaks' 80th percentile**"}
+_SETTINGS = ("stop_fixed", "stop_usual")  # at a limit of 4, and at one from the usual peaks
 
 
 def windows(series: np.ndarray) -> np.ndarray:
@@ -50,14 +50,11 @@ def _thinking(name: str) -> dict[str, np.ndarray]:
 def stopping_table() -> Iterator[str]:
     sums = {name: c[:, :SAMPLES] for name, c in Samples.load("gsm8k", "test").columns.items()}
     runs = {"GSM8K": sums} | {f"TriviaQA, {name}": _thinking(name) for name in _THINKERS}
-    yield f"| Stopped; tokens saved; wrong among the stopped | {' | '.join(runs)} |"
-    yield "| --- " * (len(runs) + 1) + "|"
-    for name, title in _SETTINGS.items():
-        cells = []
-        for run in runs.values():
-            stopped, saved = run[name] < run["length"], 1 - run[name].sum() / run["length"].sum()
-            wrong = mean((stopped * (1 - run["right"])).sum(1), of=stopped.sum(1))
-            cells.append(f"{stopped.mean():.0%}; {saved:.0%}; {wrong}")
-        yield f"| {title} | {' | '.join(cells)} |"
-    wrong = [mean(1 - run["right"].mean(1)) for run in runs.values()]
-    yield f"| Wrong among all | {' | '.join(wrong)} |"
+    yield "| Answers | Stopped | Tokens saved | Wrong among the stopped | Wrong among all |"
+    yield "| --- " * 5 + "|"
+    for title, run in runs.items():
+        stopped = run["stop_usual"] < run["length"]
+        saved = 1 - run["stop_usual"].sum() / run["length"].sum()
+        wrong = mean((stopped * (1 - run["right"])).sum(1), of=stopped.sum(1))
+        overall = mean(1 - run["right"].mean(1))
+        yield f"| {title} | {stopped.mean():.0%} | {saved:.0%} | {wrong} | {overall} |"

@@ -60,7 +60,8 @@ def test_a_replayed_stop_is_where_the_criterion_stops(model, lens):
 
 @pytest.mark.large
 def test_the_results_page_has_the_tables_that_the_stored_results_give():
-    page = (Path(__file__).parents[2] / "docs" / "results.md").read_text("utf-8")
+    files = ("docs/results.md", "benchmarks/voting/tried.md")
+    page = "".join((Path(__file__).parents[2] / file).read_text("utf-8") for file in files)
     tested = [Samples.load(name, "test") for name in figures.TITLES]
     voting = figures.weights_table(tested), figures.recipes_table(tested)
     for table in (span_figures.table(), *voting, stopping.stopping_table()):

@@ -1,9 +1,21 @@
-"""Each way in which a popular client hands an application its reply to a chat."""
+"""Each way in which a popular client hands an application its reply to a chat.
+
+The application is a process in the main environment, since SGLang and LiteLLM need different
+releases of OpenAI's client.
+"""
 
 import asyncio
 import functools
+import json
 import operator
+import os
+import subprocess
+import sys
+from pathlib import Path
 
+from ulens_fast.client import ulens_of
+
+ROOT = Path(__file__).parents[2]
 OPTIONS = {"ulens_spans": "word", "repeat_penalty": 1}  # llama.cpp's own default is a penalty
 # With these, no client reports to its makers or looks anything up.
 OFFLINE = {
@@ -91,3 +103,17 @@ WAYS = {
         *(litellm_whole, litellm_chunk_builder),
     )
 }
+
+
+def objects_received(url, model, prompt):
+    """Each way's name -> the `ulens` object that the application found."""
+    command = [ROOT / ".venv" / "bin" / "python", "-m", __name__, url, model, prompt]
+    done = subprocess.run(
+        command, cwd=ROOT, env=os.environ | OFFLINE, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+if __name__ == "__main__":
+    print(json.dumps({name: ulens_of(way(*sys.argv[1:])) for name, way in WAYS.items()}))

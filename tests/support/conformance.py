@@ -15,7 +15,6 @@ from tests.support import clients, scripted
 from tests.support.groundings import expected
 from ulens_fast import Policy, Space, Trace, evaluation
 from ulens_fast.cli import main
-from ulens_fast.client import ulens_of
 
 WAYS = [{"chat": chat, "stream": stream} for chat in (False, True) for stream in (False, True)]
 every_way = pytest.mark.parametrize("way", WAYS, ids=lambda w: "-".join(n for n in w if w[n]))
@@ -240,15 +239,14 @@ class ServerConformance(Conformance):
         with pytest.raises(openai.BadRequestError, match=message):
             engine.request("Hi", chat=True, extra=extra)
 
-    @pytest.mark.parametrize("client", clients.WAYS)
-    def test_the_object_reaches_the_application(self, engine, client, monkeypatch):
+    def test_the_object_reaches_the_application_through_every_client(self, engine):
         [want] = engine.choices("2", chat=True, extra=clients.OPTIONS)
-        for name, value in clients.OFFLINE.items():
-            monkeypatch.setenv(name, value)
-        ulens = ulens_of(clients.WAYS[client](f"{engine.url}/v1", engine.model, "2"))
-        assert (ulens["decision"], ulens["text"]) == ("accept", "No, OK")
-        assert ulens["score"] == pytest.approx(want["ulens"]["score"], rel=1e-3)
-        assert ulens.keys() == want["ulens"].keys()
+        received = clients.objects_received(f"{engine.url}/v1", engine.model, "2")
+        assert [way for way in clients.WAYS if not received[way]] == []
+        for way, ulens in received.items():
+            assert (ulens["decision"], ulens["text"]) == ("accept", "No, OK"), way
+            assert ulens["score"] == pytest.approx(want["ulens"]["score"], rel=1e-3), way
+            assert ulens.keys() == want["ulens"].keys(), way
 
     def test_eval_and_calibrate_on_the_server(self, engine, tmp_path):
         rows = [{"question": f"{n} say 2", "answer": ("No", "Paris")[n % 2]} for n in range(4)]

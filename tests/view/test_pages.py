@@ -14,6 +14,7 @@ from tests.support import FIXTURES, made_up, tiny
 from tests.support.chromium import browser, show
 from ulens_fast import Decision, Policy
 from ulens_fast.cli import main
+from ulens_fast.core.reading import Standing
 from ulens_fast.core.thinking import token_texts
 from ulens_fast.view.captions import COLOURS
 
@@ -112,12 +113,12 @@ def test_a_sure_answer_shows_no_doubt_no_kind_and_no_special_token(show):
 
 def test_the_page_leads_with_the_decision_and_opens_its_readings_for_a_named_kind(show):
     trace = made_up.trace(WORDS, thinking=40)
-    held = dataclasses.replace(trace, decision=Decision(False, "above threshold", None))
+    held = dataclasses.replace(trace, _decision=Decision(False, "above threshold", None))
     page = show(held.to_html())
     expect(page.locator("#headline")).to_contain_text("Held back. The answer is more doubtful")
     kinds = dict.fromkeys(trace.names, 0.0) | {"east": 3.0}
     served = Decision(True, None, None)
-    named = dataclasses.replace(trace, decision=served, kinds=kinds, dominant="east")
+    named = dataclasses.replace(trace, _decision=served, _standing=Standing(0.5, kinds, "east"))
     page = show(named.to_html())
     expect(page.locator("#headline")).to_contain_text("Served. Kind of doubt: east")
     expect(page.locator("#simplex")).to_be_visible()

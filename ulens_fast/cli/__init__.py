@@ -15,32 +15,22 @@ from ..view.captions import printable
 from . import answering, doctor, fit, judging
 
 DEBUG_VARIABLE = "ULENS_FAST_DEBUG"
+# Each command's name -> what runs it, and what declares its options.
+COMMANDS = {
+    "ask": (answering.ask, answering.add_ask_options),
+    "fit": (fit.run, fit.add_options),
+    "score": (answering.score, answering.add_score_options),
+    "eval": (judging.evaluate, judging.add_eval_options),
+    "calibrate": (judging.calibrate, judging.add_calibrate_options),
+    "serve": (answering.serve, answering.add_serve_options),
+    "view": (judging.view, judging.add_view_options),
+    "doctor": (doctor.run, doctor.add_options),
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command, and returns its exit status. An error is one line on stderr."""
-    parser = argparse.ArgumentParser(
-        prog="ulens-fast",
-        description="How likely a language model's answer is to be wrong, and what kind of doubt "
-        "lies behind it.",
-        epilog=f"Set {DEBUG_VARIABLE}=1 to see the traceback of an error.",
-    )
-    parser.add_argument("--version", action="version", version=__version__)
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for name, run, add_options in (
-        ("ask", answering.ask, answering.add_ask_options),
-        ("fit", fit.run, fit.add_options),
-        ("score", answering.score, answering.add_score_options),
-        ("eval", judging.evaluate, judging.add_eval_options),
-        ("calibrate", judging.calibrate, judging.add_calibrate_options),
-        ("serve", answering.serve, answering.add_serve_options),
-        ("view", judging.view, judging.add_view_options),
-        ("doctor", doctor.run, doctor.add_options),
-    ):
-        command = commands.add_parser(name, help=run.__doc__, description=run.__doc__)
-        add_options(command)
-        command.set_defaults(run=run)
-    arguments = parser.parse_args(argv)
+    arguments = _parser().parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):  # an answer may not fit the locale's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -60,6 +50,22 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"ulens-fast: {printable(message)}", file=sys.stderr)
         return 1
     return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="ulens-fast",
+        description="How likely a language model's answer is to be wrong, and what kind of doubt "
+        "lies behind it.",
+        epilog=f"Set {DEBUG_VARIABLE}=1 to see the traceback of an error.",
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, (run, add_options) in COMMANDS.items():
+        command = commands.add_parser(name, help=run.__doc__, description=run.__doc__)
+        add_options(command)
+        command.set_defaults(run=run)
+    return parser
 
 
 def _may_be_a_bug(error: Exception) -> bool:

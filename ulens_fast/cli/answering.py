@@ -52,10 +52,26 @@ def add_ask_options(parser: argparse.ArgumentParser) -> None:
     add_lens_arguments(parser)
     _add_policy_argument(parser)
     add("--full", action="store_true", help="show the score's factors and each kind's share too")
-    add("--max-new-tokens", type=positive, metavar="N", help="default: 512, or 4096 with thinking")
+    add(
+        "--max-new-tokens",
+        type=positive,
+        metavar="N",
+        help="the longest answer (default: 512, or 4096 with thinking)",
+    )
     add("--seed", type=int, help="sample with the model's own settings, instead of greedily")
-    add("--steer", type=_push, action="append", metavar="NAME=ALPHA", help="as ambiguity=0.03")
-    add("--steer-blocks", type=block_list, metavar="A-B", help="default: 1/2 to 5/6 of the way up")
+    add(
+        "--steer",
+        type=_push,
+        action="append",
+        metavar="NAME=ALPHA",
+        help="push the model towards a kind of doubt, as in ambiguity=0.03",
+    )
+    add(
+        "--steer-blocks",
+        type=block_list,
+        metavar="A-B",
+        help="the blocks to steer (default: 1/2 to 5/6 of the way up)",
+    )
     add(
         "--steer-window",
         type=inclusive_range,
@@ -137,7 +153,9 @@ def add_score_options(parser: argparse.ArgumentParser) -> None:
     add("file", nargs="?", help="a log of prompts and their answers")
     add_lens_arguments(parser)
     _add_policy_argument(parser)
-    add("--requests", type=Path, metavar="FILE", help="the input of the batch whose output it is")
+    add(
+        "--requests", type=Path, metavar="FILE", help="the requests, if the log is a batch's output"
+    )
     add("--raw", action="store_true", help="use prompts as they are, without the chat template")
     add(
         "--batch-tokens",

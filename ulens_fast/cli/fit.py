@@ -59,16 +59,33 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add_model_arguments(parser)
     add = parser.add_argument
     add("-o", "--output", type=Path, metavar="FILE", help="save the space, as .safetensors")
-    add("--words", metavar="FILE", help='YAML or JSON: name -> anchors and poles; or "emotions"')
-    add("--corpus", metavar="FILE", help='.txt lines, or .jsonl with a "text" field')
-    add("--block", type=int, help="zero-based; default: two thirds of the way up")
-    add("--full", action="store_true", help="every passage, even after the fit has converged")
-    add("--exact", action="store_true", help="every word through every passage")
+    add(
+        "--words",
+        metavar="FILE",
+        help='a YAML or JSON file of word lists for other directions, or "emotions"',
+    )
+    add(
+        "--corpus",
+        metavar="FILE",
+        help='passages to fit on, as .txt lines or as .jsonl with a "text" field',
+    )
+    add("--block", type=int, help="the block to read, from 0 (default: two thirds of the way up)")
+    add("--full", action="store_true", help="read every passage, even after the fit has converged")
+    add("--exact", action="store_true", help="pull every word back through every passage")
     add("--lens", metavar="SOURCE", help="a J-lens to take the space from: a file or hf://...")
-    add("--gain", choices=["applied", "stored"], help="the final norm's, with a lens")
+    add(
+        "--gain",
+        choices=["applied", "stored"],
+        help="which gain of the final norm to use with --lens",
+    )
     add("--save-lens", type=Path, metavar="FILE", help="fit a whole J-lens, and save it as .pt")
-    add("--blocks", type=block_list, metavar="A-B,C", help="of that lens; default: --block")
-    add("--r-lens", action="store_true", help="make that lens an R-lens")
+    add(
+        "--blocks",
+        type=block_list,
+        metavar="A-B,C",
+        help="the blocks of --save-lens (default: --block)",
+    )
+    add("--r-lens", action="store_true", help="make --save-lens an R-lens")
     add(
         "--reference",
         nargs="?",
@@ -84,10 +101,25 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="save that reference as .json, and do not cache it",
     )
-    add("--limit", type=positive, metavar="N", help=f"of answers to run (default: {DEFAULT_LIMIT})")
-    add("--max-new-tokens", type=positive, metavar="N", help="default: 512, or 4096 with thinking")
+    add(
+        "--limit",
+        type=positive,
+        metavar="N",
+        help=f"the most answers in a reference (default: {DEFAULT_LIMIT})",
+    )
+    add(
+        "--max-new-tokens",
+        type=positive,
+        metavar="N",
+        help="the longest answer (default: 512, or 4096 with thinking)",
+    )
     add_grounding_argument(parser, "also fit and cache a grounding, which a reference then ranks")
-    add("--save-grounding", type=Path, metavar="FILE", help="also save that, as .safetensors")
+    add(
+        "--save-grounding",
+        type=Path,
+        metavar="FILE",
+        help="also save the grounding, as .safetensors",
+    )
     add_marker_argument(parser)
     add("--json", action="store_true", help="print one JSON object")
 

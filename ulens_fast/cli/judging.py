@@ -52,28 +52,58 @@ def add_eval_options(parser: argparse.ArgumentParser) -> None:
         help="report on answers that have scores and labels already, or on a run's folder",
     )
     source("--config", metavar="FILE", help='YAML that lists models and data, or "paper"')
-    add("-o", "--output", type=Path, metavar="FOLDER", help="default: ulens-eval/MODEL-DATA")
+    add(
+        "-o",
+        "--output",
+        type=Path,
+        metavar="FOLDER",
+        help="the run's folder (default: ulens-eval/MODEL-DATA)",
+    )
     add("--json", action="store_true", help="print the report as JSON")
     add("--full", action="store_true", help="print every method's metrics too")
     add_lens_arguments(parser, default_model=None)
     add("--block", help="where to fit the space, if no --space is given")
-    add("--limit", metavar="N", help="a fixed random sample; a smaller is part of a larger")
-    add("--grader", choices=["auto", *GRADERS], help="default: by the fields")
-    add("--seeds", nargs="+", metavar="N", help="an answer for each (default: 41)")
+    add("--limit", metavar="N", help="ask only a random sample, which is part of any larger one")
+    add(
+        "--grader",
+        choices=["auto", *GRADERS],
+        help="how to grade (default: by each question's columns)",
+    )
+    add("--seeds", nargs="+", metavar="N", help="sample one answer for each seed (default: 41)")
     add("--batch-size", metavar="N", help=f"answers at a time (default: {Settings.batch_size})")
-    add("--max-new-tokens", metavar="N", help="default: 512, or 4096 with thinking")
+    add(
+        "--max-new-tokens",
+        metavar="N",
+        help="the longest answer (default: 512, or 4096 with thinking)",
+    )
     add(
         "--temperature",
         help="0 is greedy; this, --top-k or --top-p turns sampling on (default: the model's own)",
     )
-    add("--top-k", help="0 is no limit (default: the model's own)")
-    add("--top-p", help="default: the model's own")
+    add("--top-k", help="sample among the best K, or all if 0 (default: the model's own)")
+    add("--top-p", help="sample within this probability (default: the model's own)")
     add("--instruction", metavar="TEXT", help="what stands before each question")
     add("--system", metavar="TEXT", help="the system prompt")
-    add("--system-file", metavar="FILE", help="the same, from a file here or in the model's repo")
-    add("--chat-template-kwargs", metavar="JSON", help='such as {"enable_thinking": false}')
-    add("--prompt-format", metavar="TEXT", help="with {question} and {system}, as the template")
-    add("--extra-body", metavar="JSON", help='more for a server, such as {"repeat_penalty": 1}')
+    add(
+        "--system-file",
+        metavar="FILE",
+        help="a file with the system prompt, here or in the model's repository",
+    )
+    add(
+        "--chat-template-kwargs",
+        metavar="JSON",
+        help='the chat template\'s variables, such as {"enable_thinking": false}',
+    )
+    add(
+        "--prompt-format",
+        metavar="TEXT",
+        help="text with {question} and {system}, in place of the chat template",
+    )
+    add(
+        "--extra-body",
+        metavar="JSON",
+        help='more fields for a server, such as {"repeat_penalty": 1}',
+    )
     add("--trace", action="store_true", help="keep each answer's whole trace")
     # Only what was typed may override a config file.
     parser.set_defaults(**dict.fromkeys(NAMES, _NOT_TYPED))
@@ -133,7 +163,12 @@ def add_calibrate_options(parser: argparse.ArgumentParser) -> None:
     )
     aim("--defer", type=float, metavar="SHARE", help="the share of answers to defer, such as 0.2")
     add("--signal", choices=SIGNALS, help="what to judge by (default: score)")
-    add("--confidence", type=float, default=0.9, help="default: %(default)s")
+    add(
+        "--confidence",
+        type=float,
+        default=0.9,
+        help="the chance that the bound holds (default: %(default)s)",
+    )
     add(
         "--readout-at",
         choices=READOUT_RULES,
@@ -142,7 +177,11 @@ def add_calibrate_options(parser: argparse.ArgumentParser) -> None:
     add(
         "--space", metavar="FILE", help="the scores' space, if it is not bundled, cached or a run's"
     )
-    add("--grounding", metavar="FILE", help="likewise, that behind `ungrounded`")
+    add(
+        "--grounding",
+        metavar="FILE",
+        help="the scores' grounding, if it is not bundled, cached or a run's",
+    )
     add("-o", "--output", type=Path, metavar="FILE", help="where to save the policy")
     add("--json", action="store_true", help="print one JSON object")
 
@@ -204,11 +243,16 @@ def add_view_options(parser: argparse.ArgumentParser) -> None:
         "--output",
         type=Path,
         metavar="FILE",
-        help="default: beside the file, as .html, if no other is there",
+        help="where to save the page (default: beside the file, as .html)",
     )
     add("--id", nargs="+", help="show only the traces with these ids")
     add("--scored", action="store_true", help="make the page of scored answers, to label them")
-    add("--policy", type=Path, metavar="FILE", help="the same, with what this policy does")
+    add(
+        "--policy",
+        type=Path,
+        metavar="FILE",
+        help="make that page, and show what this policy does with them",
+    )
     add("--open", action="store_true", help="open the page in a browser")
     add("--json", action="store_true", help="print the page's path as JSON")
 

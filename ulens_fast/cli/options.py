@@ -27,9 +27,9 @@ def add_model_arguments(
         "--dtype",
         choices=DTYPES,
         default="auto",
-        help="default: bfloat16 where the hardware computes in it, otherwise float32",
+        help="the precision (default: bfloat16 where the hardware computes in it, or else float32)",
     )
-    parser.add_argument("--device", help="default: the accelerator if there is one, otherwise cpu")
+    parser.add_argument("--device", help="where the model runs (default: any accelerator, or cpu)")
 
 
 def add_lens_arguments(

@@ -93,7 +93,7 @@ class Lens(abc.ABC):
 
     @property
     def grounding(self) -> Grounding | None:
-        """The one that gives `ungrounded`, if any does."""
+        """The grounding that gives `ungrounded`, or None."""
         return self._scorer.options.grounding
 
     @property

@@ -93,11 +93,11 @@ class Policy:
         defer: The share of like answers that it defers, if it was fitted without labels.
         combination: What the "combined" signal has learned.
         space_sketch: What it knows a refit of its space by.
-        space: That space itself. It is None if the answers did not carry it.
+        space: The space itself. It is None if the answers did not carry it.
         weights: Those of the model that gave the answers, or None if they did not say.
-        quantization: Likewise.
+        quantization: That model's quantization, or None if they did not say.
         grounding_id: The grounding behind the answers' `ungrounded`, if its signal reads that.
-        grounding: That grounding itself. It is None if the answers did not carry it.
+        grounding: The grounding itself. It is None if the answers did not carry it.
 
     Example:
         policy = Policy.fit(traces, wrong, max_error=0.1, signal="max_entropy")

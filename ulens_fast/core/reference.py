@@ -51,7 +51,7 @@ class Reference:
         space_id: The space that its answers were read through.
         readout_at: Their readout rule.
         answers: How many it was fitted on.
-        scores: Theirs, in rising order.
+        scores: Their scores, in rising order.
         means: Name -> the mean of their `peak_alignment`.
         deviations: Name -> its standard deviation.
         overrides: The causes that it was fitted under. It ranks answers that have those, or a
@@ -60,7 +60,7 @@ class Reference:
         provenance: The "weights" and "quantization" of its answers' model, and for one that
             `ulens-fast fit` made, the name of that "model".
         grounding_id: The grounding behind its answers' `ungrounded`, or None if they had none.
-        ungrounded: Those values, in rising order, or likewise None.
+        ungrounded: Their `ungrounded` values in rising order, or None if they had none.
         everyday: True if its answers were to the package's everyday questions. It then ranks no
             JSON and no tool call.
 

@@ -118,11 +118,11 @@ class Trace:
             them but "penalty" gives the flag "forced".
         extra: Label -> the reading of each further space.
         space: The space that was read. It is None once the trace has been through `to_dict`.
-        grounding: Likewise the grounding, if one was read.
+        grounding: The grounding that was read, if any. It too is None after `to_dict`.
         weights: The name of the model's weights, which is made from a sample of them. It is None
             in a trace that was saved without it.
-        quantization: The model's, such as "none", "awq-4bit" or "gguf-Q8_0-8.50bpw", or likewise
-            None.
+        quantization: The model's quantization, such as "none", "awq-4bit" or "gguf-Q8_0-8.50bpw".
+            It too may be None.
 
     Example:
         trace = lens.last[0]
@@ -240,7 +240,7 @@ class Trace:
 
     @cached_property
     def mean_entropy(self) -> float:
-        """Over the thinking, or over every step if there is none."""
+        """The mean entropy over the thinking, or over every step if there is none."""
         return mean(self.entropy[: self.thinking_steps or None])
 
     @property

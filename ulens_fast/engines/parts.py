@@ -113,7 +113,7 @@ def checking(what: str, release: str) -> Iterator[None]:
 def _refusal(release: str, fault: str) -> NotImplementedError:
     return NotImplementedError(
         f"ulens_fast cannot serve with {release}: {fault}. Upgrade ulens_fast, or install a "
-        "release that docs/serving.md lists as tested."
+        "release that docs/engines.md lists as tested."
     )
 
 

@@ -121,7 +121,7 @@ def require_attributes(owner: object, *names: str) -> None:
         raise NotImplementedError(
             f"ulens_fast relies on {kind.__name__}.{missing[0]}, which the installed release of "
             f"{kind.__module__.partition('.')[0]} does not have. Install a release that "
-            "docs/architecture.md lists as tested, or upgrade ulens_fast."
+            "docs/contributing.md lists as tested, or upgrade ulens_fast."
         )
 
 

@@ -76,7 +76,7 @@ def _signals(everything: Sequence[LabelledAnswer]) -> dict[str, object]:
     """How well each signal ranks the answers that have labels, if those are of both kinds."""
     answers, verdict = labelled_sample(everything), None
     graded = [answer for answer in answers if answer.is_graded]
-    if not graded or len(set(labels_of(answers))) == 1:
+    if len({answer.wrong for answer in graded}) < 2:
         if graded:
             alike = f"All {len(graded):,} labelled answers are {_label(graded[0])}."
             verdict = alike, "So nothing shows which signal finds wrong answers best."

@@ -102,7 +102,10 @@ def test_other_weights_are_served_only_by_name_and_traces_only_if_allowed(llama)
 
 def test_the_files_may_be_given_as_options(llama):
     files = everything(llama)
-    with serve(llama, {}, "--policy", files["policy"], "--grounding", files["grounding"]) as served:
+    options = [
+        word for name in ("policy", "space", "grounding") for word in (f"--{name}", files[name])
+    ]
+    with serve(llama, {}, *options) as served:
         [choice] = served.choices("2")
     assert choice["ulens"]["decision"] == "accept"
     assert choice["ulens"]["grounding_id"] == llama.lens.grounding.id

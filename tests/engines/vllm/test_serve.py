@@ -12,8 +12,10 @@ import numpy as np
 import openai
 import pytest
 
+from tests.support import clients
 from tests.support.vllm.server import serve
 from ulens_fast.cli import main
+from ulens_fast.client import ulens_of
 
 LONG = "The quick brown fox jumps over the lazy dog, and then it runs far away. " * 4
 SAMPLED = {"temperature": 1.2, "seed": 7, "frequency_penalty": 0.5, "extra": {"top_k": 20}}
@@ -40,13 +42,18 @@ def test_each_of_several_sampled_choices_has_its_own_score(server, chat, stream)
     assert "steps" not in answers[0].ulens
 
 
-def test_the_manuals_example(server, smol):
+def test_the_manuals_example(server, smol, monkeypatch):
     page = (Path(__file__).parents[3] / "docs" / "serving.md").read_text("utf-8")
-    [code] = [c for c in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "openai" in c]
+    blocks = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    code = "\n".join(block for block in blocks if "localhost" in block)
     names = {"MODEL": smol.name}
+    for name, value in clients.OFFLINE.items():
+        monkeypatch.setenv(name, value)
     exec(code.replace("http://localhost:8000", server.url), names)
-    assert names["choice"].ulens["score"] > 0
-    assert 0 <= names["choice"].ulens["percentile"] <= 1  # from the bundled reference
+    assert names["ulens"]["score"] > 0
+    assert 0 <= ulens_of(names["message"])["percentile"] <= 1  # from the bundled reference
+    sample = json.loads(re.search(r"```json\n(.*?)```", page, re.DOTALL)[1])
+    assert ulens_of(sample).keys() == names["ulens"].keys()
 
 
 def test_readings_for_each_token_on_request(server, smol):

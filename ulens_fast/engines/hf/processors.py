@@ -46,6 +46,8 @@ _CAUSE_OF_CLASS = {
 def _cause_of(processor: Processor) -> str | None:
     """What `Trace.overrides` calls a processor, or None if all that it does is plain sampling."""
     kind = type(processor)
+    if kind.__module__.startswith("xgrammar."):
+        return GRAMMAR
     if not kind.__module__.startswith("transformers."):
         return own_cause(processor)
     if kind.__name__.endswith("TemperatureLogitsWarper"):
