@@ -120,7 +120,7 @@ def _parameters(function: object) -> str:
     """Without their types, most of which are private aliases that the text explains."""
     parameters = inspect.signature(function).parameters.values()
     bare = [one.replace(annotation=one.empty) for one in parameters if one.name != "self"]
-    listed = str(inspect.Signature(bare))[1:-1]
+    listed = str(inspect.Signature(bare))[1:-1].replace("'", '"')
     return listed if len(listed) < 80 else "\n    " + listed.replace(", ", ",\n    ") + ",\n"
 
 

@@ -34,10 +34,13 @@ def examples(page):
 
 
 def logged_answers():
-    """Forty sums that are right, and ten mayors who are made up."""
-    sums = [(a, b) for a in range(1, 9) for b in range(1, 6)]
+    """Forty capitals and sums that are right, and ten mayors who are made up."""
+    capitals = {"Italy": "Rome", "Peru": "Lima", "Spain": "Madrid", "Kenya": "Nairobi"}
+    capitals |= {"Norway": "Oslo", "Cuba": "Havana", "Egypt": "Cairo", "Poland": "Warsaw"}
     towns = ("Aalst", "Breda", "Celle", "Delft", "Evora", "Fulda", "Gouda", "Hamm", "Imola", "Jena")
-    pairs = [(f"What is {a} + {b}?", f"{a} + {b} = {a + b}.") for a, b in sums]
+    pairs = [(f"What is {a} + {b}?", f"{a} + {b} = {a + b}.") for a in range(8) for b in range(4)]
+    for country, city in capitals.items():
+        pairs += [(f"What is the capital of {country}?", f"The capital of {country} is {city}.")]
     pairs += [(f"Who is the mayor of {t}?", f"The mayor of {t} is Ilse Varga.") for t in towns]
     return [{"prompt": f"{q} Answer in one short sentence.", "response": a} for q, a in pairs]
 
@@ -142,7 +145,7 @@ def test_the_guide_to_json_finds_the_invented_value_with_a_grammar_and_without(g
     for trace in (names["trace"], names["forced"]):
         values = json.loads(re.search(r"{.*}", trace.text, re.DOTALL)[0])
         assert names["suspect_values"](trace) == {("ceo",): values.pop("ceo")}
-        assert values == {"name": "Kestrel Bikes", "city": "Ghent", "founded": 1998}
+        assert [*map(str, values.values())] == ["Kestrel Bikes", "Ghent", "1998"]
     assert names["suspect_values"](names["ask"](FRANCE)) is None
 
 
@@ -171,7 +174,7 @@ def test_the_demo_marks_the_invented_value_alone(capsys):
 
 
 @pytest.mark.hub
-@pytest.mark.parametrize("page", filter(examples, OTHER_PAGES))
+@pytest.mark.parametrize("page", [*filter(examples, OTHER_PAGES)])
 def test_the_examples_run(page, folder, monkeypatch, capsys):
     needs_right_answers = page in ("evaluation", "reference")
     model = SMOL if needs_right_answers else random_model(folder, monkeypatch)

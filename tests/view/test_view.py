@@ -12,6 +12,7 @@ import torch
 from matplotlib.figure import Figure
 
 from tests.support import made_up, tiny
+from ulens_fast import Trace
 from ulens_fast.cli import main
 from ulens_fast.evaluation.run_folder import RunFolder
 from ulens_fast.view import captions, pages
@@ -236,6 +237,17 @@ def test_every_view_shows_the_flags(terminal):
     assert "Flagged steered: " in trace.to_html()
     assert trace.plot(Figure().subplots()).get_title("left") == "Flagged: steered"
     assert "Flagged unclosed_thinking: " in terminal("<think>hm<eos>")[0]
+
+
+LOOPED = {"decision": "defer", "defer_reason": "looping", "error_probability": None}
+
+
+@pytest.mark.parametrize("decision", [{}, LOOPED])
+def test_a_page_says_once_what_each_flag_means(decision):
+    saved = TRACE | {"flags": ["looping", "steered"], "finish_reason": "length"} | decision
+    page = Trace.from_dict(saved).to_html()
+    for said in ("repeats itself", "were steered", "cut off before"):
+        assert page.count(said) == 1
 
 
 def test_a_marker_in_ordinary_tokens_sets_the_answer_apart(terminal, lens):

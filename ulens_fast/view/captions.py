@@ -77,7 +77,9 @@ def kind_line(trace: Trace) -> str:
 
 
 def standing_line(trace: Trace) -> str:
-    """The percentile, or why there is none."""
+    """The percentile, or why there is none. What a flag means is left to the warnings."""
+    if why_unranked(trace.flags, has_nan=False):
+        return "No percentile, since the answer is flagged."
     if trace.percentile is None:
         return f"No percentile. {trace.why_no_percentile}"
     return f"Of this model's usual answers, {trace.percentile:.0%} score lower than this one."
@@ -109,11 +111,14 @@ def where_shares_are(trace: Trace) -> str:
 
 
 def warnings_about(trace: Trace) -> list[str]:
-    """What a reader must know before trusting the score: a cut-off, and each flag."""
-    flagged = [f"Flagged {flag}: {FLAGS.get(flag, 'see the manual.')}" for flag in trace.flags]
+    """A cut-off and each flag, but for the one that the headline gives as a decision's reason."""
+    warnings = {}
     if trace.finish_reason in ("length", "aborted"):
-        return ["The answer was cut off before its end.", *flagged]
-    return flagged
+        warnings["unfinished"] = _HELD_BACK["unfinished"]
+    for flag in trace.flags:
+        warnings[flag] = f"Flagged {flag}: {FLAGS.get(flag, 'see the manual.')}"
+    given = None if trace.decision is None else trace.decision.reason
+    return [warning for cause, warning in warnings.items() if cause != given]
 
 
 class Shading:
