@@ -23,7 +23,7 @@ def one_at_a_time(wrong, max_error):
 
     starts = [(len(wrong) - 1) // part for part in (32, 16, 8, 4, 2, 1)]
     parts = [0.1 / 6] * 6
-    while len(starts) > 1 and not passes(1, starts[0], parts[0]):
+    while len(starts) > 1 and not passes(int(len(starts) > 2), starts[0], parts[0]):
         starts, parts = starts[1:], [parts[0] + parts[1], *parts[2:]]
     accepted = level = 0
     for count in range(1, len(wrong) + 1):
@@ -63,6 +63,13 @@ def test_the_fewest_answers_that_certify_a_rate(max_error, fewest):
     for count, accepted in ((fewest, fewest), (fewest - 1, 0)):
         policy = Policy.fit(range(count), [False] * count, max_error=max_error)
         assert policy.calibration["accepted"] == accepted
+
+
+@pytest.mark.parametrize(("max_error", "count"), [(0.1, 50), (0.01, 500)])
+def test_a_few_labels_are_enough_for_a_signal_that_parts_them_cleanly(max_error, count):
+    right = count * 4 // 5
+    policy = Policy.fit(range(count), np.arange(count) >= right, max_error=max_error)
+    assert policy.calibration["accepted"] >= right
 
 
 def simulate(chance, digits, fit, sets=1000):

@@ -33,6 +33,8 @@ def starts_of(count: int, max_error: float, risk: float) -> dict[int, float]:
     """The number of answers at which tests may begin -> the part of `risk` that joins there.
 
     The lowest starts, at which even one wrong answer would be too many, pass their parts on.
+    The halfway start does so only if it cannot pass at all, since the one after it tests every
+    answer, and so gains nothing from the signal.
     """
     from scipy.special import bdtr
 
@@ -41,7 +43,9 @@ def starts_of(count: int, max_error: float, risk: float) -> dict[int, float]:
     for share in _STARTS:
         start = int(share * (count - 1))
         part += risk / len(_STARTS)
-        if starts or share == 1 or (start > 1 and bdtr(1, start, max_error) <= part):
+        errors = 0 if share == 1 / 2 else 1
+        may_pass = start > errors and bdtr(errors, start, max_error) <= part
+        if starts or share == 1 or may_pass:
             starts[start] = starts.get(start, 0) + part
             part = 0
     return starts
