@@ -3,6 +3,7 @@ site_dir: build/site
 use_directory_urls: false
 exclude_docs: |
   generate.py
+  *.dot
   __pycache__/
 
 theme:
@@ -19,9 +20,7 @@ validation:
 markdown_extensions:
   - toc: {permalink: true}
   - pymdownx.highlight
-  - pymdownx.superfences:
-      custom_fences:
-        - {name: mermaid, class: mermaid, format: !!python/name:pymdownx.superfences.fence_code_format ""}
+  - pymdownx.superfences
 
 nav:
   - Home: index.md
@@ -41,8 +40,8 @@ nav:
       - decoding.md
   - troubleshooting.md
   - Reference:
-      - api.md
-      - cli.md
+      - Python API: api.md
+      - Commands: cli.md
       - logs.md
       - evaluation.md
       - certificate.md

@@ -86,21 +86,22 @@ def standing_line(trace: Trace) -> str:
 
 
 def score_line(trace: Trace) -> str:
-    """The score with its two factors, and any `ungrounded`, as sentences."""
+    """The score with its two factors."""
     steps = f"{trace.thinking_steps} thinking" if trace.thinking_steps else len(trace)
     return (
         f"Score {trace.score:.2f} = cone {trace.readout_cone:.2f} x mean entropy "
         f"{trace.mean_entropy:.2f} over {steps} steps. Higher means more likely wrong."
-    ) + _on_the_sources(trace)
+    )
 
 
-def _on_the_sources(trace: Trace) -> str:
+def sources_line(trace: Trace) -> str:
+    """The answer's `ungrounded`, or "" without a grounding."""
     if trace.ungrounded is None:
         return ""
     rank = trace.ungrounded_percentile
     usual = "" if rank is None else f", above {rank:.0%} of the usual answers"
     return (
-        f" Ungrounded {trace.ungrounded:+.1f}{usual}. Higher means that the prompt's sources less "
+        f"Ungrounded {trace.ungrounded:+.1f}{usual}. Higher means that the prompt's sources less "
         "likely support it."
     )
 

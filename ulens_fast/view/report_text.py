@@ -227,9 +227,10 @@ def served_lines(outcome: Outcome) -> list[str]:
     if outcome.served_labelled:
         wrong, labelled = outcome.served_wrong, outcome.served_labelled
         lines.append(
-            f"Of the {labelled:,} served answers that have a label, {wrong:,} are wrong "
-            f"({wrong / labelled:.0%}). Without the policy, {outcome.wrong:,} of "
-            f"{outcome.labelled:,} are ({outcome.wrong / outcome.labelled:.0%})."
+            f"Of the {labelled:,} served answers that have a label, {wrong:,} "
+            f"{'is' if wrong == 1 else 'are'} wrong ({wrong / labelled:.0%}). "
+            f"Without the policy, that would be {outcome.wrong:,} of {outcome.labelled:,} "
+            f"({outcome.wrong / outcome.labelled:.0%})."
         )
     elif served:
         lines.append("None of them has a label, so nothing shows how many are wrong.")

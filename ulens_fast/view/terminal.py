@@ -23,6 +23,7 @@ from .captions import (
     kind_line,
     printable,
     score_line,
+    sources_line,
     standing_line,
     warnings_about,
     where_shares_are,
@@ -108,9 +109,9 @@ class LiveAnswer:
             self._write(f"{line}\n")
         if trace.finish_reason == "length":
             self._write("--max-new-tokens allows more.\n")
-        self._write(f"{standing_line(trace)}\n", Style(dim=self._coloured))
-        if self._full or trace.ungrounded is not None:
-            self._write(f"{score_line(trace)}\n", Style(dim=self._coloured))
+        score = score_line(trace) if self._full else ""
+        for line in filter(None, (sources_line(trace), standing_line(trace), score)):
+            self._write(f"{line}\n", Style(dim=self._coloured))
         if self._full or trace.dominant:
             self._shares(trace)
 
