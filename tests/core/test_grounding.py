@@ -232,7 +232,7 @@ def test_a_policy_on_another_signal_needs_none(model, grounding):
 
 
 def test_a_fit_names_a_grounding_that_is_missing_or_mixed(model, grounding):
-    with pytest.raises(ValueError, match="it takes a grounding"):
+    with pytest.raises(ValueError, match="score it again with a grounding"):
         Policy.fit(many(model, False), defer=0.5, signal="ungrounded")
     mixed = many(model, grounding) + many(model, random_grounding(model, seed=4))
     for fit in (Reference.fit, lambda given: Policy.fit(given, defer=0.5, signal="ungrounded")):

@@ -250,7 +250,7 @@ def test_a_random_sample_with_labels_certifies_what_it_would_alone(cli, unlabel)
     assert (among["not_sampled"], among["unlabelled"]) == (720, 0)
     accepted = [row["ulens"]["score"] <= among["threshold"] for row in rows]
     assert (among["outcome"]["served"], among["outcome"]["labelled"]) == (sum(accepted), 360)
-    assert "720 more answers have no label" in cli("eval", "--scored", "a.jsonl")
+    assert "720 answers have no label" in cli("eval", "--scored", "a.jsonl")
 
 
 def test_answers_that_were_passed_over_for_their_score_count_as_wrong(cli):

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 
-from tests.support.made_up import write
+from tests.support.made_up import reading, write
 from ulens_fast import Policy
 
 QUESTIONS, MAX_ERROR = 3000, 0.1
@@ -129,6 +129,14 @@ def test_a_share_to_defer_is_one_of_the_traffic(cli, tmp_path):
     write(log := tmp_path / "log.jsonl", rows := log_with_a_popular_mistake())
     threshold = json.loads(cli("calibrate", log, "--defer", 0.3, "--json"))["threshold"]
     assert np.mean([row["score"] > threshold for row in rows]) == pytest.approx(0.3, abs=0.005)
+
+
+def test_a_share_to_defer_that_cut_off_answers_use_up_is_pointed_out(caplog):
+    traces = [reading(n, finish_reason="length" if n < 3 else "stop") for n in range(1, 11)]
+    Policy.fit(traces, defer=0.3)
+    assert not caplog.text
+    assert all(map(Policy.fit(traces, defer=0.2).accepts, traces[2:]))
+    assert "always deferred (unfinished 2) use up defer=0.2" in caplog.text
 
 
 def test_a_policy_that_can_accept_nothing_says_so(caplog):

@@ -151,7 +151,7 @@ def add_score_options(parser: argparse.ArgumentParser) -> None:
     """Declares the options of `score`."""
     add = parser.add_argument
     add("file", nargs="?", help="a log of prompts and their answers")
-    add_lens_arguments(parser)
+    add_lens_arguments(parser, None, "the Hub name or folder of the model that gave the answers")
     _add_policy_argument(parser)
     add(
         "--requests", type=Path, metavar="FILE", help="the requests, if the log is a batch's output"
@@ -173,6 +173,8 @@ def add_score_options(parser: argparse.ArgumentParser) -> None:
 def score(arguments: argparse.Namespace) -> None:
     """Score answers that already exist, from a JSON Lines or CSV file."""
     file = Path(require_positional(arguments, "file"))
+    if arguments.model is None:
+        raise ValueError("score needs --model, with the model that gave the answers.")
     if is_gguf(arguments.model):
         raise ValueError("llama.cpp scores only its own answers; give score the original model.")
     model = TransformersModel(arguments.model, settings_of(arguments))

@@ -229,8 +229,7 @@ def calibrate(arguments: argparse.Namespace) -> None:
             "the threshold."
         )
     lines += [*advice, *policy_lines(policy)]
-    if output is not None:
-        lines.append(f"Saved to {output}")
+    lines.append(f"Saved to {output}" if output else "Not saved; -o FILE saves the policy.")
     print(printable("\n".join(lines + outcome_lines(policy, found.outcome))))
 
 

@@ -13,15 +13,15 @@ from ..evaluation.settings import NAMES, Settings
 from ..models.loading import DTYPES
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+_MODELS = "a Hub name, a folder or a .gguf file"
 
 
 def add_model_arguments(
-    parser: argparse.ArgumentParser, default_model: str | None = DEFAULT_MODEL
+    parser: argparse.ArgumentParser, default_model: str | None = DEFAULT_MODEL, about: str = _MODELS
 ) -> None:
-    """Adds the options that say which model to load, and how."""
+    """Adds the options that say which model to load, and how. `about` is the help on --model."""
     default = " (default: %(default)s)" if default_model else ""
-    kinds = "a Hub name, a folder or a .gguf file"
-    parser.add_argument("--model", default=default_model, help=f"{kinds}{default}")
+    parser.add_argument("--model", default=default_model, help=f"{about}{default}")
     parser.add_argument("--revision", help="a branch, tag or commit of the model on the Hub")
     parser.add_argument(
         "--dtype",
@@ -33,10 +33,10 @@ def add_model_arguments(
 
 
 def add_lens_arguments(
-    parser: argparse.ArgumentParser, default_model: str | None = DEFAULT_MODEL
+    parser: argparse.ArgumentParser, default_model: str | None = DEFAULT_MODEL, about: str = _MODELS
 ) -> None:
     """Adds those, and the options that say how it is read."""
-    add_model_arguments(parser, default_model)
+    add_model_arguments(parser, default_model, about)
     parser.add_argument("--space", metavar="FILE", help="a space saved by `ulens-fast fit`")
     parser.add_argument(
         "--reference",

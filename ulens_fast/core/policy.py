@@ -163,6 +163,14 @@ class Policy:
             lowest = policy.calibration.get("lowest_max_error", 1)
             reach = f" These answers support a max_error of {lowest:.3g}." if lowest < 1 else ""
             _log.warning("No threshold meets the aim, so this policy defers every answer.%s", reach)
+        counts = policy.calibration
+        if defer is not None and counts["left_out"] and counts["accepted"] == counts["usable"]:
+            _log.warning(
+                "The answers that are always deferred (%s) use up defer=%g, so the signal holds "
+                "back none of the others. Mend their cause, or raise defer.",
+                ", ".join(f"{why} {count:,}" for why, count in counts["left_out"].items()),
+                defer,
+            )
         return policy
 
     @property

@@ -23,7 +23,8 @@ _NOT_COMBINED = [name for name, rival in BASELINES.items() if "logprob" in rival
 
 _REMEDIES = {
     "deepconf": "; it takes deepconf=True, or score --deepconf",
-    UNGROUNDED: "; it takes a grounding for its readout rule, from grounding= or --grounding",
+    UNGROUNDED: "; score it again with a grounding for its readout rule, as attach(grounding=True) "
+    "and score --grounding do",
 }
 
 FEWEST_OF_A_CLASS = 5  # right answers, and wrong ones, to learn from

@@ -56,7 +56,10 @@ def verdict_lines(report: Mapping[str, Any]) -> tuple[str, str]:
         f"on {view['answers']:,} graded answers (50 is guessing)."
     )
     if not verdict["beats_chance"]:
-        return best, "Not sure: on these answers, that could be luck. Ask more questions."
+        return best, (
+            "Not sure: on these answers, that could be luck. Label more, and at least ten right "
+            "and ten wrong ones."
+        )
     leads = verdict["leads"]
     close = [method_name(name) for name, lead in leads.items() if not lead["lead_interval"][0] > 0]
     sure = "It clearly beats guessing"
@@ -118,7 +121,7 @@ def unlabelled_advice(count: int, treatment: str) -> str:
 def sample_notice(count: int) -> str:
     """Says that so many answers were left out for having no label."""
     return (
-        f"{count:,} more answers have no label, and are left out. That is sound if the labelled "
+        f"{count:,} answers have no label, and are left out. That is sound if the labelled "
         "ones were picked at random, so mark as wrong any that you could not judge."
     )
 
@@ -200,7 +203,7 @@ def policy_lines(policy: Policy) -> Iterator[str]:
     if reads_grounding(policy.signal, policy.combination) and policy.grounding is None:
         yield "The answers' grounding is not at hand. Give --grounding for the policy to carry."
     if policy.defer is None:
-        yield f"{counts['usable_wrong']:,} of {counts['usable']:,} are wrong or have no label."
+        yield f"{counts['usable_wrong']:,} of {counts['usable']:,} count as wrong."
         shares = shares_accepted(policy)
         yield "\n  At most wrong" + "".join(f"{f'{100 * rate:.3g}%':>7}" for rate in shares)
         yield "  Accepted     " + "".join(f"{share:7.0%}" for share in shares.values())
