@@ -185,6 +185,12 @@ def test_errors_are_one_line_with_no_traceback(run, tmp_path):
     assert "--output" in run("fit", "-o", tmp_path / "absent" / "file", fails=True)
 
 
+def test_score_guesses_no_model(tmp_path, capsys):
+    (log := tmp_path / "log.jsonl").write_text(json.dumps({"prompt": "Why?", "response": "So."}))
+    assert main(["score", str(log)]) == 1
+    assert "score needs --model" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("command", ["ask", "score", "eval", "fit"])
 def test_a_mistake_in_a_file_or_an_option_shows_before_the_weights_load(
     run, tmp_path, monkeypatch, command
