@@ -84,7 +84,7 @@ def test_ask_shows_the_shares_at_the_marker_and_spells_out_escape_codes(run, mod
 def test_ask_and_score_give_a_policys_decision(run, score, model, tmp_path, limit, decision):
     model.generation_config.eos_token_id = list(range(tiny.VOCABULARY))
     model.save_pretrained(tmp_path / "model")
-    Policy.fit([limit] * 9 + [2000], defer=0.1, signal="score").save(tmp_path / "policy.json")
+    Policy.fit([limit] * 9 + [2 * limit], defer=0.1, signal="score").save(tmp_path / "policy.json")
     policy = ["--policy", tmp_path / "policy.json"]
     assert json.loads(run("ask", "Why?", *policy, "--json"))["decision"] == "defer"
     assert "Held back. The answer is empty." in run("ask", "Why?", *policy)
