@@ -5,7 +5,7 @@ option(ULENS_CUDA "Build the CUDA kernel if there is a working nvcc" ON)
 option(ULENS_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 
 if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
-  message(FATAL_ERROR "ulens_fast needs GCC or Clang, not ${CMAKE_CXX_COMPILER_ID}. On Windows, use WSL.")
+  message(FATAL_ERROR "ulens_fast needs GCC or Clang, not ${CMAKE_CXX_COMPILER_ID}.")
 endif()
 
 set(CMAKE_CXX_STANDARD 17)
@@ -42,15 +42,13 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   target_compile_definitions(_native PRIVATE ULENS_X86_64)
 endif()
 
-# torch loads libgomp first, so the extension runs on torch's own threads. On macOS a second
-# OpenMP runtime would abort the process, so there the kernel uses one thread.
-if(NOT APPLE)
-  find_package(OpenMP COMPONENTS CXX)
-  if(OpenMP_CXX_FOUND)
-    target_link_libraries(_native PRIVATE OpenMP::OpenMP_CXX)
+if(ULENS_CUDA AND NOT DEFINED ENV{CUDACXX})
+  # CUDA_HOME goes before the path, and the path before the usual place.
+  find_program(nvcc nvcc HINTS ENV CUDA_HOME PATHS /usr/local/cuda PATH_SUFFIXES bin)
+  if(nvcc)
+    set(ENV{CUDACXX} "${nvcc}")
   endif()
 endif()
-
 if(ULENS_CUDA)
   include(CheckLanguage)
   check_language(CUDA)

@@ -12,6 +12,9 @@ BUNDLED := HuggingFaceTB/SmolLM2-360M-Instruct HuggingFaceTB/SmolLM3-3B \
            HuggingFaceTB/SmolLM2-135M-Instruct HuggingFaceTB/SmolLM2-1.7B-Instruct \
            openai-community/gpt2
 
+# Here a mistake in the C++ must fail the install, and not leave the package without its extension.
+export ULENS_FAST_REQUIRE_EXTENSION := 1
+
 .PHONY: demo test test-all test-oldest test-vllm test-vllm-previous test-vllm-parallel test-sglang test-llama-cpp \
         lint docs docs-reference bench gpu-check gpu-check-rehearsal spaces groundings
 

@@ -1,4 +1,4 @@
-"""Builds the extension with CMake. The package's metadata is in pyproject.toml."""
+"""Builds the extension with CMake, if it can. The package's metadata is in pyproject.toml."""
 
 import os
 import shlex
@@ -9,6 +9,7 @@ from pathlib import Path
 import pybind11
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
+from setuptools.errors import CompileError
 
 
 class BuildWithCMake(build_ext):
@@ -26,11 +27,17 @@ class BuildWithCMake(build_ext):
             f"-Dpybind11_DIR={pybind11.get_cmake_dir()}",
             *shlex.split(os.environ.get("CMAKE_ARGS", "")),
         ]
-        subprocess.run(configure, check=True)
-        subprocess.run(["cmake", "--build", self.build_temp], check=True)
+        # Or an earlier build's module would be installed if this build fails.
+        Path(self.get_ext_fullpath(extension.name)).unlink(missing_ok=True)
+        for command in (configure, ["cmake", "--build", self.build_temp]):
+            if subprocess.run(command).returncode:
+                raise CompileError(f"{shlex.join(command)} failed.")
 
 
+# setuptools goes on without an optional extension that does not compile.
+required = os.environ.get("ULENS_FAST_REQUIRE_EXTENSION") == "1"
+native = Extension("ulens_fast._native", sources=[], optional=not required)
 setup(
-    ext_modules=[Extension("ulens_fast._native", sources=[])],
+    ext_modules=[] if sys.platform == "win32" else [native],
     cmdclass={"build_ext": BuildWithCMake},
 )

@@ -119,6 +119,9 @@ void define_row_log(py::module_& module) {
 PYBIND11_MODULE(_native, module) {
   module.def("cpu_readout", &cpu_readout, py::call_guard<py::gil_scoped_release>());
   module.def("cpu_instruction_sets", &cpu_instruction_sets);
+  module.def("use_threads", [](uintptr_t start_team) {
+    ulens::cpu::use_threads(reinterpret_cast<ulens::cpu::StartTeam>(start_team));
+  });
   define_last_step_reader(module);
   define_llama_tap(module);
   define_row_log(module);
@@ -131,10 +134,5 @@ PYBIND11_MODULE(_native, module) {
   module.attr("cpu_is_intel") = static_cast<bool>(__builtin_cpu_is("intel"));
 #else
   module.attr("cpu_is_intel") = false;
-#endif
-#ifdef _OPENMP
-  module.attr("cpu_threaded") = true;
-#else
-  module.attr("cpu_threaded") = false;
 #endif
 }

@@ -6,15 +6,20 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-import zipfile
 from pathlib import Path
 
 import pytest
 
-from tests.support import tiny
+from tests.support import oracle, tiny
+from ulens_fast import Trace
 
 pytestmark = pytest.mark.builds
 ROOT = Path(__file__).parents[1]
+# In a copy of the source, whose own build is then first on the path.
+KERNEL_CASES = (
+    *("-m", "pytest", "-q", "-x", "-s", "-k", "cpu or threads or row_log"),
+    *("tests/ops/test_readout.py", "tests/ops/test_record.py", "tests/core/test_row_log.py"),
+)
 
 
 def python(*arguments, cwd, check=True, **variables):
@@ -28,41 +33,87 @@ def python(*arguments, cwd, check=True, **variables):
 
 @pytest.fixture
 def source(tmp_path):
-    built = shutil.ignore_patterns(".*", "build", "dist", "*.egg-info", "*.so", "__pycache__")
+    built = shutil.ignore_patterns(
+        ".*", "build", "dist", "wheelhouse", "*.egg-info", "*.so", "__pycache__"
+    )
     return shutil.copytree(ROOT, tmp_path / "source", ignore=built)
 
 
-def test_a_wheel_built_from_the_sdist_without_nvcc_runs_the_main_job(source, tmp_path, model):
-    python("-m", "build", "--no-isolation", cwd=source, CMAKE_ARGS="-DCMAKE_CUDA_COMPILER=NOTFOUND")
-    with zipfile.ZipFile(next((source / "dist").glob("*.whl"))) as wheel:
-        wheel.extractall(tmp_path / "site")
-    installed = tmp_path / "site" / "ulens_fast"
-    assert {path.name.split("-")[0] for path in installed.parent.iterdir()} == {"ulens_fast"}
+def unpacked(folder, site):
+    """The package's folder, out of the one wheel in `folder`."""
+    [wheel] = folder.glob("*.whl")
+    shutil.unpack_archive(wheel, site, "zip")
+    installed = site / "ulens_fast"
+    assert {path.name.split("-")[0] for path in site.iterdir()} == {"ulens_fast"}
     assert (installed / "triton_kernels" / "readout.py").is_file()
     for path in (ROOT / "ulens_fast").rglob("*"):
         if path.is_file() and path.suffix not in (".pyc", ".so"):
             assert (installed / path.relative_to(ROOT / "ulens_fast")).is_file()
+    return installed
 
-    model.save_pretrained(tmp_path / "model")
-    tiny.tokenizer().save_pretrained(tmp_path / "model")
-    tiny.space().save(tmp_path / "space")
+
+def isolated(site):
+    """With -S, this keeps an editable install's import hook from supplying any module."""
+    libraries = [path for path in sys.path if path.endswith("site-packages")]
+    return {"PYTHONPATH": os.pathsep.join([str(site), *libraries])}
+
+
+def main_job(installed, model):
+    """What `doctor` prints, and the warnings of two answers, whose traces are checked here."""
+    folder = installed.parents[1]
+    model.save_pretrained(folder / "model")
+    tiny.tokenizer().save_pretrained(folder / "model")
+    tiny.space().save(folder / "space")
+    ask = "ask Why? --model model --dtype float32 --space space --max-new-tokens 3 --json"
     script = (
         "from ulens_fast.cli import main, __file__ as where; print(where);"
-        "main(['doctor', '--json']);"
-        "main('ask Why? --model model --space space --max-new-tokens 3 --json'.split())"
+        f"main({ask.split()}); main({ask.split()}); main(['doctor', '--json'])"
     )
-    printed = python("-c", script, cwd=tmp_path, PYTHONPATH=installed.parent).stdout
-    where, doctor, answer = printed.splitlines()
+    done = python("-S", "-c", script, cwd=folder, **isolated(installed.parent))
+    where, answer, _, doctor = done.stdout.splitlines()
     assert Path(where).is_relative_to(installed)
-    assert "built without nvcc" in json.loads(doctor)["backends"]["cuda"]
-    assert json.loads(answer)["score"] > 0
+    trace, prompt = Trace.from_dict(json.loads(answer)["trace"]), "user: Why?<eos>\nassistant: "
+    oracle.assert_teacher_forced(trace, model, tiny.space(), tiny.ids(prompt))
+    return json.loads(doctor), done.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="repairs a Linux wheel")
+@pytest.mark.skipif(not shutil.which("clang++"), reason="needs clang++ on the path")
+def test_a_repaired_wheel_from_clang_with_a_broken_nvcc_runs_the_main_job(source, tmp_path, model):
+    (nvcc := tmp_path / "bin" / "nvcc").parent.mkdir()
+    nvcc.write_text(f"#!/bin/sh\ntouch {tmp_path}/tried; exit 1\n")
+    nvcc.chmod(0o755)
+    python("-m", "build", "--no-isolation", cwd=source, CXX="clang++", CUDA_HOME=tmp_path)
+    assert (tmp_path / "tried").exists()
+    python("-m", "auditwheel", "repair", *source.glob("dist/*.whl"), cwd=source)
+    installed = unpacked(source / "wheelhouse", tmp_path / "site")  # with no library beside it
+    module = next(installed.glob("_native*.so")).read_bytes()
+    assert b"clang version" in module
+    assert b"omp.so" not in module
+
+    doctor, warnings = main_job(installed, model)
+    assert "built without nvcc" in doctor["backends"]["cuda"]
+    assert doctor["defaults"]["backend"] == "cpu"
+    assert "C++ extension" not in warnings
+
+    shutil.copy(next(installed.glob("_native*.so")), source / "ulens_fast")
+    assert " passed" in python(*KERNEL_CASES, cwd=source).stdout
+
+
+def test_with_no_compiler_it_installs_and_says_once_what_is_slower(source, tmp_path, model):
+    build = "-m", "build", "--wheel", "--no-isolation"
+    options = {"cwd": source, "CXX": tmp_path / "absent"}
+    assert python(*build, **options, check=False, ULENS_FAST_REQUIRE_EXTENSION=1).returncode
+    python(*build, **options, ULENS_FAST_REQUIRE_EXTENSION="")
+    doctor, warnings = main_job(unpacked(source / "dist", tmp_path / "site"), model)
+    assert "without its C++ extension" in doctor["backends"]["cpu"]
+    assert doctor["defaults"]["backend"] == "torch"
+    assert warnings.count("install GCC or Clang") == 1
 
 
 def test_a_checkout_with_no_compiled_module_says_so(source):
-    # -S keeps an editable install's import hook from supplying the module.
-    libraries = os.pathsep.join(path for path in sys.path if path.endswith("site-packages"))
     script = "from ulens_fast import attach"
-    done = python("-S", "-c", script, cwd=source, check=False, PYTHONPATH=libraries)
+    done = python("-S", "-c", script, cwd=source, check=False, **isolated(source))
     assert "has no compiled module" in done.stderr
     assert "pip install -e ." in done.stderr
 
@@ -103,9 +154,8 @@ def test_the_cpu_kernel_under_address_and_undefined_behaviour_sanitizers(source)
         for name in ("libasan.so", "libstdc++.so")
     ]
     done = python(
-        *("-m", "pytest", "-q", "-x", "-s", "-k", "cpu or threads or row_log"),
-        *("tests/ops/test_readout.py", "tests/ops/test_record.py", "tests/core/test_row_log.py"),
-        cwd=source,  # which puts the sanitized build first on the path
+        *KERNEL_CASES,
+        cwd=source,
         LD_PRELOAD=" ".join(runtimes),
         ASAN_OPTIONS="detect_leaks=0",
     )

@@ -2,6 +2,7 @@
 #include "readout.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 #include <functional>
 #include <limits>
@@ -93,7 +94,24 @@ void write_state_readings(const ReadoutArgs& args, const Kernel& kernel, int64_t
   }
 }
 
+StartTeam start_team = nullptr;
+
+// Runs each task once. A thread takes a run of adjacent ones, and another if its team is small.
+template <class Task>
+void run_in_team(int64_t tasks, int threads, const Task& run_task) {
+  std::atomic<int> next_part{0};
+  auto work = [&] {
+    for (int part = next_part++; part < threads; part = next_part++) {
+      const int64_t end = tasks * (part + 1) / threads;
+      for (int64_t task = tasks * part / threads; task < end; ++task) run_task(task);
+    }
+  };
+  start_team([](void* data) { (*static_cast<decltype(work)*>(data))(); }, &work, threads, 0);
+}
+
 }  // namespace
+
+void use_threads(StartTeam start) { start_team = start; }
 
 const std::vector<InstructionSet>& instruction_sets() {
   static const std::vector<InstructionSet> sets = [] {
@@ -133,11 +151,8 @@ void readout(const ReadoutArgs& args, const Kernel& kernel, int threads) {
   };
   const int64_t tasks = args.batch * (spans + 1);
   // All of torch's threads or one: libgomp ends the threads that a smaller team leaves out.
-  if (threads > 1 && args.batch * vocabulary >= 2 * kLogitsPerThread) {
-#ifdef _OPENMP
-#pragma omp parallel for schedule(static) num_threads(threads)
-#endif
-    for (int64_t task = 0; task < tasks; ++task) run_task(task);
+  if (start_team && threads > 1 && args.batch * vocabulary >= 2 * kLogitsPerThread) {
+    run_in_team(tasks, threads, run_task);
   } else {
     for (int64_t task = 0; task < tasks; ++task) run_task(task);
   }

@@ -15,6 +15,13 @@ struct InstructionSet {
 // Those that this processor can run, fastest first.
 const std::vector<InstructionSet>& instruction_sets();
 
+// OpenMP's GOMP_parallel, which GCC's, LLVM's and Intel's runtimes all have. It calls `work(data)`
+// on up to `threads` threads, the caller's among them, and waits for them all.
+using StartTeam = void (*)(void (*work)(void*), void* data, unsigned threads, unsigned flags);
+
+// Call it before any readout. Without it, a readout runs on the caller's thread alone.
+void use_threads(StartTeam start);
+
 // A row's result is the same bits in any batch and with any number of threads.
 void readout(const ReadoutArgs& args, const Kernel& kernel, int threads);
 

@@ -5,8 +5,11 @@ import random
 import numpy as np
 import pytest
 
-from ulens_fast.ops.kernels import native
+from ulens_fast.ops import kernels, no_extension
 
+pytestmark = pytest.mark.parametrize(
+    "native", [kernels.native, no_extension], ids=["C++", "Python"]
+)
 PROMPT = 5
 
 
@@ -24,7 +27,7 @@ def values(request, ids):
 
 
 @pytest.mark.parametrize("seed", range(50))
-def test_chunks_overlap_and_retraction_leave_each_token_its_own_row(seed):
+def test_chunks_overlap_and_retraction_leave_each_token_its_own_row(native, seed):
     draw, log = random.Random(seed), native.RowLog(2)
     whole, gapped = native.RequestRows(log, 7), native.RequestRows(log, 8)
     ids, rows = [draw.randrange(3) for _ in range(12)], [(-1, 3, 0)]  # a chunk of the prompt
@@ -42,7 +45,7 @@ def test_chunks_overlap_and_retraction_leave_each_token_its_own_row(seed):
     assert values(gapped, ids) == [0, 1, 2, 3]
 
 
-def test_a_rejected_draft_never_stands_in_for_a_token():
+def test_a_rejected_draft_never_stands_in_for_a_token(native):
     log = native.RowLog(2)
     request = native.RequestRows(log, 7)
     for step, value in [(0, 10), (1, 11), (2, -1), (3, -1), (2, 12)]:
@@ -50,7 +53,7 @@ def test_a_rejected_draft_never_stands_in_for_a_token():
     assert values(request, [0] * 4) == [10, 11, 12]
 
 
-def test_a_key_that_is_used_again_belongs_to_the_later_request():
+def test_a_key_that_is_used_again_belongs_to_the_later_request(native):
     log = native.RowLog(2)
     earlier, later = native.RequestRows(log, 7), native.RequestRows(log, 7)
     del earlier
@@ -59,6 +62,6 @@ def test_a_key_that_is_used_again_belongs_to_the_later_request():
     assert values(later, [0]) == [1]
 
 
-def test_a_step_of_the_wrong_size_is_refused():
+def test_a_step_of_the_wrong_size_is_refused(native):
     with pytest.raises(ValueError, match="for each key"):
         native.RowLog(3).add(np.zeros((2, 2), np.float32), np.arange(2), np.arange(2), None)

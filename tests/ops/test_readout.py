@@ -3,13 +3,16 @@
 import functools
 import math
 import mmap
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support import cuda_host
+from tests.support import aarch64, cuda_host
 from tests.support.readout_cases import (
     DTYPES,
     assert_right,
@@ -46,6 +49,7 @@ KERNELS = [
         )
         for i, name in enumerate(kernels.INSTRUCTION_SETS)
     ),
+    pytest.param(through(aarch64.readout), id="aarch64", marks=aarch64.MARKS),
     pytest.param(through(cuda_host.readout), id="cuda-on-host"),
     pytest.param(
         functools.partial(fused_readout, backend="triton"),
@@ -96,7 +100,7 @@ def test_real_sizes(read, vocabulary, width, dtype, rows):
     assert_right(read(logits, hidden.to(dtype), basis), logits, hidden.to(dtype), basis)
 
 
-@pytest.mark.parametrize("read", [k for k in KERNELS if k.id.startswith("cpu")])
+@pytest.mark.parametrize("read", [k for k in KERNELS if k.id.startswith(("cpu", "aarch64"))])
 def test_a_peak_on_a_plateau_where_every_rounding_goes_the_same_way(read):
     generator = torch.Generator().manual_seed(0)
     peaks = torch.linspace(-195, 195, 40)
@@ -251,7 +255,10 @@ def test_a_row_gives_the_same_bits_in_any_batch_and_at_any_address(read, dtype):
     assert torch.equal(read(row.expand(2, -1), hidden.expand(2, -1), basis).values, together[:2])
 
 
-@pytest.mark.parametrize("read", [k for k in KERNELS if k.id not in ("cuda", "triton")])
+COPYING = ("aarch64", "cuda", "triton")  # which would copy all that lies between the rows
+
+
+@pytest.mark.parametrize("read", [k for k in KERNELS if k.id not in COPYING])
 def test_rows_more_than_four_gigabytes_apart(read):
     stride = 2**31 + 8
     untouched = mmap.mmap(-1, 2 * (stride + 3000), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
@@ -272,6 +279,29 @@ def test_threads_do_not_change_the_bits():
         torch.set_num_threads(threads)
     assert torch.equal(results[0], results[1])
     assert torch.equal(results[0], results[2])
+
+
+@pytest.mark.launches
+@pytest.mark.skipif(sys.platform != "linux", reason="only there does the kernel use threads")
+def test_the_kernel_and_torch_share_one_team():
+    script = """
+import psutil, torch, ulens_fast
+def threads():
+    return {thread.id for thread in psutil.Process().threads()}
+logits = torch.empty(4, 2**17)
+ulens_fast.fused_readout(logits[:, :1], logits[:, :4], logits[:, :4])
+torch.set_num_threads(5)
+before = threads()
+ulens_fast.fused_readout(logits, logits[:, :4], logits[:, :4])
+after = threads()
+logits.exp()
+print(len(after - before), len(threads() - after))
+"""
+    alone = {**os.environ, "OMP_NUM_THREADS": "1"}
+    assert subprocess.check_output([sys.executable, "-c", script], env=alone).split() == [
+        b"4",
+        b"0",
+    ]
 
 
 def test_the_cpu_kernel_restores_the_floating_point_mode():

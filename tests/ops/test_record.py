@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils._pytree import tree_map_only
 
-from tests.support import cuda_host
+from tests.support import aarch64, cuda_host
 from tests.support.readout_cases import (
     DTYPES,
     assert_right,
@@ -43,6 +43,7 @@ KERNELS = [
         here(functools.partial(kernels.cpu_readout, instruction_set=i), f"cpu-{name}")
         for i, name in enumerate(kernels.INSTRUCTION_SETS)
     ),
+    here(aarch64.readout, "aarch64", *aarch64.MARKS),
     here(cuda_host.readout, "cuda-on-host"),
     here(kernels.triton_readout, "interpreted", not_interpreted, pytest.mark.large),
     there(kernels.cuda_readout, "cuda"),

@@ -14,7 +14,7 @@ from .. import __version__
 from ..fitting.references import cache_directory
 from ..models.loading import default_device, fast_dtype
 from ..ops import resolve_backend
-from ..ops.kernels import INSTRUCTION_SETS, native
+from ..ops.kernels import INSTRUCTION_SETS, IS_THREADED
 from ..ops.readout import KERNELS
 
 
@@ -37,8 +37,8 @@ def run(arguments: argparse.Namespace) -> None:
             "device": str(device),
             "backend": resolve_backend("auto", device),
             "dtype": str(fast_dtype(device)).removeprefix("torch."),
-            "instruction_set": INSTRUCTION_SETS[0],
-            "threads": torch.get_num_threads() if native.cpu_threaded else 1,
+            "instruction_set": next(iter(INSTRUCTION_SETS), "none"),
+            "threads": torch.get_num_threads() if IS_THREADED else 1,
             "cache": str(cache_directory()),
         },
     }

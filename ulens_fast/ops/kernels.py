@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import array
+import ctypes
 import functools
+import importlib.util
 import struct
+import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
-import torch  # before the extension, which then shares torch's OpenMP threads
+import torch
 
 from .arguments import (
     ALIGNMENT,
@@ -25,12 +28,32 @@ from .arguments import (
 try:
     import ulens_fast._native as native
 except ModuleNotFoundError as error:
-    raise ImportError(
-        f"The ulens_fast in {Path(__file__).parents[1]} has no compiled module. If that is a "
-        "source checkout, it hides the installed package: start Python in another folder, or "
-        "build the module in place with `pip install -e .`."
-    ) from error
+    if importlib.util.find_spec("ulens_fast.triton_kernels") is None:  # which an install adds
+        raise ImportError(
+            f"The ulens_fast in {Path(__file__).parents[1]} has no compiled module. It is a source "
+            "checkout, which hides any installed package: start Python in another folder, or "
+            "build the module in place with `pip install -e .`."
+        ) from error
+    from . import no_extension as native  # type: ignore[no-redef]
 
+
+def _share_threads() -> bool:
+    """Puts the CPU kernel on torch's own OpenMP threads, and says whether that could be done.
+
+    The extension links no OpenMP runtime, since a second one would compete with torch's.
+    """
+    if sys.platform != "linux":
+        return False
+    for library in (None, torch._C.__file__):  # the order in which torch's own calls are bound
+        if start_team := getattr(ctypes.CDLL(library), "GOMP_parallel", None):
+            native.use_threads(ctypes.cast(start_team, ctypes.c_void_p).value or 0)
+            return True
+    return False
+
+
+INSTRUCTION_SETS = tuple(native.cpu_instruction_sets())  # fastest first
+HAS_EXTENSION = bool(INSTRUCTION_SETS)
+IS_THREADED = HAS_EXTENSION and _share_threads()
 
 # By the number of spaces. Each takes the fields of `ReadoutArgs` in csrc/readout.h.
 PACK = [struct.Struct(f"{16 + 6 * count}q").pack for count in range(MAX_SPACES + 1)]
@@ -54,13 +77,11 @@ def _indices(vector: torch.Tensor | None) -> tuple[int, int, int]:
     return (0, 0, 0) if vector is None else (vector.data_ptr(), vector.itemsize, vector.stride()[0])
 
 
-INSTRUCTION_SETS = tuple(native.cpu_instruction_sets())  # fastest first
-
 # A burst of AVX-512 lowers an Intel core's clock for about a millisecond. On a short row, that
 # costs the code that runs next some 100 us and saves 15. The choice rests on V alone, so that a
 # row gives the same bits in any batch.
 _SHORT_ROW = 65536
-_FOR_SHORT_ROWS = int(INSTRUCTION_SETS[0] == "avx512" and native.cpu_is_intel)
+_FOR_SHORT_ROWS = int("avx512" in INSTRUCTION_SETS and native.cpu_is_intel)
 _NO_INDICES = (0,) * 6
 _TICKETS_PER_SLAB = 2**16
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import itertools
 import logging
@@ -104,6 +105,8 @@ def resolve_backend(backend: str, device: torch.device) -> str:
     if backend == "auto":
         candidates = _PREFERRED.get(device.type, ())
         chosen = next((name for name in candidates if not _obstacle(name, device)), "torch")
+        if candidates and not kernels.HAS_EXTENSION:
+            _say_the_extension_is_missing()
     elif backend not in KERNELS:
         raise ValueError(f"backend must be 'auto' or one of {tuple(KERNELS)}, not {backend!r}.")
     elif obstacle := _obstacle(backend, device):
@@ -115,6 +118,16 @@ def resolve_backend(backend: str, device: torch.device) -> str:
         if chosen == "cpu":
             resolved_to_cpu.add(backend)
     return chosen
+
+
+@functools.cache  # so that it is said once
+def _say_the_extension_is_missing() -> None:
+    _log.warning(
+        "ulens_fast was installed without its C++ extension, so PyTorch or Triton reads each step. "
+        "The scores are the same up to rounding, but the lens takes longer, most of all on a CPU "
+        "and in a server. To get the extension, install GCC or Clang and Python's headers (on "
+        "Windows, within WSL), and then install ulens_fast again."
+    )
 
 
 def _obstacle(name: str, device: torch.device) -> str | None:
@@ -130,6 +143,8 @@ def _obstacle(name: str, device: torch.device) -> str | None:
 
 
 def _missing(name: str, device: torch.device) -> str | None:
+    if name in ("cpu", "cuda") and not kernels.HAS_EXTENSION:
+        return "ulens_fast was installed without its C++ extension"
     if name == "cuda" and not native.has_cuda:
         return "ulens_fast was built without nvcc"
     if name == "cuda" and torch.version.hip:

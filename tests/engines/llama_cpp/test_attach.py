@@ -31,6 +31,7 @@ from ulens_fast.fitting.stored import BUNDLED
 from ulens_fast.models.anatomy import Anatomy
 from ulens_fast.models.identity import identity_of, name_of
 from ulens_fast.models.patch import Patch
+from ulens_fast.ops import no_extension
 
 
 def load(path, **options):
@@ -122,6 +123,13 @@ def test_a_tool_call(llama, stream):
 
 def test_a_prompt_in_many_batches_and_parts(subject):
     complete(subject, attached(subject, n_batch=16, n_ubatch=4), "abcdefg " * 5 + "abcde 1")
+
+
+def test_without_the_extension(subject, monkeypatch):
+    monkeypatch.setattr(tap, "native", no_extension)
+    llm = load(subject.gguf, n_batch=8, n_ubatch=3)
+    subject.attached = attach(llm, space=subject.space, backend="torch")
+    complete(subject, llm, "A prompt that takes several batches.", max_tokens=4)
 
 
 def test_every_kind_of_cache_hit(subject):

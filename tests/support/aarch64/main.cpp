@@ -1,0 +1,27 @@
+// Runs the CPU kernel once. Its input is a block of memory's address and size in the caller, the
+// arguments, which point into that block, and the block itself. Its output is the rows.
+#include <cstdio>
+#include <cstdlib>
+
+#include "cpu/readout.h"
+
+int main() {
+  struct {
+    intptr_t address, size;
+    ulens::ReadoutArgs args;
+  } given;
+  if (std::fread(&given, sizeof given, 1, stdin) != 1) return 1;
+  void* block = std::aligned_alloc(64, given.size);
+  if (std::fread(block, given.size, 1, stdin) != 1) return 1;
+
+  const intptr_t shift = reinterpret_cast<intptr_t>(block) - given.address;
+  const auto move = [&]<class T>(T*& pointer) {
+    if (pointer) pointer = reinterpret_cast<T*>(reinterpret_cast<intptr_t>(pointer) + shift);
+  };
+  ulens::ReadoutArgs& args = given.args;
+  move(args.logits.data), move(args.tokens.data), move(args.places.data), move(args.out);
+  for (ulens::Space& space : args.spaces) move(space.states.data), move(space.basis);
+
+  ulens::cpu::readout(args, *ulens::cpu::instruction_sets().at(0).kernel, 1);
+  std::fwrite(args.out, sizeof(float), args.batch * args.out_width, stdout);
+}
