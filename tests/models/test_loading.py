@@ -1,6 +1,7 @@
-"""The commands on models that also read images, for which transformers has no class for text."""
+"""How the commands load a model: its class, also if it reads images, its devices and its dtype."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -86,3 +87,69 @@ def test_a_model_that_generates_no_text_is_refused_by_its_type(tmp_path):
     tf.ViTConfig().save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="is of the type 'vit'; only decoder-only"):
         load_model(str(tmp_path))
+
+
+def test_device_auto_leaves_the_places_to_accelerate(cache, tmp_path, monkeypatch, capsys):
+    """It is given a machine whose second device is the disk."""
+    monkeypatch.chdir(tmp_path)
+    tiny.model().save_pretrained("model")
+    tiny.tokenizer().save_pretrained("model")
+    spread, load = [], tf.PreTrainedModel.from_pretrained.__func__
+
+    def from_pretrained(kind, name, device_map=None, **options):
+        assert device_map == "auto"
+        places = {"model": "cpu", "lm_head": "disk"}
+        spread.append(load(kind, name, device_map=places, offload_folder="offload", **options))
+        return spread[-1]
+
+    (tmp_path / "words.json").write_text(json.dumps(tiny.WORDS))
+    (tmp_path / "corpus.txt").write_text("\n".join(tiny.CORPUS))
+
+    def score(*device):
+        shutil.rmtree(cache, ignore_errors=True)
+        given = ["--model", "model", "--dtype", "float32", *device]
+        assert main(["fit", *given, "--words=words.json", "--corpus=corpus.txt", "-o", "s"]) == 0
+        assert main(["ask", "Why?", *given, "--space=s", "--max-new-tokens=3", "--json"]) == 0
+        return json.loads(capsys.readouterr().out.splitlines()[-1])["score"]
+
+    want = score("--device", "cpu")
+    assert score("--device", "auto") == pytest.approx(want, rel=1e-3)
+    monkeypatch.setattr(tf.PreTrainedModel, "from_pretrained", classmethod(from_pretrained))
+    assert score("--device", "auto") == pytest.approx(want, rel=1e-3)
+    assert [one.lm_head.weight.is_meta for one in spread] == [True, True]
+
+
+def test_a_model_that_does_not_fit_is_pointed_to_device_auto(model, monkeypatch):
+    def too_large(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(tf.PreTrainedModel, "to", too_large)
+    with pytest.raises(RuntimeError, match=r"does not fit on cpu\. With --device auto"):
+        load_model("model", device="cpu")
+
+
+@pytest.mark.parametrize(
+    ("name", "has_bfloat16", "command", "dtype"),
+    [
+        ("llama", False, "ask Why?", torch.float16),
+        ("llama", False, "ask Why? --dtype float32", torch.float32),
+        ("llama", False, "fit", torch.float32),
+        ("gemma3", False, "ask Why?", torch.float32),
+        ("llama", True, "ask Why?", torch.bfloat16),
+    ],
+)
+def test_a_gpu_without_bfloat16_answers_in_float16(
+    name, has_bfloat16, command, dtype, tmp_path, monkeypatch
+):
+    def moved(model, place):
+        raise SystemExit((model.dtype, place.type))
+
+    tiny.model(name).save_pretrained(tmp_path)
+    tiny.tokenizer().save_pretrained(tmp_path)
+    monkeypatch.setattr("ulens_fast.cli.fit.tokenize_words", lambda *_: None)
+    monkeypatch.setattr("ulens_fast.models.loading.default_device", lambda: torch.device("cuda"))
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: has_bfloat16)
+    monkeypatch.setattr(tf.PreTrainedModel, "to", moved)
+    with pytest.raises(SystemExit) as stopped:
+        main([*command.split(), "--model", str(tmp_path)])
+    assert stopped.value.code == (dtype, "cuda")

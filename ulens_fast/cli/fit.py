@@ -139,6 +139,7 @@ def _fit(arguments: argparse.Namespace) -> Iterator[_Finding]:
     space, words = settings.space, read_words(arguments.words)
     # A GGUF file is unpacked to fit a space, but its usual answers are llama.cpp's own.
     unpacked = TransformersModel(arguments.model, settings)
+    unpacked.to_fit = True
     model = LlamaModel(arguments.model, settings) if is_gguf(arguments.model) else unpacked
     wants_space = not arguments.save_lens or arguments.output or arguments.words
     if space is None:

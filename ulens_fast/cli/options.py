@@ -27,9 +27,13 @@ def add_model_arguments(
         "--dtype",
         choices=DTYPES,
         default="auto",
-        help="the precision (default: bfloat16 where the hardware computes in it, or else float32)",
+        help="the precision (default: bfloat16 where the hardware computes in it; or else float16 "
+        "to answer and score on a GPU, and float32 otherwise)",
     )
-    parser.add_argument("--device", help="where the model runs (default: any accelerator, or cpu)")
+    parser.add_argument(
+        "--device",
+        help='where to run, or "auto" to use all GPUs (default: any accelerator, or cpu)',
+    )
 
 
 def add_lens_arguments(

@@ -113,6 +113,8 @@ class _Model(abc.ABC):
 class TransformersModel(_Model):
     """A model that transformers runs. It unpacks a GGUF file, as a fit needs."""
 
+    to_fit = False  # as in `load_model`
+
     @cached_property
     def tokenizer(self) -> PreTrainedTokenizerBase:
         """The model's own, unless one was given."""
@@ -128,7 +130,9 @@ class TransformersModel(_Model):
         if not isinstance(self.source, str):
             return self.source
         settings = self.settings
-        return load_model(self.source, settings.revision, settings.dtype, settings.device)
+        return load_model(
+            self.source, settings.revision, settings.dtype, settings.device, self.to_fit
+        )
 
     @cached_property
     def anatomy(self) -> Anatomy:

@@ -20,6 +20,7 @@ from ..engines.hf.teacher_forcing import check_answer, end_tokens, traces_of
 from ..files.formats import plain_values
 from ..models.chat import any_of, control_tokens, has_built_in_template, text_ids
 from ..models.given import checked_ids
+from ..models.shared_starts import shared_start
 from ..models.transcripts import AnswerText, Transcript
 from .labelled import question_keys
 
@@ -155,6 +156,8 @@ def scored_records(
     answers = checked_answers(traced, transcripts)
     carried = list(_carried_over(transcripts))
     sizes = [len(answer.prompt) + len(answer.token_ids) for answer in answers]
+    for index, pair in enumerate(itertools.pairwise(answers), 1):  # a shared start is read once
+        sizes[index] -= len(shared_start([answer.prompt for answer in pair]))
     with tqdm(desc="Scoring", total=sum(sizes), unit="token") as bar:
         start = tokens = 0
         for end, size in enumerate(sizes, 1):

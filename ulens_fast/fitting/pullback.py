@@ -273,10 +273,9 @@ class Pullback:
 
 def _sizes_that_fit(anatomy: Anatomy, blocks: Sequence[int]) -> tuple[int, int]:
     """How many sequences one backward pass takes, and how many prompts one graph holds."""
-    device = next(anatomy.blocks[-1].parameters()).device
-    if device.type == "cuda":
-        pooled = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        free, most = torch.cuda.mem_get_info(device)[0] + pooled, _MOST_ON_ACCELERATOR
+    gpus = {weight.device for weight in anatomy.blocks[blocks[0] :].parameters() if weight.is_cuda}
+    if gpus:  # of which the fullest sets the sizes
+        free, most = min(map(_free_memory, gpus)), _MOST_ON_ACCELERATOR
     else:
         free, most = psutil.virtual_memory().available, _MOST_ON_CPU
     # A quarter is for gradients and a quarter for graphs, in float32 vectors for each token.
@@ -284,6 +283,11 @@ def _sizes_that_fit(anatomy: Anatomy, blocks: Sequence[int]) -> tuple[int, int]:
     in_a_block = 32
     sequences = min(most, vectors // (in_a_block + len(blocks)))
     return max(1, sequences), max(1, vectors // (in_a_block * (anatomy.depth - blocks[0])))
+
+
+def _free_memory(gpu: torch.device) -> int:
+    pooled = torch.cuda.memory_reserved(gpu) - torch.cuda.memory_allocated(gpu)
+    return int(torch.cuda.mem_get_info(gpu)[0] + pooled)
 
 
 class Checkpoint:

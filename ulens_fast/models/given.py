@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import functools
+import inspect
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -22,9 +24,14 @@ from .passes import evaluating, up_to
 from .steering import Steered
 from .tokenizer import text_tokenizer
 
+if TYPE_CHECKING:
+    from transformers import Cache
+
 MAX_TOKENS = 2**22  # of one sequence
 _MOST_CHARACTERS = 16 * MAX_TOKENS
 _CHUNK = 1024  # positions
+# A cache's layers that hold only keys and values, which they never change in place, or nothing.
+_PLAIN_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer")
 
 
 def like_lengths(lengths: list[int], batch_tokens: int, alone_after: float) -> Iterator[list[int]]:
@@ -69,6 +76,7 @@ def given_pass(
     last: nn.Module,
     steered: Steered,
     prompt_lengths: Sequence[int],
+    cache: Cache | None = None,
 ) -> tuple[dict[int, torch.Tensor], Any]:
     """Runs the model as far as `last`, which is a block or the decoder.
 
@@ -80,6 +88,7 @@ def given_pass(
         last: Nothing after it runs.
         steered: The steerings to apply.
         prompt_lengths: Where each row's answer starts, for the steerings.
+        cache: What the model has read before `inputs`, in each row. The pass adds to it.
 
     Returns:
         Each block's states [B, T, D], and the output of `last`.
@@ -91,23 +100,26 @@ def given_pass(
         return output
 
     name = "input_ids" if inputs.ndim == 2 else "inputs_embeds"
-    length, outputs = inputs.shape[1], []
-    cached = _cache_for_chunks(anatomy, length)
-    size = _CHUNK if cached else length
+    first = 0 if cache is None else cache.get_seq_length()
+    positions, outputs = range(first, first + inputs.shape[1]), []
+    size = _CHUNK if _goes_in_chunks(anatomy, positions) else len(positions)
+    if cache is None and size < len(positions):
+        cache = _empty_cache(anatomy)
     with torch.no_grad(), evaluating(anatomy.model):
         run = up_to(anatomy, last, {m: functools.partial(keep, b) for b, m in blocks.items()})
-        for start in range(0, length, size):
-            with steered.over(prompt_lengths, range(length)[start : start + size]):
-                outputs.append(run(**{name: inputs[:, start : start + size]}, **cached))
-            if cached and cached[anatomy.cache_name].get_seq_length() <= start:
+        for start in range(0, len(positions), size):
+            chunk, where = inputs[:, start : start + size], positions[start : start + size]
+            if start and cache is not None and cache.get_seq_length() < where.start:
                 raise UnsupportedModelError(
                     f"{type(anatomy.model).__name__} keeps no standard cache, which a pass over "
                     f"more than {_CHUNK} tokens needs."
                 )
+            with steered.over(prompt_lengths, where):
+                outputs.append(run(**{name: chunk}, **_going_on(anatomy, cache, where, len(chunk))))
     if not all(parts.values()):
         raise RuntimeError(BLOCK_DID_NOT_RUN)
     output = outputs[0]
-    if cached and last is anatomy.decoder:
+    if len(outputs) > 1 and last is anatomy.decoder:
         output = type(output)(last_hidden_state=_joined([o.last_hidden_state for o in outputs]))
     return {block: _joined(states) for block, states in parts.items()}, output
 
@@ -116,25 +128,66 @@ def _joined(chunks: list[torch.Tensor]) -> torch.Tensor:
     return chunks[0] if len(chunks) == 1 else torch.cat(chunks, dim=1)
 
 
-def _cache_for_chunks(anatomy: Anatomy, length: int) -> dict[str, Any]:
-    """The inputs that let the pass go a chunk at a time, or none if it is better done whole.
+def _going_on(anatomy: Anatomy, cache: Cache | None, where: range, rows: int) -> dict[str, object]:
+    """The inputs that put a pass at these positions, after those that are in any `cache`."""
+    if cache is None:
+        return {}
+    inputs: dict[str, object] = {anatomy.cache_name: cache, "use_cache": True}
+    # Left to themselves, some multimodal models go by the images of their latest `generate`.
+    if "position_ids" in inspect.signature(anatomy.model.forward).parameters:
+        positions = torch.arange(where.start, where.stop, device=anatomy.device)
+        inputs["position_ids"] = positions.expand(rows, -1)
+    return inputs
 
-    A window of attention, or eager attention, takes a mask of every position against every other.
-    """
+
+def _empty_cache(anatomy: Anatomy) -> Cache:
     from transformers import DynamicCache
 
-    if not _CHUNK < length <= anatomy.rescales_after:
-        return {}
-    cache = DynamicCache(config=anatomy.config)
-    eager = getattr(anatomy.config, "_attn_implementation", None) == "eager"
-    # A recurrent state may take only one token at a time. Each kind shows in one of these ways.
-    recurrent = (
-        any(cache.is_linear)
+    return DynamicCache(config=anatomy.config)
+
+
+def _is_recurrent(anatomy: Anatomy) -> bool:
+    """A recurrent state may take only one token at a time. Each kind shows in one of these ways."""
+    return (
+        any(_empty_cache(anatomy).is_linear)
         or not hasattr(anatomy.config, "num_attention_heads")
         or any(isinstance(module, nn.Conv1d) for module in anatomy.blocks.modules())
     )
-    masked = not recurrent and (eager or any(cache.is_sliding))
-    return {anatomy.cache_name: cache, "use_cache": True} if masked else {}
+
+
+def _goes_in_chunks(anatomy: Anatomy, positions: range) -> bool:
+    """Whether a whole pass would take a large mask of every position against every other.
+
+    It takes one after a cache, with a window of attention, and with eager attention.
+    """
+    if len(positions) <= _CHUNK or positions.stop > anatomy.rescales_after:
+        return False
+    eager = getattr(anatomy.config, "_attn_implementation", None) == "eager"
+    masked = positions.start > 0 or eager or any(_empty_cache(anatomy).is_sliding)
+    return masked and not _is_recurrent(anatomy)
+
+
+def cache_after(anatomy: Anatomy, start: list[int], steered: Steered) -> Cache | None:
+    """Reads the start of some prompts, unless the model cannot go on from a plain cache."""
+    if not anatomy.model._supports_default_dynamic_cache() or _is_recurrent(anatomy):
+        return None
+    cache = _empty_cache(anatomy)
+    if not all(type(layer).__name__ in _PLAIN_LAYERS for layer in cache.layers):
+        return None
+    ids = torch.tensor([start], device=anatomy.device)
+    given_pass(anatomy, ids, {}, anatomy.blocks[-1], steered, [len(start)], cache)
+    return cache if cache.get_seq_length() == len(start) else None
+
+
+def for_rows(cache: Cache, rows: int) -> Cache:
+    """A cache of one row, as each row of a batch. Both share memory, which no pass writes to."""
+    batch = copy.copy(cache)
+    batch.layers = list(map(copy.copy, cache.layers))
+    for layer in batch.layers:
+        if getattr(layer, "keys", None) is not None:
+            layer.keys = layer.keys.expand(rows, -1, -1, -1)
+            layer.values = layer.values.expand(rows, -1, -1, -1)
+    return batch
 
 
 def read_texts(

@@ -20,9 +20,12 @@ from .identity import name_of
 from .tokenizer import is_whole
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+    from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 DTYPES = ("auto", "float32", "bfloat16", "float16")
+SPREAD = "auto"  # as a device
+# How the types of those models begin whose states are known to overflow float16.
+_TOO_LARGE_FOR_FLOAT16 = ("gemma", "glm4", "plamo")
 # In the order in which engines prefer them. A folder may hold other files, such as a space.
 _CHECKPOINTS = (
     "model.safetensors",
@@ -66,36 +69,63 @@ def load_tokenizer(name: str, revision: str | None = None) -> PreTrainedTokenize
 
 
 def load_model(
-    name: str, revision: str | None = None, dtype: str = "auto", device: str | None = None
+    name: str,
+    revision: str | None = None,
+    dtype: str = "auto",
+    device: str | None = None,
+    to_fit: bool = True,
 ) -> PreTrainedModel:
-    """The model on `device`, by default the accelerator, in a `dtype` from `DTYPES`."""
+    """Loads the model's weights.
+
+    Args:
+        name: A Hub name, a folder or a GGUF file.
+        revision: Of a Hub model.
+        dtype: One of `DTYPES`.
+        device: By default the accelerator. With "auto", the model is spread over all of them.
+        to_fit: Whether it is loaded for a fit, whose gradients need float32's range.
+    """
     from transformers import AutoModelForCausalLM
 
     _require_loadable(name)
-    place = torch.device(device) if device else default_device()
+    place = default_device() if device in (None, "", SPREAD) else torch.device(device)
     if place.type not in ("cpu", default_device().type):
         raise ValueError(f"This machine's PyTorch has no {place.type} device.")
     chosen = fast_dtype(place) if dtype == "auto" else getattr(torch, dtype)
+    options: dict[str, object] = {"device_map": "auto"} if device == SPREAD else {}
     if is_gguf(name):
-        model = _from_gguf(AutoModelForCausalLM, name, revision, dtype=chosen)
+        model = _from_gguf(AutoModelForCausalLM, name, revision, dtype=chosen, **options)
         model.name_or_path = name  # and not its folder's
-        return model.to(place)
-    options = {"revision": revision, "dtype": chosen, "trust_remote_code": False}
-    return _auto_class(name, revision).from_pretrained(name, **options).to(place)
+    else:
+        config = _config_of(name, revision)
+        if dtype == "auto" and not to_fit:
+            chosen = decoding_dtype(place, config.get_text_config().model_type)
+        options |= {"revision": revision, "dtype": chosen, "trust_remote_code": False}
+        model = _auto_class(name, config).from_pretrained(name, **options)
+    try:
+        return model if device == SPREAD else model.to(place)
+    except torch.OutOfMemoryError as error:
+        raise RuntimeError(
+            f"{name} does not fit on {place}. With --device auto, it is spread over all of this "
+            "machine's GPUs, and what they cannot hold stays in the host's memory."
+        ) from error
 
 
-def _auto_class(name: str, revision: str | None) -> Any:
-    """Many models that also read images, such as Mistral3, have no class for text alone."""
-    import transformers
+def _config_of(name: str, revision: str | None) -> PreTrainedConfig:
+    """The model's config. An adapter has its base model's."""
+    from transformers import AutoConfig
 
     try:
-        config = transformers.AutoConfig.from_pretrained(
-            name, revision=revision, trust_remote_code=False
-        )
+        return AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
     except (OSError, ValueError):
         if (base := _base_of(name, revision, "config.json")) is None:
             raise
-        return _auto_class(*base)
+        return _config_of(*base)
+
+
+def _auto_class(name: str, config: PreTrainedConfig) -> Any:
+    """Many models that also read images, such as Mistral3, have no class for text alone."""
+    import transformers
+
     if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         return transformers.AutoModelForCausalLM
     if type(config) in transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING:
@@ -126,7 +156,7 @@ def is_gguf(model: object) -> bool:
 def _from_gguf(kind: Any, name: str, revision: str | None, **options: object) -> Any:
     if revision is not None:
         raise ValueError("A GGUF file has no revisions.")
-    require_extra("llama-cpp", "accelerate", "gguf")
+    require_extra("llama-cpp", "gguf")
     path = Path(name).absolute()  # a bare name would be looked for in the working folder first
     try:
         return kind.from_pretrained(path.parent, gguf_file=str(path), **options)
@@ -189,6 +219,14 @@ def fast_dtype(device: torch.device) -> torch.dtype:
     else:
         native = device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.bfloat16 if native else torch.float32
+
+
+def decoding_dtype(device: torch.device, model_type: str) -> torch.dtype:
+    """As `fast_dtype`, but a GPU with no bfloat16, such as a T4, is far faster in float16."""
+    dtype = fast_dtype(device)
+    lacks_bfloat16 = device.type == "cuda" and dtype is torch.float32
+    may_overflow = model_type.startswith(_TOO_LARGE_FOR_FLOAT16)
+    return torch.float16 if lacks_bfloat16 and not may_overflow else dtype
 
 
 def identity_of_checkpoint(

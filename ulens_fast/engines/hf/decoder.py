@@ -12,7 +12,6 @@ import contextlib
 import copy
 import functools
 import inspect
-import itertools
 import random
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -32,6 +31,7 @@ from ...core.trace import Trace
 from ...core.tracer import Tracer
 from ...models.anatomy import Anatomy, BlockOutput, UnsupportedModelError, state_of
 from ...models.passes import evaluating, up_to
+from ...models.shared_starts import shared_start
 from .model import TracedModel
 
 _TOP_K_OF_GENERATE = 50
@@ -396,12 +396,6 @@ class Decoder:
         ended = row.finish_reason == "stop"
         answer = Answer(request.prompt, row.ids, row.finish_reason, ended, at_limit)
         return Reply(row.index, tracer.trace(row.index, answer), row.states, row.seconds)
-
-
-def shared_start(prompts: Sequence[list[int]]) -> list[int]:
-    """The tokens with which all the prompts begin. Each keeps its last token for itself."""
-    columns = zip(*(prompt[:-1] for prompt in prompts), strict=False)
-    return [ids[0] for ids in itertools.takewhile(lambda ids: len(set(ids)) == 1, columns)]
 
 
 def _batches(requests: Sequence[Request], batch_size: int) -> Iterator[list[int]]:

@@ -34,8 +34,9 @@ from ...models.anatomy import Anatomy
 from ...models.chat import Message, TemplatedChat, can_chat
 from ...models.identity import identity_of
 from ...models.loading import context_of
+from ...models.shared_starts import shared_start
 from ...models.tokenizer import text_tokenizer
-from .decoder import Decoder, Request, Sampling, shared_start
+from .decoder import Decoder, Request, Sampling
 from .model import TracedModel
 
 MOST_FORWARD_TOKENS = 40_000  # without thinking

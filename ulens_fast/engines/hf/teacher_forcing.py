@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -15,12 +15,22 @@ from ...core.reading import BATCH_TOKENS, Floats
 from ...core.scorer import Answer
 from ...core.trace import Trace
 from ...models.anatomy import Anatomy
-from ...models.given import MAX_TOKENS, checked_ids, given_pass, like_lengths, require_unpadded
+from ...models.given import (
+    MAX_TOKENS,
+    cache_after,
+    checked_ids,
+    for_rows,
+    given_pass,
+    like_lengths,
+    require_unpadded,
+)
 from ...models.passes import evaluating, rewire
+from ...models.shared_starts import sharing_groups
 from ...models.steering import UNSTEERED, Steered
 from .model import TracedModel
 
 if TYPE_CHECKING:
+    from transformers import Cache
     from transformers.utils import ModelOutput
 
 
@@ -100,7 +110,7 @@ def teacher_force(
     batch_tokens: int = BATCH_TOKENS,
     embeddings: Sequence[torch.Tensor] | None = None,
 ) -> list[Floats]:
-    """Each answer's step record, from one pass of the model.
+    """Each answer's step record, from one pass of the model. A shared start is read once.
 
     `embeddings` has each prompt as [P, D], to be read in place of its ids.
     """
@@ -116,20 +126,51 @@ def teacher_force(
         reads_on = fits and traced.scorer.needs_last_token_read(answer.prompt, ids)
         fed.append(ids if reads_on else ids[:-1])
     lengths = [start + len(ids) for start, ids in zip(starts, fed, strict=True)]
+    # Past `rescales_after`, a start alone would get other rotations than in the whole.
+    may_share = {
+        index: answer.prompt
+        for index, answer in enumerate(answers)
+        if not embeddings and lengths[index] <= anatomy.rescales_after
+    }
     records = {}
-    for batch in like_lengths(lengths, batch_tokens, anatomy.rescales_after):
-        with torch.no_grad(), evaluating(anatomy.model):
-            inputs = pad_sequence([_input(traced, prompts[i], fed[i]) for i in batch], True)
-            states, decoded = given_pass(
-                anatomy, inputs, traced.blocks, anatomy.decoder, steered, [starts[i] for i in batch]
-            )
-            head = _Head(traced, decoded)
-            for row, index in enumerate(batch):
-                where = row, slice(starts[index] - 1, lengths[index])
-                finals = decoded.last_hidden_state[where]
-                records[index] = head.read(finals, _part(states, where), answers[index].token_ids)
-            del states, decoded, finals
+    for group, cache in _groups(anatomy, len(answers), may_share, steered):
+        read = 0 if cache is None else cache.get_seq_length()
+        whole = [lengths[index] for index in group]
+        for places in like_lengths(whole, batch_tokens, anatomy.rescales_after):
+            batch = [group[place] for place in places]
+            with torch.no_grad(), evaluating(anatomy.model):
+                rows = [_input(traced, prompts[i][read:], fed[i]) for i in batch]
+                states, decoded = given_pass(
+                    anatomy,
+                    pad_sequence(rows, batch_first=True),
+                    traced.blocks,
+                    anatomy.decoder,
+                    steered,
+                    [starts[i] for i in batch],
+                    None if cache is None else for_rows(cache, len(batch)),
+                )
+                head = _Head(traced, type(decoded))
+                finals = decoded.last_hidden_state
+                del decoded  # which holds the batch's cache
+                for row, index in enumerate(batch):
+                    where = row, slice(starts[index] - 1 - read, lengths[index] - read)
+                    chosen = answers[index].token_ids
+                    records[index] = head.read(finals[where], _part(states, where), chosen)
+                del states, finals
     return [records[index] for index in range(len(answers))]
+
+
+def _groups(
+    anatomy: Anatomy, count: int, prompts: dict[int, Sequence[int]], steered: Steered
+) -> Iterator[tuple[list[int], Cache | None]]:
+    """Yields each of `count` answers once: in a group with its start's cache, or in the rest."""
+    rest = set(range(count))
+    for start, group in sharing_groups(prompts):
+        if (cache := cache_after(anatomy, start, steered)) is None:
+            break
+        rest -= {*group}
+        yield group, cache
+    yield sorted(rest), None
 
 
 def _part(states: States, where: slice | tuple[int, slice]) -> States:
@@ -150,10 +191,9 @@ def _input(
 class _Head:
     """The model's own code after its decoder, cap and scale included, run on a chunk at a time."""
 
-    def __init__(self, traced: TracedModel, decoded: ModelOutput) -> None:
+    def __init__(self, traced: TracedModel, output_type: type[ModelOutput]) -> None:
         self._traced, anatomy = traced, traced.anatomy
         self._chunk = chunk = [torch.empty(0)]
-        output_type = type(decoded)
         self._run = rewire(
             anatomy, {anatomy.decoder: lambda *_, **__: output_type(last_hidden_state=chunk.pop())}
         )

@@ -45,10 +45,10 @@ def library() -> ModuleType:
 
 def require_gguf_options(revision: str | None, dtype: str, device: str | None) -> None:
     """Raises for those options of the commands that mean nothing to llama.cpp."""
-    if revision is not None or dtype != "auto" or device not in (None, "cpu"):
+    if revision is not None or dtype != "auto" or device not in (None, "auto", "cpu"):
         raise ValueError(
             "llama.cpp runs a GGUF file as it is, and finds its own GPU: it takes no revision or "
-            'dtype, and no device but "cpu".'
+            'dtype, and no device but "auto" or "cpu".'
         )
 
 
