@@ -16,6 +16,7 @@ import griffe
 
 import ulens_fast
 from ulens_fast import cli, client, evaluation, langchain
+from ulens_fast.cli.answering import serve_parser
 from ulens_fast.core.lens import StreamedToken
 from ulens_fast.core.reading import AnswerReading, Reading
 
@@ -138,13 +139,13 @@ def _table(heading: str, rows: dict[str, str]) -> str:
 
 def commands_page() -> str:
     blocks = [_NOTICE, _COMMANDS]
-    for name, (run, add_options) in cli.COMMANDS.items():
+    for name, command in cli.COMMANDS.items():
         if name == "serve":  # it passes on whatever its own parser does not know
-            parser = cli.answering.serve_parser()
+            parser = serve_parser()
         else:
-            add_options(parser := argparse.ArgumentParser(add_help=False))
+            command.declare(parser := argparse.ArgumentParser(add_help=False))
         options = {_spelling(action): _help(action) for action in parser._actions}
-        blocks += [f"## {name}", run.__doc__, _table("Option", options)]
+        blocks += [f"## {name}", command.summary, _table("Option", options)]
     return "\n\n".join(blocks) + "\n"
 
 

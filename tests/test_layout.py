@@ -14,7 +14,7 @@ import ulens_fast
 ROOT = Path(__file__).parents[1]
 # Each imports only from those before it. The package's own __init__ gathers the public names.
 LAYERS = [
-    *("_native", "triton_kernels", "extras", "client", "langchain"),
+    *("_native", "triton_kernels", "extras", "limits", "client", "langchain"),
     *("files", "ops", "core", "models", "fitting", "engines"),
     *("evaluation", "view", "__init__", "cli", "__main__"),
 ]
@@ -38,7 +38,8 @@ def imports(source, module, package):
                 path = ROOT / whole.replace(".", "/")
                 yield whole if path.is_dir() or path.with_suffix(".py").exists() else base, function
         elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith("import_module"):
-            if module == "ulens_fast":  # its imports for type checkers name the same modules
+            # The first names the same modules for type checkers, and nothing is above the second.
+            if module in ("ulens_fast", "ulens_fast.cli"):
                 return
             yield importlib.util.resolve_name(ast.literal_eval(node.args[0]), package), function
         for child in ast.iter_child_nodes(node):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import oracle, tiny
+from tests.support import made_up, oracle, tiny
 from ulens_fast import Trace
 
 pytestmark = pytest.mark.builds
@@ -124,6 +124,23 @@ def test_importing_the_package_does_not_load_transformers_or_triton():
     script = script.replace("HEAVY", "{'transformers', 'triton', 'vllm', *LAZY}")
     script = script.replace("LAZY", "('ulens_fast.evaluation', 'ulens_fast.view')")
     assert python("-c", script, cwd=ROOT).stdout.strip() == "set()"
+
+
+def test_the_commands_that_only_read_scores_load_no_torch(tmp_path):
+    made_up.write(tmp_path / "a.jsonl", made_up.scored())
+    tiny.space().save(tmp_path / "space")
+    script = """
+import sys
+from ulens_fast.cli import main
+assert not main("calibrate a.jsonl --max-error 0.3 --space space -o policy.json".split())
+assert not main("eval --scored a.jsonl".split())
+assert not main("view a.jsonl --policy policy.json".split())
+print({"torch", "sklearn", "scipy.stats"} & sys.modules.keys())
+"""
+    assert python("-c", script, cwd=tmp_path).stdout.splitlines()[-1] == "set()"
+    asked = python("-X", "importtime", "-m", "ulens_fast", "--help", cwd=tmp_path)
+    assert "calibrate" in asked.stdout
+    assert "numpy" not in asked.stderr
 
 
 def test_attach_with_a_given_space_loads_only_what_it_needs():

@@ -15,7 +15,8 @@ from ulens_fast import Grounding, Policy, Reference, Trace, attach
 from ulens_fast.core.reporter import Reporter, ServedModel
 from ulens_fast.core.scorer import Answer
 from ulens_fast.core.settings import Settings, checked_entry
-from ulens_fast.fitting.stored import cache_grounding, groundings_of, served_checkpoint
+from ulens_fast.fitting.checkpoint import served_checkpoint
+from ulens_fast.fitting.stored import cache_grounding, groundings_of
 from ulens_fast.ops import kernels
 
 PROMPT = tiny.ids("Who?")

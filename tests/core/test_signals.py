@@ -11,13 +11,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import expit
+from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
 from tests.support import FIXTURES
 from tests.support.made_up import reading
 from tests.support.released import as_today
 from ulens_fast import Policy, Trace
-from ulens_fast.core import policy
+from ulens_fast.core import policy, signals
 from ulens_fast.core.signals import Combination, columns_of, features_of
 from ulens_fast.core.summary import Summary
 
@@ -187,6 +188,15 @@ def test_a_signal_that_a_trace_lacks_is_named_and_one_that_is_nan_defers():
 
 
 @pytest.mark.launches
+@pytest.mark.parametrize("count", [12, 300, 20_000])
+def test_the_regression_is_scikit_learns(count):
+    random = np.random.default_rng(count)
+    table = random.normal(size=(count, 9)) * [3, *[1] * 8]
+    wrong = table[:, :3].sum(1) + random.normal(size=count) > 1
+    want = LogisticRegression(C=0.01, tol=1e-10).fit(table, wrong).coef_[0]
+    assert signals.logistic_weights(table, wrong) == pytest.approx(want, abs=2e-4)
+
+
 def test_a_combined_policy_is_served_without_scikit_learn_or_log_probabilities(tmp_path):
     answers, _, wrong = traces()
     policy = Policy.fit(answers, wrong, max_error=0.3, signal="combined")

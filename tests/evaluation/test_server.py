@@ -21,8 +21,9 @@ from ulens_fast.evaluation.opening import open_model
 from ulens_fast.evaluation.server import Connection, falling_budgets
 from ulens_fast.evaluation.settings import Settings as RunSettings
 from ulens_fast.evaluation.usual_answers import UsualAnswers
-from ulens_fast.fitting.references import digest_of_folder, digest_of_model
+from ulens_fast.fitting.references import digest_of_folder
 from ulens_fast.models.anatomy import Anatomy
+from ulens_fast.models.identity import digest_of_model
 
 QUESTIONS = 8
 TOKENIZERS = {"vllm": "/tokenize", "sglang": "/v1/tokenize", "llama.cpp": "/extras/tokenize"}

@@ -15,8 +15,9 @@ from ulens_fast.core.identity import Identity
 from ulens_fast.core.reporter import Reporter, ServedModel
 from ulens_fast.core.scorer import Answer
 from ulens_fast.core.settings import Settings, checked_entry
+from ulens_fast.fitting.checkpoint import served_checkpoint
 from ulens_fast.fitting.references import stored_references
-from ulens_fast.fitting.stored import cache_reference, groundings_of, served_checkpoint, stamped
+from ulens_fast.fitting.stored import cache_reference, groundings_of, stamped
 
 
 def answers(model, space=None, **options):

@@ -28,6 +28,7 @@ from ..models.conversations import PROMPT_COLUMNS
 from ..models.loading import is_gguf
 from ..models.transcripts import LOG_COLUMNS, read_transcripts, report_omissions
 from ..view.captions import answer_shares
+from . import COMMANDS
 from .options import (
     add_lens_arguments,
     block_list,
@@ -85,7 +86,7 @@ def add_ask_options(parser: argparse.ArgumentParser) -> None:
 
 
 def ask(arguments: argparse.Namespace) -> None:
-    """Answer a question, and show how doubtful the answer is."""
+    """Runs `ask`."""
     from ..view.terminal import LiveAnswer
 
     question = require_positional(arguments, "question")
@@ -171,7 +172,7 @@ def add_score_options(parser: argparse.ArgumentParser) -> None:
 
 
 def score(arguments: argparse.Namespace) -> None:
-    """Score answers that already exist, from a JSON Lines or CSV file."""
+    """Runs `score`."""
     file = Path(require_positional(arguments, "file"))
     if arguments.model is None:
         raise ValueError("score needs --model, with the model that gave the answers.")
@@ -204,7 +205,7 @@ def serve_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="ulens-fast serve",
         usage="%(prog)s --model FILE.gguf (--policy FILE | --space FILE) [OPTIONS]",
-        description=serve.__doc__,
+        description=COMMANDS["serve"].summary,
         epilog=f"{VARIABLE} may hold further settings, as JSON.",
         add_help=False,
         allow_abbrev=False,
@@ -224,7 +225,7 @@ def serve_parser() -> argparse.ArgumentParser:
 
 
 def serve(arguments: argparse.Namespace) -> None:
-    """Serve a GGUF file with llama-cpp-python's OpenAI server, whose options it also takes."""
+    """Runs `serve`."""
     ours, theirs = serve_parser().parse_known_args(arguments.options)
     settings = None
     if {"--help", "-h"} & {*theirs}:

@@ -24,7 +24,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    """Show the back ends and versions on this machine."""
+    """Runs `doctor`."""
     device = default_device()
     report: dict[str, Mapping[str, object]] = {
         "versions": {

@@ -125,7 +125,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    """Fit a model's space, its grounding, a reference of its usual answers, or a whole J-lens."""
+    """Runs `fit`."""
     _check_options(arguments)
     findings = list(_fit(arguments))
     result = {name: value for found in findings for name, value in found.fields.items()}

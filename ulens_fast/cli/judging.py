@@ -8,6 +8,7 @@ import sys
 import webbrowser
 from collections.abc import Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ..core.grounding import Grounding
 from ..core.policy import Policy
@@ -19,7 +20,6 @@ from ..evaluation.grading import GRADERS
 from ..evaluation.labelled import read_labelled
 from ..evaluation.questions import NAMED_SETS
 from ..evaluation.report import report_for
-from ..evaluation.running import DEFAULT_FOLDER, Evaluation
 from ..evaluation.settings import NAMES, Settings, read_config
 from ..files.formats import write_atomically
 from ..view.captions import printable
@@ -33,6 +33,9 @@ from ..view.report_text import (
     unlabelled_advice,
 )
 from .options import add_lens_arguments, require_writable
+
+if TYPE_CHECKING:
+    from ..evaluation.running import Evaluation
 
 _NOT_TYPED = object()
 _BULKY = ("space", "space_sketch", "combination", "grounding")  # of a policy's fields
@@ -110,7 +113,7 @@ def add_eval_options(parser: argparse.ArgumentParser) -> None:
 
 
 def evaluate(arguments: argparse.Namespace) -> None:
-    """Find which signal best shows wrong answers, from a model or from a server's URL."""
+    """Runs `eval`."""
 
     def show(source: Path, report: Mapping[str, object]) -> None:
         text = printable(report_text(source, report, arguments.full))
@@ -137,6 +140,8 @@ def evaluate(arguments: argparse.Namespace) -> None:
 
 def _evaluations(arguments: argparse.Namespace) -> list[Evaluation]:
     """All of them, so that every file is checked before the first model loads."""
+    from ..evaluation.running import DEFAULT_FOLDER, Evaluation  # which imports torch
+
     typed = {name: value for name in NAMES if (value := getattr(arguments, name)) is not _NOT_TYPED}
     if arguments.config is None:
         if arguments.model is None:
@@ -187,7 +192,7 @@ def add_calibrate_options(parser: argparse.ArgumentParser) -> None:
 
 
 def calibrate(arguments: argparse.Namespace) -> None:
-    """Find a threshold that guarantees an error rate, or with no labels one that defers a share."""
+    """Runs `calibrate`."""
     output = arguments.output
     require_writable(output, "--output", arguments.answers, arguments.space, arguments.grounding)
     found = calibration_of(
@@ -257,7 +262,7 @@ def add_view_options(parser: argparse.ArgumentParser) -> None:
 
 
 def view(arguments: argparse.Namespace) -> None:
-    """Make a page of saved traces, or of scored answers and what a policy does with them."""
+    """Runs `view`."""
     source: Path = arguments.file
     if not source.exists():
         raise FileNotFoundError(f"There is no file or folder {source}.")

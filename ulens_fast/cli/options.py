@@ -9,8 +9,7 @@ from pathlib import Path
 
 from ..core.reference import AUTO
 from ..evaluation.run_folder import is_part_of_a_run
-from ..evaluation.settings import NAMES, Settings
-from ..models.loading import DTYPES
+from ..evaluation.settings import DTYPES, NAMES, Settings
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 _MODELS = "a Hub name, a folder or a .gguf file"

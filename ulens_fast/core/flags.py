@@ -11,14 +11,16 @@ import math
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-import torch
 
 from ..files.text import plain_name
 from .reading import Floats
 from .thinking import Thinking, Tokenizer, decode
+
+if TYPE_CHECKING:
+    import torch
 
 # What each tells a reader. A cause stands before its likely effects, and the first one that an
 # answer has is the reason for deferring it.
@@ -231,7 +233,7 @@ def overriding(
     overridden = _lifted(shortfall, gap(stages[-1].scores, first_choice, last=True))
     if len(stages) == 1:
         return overridden * stages[0].bits
-    blamed, leader = torch.zeros_like(chosen), first_choice
+    blamed, leader = chosen.new_zeros(chosen.shape), first_choice
     for stage in stages:
         last = stage is stages[-1]
         blamed |= _lifted(shortfall, gap(stage.scores, leader, last)) * stage.bits

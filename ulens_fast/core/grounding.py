@@ -12,10 +12,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
-from torch import nn
 
 from ..files.formats import Fields, Format, digest, read_tensors, write_tensors
 from .flags import WRAPPING_TAGS
@@ -23,6 +22,9 @@ from .identity import Identity, why_differ
 from .reading import READOUT_RULES, Floats, mean
 from .space import Space
 from .thinking import MarkerLike, Thinking, Tokenizer, decode, token_texts
+
+if TYPE_CHECKING:
+    from torch import nn
 
 FORMAT = Format("grounding", 1)
 

@@ -7,7 +7,7 @@ import dataclasses
 import numpy as np
 
 from ..files.formats import Fields, Format, plain_values
-from ..ops.arguments import MAX_DIRECTIONS
+from ..limits import MAX_DIRECTIONS
 from .flags import FINISH_REASONS, checked_causes
 from .grounding import GroundingReading
 from .identity import Identity

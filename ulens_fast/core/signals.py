@@ -84,8 +84,7 @@ class Combination:
     @classmethod
     def fit(cls, columns: Mapping[str, Values], wrong: Labels) -> Combination:
         """A logistic regression on each feature's normal score, which no outlier can sway."""
-        from scipy.stats import norm, percentileofscore
-        from sklearn.linear_model import LogisticRegression
+        from scipy.special import ndtri
 
         if min(wrong.sum(), (~wrong).sum()) < FEWEST_OF_A_CLASS:
             raise ValueError(
@@ -96,8 +95,8 @@ class Combination:
         normal = {}
         for name, column in columns.items():
             if len(knots := np.unique(np.quantile(column, _KNOTS))) > 1:
-                ranks = percentileofscore(column, knots, "mean") / 100
-                normal[name] = knots, norm.ppf(0.01 + 0.98 * ranks)
+                ranks = np.mean([column < knots[:, None], column <= knots[:, None]], axis=(0, 2))
+                normal[name] = knots, ndtri(0.01 + 0.98 * ranks)
         if len(normal) < 2:
             raise ValueError(
                 f"There is nothing to combine: of these answers' readings, {list(normal)} vary."
@@ -105,7 +104,7 @@ class Combination:
         table = np.array([np.interp(columns[name], *curve) for name, curve in normal.items()]).T
         strengths = abs((wrong - wrong.mean()) @ table) / table.std(0)
         scales = np.where(np.arange(len(normal)) == strengths.argmax(), _HEAD_START, 1)
-        [weights] = LogisticRegression(C=_INVERSE_PENALTY).fit(table * scales, wrong).coef_ * scales
+        weights = logistic_weights(table * scales, wrong) * scales
         return cls(
             {
                 name: [knots.tolist(), (weight * scores).tolist()]
@@ -129,6 +128,25 @@ class Combination:
                 raise ValueError("each curve of combination must pair rising knots with numbers.")
         if not self.curves:
             raise ValueError("combination is empty.")
+
+
+def logistic_weights(table: Values, wrong: Labels) -> Values:
+    """The weights [F] of a ridge logistic regression on `table` [N, F], with a free intercept.
+
+    Importing scikit-learn for it would take longer than the whole of a report.
+    """
+    from scipy.optimize import minimize
+    from scipy.special import expit
+
+    def loss(parameters: Values) -> tuple[float, Values]:
+        weights, intercept = parameters[:-1], parameters[-1]
+        odds, pull = table @ weights + intercept, weights / _INVERSE_PENALTY
+        errors = expit(odds) - wrong
+        value = np.sum(np.logaddexp(0, odds) - wrong * odds) + pull @ weights / 2
+        return value, np.append(errors @ table + pull, errors.sum())
+
+    best: Values = minimize(loss, np.zeros(table.shape[1] + 1), jac=True, method="BFGS").x
+    return best[:-1]
 
 
 class Number(Summary):
@@ -166,7 +184,7 @@ def learn_from_half(
 
     It learns only from first answers, so that it has seen no question whose first answer is left.
     """
-    require_extra("eval", "sklearn")
+    require_extra("eval", "scipy")
     half, rest = np.array_split(np.random.default_rng(0).permutation(len(usable)), 2)
     taught = half[is_first[usable[half]]]
     columns = columns_of([features_of(answers[place]) for place in usable])

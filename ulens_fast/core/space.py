@@ -9,12 +9,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import torch
 from numpy.typing import ArrayLike
-from torch import nn
 
 from ..files.formats import (
     Fields,
@@ -25,9 +23,13 @@ from ..files.formats import (
     unpack_floats,
     write_tensors,
 )
-from ..ops.arguments import MAX_DIRECTIONS
-from .reading import BATCH_TOKENS, Text, TextReading
+from ..limits import MAX_DIRECTIONS
+from .reading import BATCH_TOKENS, Floats, Text, TextReading
 from .thinking import Tokenizer
+
+if TYPE_CHECKING:  # the commands that only read files start far sooner without torch
+    import torch
+    from torch import nn
 
 WordsLike = Mapping[str, Mapping[str, Sequence[str]]] | str | os.PathLike[str] | None
 CorpusLike = Iterable[str] | str | os.PathLike[str] | None
@@ -58,11 +60,11 @@ class Sketch:
     @classmethod
     def of(cls, space: Space) -> Sketch:
         """The sketch of this space."""
-        basis = space.basis
+        basis = space._basis
         # A hash, unlike a library's generator, gives the same signs in every release.
         drawn = hashlib.shake_256(b"ulens_fast").digest(len(basis) * _PROJECTIONS // 8)
         signs = 2.0 * np.unpackbits(np.frombuffer(drawn, np.uint8)).reshape(len(basis), -1) - 1
-        directions = (100 * basis.numpy().T @ signs).round().astype(int).tolist()
+        directions = (100 * basis.T @ signs).round().astype(int).tolist()
         layout = digest([list(space.names), space.block, len(basis)], {})[:16]
         return cls(layout, space.provenance.get("recipe"), tuple(map(tuple, directions)))
 
@@ -128,7 +130,9 @@ class Space:
     @property
     def basis(self) -> torch.Tensor:
         """A copy of the basis [D, K], on the CPU."""
-        return self._basis.clone()
+        import torch
+
+        return torch.from_numpy(self._basis.copy())
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -211,6 +215,8 @@ class Space:
 
         It goes on until every block has converged.
         """
+        import torch
+
         from ..fitting.fit import Recipe, cached_spaces
 
         with torch.device("cpu"):  # whatever default device the caller has set
@@ -276,7 +282,7 @@ class Space:
 
     def to_dict(self) -> Fields:
         """The whole space as plain JSON values, for a file that carries it."""
-        return {**self._header(), "basis": pack_floats(self._basis.numpy())}
+        return {**self._header(), "basis": pack_floats(self._basis)}
 
     @classmethod
     def from_dict(cls, saved: Fields) -> Space:
@@ -330,15 +336,17 @@ def differences(known: Mapping[str, object], block: int, model: ModelShape) -> s
     return "; ".join(found)
 
 
-def _checked_basis(given: torch.Tensor | ArrayLike) -> torch.Tensor:
-    basis = torch.as_tensor(given).detach().to("cpu", torch.float32, copy=True).contiguous()
+def _checked_basis(given: Any) -> Floats:
+    values = given.detach().cpu().float().numpy() if hasattr(given, "detach") else given
+    basis = np.array(values, np.float32, order="C")
     if basis.ndim != 2 or not 1 <= basis.shape[1] <= MAX_DIRECTIONS:
         raise ValueError(
             f"basis must have shape [D, K] with K from 1 to {MAX_DIRECTIONS}, "
             f"not {list(basis.shape)}."
         )
-    gram = basis.double().T @ basis.double()
-    error = (gram - torch.eye(len(gram), device="cpu")).abs().max()
+    wide = basis.astype(np.float64)
+    with np.errstate(invalid="ignore"):  # an infinity is refused below
+        error = np.abs(wide.T @ wide - np.eye(basis.shape[1])).max()
     if not error <= _ORTHONORMAL_WITHIN:
         raise ValueError(
             f"The columns of basis must be orthonormal, but U^T U is off the identity by "

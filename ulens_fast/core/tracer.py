@@ -153,7 +153,7 @@ class Tracer:
             scorer = Scorer.of(keywords.opened(), tokenizer, sys.maxsize)
             scorer = scorer.for_model(Identity(UNKNOWN_WEIGHTS), lambda space, model: ())
         else:
-            from ..fitting.stored import scorer_of_checkpoint
+            from ..fitting.checkpoint import scorer_of_checkpoint
 
             scorer = scorer_of_checkpoint(os.fspath(checkpoint), keywords, tokenizer)
         self._begin(scorer, Reader(scorer.columns, backend), on_trace)

@@ -33,9 +33,9 @@ from ..engines.llama_cpp.loading import (
     load_llama,
     require_gguf_options,
 )
-from ..fitting.references import digest_of_folder, digest_of_model
+from ..fitting.references import digest_of_folder
 from ..models.anatomy import Anatomy
-from ..models.identity import identity_of
+from ..models.identity import digest_of_model, identity_of
 from ..models.loading import (
     checkpoint_folder,
     context_of,

@@ -15,7 +15,8 @@ METRICS = ("auroc", "auprc", "aurc")
 LENGTH_BINS, SMALLEST_BIN = 10, 20
 RESAMPLES, CONFIDENCE = 1000, 0.95
 FOLDS, REPEATS = 5, 3
-_CELLS_AT_ONCE = 2**20
+_CELLS_AT_ONCE = 2**17  # so that they stay in the processor's cache
+_FEWEST_AT_ONCE = 32  # samples, over which each sort is shared
 
 Counts = NDArray[np.intp]
 
@@ -79,8 +80,9 @@ def _over_bins(scores: Values, wrong: Labels, copies: Counts, bins: list[Counts]
     """`weighted_metrics` of each bin, and then their mean by size where they are defined."""
     total, sizes = np.zeros((2, len(copies), len(METRICS)))
     for rows in bins:
-        values = weighted_metrics(scores[rows], wrong[rows], copies[:, rows])
-        size = np.where(np.isnan(values), 0, copies[:, rows].sum(1, keepdims=True))
+        part = copies[:, rows]
+        values = weighted_metrics(scores[rows], wrong[rows], part)
+        size = np.where(np.isnan(values), 0, part.sum(1, keepdims=True))
         total += np.nan_to_num(values) * size
         sizes += size
     with np.errstate(invalid="ignore"):
@@ -94,29 +96,33 @@ def weighted_metrics(scores: Values, wrong: Labels, copies: Counts) -> Values:
     One sort serves all the samples, where scikit-learn would take minutes over a report's
     bootstrap. NaN stands where a metric is undefined.
     """
-    from scipy.special import digamma
-
     order = np.argsort(scores)
-    starts = np.unique(scores[order], return_index=True)[1]
-    # By groups of tied scores, lowest first.
-    size = np.add.reduceat(copies[:, order], starts, axis=1, dtype=np.float64)
-    errors = np.add.reduceat(copies[:, order] * wrong[order], starts, axis=1, dtype=np.float64)
-    size_below, errors_below = size.cumsum(1) - size, errors.cumsum(1) - errors
-    total, total_errors = size.sum(1, keepdims=True), errors.sum(1, keepdims=True)
+    faults = order[wrong[order]]
+    levels = np.unique(scores[faults])  # every metric is a sum over the wrong answers, by these
 
-    pairs_in_order = errors * (size_below - errors_below + (size - errors) / 2)
-    precision = (total_errors - errors_below) / np.maximum(total - size_below, 1)
-    # Within a group, errors come at an even rate. Summing the error rate over its members leaves
-    # a difference of harmonic numbers.
-    harmonic = digamma(np.arange(total.max() + 1) + 1)
-    span = harmonic[(size_below + size).astype(int)] - harmonic[size_below.astype(int)]
-    risks = errors + (errors_below - size_below * errors / np.maximum(size, 1)) * span
+    def below_and_at(rows: Counts) -> tuple[Counts, Counts, Counts]:
+        """How many copies of the sorted `rows` lie below each level and at it, and their total."""
+        running = np.zeros((len(rows) + 1, len(copies)), np.intp)
+        np.cumsum(copies.T[rows], axis=0, out=running[1:])
+        below = running[np.searchsorted(scores[rows], levels, "left")]
+        return below, running[np.searchsorted(scores[rows], levels, "right")] - below, running[-1]
 
-    sums = np.stack([pairs_in_order.sum(1), (errors * precision).sum(1), risks.sum(1)], axis=1)
-    counts = np.hstack([total_errors * (total - total_errors), total_errors, total])
+    below, size, total = below_and_at(order)
+    errors_below, errors, total_errors = below_and_at(faults)
+    rights_below = below - errors_below + (size - errors) / 2
+    precision = (total_errors - errors_below) / np.maximum(total - below, 1)
+    # An error after n answers adds 1 / k to the error rate of the first k, for each k above n. That
+    # is a difference of harmonic numbers, which is averaged over the places that it ties for.
+    harmonic = np.append(0, np.cumsum(1 / np.arange(1, total.max() + 1)))
+    summed = np.append(0, np.cumsum(harmonic))
+    risk = harmonic[total] - (summed[below + size] - summed[below]) / np.maximum(size, 1)
+
+    sums = [(errors * part).sum(0) for part in (rights_below, precision, risk)]
     with np.errstate(invalid="ignore"):
-        result: Values = sums / counts
-    return result
+        result: Values = np.divide(
+            sums, [total_errors * (total - total_errors), total_errors, total]
+        )
+    return result.T
 
 
 def errors_among_lowest(scores: Values, wrong: Labels, counts: Counts) -> Values:
@@ -147,31 +153,54 @@ def require_both_classes(wrong: Labels) -> None:
         )
 
 
+class Comparison:
+    """Several methods' metrics, on some answers and on resamples of them.
+
+    Questions are resampled, each with all its answers, and every method sees the same resamples.
+    With `lengths`, the metrics are averaged over bins, which stay those of the whole sample.
+
+    Attributes:
+        values: Method -> metric -> its value on all the answers.
+    """
+
+    def __init__(
+        self,
+        scores: Mapping[str, Values],
+        wrong: Labels,
+        questions: Sequence[str],
+        lengths: Values | None = None,
+    ) -> None:
+        self.values = {name: metrics(column, wrong, lengths) for name, column in scores.items()}
+        self._draws = _resample(scores, wrong, _numbered(questions), _bins(len(wrong), lengths))
+
+    def table(self, names: Sequence[str]) -> dict[str, dict[str, Estimate]]:
+        """Method -> metric -> its value and interval, and the first method's lead over it.
+
+        For AURC, a lead is the other's less the first's.
+        """
+        values, draws, first = self.values, self._draws, names[0]
+        result: dict[str, dict[str, Estimate]] = {name: {} for name in names}
+        for name in names:
+            for column, metric in enumerate(METRICS):
+                sign = -1 if metric == "aurc" else 1
+                leads = sign * (draws[first] - draws[name])[:, column] + 0.0
+                result[name][metric] = {
+                    "value": values[name][metric],
+                    "interval": _interval(draws[name][:, column]),
+                    "lead": sign * (values[first][metric] - values[name][metric]) + 0.0,
+                    "lead_interval": _interval(leads),
+                }
+        return result
+
+
 def compare(
     scores: Mapping[str, Values],
     wrong: Labels,
     questions: Sequence[str],
     lengths: Values | None = None,
 ) -> dict[str, dict[str, Estimate]]:
-    """method -> metric -> its value and interval, and the first method's lead over it.
-
-    Questions are resampled, each with all its answers, and every method sees the same resamples.
-    Length bins stay those of the whole sample. For AURC, a lead is the other's less the first's.
-    """
-    values = {name: metrics(column, wrong, lengths) for name, column in scores.items()}
-    draws = _resample(scores, wrong, _numbered(questions), _bins(len(wrong), lengths))
-    first = next(iter(scores))
-    result: dict[str, dict[str, Estimate]] = {name: {} for name in scores}
-    for name in scores:
-        for column, metric in enumerate(METRICS):
-            sign = -1 if metric == "aurc" else 1
-            result[name][metric] = {
-                "value": values[name][metric],
-                "interval": _interval(draws[name][:, column]),
-                "lead": sign * (values[first][metric] - values[name][metric]) + 0.0,
-                "lead_interval": _interval(sign * (draws[first] - draws[name])[:, column] + 0.0),
-            }
-    return result
+    """The table of a `Comparison`, in the order of `scores`."""
+    return Comparison(scores, wrong, questions, lengths).table(list(scores))
 
 
 def _numbered(questions: Sequence[str]) -> Counts:
@@ -187,10 +216,11 @@ def _resample(
     """Each method's metrics [RESAMPLES, 3]."""
     random, count = np.random.default_rng(0), int(question_of.max()) + 1
     parts: dict[str, list[Values]] = {name: [] for name in scores}
-    at_once = max(1, _CELLS_AT_ONCE // len(wrong))
+    at_once = max(_FEWEST_AT_ONCE, _CELLS_AT_ONCE // len(wrong))
     for start in range(0, RESAMPLES, at_once):
         samples = min(at_once, RESAMPLES - start)
         copies = random.multinomial(count, np.full(count, 1 / count), samples)[:, question_of]
+        copies = np.asfortranarray(copies)  # which keeps each answer's counts together
         for name, column in scores.items():
             parts[name].append(_over_bins(column, wrong, copies, bins))
     return {name: np.concatenate(found) for name, found in parts.items()}

@@ -34,6 +34,7 @@ from .labelled import LabelledAnswer, labelled_sample, read_labelled
 from .ranking import (
     CONFIDENCE,
     RESAMPLES,
+    Comparison,
     Estimate,
     compare,
     cross_validated,
@@ -95,7 +96,7 @@ def report_for(source: Path) -> dict[str, Any]:
 
 def report_on(answers: Sequence[LabelledAnswer]) -> dict[str, Any]:
     """Plain values that make strict JSON. Raises if there are labels, all of one class."""
-    require_extra("eval", "scipy", "sklearn")
+    require_extra("eval", "scipy")
     finished = [answer for answer in answers if answer.finish_reason == "stop"]
     graded, has_keys = [a for a in answers if a.is_graded], any(a.has_key for a in answers)
     left_out = counted_wrong = verdict = None
@@ -107,12 +108,10 @@ def report_on(answers: Sequence[LabelledAnswer]) -> dict[str, Any]:
             )
         require_both_classes(labels_of(answers))
         rivals = rivals_of(answers)
-        scores = scores_of(graded, rivals)
-        left_out = counted_wrong = _view(graded, scores)
-        if left_out["raw"]:
-            verdict = _verdict(graded, scores, left_out["raw"])
+        left_out, raw = _view(graded, scores_of(graded, rivals))
+        counted_wrong, verdict = left_out, None if raw is None else _verdict(graded, raw)
         if len(graded) < len(answers):
-            counted_wrong = _view(answers, scores_of(answers, rivals))
+            counted_wrong, _ = _view(answers, scores_of(answers, rivals))
     ranked = [verdict["best"], *verdict["leads"]] if verdict else []
     flags, read = Counter(flag for answer in answers for flag in answer.flags), _read(answers)
     methods = Counter(name for answer in read for name in answer.signals)
@@ -176,7 +175,10 @@ def scores_of(answers: Sequence[LabelledAnswer], rivals: Iterable[str]) -> dict[
     return {name: np.where(np.isnan(column), np.inf, column) for name, column in columns.items()}
 
 
-def _view(answers: Sequence[LabelledAnswer], scores: Mapping[str, Values]) -> View:
+def _view(
+    answers: Sequence[LabelledAnswer], scores: Mapping[str, Values]
+) -> tuple[View, Comparison | None]:
+    """The view, and the comparison behind its raw table."""
     wrong, questions = labels_of(answers), [answer.question for answer in answers]
     view = View(
         answers=len(answers),
@@ -186,8 +188,10 @@ def _view(answers: Sequence[LabelledAnswer], scores: Mapping[str, Values]) -> Vi
         answers_in_bins=None,
         note=None,
     )
+    raw = None
     try:
-        view["raw"] = compare(scores, wrong, questions)
+        raw = Comparison(scores, wrong, questions)
+        view["raw"] = raw.table(list(scores))
         if "length" in scores:
             view["length_controlled"] = compare(scores, wrong, questions, scores["length"])
             view["answers_in_bins"] = sum(map(len, length_bins(scores["length"])))
@@ -195,7 +199,7 @@ def _view(answers: Sequence[LabelledAnswer], scores: Mapping[str, Values]) -> Vi
             view["note"] = 'Controlling for length takes a "length" in every record.'
     except ValueError as error:
         view["note"] = str(error)
-    return view
+    return view, raw
 
 
 def _dominant(graded: Sequence[LabelledAnswer]) -> dict[str, dict[str, int]]:
@@ -211,17 +215,15 @@ def _mean(values: list[float | None]) -> float | None:
     return mean if math.isfinite(mean) else None
 
 
-def _verdict(
-    answers: Sequence[LabelledAnswer], scores: Mapping[str, Values], raw: Table
-) -> Verdict:
+def _verdict(answers: Sequence[LabelledAnswer], raw: Comparison) -> Verdict:
     wrong, questions = labels_of(answers), [answer.question for answer in answers]
     merits = {
-        name: found["auroc"]["value"] - (_COMBINED_MUST_LEAD_BY if name == COMBINED else 0)
-        for name, found in raw.items()
+        name: found["auroc"] - (_COMBINED_MUST_LEAD_BY if name == COMBINED else 0)
+        for name, found in raw.values.items()
         if name not in _CONTROLS
     }
     ranked = sorted(merits, key=lambda name: -round(merits[name], 9))
-    paired = compare({name: scores[name] for name in ranked}, wrong, questions)
+    paired = raw.table(ranked)
     best, *others = (paired[name]["auroc"] for name in ranked)
     return {
         "best": ranked[0],

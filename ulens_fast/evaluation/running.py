@@ -109,7 +109,7 @@ class Evaluation:
         parent: Path = DEFAULT_FOLDER,
     ) -> None:
         """Without an `output`, the run's folder is named after the model and data, in `parent`."""
-        require_extra("eval", "scipy", "sklearn")
+        require_extra("eval", "scipy")
         self._model: str | Llama = os.fspath(model) if isinstance(model, os.PathLike) else model
         self._tokenizer, self._settings, self._unused = tokenizer, settings, list[str]()
         loading = settings.revision, settings.dtype, settings.device

@@ -12,20 +12,19 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from ..core.grounding import Grounding, grounding_of
 from ..core.reference import AUTO, ReferenceLike, references_named
 from ..core.space import Space
 from ..core.thinking import MarkerLike, think_end_of
 from ..files.text import parse_json, read_yaml, with_plain_keys
-from ..models.loading import DTYPES
 from .grading import GRADERS
 from .questions import NAMED_SETS
 
+DTYPES = ("auto", "float32", "bfloat16", "float16")
 _PAPER = Path(__file__).with_name("paper.yaml")
 _ALTERNATIVES = (("system", "system_file"), ("space", "block"))
 _MAY_BE_NONE = ("think_end", "reference")
+_OF_TORCH = (("torch", "dtype"), ("torch", "device"))  # by name, so as not to import it
 _CHOICES = {"dtype": DTYPES, "grader": ("auto", *GRADERS)}
 _NUMBERS: dict[str, tuple[type[float], float, float]] = {  # kind, lowest and highest
     "block": (int, 0, math.inf),
@@ -118,8 +117,14 @@ def _checked(name: str, value: Any) -> Any:
 
 def _text(name: str, value: object) -> str:
     _require(not isinstance(value, bool), name, "a number or quoted text", value)  # YAML's bare no
-    kinds = (str, os.PathLike, numbers.Real, datetime.date, torch.dtype, torch.device)
-    _require(isinstance(value, kinds), name, "one value; put text with brackets in quotes", value)
+    kinds = (str, os.PathLike, numbers.Real, datetime.date)
+    is_of_torch = (type(value).__module__, type(value).__name__) in _OF_TORCH
+    _require(
+        isinstance(value, kinds) or is_of_torch,
+        name,
+        "one value; put text with brackets in quotes",
+        value,
+    )
     text = str(value).removeprefix("torch.") if name == "dtype" else str(value)
     if name in _CHOICES:
         _require(text in _CHOICES[name], name, f"one of {', '.join(_CHOICES[name])}", text)

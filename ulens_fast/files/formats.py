@@ -24,8 +24,7 @@ from typing import Any, TypeVar
 import numpy as np
 import psutil
 import safetensors
-import safetensors.torch
-import torch
+import safetensors.numpy
 from numpy.typing import ArrayLike, NDArray
 
 from .text import parse_json, read_text
@@ -174,11 +173,11 @@ def plain_values(value: object) -> Any:
     return list(map(plain_values, value)) if isinstance(value, (list, tuple)) else value
 
 
-def digest(header: object, tensors: dict[str, torch.Tensor]) -> str:
+def digest(header: object, tensors: Mapping[str, ArrayLike]) -> str:
     """SHA-256 of `header` as sorted JSON, then of the tensors' bytes in order of name."""
     sha = hashlib.sha256(json.dumps(header, sort_keys=True).encode())
     for name in sorted(tensors):
-        sha.update(tensors[name].contiguous().numpy().data)
+        sha.update(np.asarray(tensors[name]).tobytes())
     return sha.hexdigest()
 
 
@@ -193,29 +192,29 @@ def unpack_floats(text: str) -> NDArray[np.float32]:
 
 
 def write_tensors(
-    path: Path, form: Format, header: Mapping[str, object], tensors: dict[str, torch.Tensor]
+    path: Path, form: Format, header: Mapping[str, object], tensors: Mapping[str, ArrayLike]
 ) -> None:
     """Saves a safetensors file, with `header` and a checksum in its metadata."""
     metadata = {name: str(value) for name, value in form.stamp.items()}
     metadata |= {"header": json.dumps(header), "sha256": digest(header, tensors)}
     with replacing(path) as temporary:
         try:
-            whole = {name: tensor.contiguous() for name, tensor in tensors.items()}
-            safetensors.torch.save_file(whole, temporary, metadata)
+            whole = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
+            safetensors.numpy.save_file(whole, temporary, metadata)
         except safetensors.SafetensorError as error:
             raise OSError(errno.EIO, str(error)) from None
 
 
-def read_tensors(path: Path, form: Format) -> tuple[Fields, dict[str, torch.Tensor]]:
+def read_tensors(path: Path, form: Format) -> tuple[Fields, dict[str, NDArray[Any]]]:
     """The header and tensors. Raises ValueError for a damaged, foreign or later file."""
     if not path.is_file():
         raise FileNotFoundError(f"There is no {form.kind} file at {path}.")
     try:
-        with safetensors.safe_open(path, "pt") as file:
+        with safetensors.safe_open(path, "numpy") as file:
             metadata = file.metadata() or {}
             if metadata.get("format") != form.stamp["format"]:  # it may be a whole model
                 raise ValueError(f"{path} is a safetensors file, but not a ulens_fast {form.kind}.")
-            tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
+            tensors = {name: file.get_tensor(name).copy() for name in file.keys()}  # noqa: SIM118
         version = metadata.get("version", "")
         saved = {**metadata, "version": int(version) if version.isdecimal() else None}
         saved |= {"header": json.loads(saved.get("header", "null")), "tensors": tensors}

@@ -385,7 +385,7 @@ class Progress:
         """None if it is still to be answered, or its file is damaged."""
         with contextlib.suppress(OSError, ValueError):
             header, tensors = read_tensors(self._file(batch), _FORMAT)
-            rows = zip(header["examples"], tensors["states"].numpy(), strict=True)
+            rows = zip(header["examples"], tensors["states"], strict=True)
             examples = [Example._make([*fields, states]) for fields, states in rows]
             return Answered(examples, header["forward_tokens"])
         return None
@@ -397,7 +397,7 @@ class Progress:
         states = np.array([example.states for example in answered.examples], np.float32)
         try:
             self._folder.mkdir(parents=True, exist_ok=True)
-            write_tensors(self._file(batch), _FORMAT, header, {"states": torch.from_numpy(states)})
+            write_tensors(self._file(batch), _FORMAT, header, {"states": states})
         except OSError as error:
             if not self._warned:
                 _log.warning("This fit will not resume if it is stopped: %s", error)

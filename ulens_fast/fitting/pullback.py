@@ -303,7 +303,8 @@ class Checkpoint:
         self._totals: dict[str, torch.Tensor] = {}
         if path is not None:
             with contextlib.suppress(OSError, ValueError):
-                self._done, self._totals = read_tensors(path, _FORMAT)
+                self._done, totals = read_tensors(path, _FORMAT)
+                self._totals = {name: torch.from_numpy(total) for name, total in totals.items()}
         self._latest: tuple[str, int, slice, torch.Tensor] | None = None
         self._expected: dict[str, int] = {}
         self._warned = False

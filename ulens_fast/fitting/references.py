@@ -1,26 +1,21 @@
 """Where the cache is, and which of the bundled or cached references are a model's.
 
 References and runs of releases up to 0.7 know their model by a digest, and not by its identity.
-Those digests are made here, only to check such files. Nothing that is saved now has one.
+Such digests are made only to check those files. Nothing that is saved now has one.
 """
 
 from __future__ import annotations
 
 import contextlib
 import hashlib
-import json
 import logging
 import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-import torch
-
 from ..core.identity import Identity, why_differ
 from ..core.reference import EARLIER_WEIGHTS, Reference
 from ..core.space import Space
-from ..models.anatomy import Anatomy, adapter_settings
-from ..models.identity import sample_of, weights_of
 
 BUNDLED = Path(__file__).parent / "bundled"
 _RUNS, _RUN_BYTES = 256, 1024  # of each file that is digested
@@ -70,17 +65,6 @@ def stored_references(space: Space, model: Identity, is_its_own: EarlierCheck) -
 def with_digest(earlier_digest: Callable[[], str]) -> EarlierCheck:
     """The check for an engine that can make the digest that such a reference has of its model."""
     return lambda reference, _: reference.provenance.get(EARLIER_WEIGHTS) == earlier_digest()
-
-
-def digest_of_model(anatomy: Anatomy) -> str:
-    """Digests a model in memory, by its settings and a sample of each tensor."""
-    digest = hashlib.sha256()
-    settings = [anatomy.architecture, anatomy.settings, adapter_settings(anatomy.model)]
-    digest.update(json.dumps(settings, sort_keys=True, default=str).encode())
-    for _, _, tensor in weights_of(anatomy.model, tied=True):
-        digest.update(repr(tuple(tensor.shape)).encode())
-        digest.update(sample_of(tensor).to("cpu", torch.float32).numpy().tobytes())
-    return digest.hexdigest()
 
 
 def digest_of_folder(folder: Path) -> str:

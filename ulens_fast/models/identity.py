@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import collections
 import hashlib
+import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
@@ -174,6 +175,17 @@ def identity_of(anatomy: Anatomy) -> Identity:
     # torch.compile wraps a module in another.
     tensors = {name.replace("._orig_mod", ""): tensor for name, tensor in tensors.items()}
     return Identity(name_of(tensors, anatomy.depth, packed_by, adapters), quantization)
+
+
+def digest_of_model(anatomy: Anatomy) -> str:
+    """The digest by which the references and runs of releases up to 0.7 know a model."""
+    digest = hashlib.sha256()
+    settings = [anatomy.architecture, anatomy.settings, adapter_settings(anatomy.model)]
+    digest.update(json.dumps(settings, sort_keys=True, default=str).encode())
+    for _, _, tensor in weights_of(anatomy.model, tied=True):
+        digest.update(repr(tuple(tensor.shape)).encode())
+        digest.update(sample_of(tensor).to("cpu", torch.float32).numpy().tobytes())
+    return digest.hexdigest()
 
 
 def revision(model: nn.Module) -> list[object]:

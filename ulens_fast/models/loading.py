@@ -22,7 +22,6 @@ from .tokenizer import is_whole
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
-DTYPES = ("auto", "float32", "bfloat16", "float16")
 SPREAD = "auto"  # as a device
 # How the types of those models begin whose states are known to overflow float16.
 _TOO_LARGE_FOR_FLOAT16 = ("gemma", "glm4", "plamo")
@@ -80,7 +79,7 @@ def load_model(
     Args:
         name: A Hub name, a folder or a GGUF file.
         revision: Of a Hub model.
-        dtype: One of `DTYPES`.
+        dtype: The name of a float type, or "auto".
         device: By default the accelerator. With "auto", the model is spread over all of them.
         to_fit: Whether it is loaded for a fit, whose gradients need float32's range.
     """

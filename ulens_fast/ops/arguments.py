@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-MAX_DIRECTIONS = 32
+from ..limits import MAX_DIRECTIONS
+
 MAX_SPACES = 8  # in one call
 TOP_LOGITS = 20
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}

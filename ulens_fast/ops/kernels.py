@@ -14,10 +14,10 @@ from pathlib import Path
 
 import torch
 
+from ..limits import MAX_DIRECTIONS
 from .arguments import (
     ALIGNMENT,
     DTYPE_CODES,
-    MAX_DIRECTIONS,
     MAX_SPACES,
     Inputs,
     Readout,

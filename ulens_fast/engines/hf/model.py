@@ -16,9 +16,9 @@ from ...core.scorer import Keywords, Scorer
 from ...core.space import Space
 from ...core.thinking import Tokenizer, find_marker
 from ...core.tracer import Tracer
-from ...fitting.references import digest_of_model, stored_references, with_digest
+from ...fitting.references import stored_references, with_digest
 from ...models.anatomy import BLOCK_DID_NOT_RUN, Anatomy, finish_loading, state_of
-from ...models.identity import identity_of, revision
+from ...models.identity import digest_of_model, identity_of, revision
 from ...models.patch import Method, PerThread
 from ...models.tokenizer import own_tokenizer, text_tokenizer
 from ...ops import resolve_backend

@@ -17,7 +17,7 @@ from ...core.identity import Identity, quantization_of, with_cache
 from ...core.reporter import Reporter, Result, ServedModel, observe
 from ...core.scorer import Answer, Stored
 from ...core.settings import Settings, ours_in, requested
-from ...fitting.stored import served_checkpoint
+from ...fitting.checkpoint import served_checkpoint
 from ..parts import Proceed
 from .worker import KEY, Ended
 

@@ -28,7 +28,7 @@ from ...core.reader import Columns
 from ...core.reporter import Reporter, Result, ServedModel, observe, without_further_calls
 from ...core.scorer import Answer, Stored
 from ...core.settings import Settings, ours_in, requested
-from ...fitting.stored import served_checkpoint
+from ...fitting.checkpoint import served_checkpoint
 from ...ops.kernels import native
 from ..parts import Proceed, SelfCheckError
 from . import PARTS
