@@ -23,6 +23,8 @@ endif()
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 pybind11_add_module(_native NO_EXTRAS csrc/module.cpp csrc/cpu/readout.cpp)
+find_path(DLPACK_INCLUDE dlpack/dlpack.h REQUIRED)
+target_include_directories(_native SYSTEM PRIVATE ${DLPACK_INCLUDE})
 
 # One source, compiled once for each instruction set; readout.cpp chooses at run time.
 function(add_cpu_kernel name)

@@ -1,5 +1,6 @@
 """Builds the extension with CMake, if it can. The package's metadata is in pyproject.toml."""
 
+import importlib.metadata
 import os
 import shlex
 import subprocess
@@ -15,6 +16,8 @@ from setuptools.errors import CompileError
 class BuildWithCMake(build_ext):
     def build_extension(self, extension: Extension) -> None:
         output = Path(self.get_ext_fullpath(extension.name)).resolve().parent
+        # DLPack has no package of its own, and its makers ship its header in this one.
+        dlpack = importlib.metadata.distribution("apache-tvm-ffi").locate_file("tvm_ffi/include")
         configure = [
             "cmake",
             "--fresh",  # an earlier build's cache names tools that pip has since deleted
@@ -25,6 +28,7 @@ class BuildWithCMake(build_ext):
             f"-DCMAKE_LIBRARY_OUTPUT_DIRECTORY={output}",
             f"-DPython_EXECUTABLE={sys.executable}",
             f"-Dpybind11_DIR={pybind11.get_cmake_dir()}",
+            f"-DDLPACK_INCLUDE={dlpack}",
             *shlex.split(os.environ.get("CMAKE_ARGS", "")),
         ]
         # Or an earlier build's module would be installed if this build fails.

@@ -25,7 +25,8 @@ each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], i
 def _torchs_instruction_set(monkeypatch):
     if torch.backends.cpu.get_cpu_capability() == "AVX2":
         chosen = kernels.INSTRUCTION_SETS.index("avx2")
-        monkeypatch.setattr(kernels, "_instruction_set", lambda vocabulary: chosen)
+        read = functools.partial(kernels.native.read, instruction_set=chosen)
+        monkeypatch.setattr(kernels.native, "read", read)
     # That cache does not tell instruction sets apart, and the other's code crashes the process.
     with torch._inductor.config.patch(fx_graph_cache=False):
         yield

@@ -1,19 +1,15 @@
-// ulens_fast._native. The kernels trust their arguments: ulens_fast/ops checks them and owns the
-// memory.
+// ulens_fast._native. Python owns all the memory that it is given.
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
 #include <algorithm>
 #include <cstdint>
-#include <cstring>
 #include <optional>
-#include <string_view>
+#include <string>
 #include <utility>
 
-#include "cpu/readout.h"
-#include "cuda/readout.h"
-#include "last_step.h"
+#include "entry.h"
 #include "llama_tap.h"
 #include "row_log.h"
 
@@ -21,46 +17,27 @@ namespace py = pybind11;
 
 namespace {
 
-// The words end with the last space that is in use.
-ulens::ReadoutArgs to_args(std::string_view words) {
-  ulens::ReadoutArgs args{};
-  std::memcpy(&args, words.data(), std::min(words.size(), sizeof args));
-  return args;
+ulens::Torch torch;
+
+void use_torch(const py::type& tensor, uintptr_t start_team) {
+  torch = ulens::Torch::of(tensor);
+  ulens::cpu::use_threads(reinterpret_cast<ulens::cpu::StartTeam>(start_team));
 }
 
-void cpu_readout(std::string_view words, size_t instruction_set, int threads) {
-  ulens::cpu::readout(to_args(words), *ulens::cpu::instruction_sets().at(instruction_set).kernel,
-                      threads);
+std::optional<std::string> read_step(py::handle inputs, py::handle out, int threads,
+                                     int instruction_set, int tiles_per_ticket) {
+  try {
+    ulens::read(torch, inputs, out, {threads, instruction_set, tiles_per_ticket});
+    return std::nullopt;
+  } catch (const ulens::Unfit& unfit) {
+    return unfit.what();
+  }
 }
 
 py::list cpu_instruction_sets() {
   py::list names;
   for (const auto& set : ulens::cpu::instruction_sets()) names.append(set.name);
   return names;
-}
-
-#ifdef ULENS_HAS_CUDA
-void cuda_readout(std::string_view words, uintptr_t tickets, uintptr_t partials, int device,
-                  int multiprocessors, uintptr_t stream) {
-  ulens::cuda::readout(to_args(words),
-                       {reinterpret_cast<unsigned*>(tickets), reinterpret_cast<double*>(partials)},
-                       device, multiprocessors, reinterpret_cast<void*>(stream));
-}
-
-int64_t cuda_partials_per_row(std::string_view words) {
-  return ulens::cuda::partials_per_row(to_args(words));
-}
-#endif
-
-void define_last_step_reader(py::module_& module) {
-  using Reader = ulens::LastStepReader;
-  py::class_<Reader>(module, "LastStepReader")
-      .def(py::init([](py::type tensor, std::string_view words, py::tuple blocks,
-                       size_t instruction_set, int threads) {
-        return Reader{ulens::TensorViewer(tensor.ptr()), to_args(words), blocks,
-                      ulens::cpu::instruction_sets().at(instruction_set).kernel, threads};
-      }))
-      .def("read", &Reader::read);
 }
 
 void define_llama_tap(py::module_& module) {
@@ -117,22 +94,16 @@ void define_row_log(py::module_& module) {
 }  // namespace
 
 PYBIND11_MODULE(_native, module) {
-  module.def("cpu_readout", &cpu_readout, py::call_guard<py::gil_scoped_release>());
+  using namespace py::literals;
+  module.def("use_torch", &use_torch, "tensor"_a, "start_team"_a);
+  module.def("read", &read_step, "inputs"_a, "out"_a, "threads"_a, "instruction_set"_a = -1,
+             "tiles_per_ticket"_a = 0);
   module.def("cpu_instruction_sets", &cpu_instruction_sets);
-  module.def("use_threads", [](uintptr_t start_team) {
-    ulens::cpu::use_threads(reinterpret_cast<ulens::cpu::StartTeam>(start_team));
-  });
-  define_last_step_reader(module);
   define_llama_tap(module);
   define_row_log(module);
 #ifdef ULENS_HAS_CUDA
-  module.def("cuda_readout", &cuda_readout, py::call_guard<py::gil_scoped_release>());
-  module.def("cuda_partials_per_row", &cuda_partials_per_row);
-#endif
-  module.attr("has_cuda") = py::hasattr(module, "cuda_readout");
-#ifdef ULENS_X86_64
-  module.attr("cpu_is_intel") = static_cast<bool>(__builtin_cpu_is("intel"));
+  module.attr("has_cuda") = true;
 #else
-  module.attr("cpu_is_intel") = false;
+  module.attr("has_cuda") = false;
 #endif
 }

@@ -1,6 +1,4 @@
-// The readout's arguments and result, on raw pointers. Python checks them before the call.
-//
-// Every field is 64 bits wide, so that ulens_fast/ops/kernels.py can write them as a list of words.
+// The readout's arguments and result, on raw pointers. entry.h checks them before the call.
 #pragma once
 
 #include <cstdint>
@@ -21,7 +19,7 @@ enum Column : int { kEntropy, kLogSumExp, kLogitMax, kLogitSum, kLogitCount, kCo
 enum TailColumn : int {
   kTopMean = -3,     // of the kTopLogits largest logits, less any -inf; NaN where the entropy is
   kTokenLogit = -2,  // NaN with no token, or for an id that is outside the row
-  kForced = -1,      // 0, for the engine to change
+  kOverrides = -1,   // the `bits` if the scores overrode the model, or else 0
 };
 
 // Rows of `width` adjacent elements, `stride` elements apart.
@@ -54,10 +52,17 @@ struct ReadoutArgs {
   float* out;  // [batch, out_width], contiguous
   int64_t out_width;
   int64_t tail;  // 0, 2 or 3 columns
+  // What follows may be null. A row's first choice is the lowest id of its largest logit, or 0 if
+  // it has a NaN or +inf.
+  int64_t* first_choices;  // [batch], contiguous
+  Rows scores;             // [batch, V]: the logits as they were when the tokens were chosen
+  Rows temperatures;       // [batch, 1], if those were still to be divided by them
+  int64_t bits;
+  // The rows and first choices are those of an earlier call, and there are no spaces. Only the
+  // tokens' logits are written, and with scores the overrides.
+  int64_t only_tail;
   int64_t space_count;
   Space spaces[kMaxSpaces];
 };
-
-static_assert(sizeof(ReadoutArgs) == 8 * (16 + 6 * kMaxSpaces));
 
 }  // namespace ulens

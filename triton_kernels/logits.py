@@ -10,7 +10,7 @@ PARTIALS = tl.constexpr(5)
 
 INF = tl.constexpr(float("inf"))
 _LOG2_E = tl.constexpr(1.4426950408889634)
-_LN_2 = tl.constexpr(0.6931471805599453)
+LN_2 = tl.constexpr(0.6931471805599453)
 
 
 @triton.jit
@@ -57,8 +57,8 @@ def reduce_logits(x: tl.tensor, tile: tl.tensor, tiles: tl.tensor, partials: tl.
 
 
 @triton.jit
-def merge_logits(partials: tl.tensor, tiles: tl.tensor, out: tl.tensor) -> tl.tensor:
-    """Fills the first five columns, and returns the count of logits."""
+def merge_logits(partials: tl.tensor, tiles: tl.tensor, out: tl.tensor) -> tl.tuple:
+    """Fills the first five columns, and returns the count of logits and the largest."""
     top = tl.full((128,), -INF, tl.float32)
     mass = tl.zeros((128,), tl.float32)
     weighted, total, count = mass, mass, mass
@@ -86,9 +86,9 @@ def merge_logits(partials: tl.tensor, tiles: tl.tensor, out: tl.tensor) -> tl.te
     row_mass, row_count = tl.sum(mass * tl.exp2(t), 0), tl.sum(count, 0)
     poison = row_count * 0.0  # NaN for an invalid row
     # With every logit masked there is no distribution, and 0 / 0 makes the entropy NaN.
-    tl.store(out, tl.log(row_mass) - _LN_2 * row_weighted / row_mass + poison)
+    tl.store(out, tl.log(row_mass) - LN_2 * row_weighted / row_mass + poison)
     tl.store(out + 1, row_top + tl.log(row_mass) + poison)
     tl.store(out + 2, row_top + poison)
     tl.store(out + 3, tl.sum(total, 0) + poison)
     tl.store(out + 4, row_count)
-    return row_count
+    return row_count, row_top + poison

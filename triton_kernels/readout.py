@@ -4,7 +4,7 @@ A row is cut into tiles of logits and tiles of each space's state. One program r
 a few partial sums, and the row's last program to finish merges them.
 """
 
-from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import torch
 import triton
@@ -12,21 +12,15 @@ import triton.language as tl
 
 from .logits import LOGITS_PER_TILE, PARTIALS, load_tile, merge_logits, nan, reduce_logits
 from .states import STATE_PER_TILE, merge_states, project_state
+from .tail import first_choice, write_tail
 from .top import leave_group_maxima, partials_for_top, top_mean
-from .words import index_words, load_index, space_words
+from .words import index_words, load_index, numbers_of, row_words, space_words, words_of
 
-# As `Inputs` in ulens_fast/ops/arguments.py: logits, states, bases, tail, tokens and places.
-Inputs = tuple[
-    torch.Tensor,
-    Sequence[torch.Tensor],
-    Sequence[torch.Tensor],
-    int,
-    torch.Tensor | None,
-    torch.Tensor | None,
-]
+if TYPE_CHECKING:
+    from ulens_fast.ops import Inputs
 
 _WARPS = 2
-_TAIL_WITH_TOP = tl.constexpr(3)
+_TAIL_WITH_TOP, _LOGIT_MAX = tl.constexpr(3), tl.constexpr(2)
 _SIZES = ["vocabulary", "stride", "state_rows", "out_width", "tail", "tiles", "top_at", "per_row"]
 
 
@@ -43,6 +37,8 @@ def readout_kernel(
     partials: tl.tensor,
     tokens: tl.tuple,
     places: tl.tuple,
+    firsts: tl.tuple,
+    judged: tl.tuple,
     spaces: tl.tuple,
     vocabulary: tl.int64,
     stride: tl.int64,
@@ -78,23 +74,49 @@ def readout_kernel(
     tl.debug_barrier()
     ticket = tl.atomic_add(tickets + row, 1, sem="acq_rel", scope="gpu")
     end = out + (row + 1) * out_width
+    to_firsts, judges = numbers_of(firsts)[0], numbers_of(judged[0])[0] != 0
+    first, largest = tl.zeros((), tl.int64), nan()
     if ticket == tiles - 1:
         tl.debug_barrier()
         tl.store(tickets + row, 0)  # ready for the next launch or graph replay
-        count = merge_logits(of_logits, logit_tiles, end - out_width)
+        count, largest = merge_logits(of_logits, logit_tiles, end - out_width)
         merge_states(spaces, of_states, end - out_width + 5)
         if tail == _TAIL_WITH_TOP:
             mean = nan()
             if count > 0:
                 mean = top_mean(logits, vocabulary, of_logits, logit_tiles, of_top, most_tiles)
             tl.store(end - 3, mean)
-    elif (ticket == 0) & (tail > 0):  # beside the merge, which need not wait
-        token = load_index(tokens, row, tl.full((), -1, tl.int64))
-        logit = nan()
-        if (token >= 0) & (token < vocabulary):
-            logit = tl.load(logits + token).to(tl.float32)
-        tl.store(end - 2, logit)
-        tl.store(end - 1, 0.0)
+        if ((to_firsts != 0) | judges) & (count > 0):
+            first = first_choice(logits, vocabulary, of_logits, logit_tiles, largest)
+        if to_firsts != 0:
+            tl.store(to_firsts.to(tl.pointer_type(tl.int64)) + row, first)
+    # Scores are judged after the merge. Otherwise the first program writes the tail, so that the
+    # merge need not wait for it.
+    if (tail > 0) & (ticket == tl.where(judges, tiles - 1, 0)):
+        tl.store(end - 1, 0.0, ~judges)
+        write_tail(end, row, logits, vocabulary, tokens, judged, first, largest)
+
+
+@triton.jit(
+    do_not_specialize=["vocabulary", "stride", "out_width"],
+    do_not_specialize_on_alignment=["logits", "out"],
+)
+def tail_kernel(
+    logits: tl.tensor,
+    out: tl.tensor,
+    tokens: tl.tuple,
+    firsts: tl.tuple,
+    judged: tl.tuple,
+    vocabulary: tl.int64,
+    stride: tl.int64,
+    out_width: tl.int32,
+) -> None:
+    """For `only_tail`. Each program takes a row."""
+    row = tl.program_id(0).to(tl.int64)
+    out += row * out_width
+    first, largest = load_index(firsts, row, tl.zeros((), tl.int64)), tl.load(out + _LOGIT_MAX)
+    logits += row * stride
+    write_tail(out + out_width, row, logits, vocabulary, tokens, judged, first, largest)
 
 
 def is_interpreted() -> bool:
@@ -102,9 +124,9 @@ def is_interpreted() -> bool:
     return not isinstance(readout_kernel, triton.JITFunction)
 
 
-def _tiling(inputs: Inputs) -> tuple[int, int, int, int]:
+def _tiling(inputs: "Inputs") -> tuple[int, int, int, int]:
     """A row's tiles of logits, all its tiles, where its scratch for the top begins, and the end."""
-    logits, _, bases, tail, _, _ = inputs
+    logits, bases, tail = inputs.logits, inputs.bases, inputs.tail
     tiles = logit_tiles = -(-logits.shape[1] // LOGITS_PER_TILE.value)
     top_at = PARTIALS.value * logit_tiles
     for basis in bases:
@@ -115,19 +137,19 @@ def _tiling(inputs: Inputs) -> tuple[int, int, int, int]:
     return logit_tiles, tiles, top_at, top_at + for_top
 
 
-def partials_per_row(inputs: Inputs) -> int:
+def partials_per_row(inputs: "Inputs") -> int:
     return _tiling(inputs)[-1]
 
 
 def launch(
-    inputs: Inputs, values: torch.Tensor, tickets: torch.Tensor, partials: torch.Tensor
+    inputs: "Inputs", values: torch.Tensor, tickets: torch.Tensor, partials: torch.Tensor
 ) -> None:
     """Queues the kernel on the current device and stream. `tickets` [B] must be zero."""
-    logits, states, bases, tail, tokens, places = inputs
-    if is_interpreted() and not logits.is_cpu:  # it would follow the GPU's addresses on the host
-        raise ValueError(f"With TRITON_INTERPRET set, it cannot read {logits.device}. Unset it.")
+    logits, states, tail = inputs.logits, inputs.states, inputs.tail
     (batch, vocabulary), (logit_tiles, *tiling) = logits.shape, _tiling(inputs)
-    words = index_words(tokens), index_words(places), tuple(map(space_words, states, bases))
+    tokens, firsts, judged = _words_of_the_tail(inputs)
+    spaces = tuple(map(space_words, states, inputs.bases))
+    words = tokens, index_words(inputs.places), firsts, judged, spaces
     sizes = vocabulary, logits.stride(0), states[0].shape[0], values.shape[1], tail, *tiling
     # Only the top of a vocabulary above 524,288 needs a binary of its own.
     most_tiles = max(
@@ -135,3 +157,21 @@ def launch(
     )
     arguments = logits, values, tickets, partials, *words, *sizes, most_tiles
     readout_kernel[(batch * tiling[0],)](*arguments, num_warps=_WARPS, enable_fp_fusion=True)
+
+
+def launch_tail(inputs: "Inputs", values: torch.Tensor) -> None:
+    """As `launch`, for `only_tail`."""
+    logits, (batch, vocabulary) = inputs.logits, inputs.logits.shape
+    sizes = vocabulary, logits.stride(0), values.shape[1]
+    tail_kernel[(batch,)](logits, values, *_words_of_the_tail(inputs), *sizes, num_warps=1)
+
+
+def _words_of_the_tail(inputs: "Inputs") -> tuple[object, object, object]:
+    """Those of the tokens, of the first choices, and of what is judged."""
+    if is_interpreted() and not inputs.logits.is_cpu:  # it would follow a GPU's addresses here
+        raise ValueError(
+            f"With TRITON_INTERPRET set, it cannot read {inputs.logits.device}. Unset it."
+        )
+    bits, scores = inputs.stage or (0, None)
+    judged = row_words(scores), row_words(inputs.temperatures), words_of(bits)
+    return index_words(inputs.tokens), index_words(inputs.first_choices), judged

@@ -15,18 +15,24 @@ _LARGE = tl.constexpr(2**62)
 
 def space_words(states: torch.Tensor, basis: torch.Tensor) -> tuple[int, ...]:
     """D, K, the address of the basis, and the address, dtype and stride of the states."""
-    of_states = states.data_ptr(), _DTYPE_CODES[states.dtype], states.stride(0)
-    return _words(*basis.shape, basis.data_ptr(), *of_states)
+    return words_of(*basis.shape, basis.data_ptr()) + row_words(states)
+
+
+def row_words(matrix: torch.Tensor | None) -> tuple[int, ...]:
+    """The address, the dtype, and the stride."""
+    if matrix is None:
+        return words_of(0, 0, 0)
+    return words_of(matrix.data_ptr(), _DTYPE_CODES[matrix.dtype], matrix.stride(0))
 
 
 def index_words(vector: torch.Tensor | None) -> tuple[int, ...]:
     """The address, the bytes of an element, and the stride."""
     if vector is None:
-        return _words(0, 0, 0)
-    return _words(vector.data_ptr(), vector.itemsize, vector.stride(0))
+        return words_of(0, 0, 0)
+    return words_of(vector.data_ptr(), vector.itemsize, vector.stride(0))
 
 
-def _words(*numbers: int) -> tuple[int, ...]:
+def words_of(*numbers: int) -> tuple[int, ...]:
     large = _LARGE.value
     return tuple([large + 2 * number + 1 for number in numbers])
 
@@ -58,3 +64,10 @@ def load_floats(address: tl.tensor, dtype: tl.tensor, at: tl.tensor, mask: tl.te
     else:
         x = tl.load(address.to(tl.pointer_type(tl.float16)) + at, mask, 0.0).to(tl.float32)
     return x
+
+
+@triton.jit
+def load_value(words: tl.tuple, row: tl.tensor, column: tl.tensor) -> tl.tensor:
+    """One element of the matrix with these `row_words`."""
+    address, dtype, stride = numbers_of(words)
+    return load_floats(address, dtype, row * stride + column, address != 0)

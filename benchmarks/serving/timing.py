@@ -19,7 +19,7 @@ from ulens_fast.core.choices import Reply
 from ulens_fast.core.grounding import Probe
 from ulens_fast.core.settings import Settings
 from ulens_fast.ops import Inputs, Readout
-from ulens_fast.ops.readout import KERNELS
+from ulens_fast.ops.backends import KERNELS
 
 REQUESTS, ANSWER_TOKENS, WIDTH = 256, 512, 16
 IDS = [f"chatcmpl-{number:032x}-{number:08x}" for number in range(REQUESTS)]

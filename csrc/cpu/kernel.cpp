@@ -176,13 +176,15 @@ auto with_format(DType dtype, Function function) {
   return function(Float32{});
 }
 
-SpanStats reduce_logits(const void* logits, DType dtype, int64_t size, float* top) {
+SpanStats reduce_logits(const void* logits, DType dtype, int64_t size, float* top, int64_t* first) {
   return with_format(dtype, [&](auto format) {
     using Format = decltype(format);
     const auto* elements = static_cast<const typename Format::Element*>(logits);
     Vec maxima[kSpan / kStep];
     const SpanStats stats = Reducer<Format>().run(elements, size, maxima);
-    if (top && !__builtin_isnan(stats.max)) find_top<Format>(elements, size, maxima, top);
+    if (__builtin_isnan(stats.max)) return stats;
+    if (top) find_top<Format>(elements, size, maxima, top);
+    if (first) *first = find_first<Format>(elements, size, maxima, static_cast<float>(stats.max));
     return stats;
   });
 }

@@ -20,8 +20,10 @@ struct SpanStats {
 
 struct Kernel {
   // Of up to kSpan logits. Unless `top` is null or a logit is invalid, it gets the kTopLogits
-  // largest in no order, with -inf for any that are lacking.
-  SpanStats (*reduce_logits)(const void* logits, DType dtype, int64_t size, float* top);
+  // largest in no order, with -inf for any that are lacking. Likewise, `first` gets the lowest
+  // index of the largest.
+  SpanStats (*reduce_logits)(const void* logits, DType dtype, int64_t size, float* top,
+                             int64_t* first);
   // Writes basis^T unit(hidden) to alignment[0 .. directions).
   void (*project)(const void* hidden, DType dtype, int64_t width, const float* basis,
                   int directions, double* alignment);

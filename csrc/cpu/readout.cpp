@@ -7,6 +7,8 @@
 #include <functional>
 #include <limits>
 
+#include "../tail.h"
+
 namespace ulens::cpu {
 namespace {
 
@@ -19,8 +21,9 @@ const void* element(const Rows& rows, int64_t row, int64_t column) {
   return static_cast<const char*>(rows.data) + (row * rows.stride + column) * bytes;
 }
 
-// A row's index, or -1 unless it is one of `count`.
+// A row's index, or -1 unless it has one that is one of `count`.
 int64_t index_at(const Indices& indices, int64_t row, int64_t count) {
+  if (!indices.data) return -1;
   const int64_t at = row * indices.stride;
   const int64_t index = indices.bytes == 4 ? static_cast<const int32_t*>(indices.data)[at]
                                            : static_cast<const int64_t*>(indices.data)[at];
@@ -94,6 +97,21 @@ void write_state_readings(const ReadoutArgs& args, const Kernel& kernel, int64_t
   }
 }
 
+// `firsts` has the first choice within each span.
+int64_t first_choice(const SpanStats* spans, const int64_t* firsts, int64_t size) {
+  const auto is_lower = [](const SpanStats& a, const SpanStats& b) { return a.max < b.max; };
+  const int64_t span = std::max_element(spans, spans + size, is_lower) - spans;
+  return span * kSpan + firsts[span];
+}
+
+void finish_row(const ReadoutArgs& args, const Kernel& kernel, int64_t row, int64_t first) {
+  const auto value = [&](const Rows& rows, int64_t at, int64_t column) {
+    return kernel.value(element(rows, at, column), rows.dtype);
+  };
+  const float largest = args.out[row * args.out_width + kLogitMax];
+  write_tail(args, row, index_at(args.tokens, row, args.logits.width), first, largest, value);
+}
+
 StartTeam start_team = nullptr;
 
 // Runs each task once. A thread takes a run of adjacent ones, and another if its team is small.
@@ -131,12 +149,34 @@ const std::vector<InstructionSet>& instruction_sets() {
   return sets;
 }
 
+const Kernel& kernel_for([[maybe_unused]] int64_t vocabulary, int instruction_set) {
+  const auto& sets = instruction_sets();
+  if (instruction_set >= 0) return *sets.at(instruction_set).kernel;
+#ifdef ULENS_X86_64
+  // A burst of AVX-512 lowers an Intel core's clock for about a millisecond. On a short row, that
+  // costs the code that runs next some 100 us and saves 15. The choice rests on V alone, so that a
+  // row gives the same bits in any batch.
+  constexpr int64_t kShortRow = 65536;
+  if (sets[0].kernel == &kernel_avx512 && vocabulary < kShortRow && __builtin_cpu_is("intel")) {
+    return kernel_avx2;
+  }
+#endif
+  return *sets[0].kernel;
+}
+
 void readout(const ReadoutArgs& args, const Kernel& kernel, int threads) {
+  if (args.only_tail) {
+    for (int64_t row = 0; row < args.batch; ++row) {
+      finish_row(args, kernel, row, args.first_choices ? args.first_choices[row] : 0);
+    }
+    return;
+  }
   const int64_t vocabulary = args.logits.width;
   const int64_t spans = (vocabulary + kSpan - 1) / kSpan;
   const int64_t tops_per_span = args.tail == -kTopMean ? kTopLogits : 0;
   std::vector<SpanStats> stats(args.batch * spans);
   std::vector<float> tops(stats.size() * tops_per_span);
+  std::vector<int64_t> firsts(args.first_choices || args.scores.data ? stats.size() : 0);
 
   // A row has one task for each span, and one more for its states.
   const auto run_task = [&](int64_t task) {
@@ -144,7 +184,8 @@ void readout(const ReadoutArgs& args, const Kernel& kernel, int threads) {
     if (span < spans) {
       stats[at] = kernel.reduce_logits(element(args.logits, row, span * kSpan), args.logits.dtype,
                                        std::min(kSpan, vocabulary - span * kSpan),
-                                       tops_per_span ? &tops[at * kTopLogits] : nullptr);
+                                       tops_per_span ? &tops[at * kTopLogits] : nullptr,
+                                       firsts.empty() ? nullptr : &firsts[at]);
     } else {
       write_state_readings(args, kernel, row, args.out + row * args.out_width);
     }
@@ -165,12 +206,12 @@ void readout(const ReadoutArgs& args, const Kernel& kernel, int threads) {
                           ? kNan
                           : top_mean(&tops[row * spans * kTopLogits], spans * kTopLogits);
     }
-    if (args.tail) {
-      const int64_t token = args.tokens.data ? index_at(args.tokens, row, vocabulary) : -1;
-      end[kTokenLogit] =
-          token < 0 ? kNan : kernel.value(element(args.logits, row, token), args.logits.dtype);
-      end[kForced] = 0;
+    int64_t first = 0;
+    if (!firsts.empty() && !std::isnan(out[kLogitMax])) {
+      first = first_choice(&stats[row * spans], &firsts[row * spans], spans);
     }
+    if (args.first_choices) args.first_choices[row] = first;
+    if (args.tail) finish_row(args, kernel, row, first);
   }
 }
 

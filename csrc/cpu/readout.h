@@ -15,6 +15,9 @@ struct InstructionSet {
 // Those that this processor can run, fastest first.
 const std::vector<InstructionSet>& instruction_sets();
 
+// The kernel of the set with that index, or for -1 the best for rows of this many logits.
+const Kernel& kernel_for(int64_t vocabulary, int instruction_set);
+
 // OpenMP's GOMP_parallel, which GCC's, LLVM's and Intel's runtimes all have. It calls `work(data)`
 // on up to `threads` threads, the caller's among them, and waits for them all.
 using StartTeam = void (*)(void (*work)(void*), void* data, unsigned threads, unsigned flags);

@@ -87,5 +87,19 @@ void find_top(const typename Format::Element* logits, int64_t size, const Vec* m
   largest.finish(top);
 }
 
+// The lowest index of the `largest` logit. Only the first step that holds it is read again.
+template <class Format>
+int64_t find_first(const typename Format::Element* logits, int64_t size, const Vec* maxima,
+                   float largest) {
+  const auto lanes_with_it = [&](Vec x) { return ~greater(splat(largest), x) % (1u << kLanes); };
+  int64_t start = 0;
+  while (start + kStep < size && !lanes_with_it(maxima[start / kStep])) start += kStep;
+  for (; start < size; start += kLanes) {
+    const Vec x = load_within<Format>(logits, start, size, Format::kMinusInfinity);
+    if (const uint64_t lanes = lanes_with_it(x)) return start + __builtin_ctzll(lanes);
+  }
+  return 0;  // the largest was a denormal, and was taken for zero
+}
+
 }  // namespace
 }  // namespace ulens::cpu

@@ -58,6 +58,16 @@ __device__ __forceinline__ int64_t load_index(const Indices& indices, int64_t ro
                             : __ldg(static_cast<const int64_t*>(indices.data) + at);
 }
 
+__device__ __forceinline__ float load_value(const Rows& rows, int64_t row, int64_t column) {
+  const char* data = static_cast<const char*>(rows.data);
+  const int64_t at = row * rows.stride + column;
+  using Wide = Format<DType::kFloat32>;
+  using Half = Format<DType::kFloat16>;
+  if (rows.dtype == DType::kFloat32) return Wide::widen(Wide::bits(data, at));
+  const unsigned bits = Half::bits(data, at);
+  return rows.dtype == DType::kFloat16 ? Half::widen(bits) : Format<DType::kBFloat16>::widen(bits);
+}
+
 using LaneWords = unsigned[4 * kPacks];
 
 // For a row that starts `kWords` words and `shift` bits past a 16-byte boundary: each pack is cut

@@ -129,4 +129,28 @@ __device__ __forceinline__ bool merge_logits(const double* partials, int tiles, 
   return valid;
 }
 
+// The lowest id of the largest logit, in a row with no NaN or +inf whose `width` is below 2^31.
+// Only the first tile that holds it is read again.
+template <class F>
+__device__ __forceinline__ int first_choice(const char* row, int64_t width,
+                                            const double* tile_maxima, int tiles, int lane) {
+  float best = -INFINITY;
+  int best_tile = 0;
+#pragma unroll 4
+  for (int tile = lane; tile < tiles; tile += kWarp) {
+    const float max = __ldcg(tile_maxima + tile);
+    if (max > best) best = max, best_tile = tile;
+  }
+  const float largest = warp_max(best);
+  const int start = __reduce_min_sync(kAllLanes, best == largest ? best_tile : tiles) * F::kPerTile;
+  const int last = static_cast<int>(width - 1 - start);
+  int first = F::kPerTile;
+#pragma unroll 16
+  for (int i = F::kPerLane - 1; i >= 0; --i) {
+    const int index = i * kWarp + lane < last ? i * kWarp + lane : last;
+    if (F::widen(F::bits(row, start + index)) == largest) first = index;
+  }
+  return start + __reduce_min_sync(kAllLanes, first);
+}
+
 }  // namespace ulens::cuda

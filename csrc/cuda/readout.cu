@@ -21,21 +21,28 @@ void check(cudaError_t status) {
 
 int64_t partials_per_row(const ReadoutArgs& args) { return Tiling(args).partials_per_row; }
 
-void readout(const ReadoutArgs& args, Scratch scratch, int device, int multiprocessors,
-             void* stream) {
-  const Launch launch(args, multiprocessors);
+int current_device() {
+  int device;
+  check(cudaGetDevice(&device));
+  return device;
+}
+
+void readout(const ReadoutArgs& args, Scratch scratch, int device, void* stream,
+             int tiles_per_ticket) {
+  int multiprocessors;
+  check(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device));
+  const Launch launch(args, multiprocessors, tiles_per_ticket);
   if (launch.blocks * (launch.threads / kWarp) > INT32_MAX) {
     throw std::length_error("The batch is too large for one launch; split it.");
   }
-  if (has_top_mean(args) && args.logits.width > INT32_MAX) {
+  if ((has_top_mean(args) || finds_first(args)) && args.logits.width > INT32_MAX) {
     throw std::length_error("The top logits need a vocabulary below 2^31.");
   }
-  // The caller has made this torch's device. A new thread may not have bound its context yet.
-  check(cudaSetDevice(device));
+  check(cudaSetDevice(device));  // a new thread may not have bound its context yet
   ReadoutArgs arguments = args;
   Tiling tiling = launch.tiling;
   void* parameters[] = {&arguments, &tiling, &scratch};
-  check(cudaLaunchKernel(reinterpret_cast<const void*>(kernel_for(args.logits.dtype)),
+  check(cudaLaunchKernel(reinterpret_cast<const void*>(kernel_for(args)),
                          dim3(static_cast<unsigned>(launch.blocks)), dim3(launch.threads),
                          parameters, 0, static_cast<cudaStream_t>(stream)));
 }

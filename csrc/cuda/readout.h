@@ -13,8 +13,12 @@ struct Scratch {
 
 int64_t partials_per_row(const ReadoutArgs& args);
 
+// The device that this thread's launches go to.
+int current_device();
+
 // Queues one kernel on `stream`; it neither allocates nor waits. Throws if the launch fails.
-void readout(const ReadoutArgs& args, Scratch scratch, int device, int multiprocessors,
-             void* stream);
+// `device` must be the current one. With `tiles_per_ticket` 0, the size of the batch decides it.
+void readout(const ReadoutArgs& args, Scratch scratch, int device, void* stream,
+             int tiles_per_ticket);
 
 }  // namespace ulens::cuda

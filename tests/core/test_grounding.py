@@ -60,9 +60,9 @@ def test_generated_answers_equal_a_teacher_forced_pass(model, block):
 
 
 def test_it_is_read_in_the_launch_that_reads_the_rest(model, grounding, monkeypatch):
-    launches, launch = [], kernels.native.cpu_readout
+    launches, launch = [], kernels.native.read
     with attached(model, grounding) as lens:
-        monkeypatch.setattr(kernels.native, "cpu_readout", lambda *a: launches.append(launch(*a)))
+        monkeypatch.setattr(kernels.native, "read", lambda *a: launches.append(launch(*a)))
         [trace] = lens.score([PROMPT], [tiny.ids("Ann<eos>")])
     assert len(launches) == 1
     assert math.isfinite(trace.ungrounded)

@@ -16,7 +16,8 @@ from ulens_fast import Policy, Tracer, attach
 from ulens_fast.core.batches import ServerStep
 from ulens_fast.core.settings import Settings
 from ulens_fast.core.tracer import Series
-from ulens_fast.ops import readout
+from ulens_fast.ops import backends
+from ulens_fast.ops.reference import reference_readout
 
 V, D, BLOCK = 300, tiny.WIDTH, tiny.space().block
 
@@ -162,10 +163,10 @@ def test_steps_may_enter_and_leave_inference_mode(backend):
 def test_only_the_latest_keys_keep_the_kernels_scratch(monkeypatch):
     def kernel(inputs, out):
         owners.add(out)
-        readout.reference_readout(inputs, out)
+        reference_readout(inputs, out)
 
     traced, owners = tracer(backend="torch"), weakref.WeakSet()
-    monkeypatch.setitem(readout.KERNELS, "torch", kernel)
+    monkeypatch.setitem(backends.KERNELS, "torch", kernel)
     for key in "ab":
         traced.start(key, [1])
     for keys in ["ab", "ba"] * 3:

@@ -27,13 +27,15 @@ def cuobjdump(*arguments):
 
 
 def assert_lean(binary, architecture, kernels, wide_loads):
-    usage = re.findall(r"STACK:(\d+) .*LOCAL:(\d+)", cuobjdump("-res-usage", *architecture, binary))
-    assert usage == [("0", "0")] * kernels  # no spills
+    """`kernels` read logits, and any further one writes only the tail."""
     functions = cuobjdump("-sass", *architecture, binary).split("Function :")[1:]
-    assert len(functions) == kernels
-    for code in functions:
+    usage = re.findall(r"STACK:(\d+) .*LOCAL:(\d+)", cuobjdump("-res-usage", *architecture, binary))
+    assert usage == [("0", "0")] * len(functions)  # no spills
+    assert not any(re.search(r"\b(STL|LDL)\b", code) for code in functions)
+    reading = [code for code in functions if "tail_kernel" not in code.split()[0]]
+    assert len(reading) == kernels
+    for code in reading:
         assert len(re.findall(r"LDG\.E\.128", code)) >= wide_loads
-        assert not re.search(r"\b(STL|LDL)\b", code)
 
 
 @needs_nvcc

@@ -23,7 +23,7 @@ from tests.support.readout_cases import (
     state_and_basis,
 )
 from ulens_fast import fused_readout
-from ulens_fast.ops import Readout, kernels
+from ulens_fast.ops import Readout, Stage, kernels
 from ulens_fast.ops.arguments import Inputs
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter, on NaN and inf
@@ -45,7 +45,7 @@ def through_gpu(backend):
 KERNELS = [
     *(
         pytest.param(
-            through(functools.partial(kernels.cpu_readout, instruction_set=i)), id=f"cpu-{name}"
+            through(functools.partial(kernels.native_readout, instruction_set=i)), id=f"cpu-{name}"
         )
         for i, name in enumerate(kernels.INSTRUCTION_SETS)
     ),
@@ -316,6 +316,17 @@ def test_cuda_blocks_of_one_warp_and_of_four_give_the_same_bits():
         for count in (1, 132)
     )
     assert torch.equal(wide.values, narrow.values)
+
+
+@pytest.mark.parametrize("tiles", [2, 3, 4, 1000])
+def test_any_number_of_tiles_for_a_ticket_gives_the_same_bits(tiles):
+    logits, (hidden, basis) = logit_rows(9001)[:4], state_and_basis(4, 700, 4)
+    step = Inputs(logits, [hidden] * 2, [basis] * 2, 3, torch.arange(4), stage=Stage(1, -logits))
+    one, several = (
+        fill(functools.partial(cuda_host.readout, tiles_per_ticket=count), step)
+        for count in (1, tiles)
+    )
+    assert torch.equal(one.view(torch.int32), several.view(torch.int32))
 
 
 def test_cuda_reads_unaligned_rows_in_wide_loads_too():

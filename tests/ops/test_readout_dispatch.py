@@ -8,8 +8,8 @@ from torch._subclasses import FakeTensorMode
 
 from tests.support.readout_cases import assert_right, logit_rows, state_and_basis
 from ulens_fast import fused_readout
-from ulens_fast.ops import kernels, readout, resolve_backend
-from ulens_fast.ops.kernels import native
+from ulens_fast.ops import arguments, backends, kernels, readout, resolve_backend
+from ulens_fast.ops.reference import reference_readout
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 LOGITS, (HIDDEN, BASIS) = logit_rows(100), state_and_basis(12, 16, 4)
@@ -32,9 +32,8 @@ def test_a_view_of_freed_memory_is_refused(place):
 
 @pytest.fixture
 def unresolved(monkeypatch):
-    monkeypatch.setattr(readout, "_resolved", {})
-    monkeypatch.setattr(readout, "_faults", {})
-    monkeypatch.setattr(readout, "resolved_to_cpu", set())
+    monkeypatch.setattr(backends, "_resolved", {})
+    monkeypatch.setattr(backends, "_faults", {})
 
 
 @pytest.mark.parametrize(
@@ -60,9 +59,8 @@ def unresolved(monkeypatch):
         ({"backend": "cuda"}, RuntimeError, "'cuda' back end is not available"),
     ],
 )
-def test_bad_input_never_reaches_native_code(change, error, message, monkeypatch):
+def test_bad_input_is_refused_by_name(change, error, message):
     assert resolve_backend("auto", CPU) == "cpu"
-    monkeypatch.setattr(native, "cpu_readout", lambda *_: pytest.fail("reached native code"))
     with pytest.raises(error, match=message):
         fused_readout(**{"logits": LOGITS, "hidden": HIDDEN, "basis": BASIS, **change})
 
@@ -128,12 +126,12 @@ def test_the_kernel_releases_the_gil():
 def test_auto_takes_the_first_gpu_back_end_that_passes(
     faulty, chosen, unresolved, monkeypatch, caplog
 ):
-    bad = [readout.KERNELS[name] for name in faulty]
-    monkeypatch.setattr(readout, "_missing", lambda *_: None)
+    bad = [backends.KERNELS[name] for name in faulty]
+    monkeypatch.setattr(backends, "_missing", lambda *_: None)
     monkeypatch.setattr(
-        readout, "_self_check", lambda kernel, _: "wrong" if kernel in bad else None
+        backends, "_self_check", lambda kernel, *_: "wrong" if kernel in bad else None
     )
-    monkeypatch.setattr(kernels, "is_capturing", lambda _: False)
+    monkeypatch.setattr(arguments, "is_capturing", lambda _: False)
     assert resolve_backend("auto", GPU) == resolve_backend("auto", GPU) == chosen
     assert [record.args[0] for record in caplog.records] == faulty
 
@@ -143,7 +141,7 @@ def test_other_devices_use_the_reference():
 
 
 def slightly_wrong(inputs, out):
-    readout.reference_readout(inputs, out)
+    reference_readout(inputs, out)
     out.entropy[1] += 0.01 * (inputs.logits.dtype == torch.float16)
 
 
@@ -155,7 +153,7 @@ def crashing(*_):
     ("kernel", "fault"), [(slightly_wrong, "float16"), (crashing, "no driver")]
 )
 def test_a_kernel_that_fails_its_check_is_not_used(kernel, fault, unresolved, monkeypatch, caplog):
-    monkeypatch.setitem(readout.KERNELS, "cpu", kernel)
+    monkeypatch.setitem(backends.KERNELS, "cpu", kernel)
     random_state = torch.get_rng_state()
     assert_right(fused_readout(LOGITS.half(), HIDDEN, BASIS), LOGITS.half(), HIDDEN, BASIS)
     assert fault in caplog.text
@@ -164,24 +162,44 @@ def test_a_kernel_that_fails_its_check_is_not_used(kernel, fault, unresolved, mo
         fused_readout(LOGITS, HIDDEN, BASIS, backend="cpu")
 
 
+def test_each_variant_of_triton_is_checked_when_it_is_first_used(unresolved, monkeypatch, caplog):
+    def triton(inputs, out):
+        seen.add((inputs.logits.dtype, len(inputs.bases) or None))
+        slightly_wrong(inputs, out)
+
+    seen = set()
+    monkeypatch.setattr(kernels, "triton_readout", triton)
+    monkeypatch.setitem(backends.KERNELS, "triton", triton)
+    monkeypatch.setattr(backends, "_missing", lambda *_: None)
+    monkeypatch.setitem(backends._PREFERRED, "cpu", ("triton",))
+    for _ in range(2):
+        readout.read_step(arguments.Inputs(LOGITS, [HIDDEN] * 3, [BASIS] * 3), "auto")
+    assert seen == {(torch.float32, 3), (torch.float32, None)}
+    [line] = caplog.messages
+    assert line.startswith("Compiling the Triton kernel for float32 logits and 3 space")
+    assert_right(fused_readout(LOGITS.half(), HIDDEN, BASIS), LOGITS.half(), HIDDEN, BASIS)
+    assert "disagrees with the reference in torch.float16" in caplog.text
+    assert resolve_backend("auto", CPU, torch.float32, 3) == "triton"
+
+
 def test_the_check_waits_until_capture_is_over(unresolved, monkeypatch):
-    monkeypatch.setitem(readout.KERNELS, "cpu", crashing)
+    monkeypatch.setitem(backends.KERNELS, "cpu", crashing)
     with monkeypatch.context() as capture:
-        capture.setattr(kernels, "is_capturing", lambda _: True)
+        capture.setattr(arguments, "is_capturing", lambda _: True)
         assert resolve_backend("auto", CPU) == "cpu"
     assert resolve_backend("auto", CPU) == "torch"
 
 
 def test_each_result_owns_its_scratch_unless_it_was_made_in_capture(monkeypatch):
     first, second, captured = (fused_readout(LOGITS, HIDDEN, BASIS) for _ in range(3))
-    tickets, partials = kernels._scratch(first, 7)
+    tickets, partials = first.scratch(7)
     assert partials.shape == (12, 7)
-    assert kernels._scratch(first, 7)[0] is tickets
+    assert first.scratch(7)[0] is tickets
     tickets += 1
-    assert not kernels._scratch(second, 7)[0].any()
-    monkeypatch.setattr(kernels, "is_capturing", lambda _: True)
-    assert kernels._scratch(first, 7)[0] is tickets
-    assert kernels._scratch(captured, 7)[0] is not kernels._scratch(captured, 7)[0]
+    assert not second.scratch(7)[0].any()
+    monkeypatch.setattr(arguments, "is_capturing", lambda _: True)
+    assert first.scratch(7)[0] is tickets
+    assert captured.scratch(7)[0] is not captured.scratch(7)[0]
 
 
 @pytest.mark.parametrize(

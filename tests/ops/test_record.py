@@ -21,8 +21,9 @@ from tests.support.readout_cases import (
     state_and_basis,
     unit,
 )
-from ulens_fast.ops import Readout, kernels, read_step, readout
+from ulens_fast.ops import Readout, Stage, kernels, read_step
 from ulens_fast.ops.arguments import Inputs
+from ulens_fast.ops.reference import reference_readout
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter, on NaN and inf
 
@@ -32,27 +33,29 @@ def here(kernel, name, *marks):
 
 
 def there(kernel, name):
-    def read(inputs):
-        return fill(kernel, tree_map_only(torch.Tensor, on_gpu, inputs))
+    def on_the_gpu(inputs, out):
+        copies, values = tree_map_only(torch.Tensor, on_gpu, (inputs, out.values))
+        kernel(copies, Readout(values))
+        out.values.copy_(values)
+        if inputs.first_choices is not None:
+            inputs.first_choices.copy_(copies.first_choices)
 
-    return pytest.param(read, id=name, marks=pytest.mark.gpu)
+    return here(on_the_gpu, name, pytest.mark.gpu)
 
 
 KERNELS = [
     *(
-        here(functools.partial(kernels.cpu_readout, instruction_set=i), f"cpu-{name}")
+        here(functools.partial(kernels.native_readout, instruction_set=i), f"cpu-{name}")
         for i, name in enumerate(kernels.INSTRUCTION_SETS)
     ),
     here(aarch64.readout, "aarch64", *aarch64.MARKS),
     here(cuda_host.readout, "cuda-on-host"),
     here(kernels.triton_readout, "interpreted", not_interpreted, pytest.mark.large),
-    there(kernels.cuda_readout, "cuda"),
+    there(kernels.native_readout, "cuda"),
     there(kernels.triton_readout, "triton"),
 ]
 every_kernel = pytest.mark.parametrize("read", KERNELS)
-every_backend = pytest.mark.parametrize(
-    "read", [*KERNELS, here(readout.reference_readout, "torch")]
-)
+every_backend = pytest.mark.parametrize("read", [*KERNELS, here(reference_readout, "torch")])
 every_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=str)
 
 
@@ -187,34 +190,108 @@ def test_a_score_has_the_same_bits_whatever_else_is_read_and_in_any_batch(read, 
 def test_more_spaces_than_one_launch_takes(count):
     states, bases = zip(*(state_and_basis(3, 40, 1 + n % 3, n) for n in range(count)), strict=True)
     inputs = Inputs(logit_rows(99)[2:4], states, bases, 3, *torch.tensor([[5, 98], [2, 0]]))
-    want = fill(readout.reference_readout, inputs)
+    want = fill(reference_readout, inputs)
     torch.testing.assert_close(read_step(inputs, "cpu").values, want, rtol=1e-5, atol=1e-4)
 
 
-@pytest.mark.skipif(
-    not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"), reason="needs DLPack 1.3"
+@every_backend
+@every_dtype
+@pytest.mark.parametrize("vocabulary", [1, 33, 6151, 70_001])
+def test_the_first_choice_is_the_lowest_id_of_the_largest_logit(read, dtype, vocabulary):
+    logits = logit_rows(vocabulary)[[2] * 7].to(dtype)
+    logits[1, -1] = logits[2, vocabulary // 2 :: 7] = logits[3] = 100
+    logits[4], logits[5, -1], logits[6, -1] = -math.inf, math.nan, math.inf
+    first = torch.full((7,), -1)
+    read(step_of(logits, tail=0)._replace(first_choices=first))
+    assert first.tolist() == [*logits[:5].double().numpy().argmax(1), 0, 0]
+
+
+def overridden(logits, scores, token, temperature):
+    """From the odds of the token against the first choice, before and after, in float64."""
+    raw, processed = logits.double().numpy(), scores.double().numpy() / temperature
+    if not 0 <= token < len(raw) or raw[token] == raw.max():
+        return False
+    before, after = (np.exp(row[token] - row[raw.argmax()]) for row in (raw, processed))
+    return bool(after >= 1 or after >= 2 * before)
+
+
+@every_backend
+@every_dtype
+@pytest.mark.parametrize("temperatures", [None, torch.linspace(0.3, 3, 24)[:, None]])
+@pytest.mark.parametrize("later", [False, True], ids=["in the pass", "after it"])
+def test_overrides(read, dtype, temperatures, later):
+    random = torch.Generator().manual_seed(0)
+    logits, noise = torch.randn(2, 24, 2100, generator=random)
+    logits, scores = logits.to(dtype), (logits + noise).repeat(1, 2)[:, 2100:]
+    tokens = torch.randint(2100, (24,), generator=random, dtype=torch.int32)
+    tokens[0], tokens[1], tokens[2] = logits[0].argmax(), -1, 2100
+    scores[3, logits[3].argmax()] = -math.inf
+    step = step_of(logits, 2, tokens)._replace(
+        stage=Stage(2**23, scores), temperatures=temperatures
+    )
+    if later:
+        first = torch.empty(24, dtype=int)
+        early = read(step_of(logits, 2)._replace(first_choices=first))
+        tail = step._replace(states=(), bases=(), first_choices=first, only_tail=True)
+        rows = read(tail, early)
+        again = read(tail._replace(stage=None, tokens=first), rows)
+        assert torch.equal(rows[:, :-2], early[:, :-2])
+        assert torch.equal(again[:, -2:], torch.stack([early[:, 2], rows[:, -1]], 1))
+    else:
+        rows = read(step)
+    heat = [1] * 24 if temperatures is None else temperatures[:, 0].tolist()
+    want = list(map(overridden, logits, scores, tokens.tolist(), heat))
+    assert 4 < sum(want) < 20
+    assert rows[:, -1].tolist() == [2**23 * one for one in want]
+    assert torch.equal(rows[3:, -2], logits[range(3, 24), tokens[3:].long()].float())
+
+
+@every_backend
+def test_only_the_last_position_counts(read):
+    logits, ids = logit_rows(300)[2:8].view(2, 3, 300), torch.tensor([[1, 2, 3, 4], [5, 6, 7, 8]])
+    assert torch.equal(read(step_of(logits, 2, ids)), read(step_of(logits[:, -1], 2, ids[:, -1])))
+
+
+STEP = Inputs(
+    torch.zeros(2, 1, 9), [torch.ones(2, 8)], [torch.eye(8, 4)], 2, torch.zeros(2, 4).int()
 )
+
+
 @pytest.mark.parametrize(
-    "change",
+    ("change", "fault"),
     [
-        {"logits": torch.zeros(2, 1, 10)},
-        {"logits": torch.zeros(3, 1, 9)},
-        {"logits": torch.zeros(2, 0, 9)},
-        {"logits": torch.zeros(2, 9)},
-        {"logits": torch.zeros(2, 1, 18)[..., ::2]},
-        {"logits": torch.zeros(2, 1, 9, device="meta")},
-        {"logits": torch.zeros(2, 1, 9).to_sparse()},
-        {"logits": torch.nn.Parameter(torch.zeros(2, 1, 9))},
-        {"states": {}},
-        {"states": {3: torch.zeros(2, 7)}},
-        {"ids": torch.zeros(2, 4, dtype=torch.int32)},
+        ({"logits": torch.zeros(3, 1, 9)}, "tokens must have one id for each row"),
+        ({"logits": torch.zeros(2, 0, 9)}, "logits must"),
+        ({"logits": torch.zeros(2)}, "logits must have two or three"),
+        ({"logits": torch.zeros(2, 1, 18)[..., ::2]}, "logits must have contiguous rows"),
+        ({"logits": torch.zeros(2, 1, 9).double()}, "logits must be float32"),
+        ({"logits": torch.zeros(2, 1, 9, device="meta")}, "logits must be dense"),
+        ({"logits": torch.zeros(2, 1, 9).to_sparse()}, "logits must be dense"),
+        ({"logits": torch.nn.Parameter(torch.zeros(2, 1, 9))}, "of no subclass"),
+        ({"logits": np.zeros((2, 9), np.float32)}, "logits must be a torch.Tensor"),
+        ({"states": []}, "states must have a tensor for each basis"),
+        ({"states": [torch.zeros(2, 7)]}, "bases must have another shape"),
+        ({"states": [torch.zeros(3, 8)]}, "states must have as many rows"),
+        ({"states": [], "bases": []}, "bases must number"),
+        ({"states": STEP.states * 9, "bases": STEP.bases * 9}, "bases must number"),
+        ({"bases": [torch.eye(8, 33)]}, "bases must have 32 columns"),
+        ({"bases": [torch.eye(8, 5)]}, "out must have another shape"),
+        ({"bases": [torch.eye(4, 8).T]}, "bases must be contiguous"),
+        ({"bases": [torch.eye(8, 4).half()]}, "bases must have another dtype"),
+        ({"tail": 1}, "tail must be"),
+        ({"tokens": torch.zeros(2)}, "tokens must be int32 or int64"),
+        ({"places": torch.zeros(3).int()}, "places must have one id"),
+        ({"first_choices": torch.zeros(2).int()}, "first_choices must have another dtype"),
+        ({"first_choices": torch.zeros(4).long()[::2]}, "first_choices must be contiguous"),
+        ({"stage": Stage(1, torch.zeros(2, 8))}, "scores must be as wide"),
+        ({"stage": Stage(1, torch.zeros(2, 9)), "only_tail": True}, "first_choices must come"),
+        ({"temperatures": torch.ones(1, 1)}, "temperatures must have as many rows"),
+        ({"tail": 0, "only_tail": True}, "tail must have room"),
     ],
 )
-def test_the_direct_reader_declines_what_is_not_as_it_expects(change):
-    step = {"logits": torch.zeros(2, 1, 9), "states": {3: torch.ones(2, 8)}}
-    step["ids"], basis, out = torch.zeros(2, 4, dtype=int), torch.eye(8, 4), torch.zeros(2, 12)
-    reader = kernels.CpuStep([basis], 2).of_last_steps(2, 9, [3])
-    assert not reader.read(*(step | change).values(), out.data_ptr())
-    assert not out.any()
-    assert reader.read(*step.values(), out.data_ptr())
-    assert out[:, 0].tolist() == pytest.approx([math.log(9)] * 2)
+def test_the_native_entry_names_what_it_cannot_take_and_writes_nothing(change, fault):
+    out = Readout(torch.zeros(2, 12))
+    assert fault in kernels.native.read(STEP._replace(**change), out, threads=1)
+    assert not out.values.any()
+    assert kernels.native.read(STEP, out, threads=1) is None
+    assert out.entropy.tolist() == pytest.approx([math.log(9)] * 2)

@@ -12,15 +12,20 @@ import triton
 from triton.backends.compiler import GPUTarget
 from ulens_fast.triton_kernels import readout
 
-from ulens_fast.ops.arguments import Inputs
+from ulens_fast.ops.arguments import Inputs, Stage
 
 VARIANTS = [("float32", 1), ("bfloat16", 1), ("float16", 1), ("bfloat16", 8)]
 
 binaries = []
-run = readout.readout_kernel.run
-readout.readout_kernel.run = lambda *args, warmup, **kwargs: binaries.append(
-    run(*args, warmup=True, **kwargs)
-)
+
+
+def compile_only(kernel):
+    run = kernel.run
+    kernel.run = lambda *args, warmup, **kwargs: binaries.append(run(*args, warmup=True, **kwargs))
+
+
+compile_only(readout.readout_kernel)
+compile_only(readout.tail_kernel)
 
 
 def binary_for(inputs, offset=0):
@@ -45,8 +50,10 @@ for architecture in (80, 90):
             Inputs(*odd),
             Inputs(*odd, 2, ids[1:2], ids.int()[1:2]),
             Inputs(rows, [state.float() for state in states], bases, 3, ids.int()[::2], ids[:2]),
+            Inputs(rows, states, bases, 2, ids[:2], None, ids[2:], Stage(1, rows), rows[:, 1:2]),
         ):
             assert binary_for(inputs, 1) is binary, "more than a dtype and a count chose the binary"
+        readout.launch_tail(Inputs(rows, (), (), 2, ids[:2]), torch.zeros(2, 50))
         stem = Path(sys.argv[1], f"sm_{architecture}-{name}-{count}")
         stem.with_suffix(".cubin").write_bytes(binary.asm["cubin"])
         stem.with_suffix(".ptx").write_text(binary.asm["ptx"])

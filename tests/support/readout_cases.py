@@ -17,10 +17,13 @@ not_interpreted = pytest.mark.skipif(
 )
 
 
-def fill(kernel, inputs):
+def fill(kernel, inputs, earlier=None):
     """The rows that a back end's own function writes, between two that it must leave alone."""
     width = 6 + sum(basis.shape[1] for basis in inputs.bases) + inputs.tail
+    width = width if earlier is None else earlier.shape[1]
     values = torch.full((len(inputs.logits) + 2, width), 12345.0, device=inputs.logits.device)
+    if earlier is not None:
+        values[1:-1] = earlier
     kernel(inputs, Readout(values[1:-1]))
     assert (values[[0, -1]] == 12345).all()
     return values[1:-1].cpu()

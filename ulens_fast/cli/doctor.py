@@ -14,8 +14,8 @@ from .. import __version__
 from ..fitting.references import cache_directory
 from ..models.loading import default_device, fast_dtype
 from ..ops import resolve_backend
+from ..ops.backends import KERNELS
 from ..ops.kernels import INSTRUCTION_SETS, IS_THREADED
-from ..ops.readout import KERNELS
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 import torch
 
-from .flags import Processing, Stage
-from .reader import Columns, Reader, States, in_range, mark_overrides, mark_unread
+from ..ops import Stage
+from .flags import Processing
+from .reader import Reader, States, mark_unread
 from .settings import Settings
 
 
@@ -27,7 +28,7 @@ class ServerStep:
         self._count = 0
         self._step: tuple[torch.Tensor, States, torch.Tensor | None] | None = None
         self._early: torch.Tensor | None = None  # its rows, if it was read before it was sampled
-        self._first = torch.empty(0)  # then [B, 1], the model's own choices
+        self._first = torch.empty(0)  # then [B], the model's own choices
         self._judged = 0  # rows
         self._first_stage = 0  # the bits of any that processes the whole step in place
         self._done: list[Stage] = []  # of the part that is to be judged next
@@ -74,8 +75,10 @@ class ServerStep:
             self.require_states(states, tokens)
             self._step = logits, dict(zip(self._blocks, states, strict=True)), places
             if may_override:  # now, since a grammar will mask the logits in place
-                self._first = logits.argmax(1, keepdim=True)
-                self._early = self._reader.read(logits, self._step[1], None, places)
+                self._first = logits.new_empty(self._count, dtype=torch.long)
+                self._early = self._reader.read(
+                    logits, self._step[1], None, places, first_choices=self._first
+                )
         except Exception as error:
             self._give_up(error)
 
@@ -96,7 +99,10 @@ class ServerStep:
             self._give_up(error)
 
     def judge(
-        self, processed: torch.Tensor, chosen: torch.Tensor, temperature: torch.Tensor | None = None
+        self,
+        processed: torch.Tensor,
+        chosen: torch.Tensor,
+        temperatures: torch.Tensor | None = None,
     ) -> None:
         """Takes the step's next n rows: their final scores [n, V] and tokens [n, 1]."""
         if self._step is None or self._early is None:  # an earlier part of the step has failed
@@ -104,11 +110,11 @@ class ServerStep:
         try:
             part = slice(self._judged, self._judged + len(chosen))
             rows, logits, self._judged = self._early[part], self._step[0][part], part.stop
-            rows[:, Columns.token_logit, None] = logits.gather(1, in_range(chosen, logits))
             if self._running:
-                stages = [*self._done, Stage(self._running, processed)]
-                processing = Processing(stages, temperature)
-                mark_overrides(rows, logits, chosen, processing, self._first[part])
+                processing = Processing(
+                    [*self._done, Stage(self._running, processed)], temperatures
+                )
+                self._reader.judge(rows, logits, chosen, self._first[part], processing)
             self._running, self._done = self._first_stage, []
         except Exception as error:
             self._give_up(error)
@@ -123,9 +129,8 @@ class ServerStep:
                     return self._reader.read(logits, states, chosen, places)
                 if self._judged != self._count:
                     raise RuntimeError(f"{self._judged} of {self._count} rows were judged.")
-                # Again, since a replay of given tokens replaces them after the sampler.
-                tokens = in_range(chosen[:, None], logits)
-                early[:, Columns.token_logit, None] = logits.gather(1, tokens)
+                # A replay of given tokens replaces them after the sampler, and so after `judge`.
+                self._reader.judge(early, logits, chosen, self._first)
                 return early
             except Exception as error:
                 self._give_up(error)

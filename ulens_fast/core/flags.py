@@ -7,7 +7,6 @@ step's record holds the sum of 2**number over those that overrode the model ther
 from __future__ import annotations
 
 import itertools
-import math
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -21,6 +20,8 @@ from .thinking import Thinking, Tokenizer, decode
 
 if TYPE_CHECKING:
     import torch
+
+    from ..ops import Stage
 
 # What each tells a reader. A cause stands before its likely effects, and the first one that an
 # answer has is the reason for deferring it.
@@ -136,13 +137,6 @@ FORCED = "forced"
 _MOST_CAUSES = 24  # the whole bits of a float32; any further causes count as the last of these
 
 
-class Stage(NamedTuple):
-    """One part of a step's processing."""
-
-    bits: int  # of its cause, from `bit_of`
-    scores: torch.Tensor  # [B, V], as it left them
-
-
 def bit_of(cause: str, causes: Sequence[str] = CAUSES) -> int:
     """What stands for one of an engine's `causes` in a step's record."""
     return _bit(causes.index(cause))
@@ -153,13 +147,11 @@ class Processing(NamedTuple):
 
     Attributes:
         stages: In their order. The last one's scores are those that the tokens were chosen from.
-        temperature: One, or [B, 1], if it is still to be applied to those scores.
-        greedy: Whether each token is known to have the largest of them.
+        temperatures: [B, 1], if they are still to be applied to those scores.
     """
 
     stages: Sequence[Stage]
-    temperature: torch.Tensor | float | None = None
-    greedy: bool = False
+    temperatures: torch.Tensor | None = None
 
 
 class Causes(list[str]):
@@ -204,53 +196,8 @@ def checked_causes(given: object) -> tuple[str, ...]:
     return tuple(given)
 
 
-def overriding(
-    shortfall: torch.Tensor,
-    first_choice: torch.Tensor,
-    stages: Sequence[Stage],
-    chosen: torch.Tensor,
-    temperature: torch.Tensor | float | None = None,
-) -> torch.Tensor:
-    """The bits [B, 1] of the stages that overrode the model at one step.
-
-    Processing overrode the model if the model would have preferred another token, and the chosen
-    one was either lifted above that first choice, or had its odds against it more than doubled.
-    Cutting off the tail, or a temperature up to 1, never does that. Neither does a ban on tokens
-    that the model did not want. The blame goes to each stage that did the same to its own input.
-
-    Args:
-        shortfall: [B, 1], the chosen token's raw logit less the largest raw logit.
-        first_choice: [B, 1], the id of that largest one.
-        stages: In their order. The last one's scores are those that the token was chosen from.
-        chosen: [B, 1], its id.
-        temperature: One, or [B, 1], if it is still to be applied to the last stage's scores.
-    """
-
-    def gap(scores: torch.Tensor, leader: torch.Tensor, last: bool) -> torch.Tensor:
-        plain = scores.gather(1, chosen) - scores.gather(1, leader)
-        return plain / temperature if last and temperature is not None else plain
-
-    overridden = _lifted(shortfall, gap(stages[-1].scores, first_choice, last=True))
-    if len(stages) == 1:
-        return overridden * stages[0].bits
-    blamed, leader = chosen.new_zeros(chosen.shape), first_choice
-    for stage in stages:
-        last = stage is stages[-1]
-        blamed |= _lifted(shortfall, gap(stage.scores, leader, last)) * stage.bits
-        if not last:
-            leader = stage.scores.argmax(1, keepdim=True)
-            shortfall = gap(stage.scores, leader, last=False)
-    return overridden * blamed
-
-
 def _bit(number: int) -> int:
     return 1 << min(number, _MOST_CAUSES - 1)
-
-
-def _lifted(shortfall: torch.Tensor, gap: torch.Tensor) -> torch.Tensor:
-    """`gap` is what has become of the chosen token's `shortfall` against the leader."""
-    plain = gap < (shortfall + math.log(2)).clamp(max=0)
-    return (shortfall < 0) & ~plain
 
 
 _SYNONYMS = {

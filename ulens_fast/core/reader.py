@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from ..ops import Inputs, Readout, arguments, read_step, resolve_backend
-from ..ops.arguments import MAX_SPACES, plain_basis
-from ..ops.kernels import CpuStep, LastSteps
-from .flags import Processing, Stage, overriding
+from ..ops import Inputs, Readout, arguments, read_step
+from ..ops.arguments import at_last_position, plain_basis
+from ..ops.reference import lifted, shortfall_of
+from .flags import Processing
 from .reading import Floats
 from .space import Space
 
@@ -33,7 +33,7 @@ class Columns:
     logit_max, logit_sum = arguments.LOGIT_MAX, arguments.LOGIT_SUM
     logit_count = arguments.LOGIT_COUNT
     token_logit = arguments.TOKEN_LOGIT  # the chosen token's raw logit, or NaN if it is not known
-    overrides = arguments.OVERRIDES  # the bits of what overrode the model, from `overriding`
+    overrides = arguments.OVERRIDES  # the bits of what overrode the model, by their causes
 
     def __init__(
         self, spaces: Sequence[Space], deepconf: bool = False, grounding: Grounding | None = None
@@ -74,17 +74,6 @@ class Reader:
             self._bases.setdefault(device, [s.basis.to(device) for s in self.columns.spaces])
         return self._bases[device]
 
-    def direct(self, device: torch.device) -> CpuStep | None:
-        """The shortest way to the kernel, if the "cpu" back end serves `device`."""
-        if resolve_backend(self.backend, device) != "cpu" or len(self.blocks) > MAX_SPACES:
-            return None
-        return CpuStep(self.prepare(device), self.columns.tail)
-
-    def of_last_steps(self, logits: torch.Tensor) -> LastSteps | None:
-        """A direct reader for the last position of any logits [B, T, V] with this B and V."""
-        direct, (batch, _, vocabulary) = self.direct(logits.device), logits.shape
-        return direct.of_last_steps(batch, vocabulary, self.blocks).read if direct else None
-
     def give_up(self, error: Exception, rows: torch.Tensor | None = None) -> None:
         """A step that cannot be read costs its answers their scores, and nothing else.
 
@@ -103,66 +92,90 @@ class Reader:
         tokens: torch.Tensor | None = None,
         places: torch.Tensor | None = None,
         out: Readout | None = None,
+        processing: Processing | None = None,
+        first_choices: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        """The step's rows [B, width], in which nothing is forced.
+        """The step's rows [B, width].
 
         Args:
-            logits: [B, V], as the model returned them.
+            logits: [B, V] as the model returned them, or [B, T, V] of which the last counts.
             states: For each of `blocks`, those that produced them.
-            tokens: [B], the chosen ids, if they are known.
+            tokens: The chosen ids, if they are known: [B], or [B, L] of which the last counts.
             places: [B], the rows of `states` that count, if they hold others too.
             out: Where to write, if not to new memory.
+            processing: What led to the tokens, if it may have overridden the model.
+            first_choices: Int64 [B], to get the ids of the largest logits for `judge`.
         """
-        bases = self.prepare(logits.device)
+        bases, tail = self.prepare(logits.device), self.columns.tail
         read = [states[block] for block in self.blocks]
-        inputs = Inputs(logits, read, bases, self.columns.tail, tokens, places)
-        if out is None:
-            out = Readout(bases[0].new_empty(logits.shape[0], self.columns.width))
-        return read_step(inputs, self.backend, out).values
+        inputs = Inputs(logits, read, bases, tail, tokens, places, first_choices)
+        if processing is None:
+            return read_step(inputs, self.backend, out).values
+        return self._with_overrides(inputs, out, processing)
+
+    def judge(
+        self,
+        rows: torch.Tensor,
+        logits: torch.Tensor,
+        tokens: torch.Tensor,
+        first_choices: torch.Tensor,
+        processing: Processing | None = None,
+    ) -> None:
+        """Completes `rows` that were read before their tokens were chosen. It is as in `read`.
+
+        Of the logits, only those of the tokens need still be raw.
+        """
+        inputs = Inputs(
+            logits, (), (), self.columns.tail, tokens, None, first_choices, only_tail=True
+        )
+        if processing is None:
+            read_step(inputs, self.backend, Readout(rows))
+        else:
+            self._with_overrides(inputs, Readout(rows), processing)
+
+    def _with_overrides(
+        self, inputs: Inputs, out: Readout | None, processing: Processing
+    ) -> torch.Tensor:
+        """The kernel finds where the model was overridden, and gives the last stage the blame."""
+        stages, temperatures = processing
+        first = inputs.first_choices
+        if len(stages) > 1 and first is None:
+            first = inputs.logits.new_empty(len(inputs.logits), dtype=torch.long)
+        inputs = inputs._replace(first_choices=first, stage=stages[-1], temperatures=temperatures)
+        rows = read_step(inputs, self.backend, out).values
+        if len(stages) > 1:
+            overridden = rows[:, Columns.overrides, None] != 0
+            rows[:, Columns.overrides, None] = overridden * _blamed(rows, inputs, processing)
+        return rows
 
 
-def mark_overrides(
-    rows: torch.Tensor,
-    logits: torch.Tensor,
-    tokens: torch.Tensor,
-    processing: Processing,
-    first_choice: torch.Tensor | None = None,
-) -> None:
-    """Writes to a step's `rows` which stages overrode the model. Every engine judges by this.
+def _blamed(rows: torch.Tensor, inputs: Inputs, processing: Processing) -> torch.Tensor:
+    """The bits [B, 1] of each stage that lifted the chosen token against its own input."""
+    (*earlier, last), temperatures = processing
+    logits, _, _, _, tokens, _, first_choices, *_ = at_last_position(inputs)
+    assert tokens is not None and first_choices is not None
+    # A row whose token is never used, such as one that has finished, may hold any id.
+    chosen = tokens[:, None].to(rows.device).long().clamp(0, logits.shape[1] - 1)
 
-    Args:
-        rows: [B, width], which hold the chosen tokens' logits.
-        logits: [B, V], raw.
-        tokens: [B, 1], the chosen ids.
-        processing: What led to them.
-        first_choice: [B, 1], the ids of the largest logits, if those have been changed since.
-    """
-    stages, temperature, greedy = processing
-    if greedy and len(stages) == 1:
-        bits = (_shortfall(rows) < 0) * stages[0].bits  # the stage put the token first
-    else:
-        if first_choice is None:
-            first_choice = logits.argmax(1, keepdim=True)
-        stages = [Stage(bits, scores.to(rows.device)) for bits, scores in stages]
-        chosen = in_range(tokens.to(rows.device), logits)
-        bits = overriding(_shortfall(rows), first_choice, stages, chosen, temperature)
-    rows[:, Columns.overrides, None] = bits
+    def gap(scores: torch.Tensor, leader: torch.Tensor) -> torch.Tensor:
+        return scores.gather(1, chosen) - scores.gather(1, leader)
+
+    blamed, leader, shortfall = torch.zeros_like(chosen), first_choices[:, None], shortfall_of(rows)
+    for stage in earlier:
+        scores = stage.scores.to(rows.device)
+        blamed |= lifted(shortfall, gap(scores, leader)) * stage.bits
+        leader = scores.argmax(1, keepdim=True)
+        shortfall = gap(scores, leader)
+    final = gap(last.scores.to(rows.device), leader)
+    if temperatures is not None:
+        final = final / temperatures.to(rows.device)
+    return blamed | lifted(shortfall, final) * last.bits
 
 
 def mark_unread(rows: torch.Tensor) -> torch.Tensor:
     """Fills and returns the rows of a step that could not be read."""
     rows.fill_(math.nan)[:, Columns.overrides] = 0
     return rows
-
-
-def in_range(tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-    """A row whose token is never used, such as one that has finished, may hold any id."""
-    return tokens.long().clamp(0, scores.shape[1] - 1)
-
-
-def _shortfall(rows: torch.Tensor) -> torch.Tensor:
-    """How far the chosen tokens' logits lie below the largest: [B, 1]."""
-    return rows[:, Columns.token_logit, None] - rows[:, Columns.logit_max, None]
 
 
 def project(states: torch.Tensor, basis: torch.Tensor, backend: str = "auto") -> Readout:

@@ -44,6 +44,7 @@ class Answer:
         trims_stop: Whether the engine cuts the end token or stop string off the text it returns.
         flags: Those that only the engine can see, such as "steered".
         causes: What the bits in the record's column of overrides stand for.
+        turn: The `last_turn` of the prompt, if the engine found that as the prompt arrived.
     """
 
     prompt: Sequence[int]
@@ -55,6 +56,7 @@ class Answer:
     flags: Collection[str] = ()
     causes: Sequence[str] = CAUSES
     trims_stop: bool = False
+    turn: str | None = None
 
 
 @dataclass(frozen=True)
@@ -262,7 +264,7 @@ class Scorer:
         at = self.columns
         ids = np.frombuffer(array.array("q", answer.token_ids), np.int64)  # faster than np.array
         series = record[: len(ids)].T  # a row for each column
-        thinking = self.thinking.find(answer.prompt, answer.token_ids)
+        thinking = self.thinking.find(answer.prompt, answer.token_ids, answer.turn)
         steps = thinking.steps
         unreadable = self.tokenizer is None and 0 < steps <= _BLANK_STEPS
         if unreadable and mean(series[at.entropy, :steps]) < _BLANK_ENTROPY:

@@ -279,6 +279,7 @@ def _declared(tokenizer: Tokenizer, key: str) -> Iterator[str]:
 _OPENING, _LONGEST_EMPTY_THINKING, _WINDOW = 48, 256, 128
 # The score still describes a thinking of which the prompt held no more than this share.
 _PREFILLED_SHARE = 0.1
+_SHORT_TURN = 256  # characters
 _MOST_SEQUELS = 8  # more are a loop
 # Such a token ends a turn, unless it is of a tool, which a thinking may call.
 _CONTROL_TOKEN = re.compile(r"(?i)(?!.*tool)[<\[].{2,}[>\]]")
@@ -342,15 +343,21 @@ class ThinkingFinder:
         self._last_characters = {"\ufffd", *(marker.text[-1:] for marker in self._markers)} - {""}
         self._could_complete: dict[int, bool] = {}
 
-    def find(self, prompt: Sequence[int], token_ids: Sequence[int]) -> Thinking:
-        """The thinking in the answer `token_ids`. `prompt` shows whether it was open already."""
+    def find(
+        self, prompt: Sequence[int], token_ids: Sequence[int], turn: str | None = None
+    ) -> Thinking:
+        """The thinking in the answer `token_ids`. `prompt` shows whether it was open already.
+
+        A caller that has the prompt's `last_turn` may give it as `turn`.
+        """
         if not self._markers:
             return _NO_THINKING
         if self.tokenizer is None:
             ids = self._markers[0].ids
             end = _end_of(ids, token_ids)
             return Thinking(end=end, blank=end == len(ids), response_start=end)
-        turn, head = self._last_turn(prompt), self._text(token_ids[:_OPENING])
+        turn = self.last_turn(prompt) if turn is None else turn
+        head = self._text(token_ids[:_OPENING])
         for marker in self._markers:
             thinking = self._find(marker, turn, head, token_ids)
             # Without a sign from the tokenizer, a tag amid the prompt's text may be a mention.
@@ -422,12 +429,24 @@ class ThinkingFinder:
                 )
                 yield window[before:]
 
-    def _last_turn(self, prompt: Sequence[int]) -> str:
-        """The prompt after its last control token, which leaves out what a user or system said."""
+    def last_turn(self, prompt: Sequence[int]) -> str:
+        """The prompt after its last control token, which leaves out what a user or system said.
+
+        If that holds no tag, it is cut down to where one may begin that the answer completes.
+        """
+        if not self._markers or self.tokenizer is None:
+            return ""
         start = len(prompt)
         while start and prompt[start - 1] not in self._turn_breaks:
             start -= 1
-        return self._text(prompt[start:])
+        turn = self._text(prompt[start:])
+        if len(turn) <= _SHORT_TURN:
+            return turn
+        openings = [tag for marker in self._markers for tag in marker.openings]
+        has_opening = any(tag in turn for tag in openings)
+        if has_opening or any(marker.pattern.search(turn) for marker in self._markers):
+            return turn
+        return turn[-max(map(len, openings), default=1) :]
 
     def _with_sequels(
         self, thinking: Thinking, marker: Marker, token_ids: Sequence[int]

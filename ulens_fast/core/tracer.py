@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ..ops import Readout
+from ..ops import Readout, Stage
 from ..ops.arguments import DTYPE_CODES
-from .flags import Causes, Processing, Stage, finish_reason_of
+from .flags import Causes, Processing, finish_reason_of
 from .identity import UNKNOWN_WEIGHTS, Identity
-from .reader import Reader, States, mark_overrides
+from .reader import Reader, States
 from .reading import Floats
 from .reference import AUTO, ReferenceLike
 from .scorer import Answer, Keywords, Scorer
@@ -25,7 +25,6 @@ from .thinking import MarkerLike, Tokenizer, decode
 from .trace import Trace
 
 if TYPE_CHECKING:
-    from ..ops.kernels import LastSteps
     from .grounding import GroundingLike
     from .policy import PolicyLike
 
@@ -50,28 +49,20 @@ class Series:
             self._buffer: torch.Tensor = earlier.new_empty(room, *self._shape)
         if self.count:
             self._buffer[: self.count] = earlier
-        self._room, self._address = room, self._buffer.data_ptr()
-        self._step_bytes = self._buffer.stride(0) * earlier.itemsize
-        self._views: dict[int, torch.Tensor] = {}  # of the next few steps, by their count
+        self._views: list[torch.Tensor] = []  # of the next few steps, the nearest last
 
-    def advance(self) -> int:
-        """Makes room for a step, and returns its address."""
-        if self.count == self._room:
-            self._grow(self._buffer, 4 * self._room)
+    def advance(self) -> torch.Tensor:
+        """Makes room for a step, and returns it."""
+        if not self._views:
+            if self.count == len(self._buffer):
+                self._grow(self._buffer, 4 * self.count)
+            self._views = [*reversed(self._buffer[self.count :][:_VIEWS_AT_ONCE].unbind())]
         self.count += 1
-        return self._address + (self.count - 1) * self._step_bytes
-
-    def newest(self) -> torch.Tensor:
-        """The step that `advance` made room for."""
-        if self.count not in self._views:
-            views = self._buffer[self.count - 1 :][:_VIEWS_AT_ONCE].unbind()
-            self._views = dict(enumerate(views, self.count))
-        return self._views[self.count]
+        return self._views.pop()
 
     def append(self, step: torch.Tensor) -> None:
         """Copies a step in."""
-        self.advance()
-        self.newest().copy_(step)
+        self.advance().copy_(step)
 
     def steps(self) -> torch.Tensor:
         """All of them, along a first dimension."""
@@ -94,7 +85,6 @@ class _Run:
     keys: tuple[Hashable, ...]
     answers: list[_Kept | None]
     rows: Series
-    direct: LastSteps | None
     tokens: Series | None = None
 
 
@@ -214,10 +204,9 @@ class Tracer:
         _require("tokens", tokens, (len(keys),), (torch.int32, torch.int64))
         if not isinstance(states, Mapping) or not states.keys() >= self.reader.widths.keys():
             raise ValueError(f"states must map each of the blocks {self.blocks} to its output.")
-        read, stages = {}, []  # the native reader takes no other mapping than a dict
         for block, width in self.reader.widths.items():
-            read[block] = states[block]
-            _require(f"states[{block}]", read[block], (len(keys), width), DTYPE_CODES)
+            _require(f"states[{block}]", states[block], (len(keys), width), DTYPE_CODES)
+        stages = []
         for name, scores in processed:
             if not isinstance(name, str):
                 raise TypeError(f"processed must hold (name, scores) pairs, not {name!r:.60}.")
@@ -226,7 +215,7 @@ class Tracer:
         if len(keys) == 0:
             return
         processing = Processing(stages) if stages else None
-        self.read(keys, logits[:, None], read, tokens[:, None], processing)
+        self.read(keys, logits, states, tokens, processing)
         run = self._runs[-1]
         if run.tokens is None:
             run.tokens = Series(tokens, len(tokens))
@@ -271,19 +260,15 @@ class Tracer:
         ids: torch.Tensor,
         processing: Processing | None = None,
     ) -> None:
-        """As `step`, for the last position of `logits` [B, T, V] and of `ids` [B, L]."""
+        """As `step`, with nothing checked. `logits` and `ids` are as `Reader.read` takes them."""
         run, keys = self._current, tuple(keys)
         if run is None or keys != run.keys:
             run = self._new_run(keys, logits)
-        address = run.rows.advance()
+        self._out.values = rows = run.rows.advance()
         try:
-            if not (run.direct and run.direct(logits, states, ids, address)):
-                self._out.values = run.rows.newest()
-                self.reader.read(logits[:, -1], states, ids[:, -1], out=self._out)
-            if processing is not None:
-                mark_overrides(run.rows.newest(), logits[:, -1], ids[:, -1:], processing)
+            self.reader.read(logits, states, ids, None, self._out, processing)
         except Exception as error:
-            self.reader.give_up(error, run.rows.newest())
+            self.reader.give_up(error, rows)
 
     def keep(self, key: Hashable, step: int, row: Floats) -> None:
         """Takes a row that was read elsewhere. It replaces any from that step on."""
@@ -318,7 +303,7 @@ class Tracer:
         answers = [None if key is None else self._kept(key) for key in keys]
         basis = self.reader.prepare(logits.device)[0]
         rows = Series(basis, len(keys), self.reader.columns.width)
-        self._current = _Run(keys, answers, rows, self.reader.of_last_steps(logits))
+        self._current = _Run(keys, answers, rows)
         self._runs.append(self._current)
         self._out = Readout(rows.steps())
         return self._current

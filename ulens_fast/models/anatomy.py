@@ -343,8 +343,12 @@ def drop_adapters_by_row(model: nn.Module) -> None:
 
 def _adapted_layers(model: nn.Module) -> list[tuple[str, Any]]:
     """PEFT's layers, with their paths."""
-    modules = model.named_modules()
-    return [(path, layer) for path, layer in modules if hasattr(type(layer), "adapter_layer_names")]
+    return [(path, layer) for path, layer in model.named_modules() if is_adapted_kind(type(layer))]
+
+
+def is_adapted_kind(kind: type) -> bool:
+    """Whether this is the class of one of PEFT's layers."""
+    return hasattr(kind, "adapter_layer_names")
 
 
 def _hooks_by_row(module: nn.Module) -> dict[int, list[str]]:

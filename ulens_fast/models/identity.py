@@ -24,7 +24,7 @@ import torch
 from torch import nn
 
 from ..core.identity import UNQUANTIZED, Identity, quantization_of
-from .anatomy import Anatomy, adapter_settings, adapters_in_use, finish_loading
+from .anatomy import Anatomy, adapter_settings, adapters_in_use, finish_loading, is_adapted_kind
 
 # A few contiguous runs touch few pages, which matters when weights are memory-mapped.
 _RUNS, _RUN_LENGTH = 16, 64
@@ -194,14 +194,19 @@ def revision(model: nn.Module) -> list[object]:
     It looks at the first values of each weight, since fused optimizers and writes through `.data`
     leave a tensor's version counter as it was.
     """
+    modules = [model]
+    for module in modules:  # several times as fast as `modules()`, which names each one
+        if module._modules:
+            modules += [child for child in module._modules.values() if child is not None]
     firsts = collections.defaultdict(list)
-    with torch.no_grad():
-        for weight in model.parameters():
+    with torch.inference_mode():
+        for weight in [weight for module in modules for weight in module._parameters.values()]:
             if type(weight) is nn.Parameter and weight.is_contiguous() and not weight.is_meta:
                 count = min(weight.numel(), _WATCHED)
                 firsts[weight.device, weight.dtype].append(weight.as_strided((count,), (1,)))
         values = [torch.cat(parts).view(torch.uint8).cpu().numpy() for parts in firsts.values()]
-    return [adapter_settings(model), *(part.tobytes() for part in values)]
+    is_adapted = any(map(is_adapted_kind, set(map(type, modules))))
+    return [adapter_settings(model) if is_adapted else [], *(part.tobytes() for part in values)]
 
 
 def weights_of(model: nn.Module, tied: bool) -> Iterator[tuple[str, nn.Module, torch.Tensor]]:

@@ -1,7 +1,8 @@
-"""What the kernels take and return, and all that must hold before native code gets a pointer."""
+"""What the kernels take and return, and the checks and copies that make a call fit them."""
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -19,18 +20,36 @@ ENTROPY, LOGSUMEXP, LOGIT_MAX, LOGIT_SUM, LOGIT_COUNT, CONE, ALIGNMENT = range(7
 TOP_MEAN, TOKEN_LOGIT, OVERRIDES = -3, -2, -1
 
 _PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
+_TICKETS_PER_SLAB = 2**16
+
+Scratch = tuple[torch.Tensor, torch.Tensor]  # zeroed tickets [B], and partial sums [B, per_row]
+
+
+class Stage(NamedTuple):
+    """One part of a step's processing."""
+
+    bits: int  # of its cause, from `bit_of`
+    scores: torch.Tensor  # [B, V], as it left them
 
 
 class Inputs(NamedTuple):
-    """The tensors of one call. A kernel gets them checked, on one device, with contiguous rows.
+    """The arguments of one call, with any strides. csrc/entry.h reads them by these names.
 
     Attributes:
-        logits: [B, V], with B and V above 0.
+        logits: [B, V], or [B, T, V] of which the last position counts. B and V are above 0.
         states: For each space, [B, D], or with `places` [N, D]. N is the same for all.
-        bases: For each space, contiguous float32 [D, K].
+        bases: For each space, contiguous float32 [D, K] on the logits' device.
         tail: How many columns follow the alignments: 0, 2 or 3.
-        tokens: The chosen ids [B], as int32 or int64. Without one in range, its logit is NaN.
+        tokens: The chosen ids [B], or [B, L] of which the last counts, as int32 or int64. Without
+            one in range, its logit is NaN.
         places: Likewise, the row of the states that is behind each row of logits.
+        first_choices: Contiguous int64 [B], which gets the lowest id of each largest logit. A row
+            with a NaN or +inf gets 0.
+        stage: The scores that the tokens were chosen from. Where they overrode the model, a row's
+            last column gets the stage's bits.
+        temperatures: [B, 1], if those scores were still to be divided by them.
+        only_tail: The rows and `first_choices` are those of an earlier call, and there are no
+            spaces. Only the tokens' logits are written, and with a `stage` the overrides.
     """
 
     logits: torch.Tensor
@@ -39,6 +58,10 @@ class Inputs(NamedTuple):
     tail: int = 0
     tokens: torch.Tensor | None = None
     places: torch.Tensor | None = None
+    first_choices: torch.Tensor | None = None
+    stage: Stage | None = None
+    temperatures: torch.Tensor | None = None
+    only_tail: bool = False
 
 
 class Readout:
@@ -49,9 +72,20 @@ class Readout:
 
     def __init__(self, values: torch.Tensor, owns_scratch: bool = True) -> None:
         self.values = values
-        # What the GPU kernels merge through, by (B, size of a row).
-        self.scratch: dict[tuple[int, int], tuple[torch.Tensor, torch.Tensor]] | None
-        self.scratch = {} if owns_scratch else None
+        self._kept: dict[tuple[int, int], Scratch] | None = {} if owns_scratch else None
+
+    def scratch(self, per_row: int) -> Scratch:
+        """What the GPU kernels merge through, which no other result uses."""
+        batch, device = self.values.shape[0], self.values.device
+        if self._kept is not None and (kept := self._kept.get((batch, per_row))):
+            return kept
+        partials = torch.empty(batch, per_row, dtype=torch.float64, device=device)
+        if self._kept is None or is_capturing(device):
+            # Not kept: a captured fill happens only when its graph replays.
+            return torch.zeros(batch, dtype=torch.int32, device=device), partials
+        # Nothing is ever dropped from here, since a captured graph may still point to it.
+        self._kept[batch, per_row] = kept = _slabs.take(batch, device), partials
+        return kept
 
     @property
     def entropy(self) -> torch.Tensor:
@@ -90,6 +124,33 @@ class Readout:
 
     def __repr__(self) -> str:
         return f"Readout(entropy={self.entropy}, cone={self.cone})"
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether a CUDA graph is being captured on the device's current stream."""
+    if device.type != "cuda":
+        return False
+    with torch.cuda.device(device):
+        return torch.cuda.is_current_stream_capturing()
+
+
+class _Slabs(threading.local):
+    """Tickets zeroed in bulk, so that a call is one launch and not a fill and a launch."""
+
+    def __init__(self) -> None:
+        self._unused: dict[object, torch.Tensor] = {}
+
+    def take(self, count: int, device: torch.device) -> torch.Tensor:
+        # The fill is ordered before later work on its own stream only.
+        stream = torch.cuda.current_stream(device) if device.type == "cuda" else device
+        slab = self._unused.get(stream)
+        if slab is None or len(slab) < count:
+            slab = torch.zeros(max(count, _TICKETS_PER_SLAB), dtype=torch.int32, device=device)
+        self._unused[stream] = slab[count:]
+        return slab[:count]
+
+
+_slabs = _Slabs()
 
 
 def check_inputs(logits: torch.Tensor, hidden: torch.Tensor, basis: torch.Tensor) -> None:
@@ -135,51 +196,90 @@ def check_out(out: Readout, logits: torch.Tensor, basis: torch.Tensor) -> None:
         raise ValueError("out.values must be contiguous float32.")
 
 
+def at_last_position(inputs: Inputs) -> Inputs:
+    """With logits [B, V] and tokens [B]."""
+    logits, tokens = inputs.logits, inputs.tokens
+    return inputs._replace(
+        logits=logits[:, -1] if logits.ndim == 3 else logits,
+        tokens=tokens[:, -1] if tokens is not None and tokens.ndim == 2 else tokens,
+    )
+
+
 def plain_inputs(inputs: Inputs, values: torch.Tensor) -> Inputs:
-    """`inputs` as the kernels take them, once they are known to fit each other and `values`."""
-    logits, states, bases, tail, tokens, places = inputs
-    device, (batch, _) = logits.device, logits.shape
-    rows = batch if places is None else states[0].shape[0]
-    for state, basis in zip(states, bases, strict=True):
-        if state.shape != (rows, basis.shape[0]):
-            raise ValueError(f"A state must be {[rows, basis.shape[0]]}, not {list(state.shape)}.")
+    """`inputs` on one device, with contiguous rows, once they fit each other and `values`."""
+    logits, states, bases, tail, tokens, places, *_ = inputs = at_last_position(inputs)
+    device, (batch, vocabulary) = logits.device, logits.shape
     if values.shape[0] != batch or values.device != device:
         raise ValueError(f"There is no room for {batch} rows on {device}.")
     check_addressable(values)
+
+    def rows_of(name: str, matrix: torch.Tensor, *shape: int) -> torch.Tensor:
+        if matrix.shape != shape:
+            raise ValueError(f"{name} must be {list(shape)}, not {list(matrix.shape)}.")
+        return _plain_rows(matrix, device)
+
+    rows = batch if places is None else states[0].shape[0]
+    spaces = zip(states, bases, strict=True)
+    stage, temperatures = inputs.stage, inputs.temperatures
+    if stage is not None:
+        stage = Stage(stage.bits, rows_of("A stage's scores", stage.scores, batch, vocabulary))
+    if temperatures is not None:
+        temperatures = rows_of("The temperatures", temperatures, batch, 1)
     return Inputs(
-        _plain_rows(logits, device),
-        [_plain_rows(state, device) for state in states],
-        bases,
-        tail,
-        tokens if tokens is None else _plain_indices(tokens, batch, device),
-        places if places is None else _plain_indices(places, batch, device),
+        logits=_plain_rows(logits, device),
+        states=[rows_of("A state", state, rows, len(basis)) for state, basis in spaces],
+        bases=bases,
+        tail=tail,
+        tokens=tokens if tokens is None else _plain_indices(tokens, batch, device),
+        places=places if places is None else _plain_indices(places, batch, device),
+        first_choices=inputs.first_choices,
+        stage=stage,
+        temperatures=temperatures,
+        only_tail=inputs.only_tail,
     )
 
 
 def plain_basis(basis: torch.Tensor) -> torch.Tensor:
     """As the kernels take it."""
-    check_addressable(basis)
-    if basis.dtype is torch.float32 and basis.is_contiguous() and not basis.is_neg():
+    basis = _plain_tensor(basis)
+    if basis.dtype is torch.float32 and basis.is_contiguous():
         return basis
-    return basis.detach().resolve_neg().float().contiguous()
+    return basis.detach().float().contiguous()
 
 
 def _plain_rows(matrix: torch.Tensor, device: torch.device) -> torch.Tensor:
-    check_addressable(matrix)
+    matrix = _plain_tensor(matrix)
     if matrix.dtype not in DTYPE_CODES:
         matrix = matrix.float()
     if matrix.device != device:
         matrix = matrix.to(device)
-    if matrix.stride()[1] == 1 and not matrix.is_neg():
-        return matrix
-    return matrix.resolve_neg().contiguous()
+    return matrix if matrix.stride()[1] == 1 else matrix.contiguous()
 
 
 def _plain_indices(vector: torch.Tensor, batch: int, device: torch.device) -> torch.Tensor:
-    check_addressable(vector)
+    vector = _plain_tensor(vector)
     if vector.shape != (batch,) or vector.dtype not in (torch.int64, torch.int32):
         raise ValueError(f"Expected {batch} integers, not {list(vector.shape)} of {vector.dtype}.")
     return vector if vector.device == device else vector.to(device, non_blocking=vector.is_cpu)
+
+
+def _plain_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    """Of no subclass, and with its values as they stand in its memory."""
+    check_addressable(tensor)
+    if type(tensor) is not torch.Tensor:
+        tensor = tensor.as_subclass(torch.Tensor)
+    return tensor.resolve_neg() if tensor.is_neg() else tensor
+
+
+def is_plain_matrix(given: object) -> bool:
+    """Whether it has none of the faults that the native entry cannot see, or takes for a step."""
+    return (
+        type(given) is torch.Tensor
+        and given.layout is torch.strided
+        and given.ndim == 2
+        and not given.is_neg()
+        and given.data_ptr() > 4 * given.storage_offset()  # a freed view has only its offset
+    )
 
 
 def check_addressable(*tensors: torch.Tensor) -> None:

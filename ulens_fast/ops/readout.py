@@ -1,189 +1,24 @@
-"""`fused_readout`: its reference in plain PyTorch, the choice of a back end, and the op itself."""
+"""`fused_readout`, the step that every engine reads, and the op that `torch.compile` holds."""
 
 from __future__ import annotations
 
-import functools
-import importlib.util
-import itertools
-import logging
-import math
-from collections.abc import Callable
-
 import torch
 
-from . import kernels
 from .arguments import (
     ALIGNMENT,
-    DTYPE_CODES,
     MAX_SPACES,
-    TOP_LOGITS,
     Inputs,
     Readout,
+    at_last_position,
     check_inputs,
     check_out,
+    is_plain_matrix,
     plain_basis,
     plain_inputs,
 )
-from .kernels import native, readout_if_plain
-
-
-def reference_readout(inputs: Inputs, out: Readout) -> None:
-    """Fills each row of `out`."""
-    logits, states, bases, tail, tokens, places = inputs
-    with torch.inference_mode():  # which may write to a result made in either mode
-        x = logits.float()
-        if places is not None:
-            states = [_at(state, 0, places[:, None].expand(-1, state.shape[1])) for state in states]
-        # Not a matrix product, which autocast or TF32 would round.
-        alignments = [
-            (_unit(state.float())[:, :, None] * basis).sum(1)
-            for state, basis in zip(states, bases, strict=True)
-        ]
-        columns = [_of_logits(x), strengths(alignments[0]).norm(dim=1, keepdim=True), *alignments]
-        zero = torch.zeros_like(x[:, :1])
-        if tail == 3:
-            is_sound = columns[0][:, :1].isfinite()  # the entropy shows a NaN or +inf logit
-            columns.append(torch.where(is_sound, _top_mean(x), math.nan))
-        if tail:
-            columns += [zero + math.nan if tokens is None else _at(x, 1, tokens[:, None]), zero]
-        out.values.copy_(torch.cat(columns, dim=1))
-
-
-def strengths(alignment: torch.Tensor) -> torch.Tensor:
-    """softplus(sqrt(K) * unit(a)) for [..., K]. The cone is its length."""
-    return torch.nn.functional.softplus(math.sqrt(alignment.shape[-1]) * _unit(alignment))
-
-
-def _of_logits(x: torch.Tensor) -> torch.Tensor:
-    counts = x != -math.inf
-    top = x.amax(1)
-    shifted = torch.where(counts, x - top[:, None], -math.inf)
-    weights = shifted.exp()
-    mass = weights.sum(1)
-    entropy = mass.log() - torch.where(weights > 0, weights * shifted, 0).sum(1) / mass
-    total = torch.where(counts, x, 0).sum(1)
-    columns = torch.stack([entropy, top + mass.log(), top, total, counts.sum(1).float()], dim=1)
-    return torch.where((x < math.inf).all(1, keepdim=True), columns, math.nan)
-
-
-def _top_mean(x: torch.Tensor) -> torch.Tensor:
-    top = x.topk(min(TOP_LOGITS, x.shape[1]), sorted=False).values
-    counts = top != -math.inf
-    return (torch.where(counts, top, 0) / counts.sum(1, keepdim=True)).sum(1, keepdim=True)
-
-
-def _at(values: torch.Tensor, dim: int, index: torch.Tensor) -> torch.Tensor:
-    inside = index.long().clamp(0, values.shape[dim] - 1)
-    return torch.where(inside == index, values.gather(dim, inside), math.nan)
-
-
-def _unit(x: torch.Tensor) -> torch.Tensor:
-    largest = x.abs().amax(-1, keepdim=True)
-    x = x / torch.where(largest == 0, 1, largest)  # so that the squares cannot overflow
-    return x / x.square().sum(-1, keepdim=True).sqrt().clamp(min=1)
-
-
-Kernel = Callable[[Inputs, Readout], None]
-KERNELS: dict[str, Kernel] = {
-    "cpu": kernels.cpu_readout,
-    "cuda": kernels.cuda_readout,
-    "triton": kernels.triton_readout,
-    "torch": reference_readout,
-}
-_PREFERRED = {"cpu": ("cpu",), "cuda": ("cuda", "triton")}
-
-_log = logging.getLogger("ulens_fast")
-_resolved: dict[tuple[str, torch.device], str] = {}
-resolved_to_cpu: set[str] = set()  # the names that are known to give "cpu" on the CPU
-_faults: dict[tuple[str, torch.device], str | None] = {}
-
-
-def resolve_backend(backend: str, device: torch.device) -> str:
-    """The back end that serves `device`. One asked for by name raises if it cannot."""
-    if (known := _resolved.get((backend, device))) is not None:
-        return known
-    if backend == "auto":
-        candidates = _PREFERRED.get(device.type, ())
-        chosen = next((name for name in candidates if not _obstacle(name, device)), "torch")
-        if candidates and not kernels.HAS_EXTENSION:
-            _say_the_extension_is_missing()
-    elif backend not in KERNELS:
-        raise ValueError(f"backend must be 'auto' or one of {tuple(KERNELS)}, not {backend!r}.")
-    elif obstacle := _obstacle(backend, device):
-        raise RuntimeError(f"The {backend!r} back end is not available: {obstacle}.")
-    else:
-        chosen = backend
-    if not kernels.is_capturing(device):  # where it could not be checked
-        _resolved[backend, device] = chosen
-        if chosen == "cpu":
-            resolved_to_cpu.add(backend)
-    return chosen
-
-
-@functools.cache  # so that it is said once
-def _say_the_extension_is_missing() -> None:
-    _log.warning(
-        "ulens_fast was installed without its C++ extension, so PyTorch or Triton reads each step. "
-        "The scores are the same up to rounding, but the lens takes longer, most of all on a CPU "
-        "and in a server. To get the extension, install GCC or Clang and Python's headers (on "
-        "Windows, within WSL), and then install ulens_fast again."
-    )
-
-
-def _obstacle(name: str, device: torch.device) -> str | None:
-    if name == "torch":
-        return None
-    if missing := _missing(name, device):
-        return missing
-    if (name, device) not in _faults and not kernels.is_capturing(device):
-        _faults[name, device] = fault = _self_check(KERNELS[name], device)
-        if fault:
-            _log.warning("The %r back end will not be used on %s: %s.", name, device, fault)
-    return _faults.get((name, device))
-
-
-def _missing(name: str, device: torch.device) -> str | None:
-    if name in ("cpu", "cuda") and not kernels.HAS_EXTENSION:
-        return "ulens_fast was installed without its C++ extension"
-    if name == "cuda" and not native.has_cuda:
-        return "ulens_fast was built without nvcc"
-    if name == "cuda" and torch.version.hip:
-        return "it needs an NVIDIA GPU"
-    needed = "cpu" if name == "cpu" else "cuda"
-    if name == "triton":
-        if importlib.util.find_spec("triton") is None:
-            return "Triton is not installed"
-        from ..triton_kernels.readout import is_interpreted
-
-        if is_interpreted() and device.type == "cpu":
-            return None
-    return None if device.type == needed else f"it reads {needed} tensors, not {device.type} ones"
-
-
-def _self_check(kernel: Kernel, device: torch.device) -> str | None:
-    """Several tiles, an unaligned row, a masked span and a peak, alone and as a whole step."""
-    # Arithmetic instead of random numbers, to leave the caller's random state alone.
-    wave = torch.arange(2 * 6151, dtype=torch.float32, device="cpu").square().sin()
-    logits = (4 * wave).view(2, -1)
-    logits[0, 2000:4200], logits[1, 5000] = -math.inf, 12
-    states, basis = wave[:1200].view(2, 2, 300), wave[1200:2400].view(300, 4) / 12
-    indices = torch.tensor([[7, 5000], [1, 0]], device="cpu")
-
-    def read(function: Kernel, where: torch.device, dtype: torch.dtype, tail: int) -> torch.Tensor:
-        spaces = list(states[: 2 if tail else 1].to(where, dtype))
-        given = logits.to(where, dtype), spaces, [basis.to(where)] * len(spaces)
-        values = wave.new_empty(2, ALIGNMENT + 4 * len(spaces) + tail, device=where)
-        function(Inputs(*given, tail, *indices[:tail].to(where)), Readout(values, False))
-        return values.cpu()
-
-    try:
-        for dtype, tail in itertools.product(DTYPE_CODES, (0, 3)):
-            expected = read(reference_readout, wave.device, dtype, tail)
-            if not torch.allclose(read(kernel, device, dtype, tail), expected, 1e-4, 1e-3):
-                return f"it disagrees with the reference in {dtype}"
-    except Exception as error:  # compilers and drivers raise many kinds
-        return f"its check raised {type(error).__name__}: {error}"
-    return None
+from .backends import KERNELS, resolve_backend
+from .kernels import native, native_readout
+from .reference import finish_rows
 
 
 def fused_readout(
@@ -219,36 +54,58 @@ def fused_readout(
         doubt = readout.cone * readout.entropy
     """
     compiling = torch.compiler.is_compiling()
-    if not compiling and backend in resolved_to_cpu:
-        result = readout_if_plain(logits, hidden, basis, out)
-        if result is not None:
-            return result
+    if not compiling and (result := _read_as_given(logits, hidden, basis, backend, out)):
+        return result
     check_inputs(logits, hidden, basis)
     if out is not None:
         check_out(out, logits, basis)
-    basis = basis.float() if compiling else plain_basis(basis)
-    return read_step(Inputs(logits, [hidden], [basis]), backend, out)
+    if compiling:
+        return read_step(Inputs(logits, [hidden], [basis.float()]), backend, out)
+    inputs = Inputs(logits, [hidden], [plain_basis(basis)])
+    return _read_untrusted(inputs, backend, out or Readout(_new_values(inputs)))
+
+
+def _read_as_given(
+    logits: torch.Tensor, hidden: torch.Tensor, basis: torch.Tensor, backend: str, out: object
+) -> Readout | None:
+    """The whole call, if the native entry takes it. Its checks cost far less than Python's."""
+    if not (is_plain_matrix(logits) and is_plain_matrix(hidden) and is_plain_matrix(basis)):
+        return None
+    if KERNELS[resolve_backend(backend, logits.device, logits.dtype)] is not native_readout:
+        return None
+    if out is None:
+        out = Readout(basis.new_empty(logits.shape[0], ALIGNMENT + basis.shape[1]))
+    elif not (isinstance(out, Readout) and is_plain_matrix(out.values)):
+        return None
+    fault = native.read(Inputs(logits, (hidden,), (basis,)), out, torch.get_num_threads())
+    return None if fault else out
+
+
+def _read_untrusted(inputs: Inputs, backend: str, out: Readout) -> Readout:
+    """As `read_step`, for tensors that may be lazily negated, or views of freed memory."""
+    if len(inputs.logits):
+        inputs = plain_inputs(inputs, out.values)
+    return read_step(inputs, backend, out)
 
 
 def read_step(inputs: Inputs, backend: str, out: Readout | None = None) -> Readout:
     """Writes a step's rows with one launch for each `MAX_SPACES` spaces.
 
-    The bases, and the width of `out`, are trusted. The other tensors may have any strides, and are
-    brought to the logits' device.
+    The bases, the first choices and the width of `out` are trusted. The other tensors are brought
+    to the logits' device.
     """
+    logits, spaces = inputs.logits, len(inputs.bases)
     # The registered op costs more than the kernel, so it is used only where it is needed.
     if torch.compiler.is_compiling():
-        logits, states, bases, *rest = inputs
-        states, bases = [state.detach() for state in states], [basis.detach() for basis in bases]
-        values = readout_op(logits.detach(), states, bases, *rest, backend)
-    elif len(inputs.bases) > MAX_SPACES:
-        values = _in_turns(inputs, backend)
+        values = _compiled(at_last_position(inputs), backend)
+    elif spaces > MAX_SPACES:
+        values = _in_turns(at_last_position(inputs), backend)
     else:
-        kernel = KERNELS[resolve_backend(backend, inputs.logits.device)]
+        kernel = KERNELS[resolve_backend(backend, logits.device, logits.dtype, spaces or 1)]
         if out is None:
             out = Readout(_new_values(inputs))
-        if inputs.logits.shape[0]:
-            kernel(plain_inputs(inputs, out.values), out)
+        if logits.shape[0]:
+            kernel(inputs, out)
         return out
     if out is None:
         return Readout(values)
@@ -256,12 +113,23 @@ def read_step(inputs: Inputs, backend: str, out: Readout | None = None) -> Reado
     return out
 
 
+def _compiled(inputs: Inputs, backend: str) -> torch.Tensor:
+    """The op writes to nothing but its result, and the compiler fuses whatever else is asked."""
+    states = [state.detach() for state in inputs.states]
+    bases = [basis.detach() for basis in inputs.bases]
+    step = inputs.tail, inputs.tokens, inputs.places
+    values: torch.Tensor = readout_op(inputs.logits.detach(), states, bases, *step, backend)
+    if inputs.stage is not None or inputs.first_choices is not None:
+        finish_rows(inputs, values)
+    return values
+
+
 def _in_turns(inputs: Inputs, backend: str) -> torch.Tensor:
-    logits, states, bases, tail, _, places = inputs
+    logits, states, bases = inputs.logits, inputs.states, inputs.bases
     first = inputs._replace(states=states[:MAX_SPACES], bases=bases[:MAX_SPACES])
-    rest = Inputs(logits[:, :1], states[MAX_SPACES:], bases[MAX_SPACES:], places=places)
+    rest = Inputs(logits[:, :1], states[MAX_SPACES:], bases[MAX_SPACES:], places=inputs.places)
     rows, further = _unshared(first, backend), _unshared(rest, backend)
-    end = rows.shape[1] - tail
+    end = rows.shape[1] - inputs.tail
     return torch.cat([rows[:, :end], further[:, ALIGNMENT:], rows[:, end:]], 1)
 
 
@@ -287,7 +155,7 @@ def readout_op(
 
 def _unshared(inputs: Inputs, backend: str) -> torch.Tensor:
     """Inductor's CUDA graphs allow no memory to outlive an op except its result."""
-    return read_step(inputs, backend, Readout(_new_values(inputs), owns_scratch=False)).values
+    return _read_untrusted(inputs, backend, Readout(_new_values(inputs), owns_scratch=False)).values
 
 
 def _new_values(inputs: Inputs) -> torch.Tensor:

@@ -10,7 +10,7 @@ import transformers as tf
 from tests.support import oracle, tiny
 from tests.support.decoding import INPUTS, ONE, PROMPTS, check
 from ulens_fast import UnsupportedModelError, attach
-from ulens_fast.core import reader
+from ulens_fast.ops import kernels
 
 
 @pytest.mark.parametrize(
@@ -345,16 +345,20 @@ def test_a_model_with_its_own_decoding_loop_is_refused():
 def test_a_step_is_one_native_call_that_reads_as_the_reference_does(
     dtype, logits_to_keep, monkeypatch
 ):
-    model, general, read_step = tiny.model().to(dtype), [], reader.read_step
-    monkeypatch.setattr(reader, "read_step", lambda *given: general.append(1) or read_step(*given))
+    model, faults, read = tiny.model().to(dtype), [], kernels.native.read
+    monkeypatch.setattr(kernels.native, "read", lambda *a: faults.append(read(*a)) or faults[-1])
     options = {"space": tiny.space(), "extra": {"x": tiny.space(block=0)}, "deepconf": True}
     traces = {}
     for backend in ("cpu", "torch"):
         with attach(model, think_end=None, backend=backend, **options) as lens:
+            faults.clear()
             model.generate(**INPUTS, max_new_tokens=3, logits_to_keep=logits_to_keep)
         traces[backend] = lens.last
-        if backend == "cpu" and hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
-            assert len(general) == 3 * (dtype == torch.float64)
+        if backend == "cpu":  # float64 is turned down once in each step, and then copied
+            assert (
+                list(map(bool, faults))
+                == ([True, False] if dtype == torch.float64 else [False]) * 3
+            )
     for got, want in zip(*traces.values(), strict=True):
         for name in ("entropy", "logprob", "top_logprob", "alignment"):
             assert getattr(got, name) == pytest.approx(getattr(want, name), abs=1e-4)

@@ -122,7 +122,8 @@ def test_a_second_device(backend):
 
 @each_backend
 def test_opcheck_and_inductors_graphs(backend):
-    torch.library.opcheck(readout_op, (*inputs(), backend))
+    logits, hidden, basis = inputs()
+    torch.library.opcheck(readout_op, (logits, [hidden], [basis], 0, None, None, backend))
     step = torch.compile(
         lambda *given: fused_readout(*given, backend=backend),
         fullgraph=True,

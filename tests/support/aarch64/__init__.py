@@ -11,8 +11,8 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ulens_fast.ops.arguments import MAX_SPACES
-from ulens_fast.ops.kernels import words_of
+from tests.support.words import words_of
+from ulens_fast.ops.arguments import plain_inputs
 
 COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
 MARKS = [
@@ -56,8 +56,11 @@ def in_one_block(tensors):
 
 
 def readout(inputs, out):
-    block, copies = in_one_block((inputs, out.values))
-    arguments = words_of(*copies).ljust(8 * (16 + 6 * MAX_SPACES), b"\0")
-    given = struct.pack("2q", block.data_ptr(), len(block)) + arguments + block.numpy().tobytes()
-    rows = subprocess.check_output([EMULATOR, f"{folder_of_program().name}/run"], input=given)
-    out.values.copy_(torch.frombuffer(bytearray(rows), dtype=torch.float32).view_as(out.values))
+    block, (copies, values) = in_one_block((plain_inputs(inputs, out.values), out.values))
+    given = struct.pack("2q", block.data_ptr(), len(block)) + words_of(copies, values)
+    command = [EMULATOR, f"{folder_of_program().name}/run"]
+    after = subprocess.check_output(command, input=given + block.numpy().tobytes())
+    block.copy_(torch.frombuffer(bytearray(after), dtype=torch.uint8))
+    out.values.copy_(values)
+    if inputs.first_choices is not None:
+        inputs.first_choices.copy_(copies.first_choices)

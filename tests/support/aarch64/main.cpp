@@ -1,5 +1,5 @@
 // Runs the CPU kernel once. Its input is a block of memory's address and size in the caller, the
-// arguments, which point into that block, and the block itself. Its output is the rows.
+// arguments, which point into that block, and the block itself. Its output is the block.
 #include <cstdio>
 #include <cstdlib>
 
@@ -20,8 +20,9 @@ int main() {
   };
   ulens::ReadoutArgs& args = given.args;
   move(args.logits.data), move(args.tokens.data), move(args.places.data), move(args.out);
+  move(args.first_choices), move(args.scores.data), move(args.temperatures.data);
   for (ulens::Space& space : args.spaces) move(space.states.data), move(space.basis);
 
-  ulens::cpu::readout(args, *ulens::cpu::instruction_sets().at(0).kernel, 1);
-  std::fwrite(args.out, sizeof(float), args.batch * args.out_width, stdout);
+  ulens::cpu::readout(args, ulens::cpu::kernel_for(args.logits.width, -1), 1);
+  std::fwrite(block, given.size, 1, stdout);
 }

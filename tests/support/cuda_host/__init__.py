@@ -9,8 +9,8 @@ from pathlib import Path
 
 import torch
 
-from ulens_fast.ops.arguments import MAX_SPACES
-from ulens_fast.ops.kernels import words_of
+from tests.support.words import words_of
+from ulens_fast.ops.arguments import plain_inputs
 
 FAULTS = [None, "a load out of bounds", "a misaligned load", "a deadlock"]
 _seeds = itertools.count()
@@ -28,9 +28,9 @@ def library():
     return shim
 
 
-def readout(inputs, out, multiprocessors=1):
-    # The kernel takes the whole struct, and so also the spaces that are not in use.
-    arguments = words_of(inputs, out.values).ljust(8 * (16 + 6 * MAX_SPACES), b"\0")
+def readout(inputs, out, multiprocessors=1, tiles_per_ticket=0):
+    inputs = plain_inputs(inputs, out.values)
+    arguments = words_of(inputs, out.values)
     batch = len(inputs.logits)
     size = batch * library().shim_partials_per_row(arguments)
     # NaN shows a read before the write; one more element of each shows a write past the end.
@@ -41,6 +41,7 @@ def readout(inputs, out, multiprocessors=1):
         ctypes.c_void_p(tickets.data_ptr()),
         ctypes.c_void_p(partials.data_ptr()),
         multiprocessors,
+        tiles_per_ticket,
         next(_seeds),
     )
     assert FAULTS[fault] is None

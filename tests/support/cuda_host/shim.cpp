@@ -197,8 +197,8 @@ extern "C" int64_t shim_partials_per_row(const ReadoutArgs* args) {
 extern "C" int64_t shim_wide_bytes() { return wide_bytes; }
 
 extern "C" int shim_readout(const ReadoutArgs* args, unsigned* tickets, double* partials,
-                            int multiprocessors, unsigned seed) {
-  const cuda::Launch launch(*args, multiprocessors);
+                            int multiprocessors, int tiles_per_ticket, unsigned seed) {
+  const cuda::Launch launch(*args, multiprocessors, tiles_per_ticket);
   const auto allow = [](const void* data, int64_t bytes, int64_t width, int64_t stride,
                         int64_t rows) {
     if (data && rows)
@@ -208,7 +208,9 @@ extern "C" int shim_readout(const ReadoutArgs* args, unsigned* tickets, double* 
     allow(rows.data, rows.dtype == DType::kFloat32 ? 4 : 2, rows.width, rows.stride, count);
   };
   readable.clear();
-  allow_rows(args->logits, args->batch);
+  for (const Rows& rows : {args->logits, args->scores, args->temperatures}) {
+    allow_rows(rows, args->batch);
+  }
   allow(partials, 8, args->batch * launch.tiling.partials_per_row, 0, 1);
   for (const Indices& indices : {args->tokens, args->places}) {
     allow(indices.data, indices.bytes, 1, indices.stride, args->batch);
@@ -217,7 +219,7 @@ extern "C" int shim_readout(const ReadoutArgs* args, unsigned* tickets, double* 
     allow_rows(space.states, args->state_rows);
     allow(space.basis, 4, space.states.width * space.directions, 0, 1);
   }
-  kernel = [&] { cuda::kernel_for(args->logits.dtype)(*args, launch.tiling, {tickets, partials}); };
+  kernel = [&] { cuda::kernel_for (*args)(*args, launch.tiling, {tickets, partials}); };
   fault = kNone, wide_bytes = 0, blockDim.x = launch.threads;
 
   std::mt19937 random(seed);

@@ -134,8 +134,7 @@ class Call:
         if settings.is_assistant or not in_stages(processors):
             return processors  # plain sampling costs nothing to watch
         if modes.is_read_live(settings, self._arguments):
-            greedy = not settings.do_sample
-            self._processors = WatchedProcessors(processors, self.tracer.causes, greedy)
+            self._processors = WatchedProcessors(processors, self.tracer.causes)
         else:
             self._processors = WatchedCandidates(processors, self.tracer.causes)
         return self._processors

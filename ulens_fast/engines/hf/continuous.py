@@ -20,13 +20,13 @@ from transformers.generation.continuous_batching.requests import (
     RequestState,
 )
 
-from ...core.flags import Causes, Processing, Stage
-from ...core.reader import States, mark_overrides
+from ...core.flags import Causes, Processing
+from ...core.reader import States
 from ...core.reading import Floats
 from ...core.scorer import Answer
 from ...core.trace import Trace
 from ...models.patch import Patch, require_attributes
-from ...ops import Readout
+from ...ops import Readout, Stage
 from .model import Tap, TracedModel
 from .processors import in_stages
 from .teacher_forcing import teacher_force
@@ -84,13 +84,13 @@ class _ReadingModel:
         sample(scores, output_ids)
         step, self._step = self._step, None
         if step is not None:
-            logits, tokens = step[0], output_ids[0, : len(step[0])]
+            tokens = output_ids[0, : len(step[0])]
             # Even uncaptured steps allocate from the graphs' pool, where nothing may be kept.
             out = Readout(self.buffer[: len(tokens)], owns_scratch=False)
-            rows = self._reader.read(*step, tokens, out=out)
+            processing = None
             if self._bits:
-                stages = list(map(Stage, self._bits, [*self._between, scores[0]]))
-                mark_overrides(rows, logits, tokens[:, None], Processing(stages))
+                processing = Processing(list(map(Stage, self._bits, [*self._between, scores[0]])))
+            self._reader.read(*step, tokens, out=out, processing=processing)
 
 
 class _Limits(NamedTuple):

@@ -23,7 +23,7 @@ import transformers
 from transformers import Cache, DynamicCache, GenerationConfig
 from transformers.cache_utils import DynamicLayer
 
-from ...core.flags import BAN, PENALTY, TEMPERATURE, Processing, Stage, bit_of
+from ...core.flags import BAN, PENALTY, TEMPERATURE, Processing, bit_of
 from ...core.reader import States
 from ...core.reading import Floats
 from ...core.scorer import Answer
@@ -32,6 +32,7 @@ from ...core.tracer import Tracer
 from ...models.anatomy import Anatomy, BlockOutput, UnsupportedModelError, state_of
 from ...models.passes import evaluating, up_to
 from ...models.shared_starts import shared_start
+from ...ops import Stage
 from .model import TracedModel
 
 _TOP_K_OF_GENERATE = 50
@@ -364,8 +365,11 @@ class Decoder:
         scores, stages = self._sampling.processed(logits, history)
         chosen = self._sampling.choose(scores, draws)
         keys = [row.index if on else None for row, on in zip(rows, answering, strict=True)]
-        processing = Processing(stages, self._sampling.temperature or None) if stages else None
-        tracer.read(keys, logits[:, None], states, chosen[:, None], processing)
+        processing = None
+        if stages:
+            temperatures = scores.new_full((len(rows), 1), self._sampling.temperature or 1)
+            processing = Processing(stages, temperatures)
+        tracer.read(keys, logits, states, chosen, processing)
 
         tokens, done = chosen.tolist(), [False] * len(rows)
         for place, row in enumerate(rows):

@@ -38,7 +38,6 @@ from ...core.trace import Trace
 from ...core.tracer import Tracer
 from ...models.anatomy import drop_adapters_by_row
 from ...models.patch import Patch, Patches, patch_block, require_attributes
-from ...ops import resolve_backend
 from .call import Call
 from .model import Tap, TracedModel
 
@@ -93,7 +92,7 @@ class TransformersLens(Lens):
         self._given, self._scorer, self._on_trace = given, traced.scorer, on_trace
         self._traced: TracedModel | None = traced
         self._thread = _ThreadState()
-        self._backend = resolve_backend(traced.reader.backend, traced.anatomy.device)
+        self._backend = traced.backend
         self._tap, self._patches = Tap(traced.blocks), Patches()
         self._watchers: weakref.WeakSet[ManagerWatcher] = weakref.WeakSet()
         model = traced.anatomy.model
@@ -121,7 +120,7 @@ class TransformersLens(Lens):
     def backend(self) -> str:
         """See `Lens`."""
         if (traced := self._traced) is not None:  # the model may have moved since attach
-            self._backend = resolve_backend(traced.reader.backend, traced.anatomy.device)
+            self._backend = traced.backend
         return self._backend
 
     @property

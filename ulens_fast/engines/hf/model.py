@@ -81,7 +81,7 @@ class TracedModel:
 
     def __init__(self, model: nn.Module, tokenizer: Tokenizer | None, keywords: Keywords) -> None:
         self.anatomy = anatomy = Anatomy.of(model)
-        resolve_backend(keywords.backend, anatomy.device)
+        resolve_backend(keywords.backend, anatomy.device, anatomy.model.dtype)
         finish_loading(anatomy.model)  # before any block is patched
         tokenizer = own_tokenizer(anatomy) if tokenizer is None else text_tokenizer(tokenizer)
         identity, self._revision = identity_of(anatomy), revision(anatomy.model)
@@ -109,6 +109,14 @@ class TracedModel:
         self.scorer = self._attached = scorer.for_model(identity, self._stored_references)
         self.reader = Reader(options.columns, options.backend)
         self.blocks = {block: anatomy.blocks[block] for block in options.blocks}
+
+    @property
+    def backend(self) -> str:
+        """The back end that reads the model where it is now."""
+        reader, anatomy = self.reader, self.anatomy
+        return resolve_backend(
+            reader.backend, anatomy.device, anatomy.model.dtype, len(reader.blocks)
+        )
 
     def tracer(self) -> Tracer:
         """A new one, for one call or one batch of answers."""

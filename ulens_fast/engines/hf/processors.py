@@ -16,9 +16,9 @@ from ...core.flags import (
     TEMPERATURE,
     Causes,
     Processing,
-    Stage,
     own_cause,
 )
+from ...ops import Stage
 
 Processor = Callable[..., torch.Tensor]
 
@@ -74,7 +74,7 @@ class WatchedProcessors(LogitsProcessorList):
         latest: What they did in their latest call, which in greedy decoding and sampling is a step.
     """
 
-    def __init__(self, processors: Sequence[Processor], causes: Causes, greedy: bool) -> None:
+    def __init__(self, processors: Sequence[Processor], causes: Causes) -> None:
         super().__init__(processors)
         stages = in_stages(processors)
         edges = itertools.pairwise([0, *list(stages)[1:], len(processors)])
@@ -82,7 +82,7 @@ class WatchedProcessors(LogitsProcessorList):
             (causes.bits(cause), LogitsProcessorList(processors[start:end]))
             for cause, (start, end) in zip(stages.values(), edges, strict=True)
         ]
-        self.latest = Processing((), greedy=greedy)
+        self.latest = Processing(())
 
     def __call__(
         self, input_ids: torch.Tensor, scores: torch.Tensor, **kwargs: object
@@ -93,7 +93,7 @@ class WatchedProcessors(LogitsProcessorList):
             # A processor may write in place, and the stage before still holds its scores.
             scores = part(input_ids, scores.clone() if stages else scores, **kwargs)
             stages.append(Stage(bits, scores))
-        self.latest = Processing(stages, greedy=self.latest.greedy)
+        self.latest = Processing(stages)
         return scores
 
 
@@ -106,7 +106,7 @@ class WatchedCandidates(WatchedProcessors):
     """
 
     def __init__(self, processors: Sequence[Processor], causes: Causes) -> None:
-        super().__init__(processors, causes, greedy=False)
+        super().__init__(processors, causes)
         self._bits: dict[int, torch.Tensor] = {}  # by position, [beams]
 
     def __call__(

@@ -28,9 +28,9 @@ from ...fitting.stored import cache_grounding, groundings_of, stored_grounding
 from ...models.anatomy import UnsupportedModelError
 from ...models.loading import load_model, load_tokenizer
 from ...models.patch import Method, Patch
-from ...ops import resolve_backend
+from ...ops import Readout, resolve_backend
 from .loading import GgufTokenizer, earlier_digest_of_llama, identity_of_llama, library
-from .tap import Tap, WatchedSampler, array_at
+from .tap import Tap, WatchedSampler, row_at
 
 if TYPE_CHECKING:
     from llama_cpp import Llama
@@ -96,7 +96,6 @@ class TracedLlama:
         llm: The model.
         reporter: How its answers are judged.
         reader: What reads its steps.
-        read_row: Writes one, from addresses, as `CpuStep.read_row` does.
         tap: Where a step's logits and states are.
         sampler: That of the latest completion.
     """
@@ -113,10 +112,8 @@ class TracedLlama:
         is_its_own = with_digest(functools.cache(lambda: earlier_digest_of_llama(llm)))
         stored = functools.partial(stored_references, is_its_own=is_its_own)
         self.reporter.start(identity, stored)
-        cpu = torch.device("cpu")
-        self.reader = Reader(settings.columns, resolve_backend(settings.backend, cpu))
-        direct = self.reader.direct(cpu)
-        self.read_row = self._read_as_tensors if direct is None else direct.read_row
+        backend = resolve_backend(settings.backend, torch.device("cpu"), torch.float32)
+        self.reader = Reader(settings.columns, backend)
         self.sampler: WatchedSampler  # from the first completion on
         self.tap = Tap(llm, settings.blocks)
         self._patch = Patch(llm, "_init_sampler", self._init_sampler)
@@ -129,16 +126,6 @@ class TracedLlama:
         """Leaves the model to run as before."""
         self._patch.remove()
         self.tap.close()
-
-    def _read_as_tensors(
-        self, logits: int, size: int, states: Sequence[int], token: int, out: int
-    ) -> None:
-        def view(address: int, count: int) -> torch.Tensor:
-            return torch.from_numpy(array_at(address, count)[None])
-
-        seen = {b: view(at, self.width) for b, at in zip(self.reader.blocks, states, strict=True)}
-        rows = self.reader.read(view(logits, size), seen, torch.tensor([token], device="cpu"))
-        view(out, rows.shape[1]).copy_(rows)
 
     def _init_sampler(self, init_sampler: Method, **options: object) -> object:
         sampler = init_sampler(**options)
@@ -178,7 +165,9 @@ class Recording:
         self.token_ids: list[int] = []
         self.row: Floats = np.empty(traced.reader.columns.width, np.float32)
         self.states: list[Floats] = []
-        self._address = self.row.ctypes.data
+        self._out = Readout(torch.from_numpy(self.row[None]))
+        self._ids = np.zeros((2, 1), np.int64)  # the latest token, and the model's first choice
+        self._token, self._first = torch.from_numpy(self._ids)
         self._tracer = Tracer.of(traced.reporter.scorer, traced.reader)
         self._tracer.start(_KEY, self.prompt)
         self._broken_off = False
@@ -232,13 +221,19 @@ class Recording:
     def _read(self, token: int, sampled: bool) -> None:
         traced, step = self._traced, len(self.token_ids)
         position = len(self.prompt) + step - 1
-        address = traced.tap.logits(position)
-        states = [traced.tap.state(block, position) for block in traced.reader.blocks]
+        tap, reader = traced.tap, traced.reader
+        logits = row_at(tap.logits(position), traced.vocabulary)
+        states = {b: row_at(tap.state(b, position), traced.width) for b in reader.blocks}
         if self._keeps_states:
-            self.states.append(array_at(states[0], traced.width).copy())
-        traced.read_row(address, traced.vocabulary, states, token, self._address)
+            self.states.append(states[reader.blocks[0]][0].numpy().copy())
+        judges = sampled and traced.sampler.may_override
+        self._ids[0] = token
+        first = self._first if judges else None
+        rows = reader.read(logits, states, self._token, None, self._out, first_choices=first)
+        if judges and self._ids[1, 0] != token:
+            processing = traced.sampler.processing(traced.vocabulary)
+            reader.judge(rows, logits, self._token, self._first, processing)
         if sampled:
-            traced.sampler.judge(self.row, array_at(address, traced.vocabulary), token)
             self._tracer.causes = traced.sampler.causes
         self._tracer.keep(_KEY, step, self.row)
 

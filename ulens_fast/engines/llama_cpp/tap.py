@@ -21,13 +21,11 @@ from ...core.flags import (
     TEMPERATURE,
     Causes,
     Processing,
-    Stage,
     own_cause,
 )
-from ...core.reader import mark_overrides
-from ...core.reading import Floats
 from ...models.anatomy import UnsupportedModelError
 from ...models.patch import Method, Patch
+from ...ops import Stage
 from ...ops.kernels import native
 from .loading import library
 
@@ -155,6 +153,12 @@ def array_at(address: int, count: int, kind: np.dtype[Any] = _FLOAT) -> NDArray[
     return np.frombuffer(memory, kind)
 
 
+@functools.lru_cache(maxsize=256)  # since most steps find their numbers where the last did
+def row_at(address: int, count: int) -> torch.Tensor:
+    """As `array_at`, for floats [1, count]."""
+    return torch.from_numpy(array_at(address, count)[None])
+
+
 class WatchedSampler:
     """The chain of one completion. Plain sampling is left as it is, and costs nothing to watch.
 
@@ -189,19 +193,20 @@ class WatchedSampler:
         if self._bits:  # last in the chain, where the choice has been made
             sampler.add_custom(functools.partial(self._note, len(self._bits) - 1))
 
-    def judge(self, row: Floats, logits: Floats, token: int) -> None:
-        """Writes to the latest token's `row` what overrode the model, given its raw logits [V]."""
-        if not self._bits or (first := int(logits.argmax())) == token:
-            return
+    @property
+    def may_override(self) -> bool:
+        """Whether the chain holds more than plain sampling."""
+        return bool(self._bits)
+
+    def processing(self, vocabulary: int) -> Processing:
+        """What led to the latest token."""
         stages = []
         for place, bits in enumerate(self._bits):
             # The sampler drops the candidates that it cuts off, and may reorder the rest.
-            candidates, scores = self._left[place], np.full_like(logits, -math.inf)
+            candidates, scores = self._left[place], np.full(vocabulary, -math.inf, _FLOAT)
             scores[candidates["id"]] = candidates["logit"]
             stages.append(Stage(bits, torch.from_numpy(scores[None])))
-        rows, raw = torch.from_numpy(row[None]), torch.from_numpy(logits[None])
-        chosen, first_choice = torch.tensor([[[token]], [[first]]], device="cpu")
-        mark_overrides(rows, raw, chosen, Processing(stages), first_choice)
+        return Processing(stages)
 
     def _note(self, stage: int, array: llama_token_data_array_p) -> None:
         address, size = ctypes.addressof(array.contents.data.contents), array.contents.size

@@ -60,7 +60,7 @@ class Steps:
     def __init__(self, runner: ModelRunner, settings: Settings) -> None:
         device = _HOST if runner.device == "cpu" else torch.device(runner.device, runner.gpu_id)
         config = runner.model_config
-        self._reader = ServerStep(settings, device, config.dtype, config.vocab_size)
+        self._reader = ServerStep(settings, device, torch.float32, config.vocab_size)
         self._width, self._log = len(settings.space.basis), native.RowLog(settings.columns.width)
         self._device = torch.get_device_module(device)
         self._on_their_way: collections.deque[_Copied] = collections.deque()

@@ -93,7 +93,12 @@ class FrontEnd:
                 return
             state = states[request.request_id]
             state.ulens_rows = native.RequestRows(self._log, key_of(request.request_id))
-            state.ulens_finish = functools.partial(self._finish, request.sampling_params, options)
+            turn = None
+            with contextlib.suppress(Exception):  # which the answer's scoring will meet, and log
+                turn = self._reporter.scorer.thinking.last_turn(state.prompt_token_ids or [])
+            state.ulens_finish = functools.partial(
+                self._finish, request.sampling_params, options, turn
+            )
             state.ulens_deliver = None
             if exchange is not None:
                 each = 1 if parent is None else parent.n
@@ -174,6 +179,7 @@ class FrontEnd:
         self,
         params: SamplingParams,
         options: Mapping[str, object],
+        turn: str | None,
         state: RequestState,
         output: CompletionOutput,
     ) -> None:
@@ -194,6 +200,7 @@ class FrontEnd:
             stop_strings=[stop] if trims and isinstance(stop, str) else (),
             causes=causes,
             trims_stop=trims,
+            turn=turn,
         )
         # vLLM makes requests of one token for its own ends, such as beam search.
         counted = None if params.max_tokens == 1 else self._observe
