@@ -23,8 +23,8 @@ endif()
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 pybind11_add_module(_native NO_EXTRAS csrc/module.cpp csrc/cpu/readout.cpp)
-find_path(DLPACK_INCLUDE dlpack/dlpack.h REQUIRED)
-target_include_directories(_native SYSTEM PRIVATE ${DLPACK_INCLUDE})
+find_file(DLPACK_HEADER dlpack.h HINTS ${DLPACK_FOLDERS} NO_DEFAULT_PATH REQUIRED)
+target_compile_definitions(_native PRIVATE ULENS_DLPACK_HEADER="${DLPACK_HEADER}")
 
 # One source, compiled once for each instruction set; readout.cpp chooses at run time.
 function(add_cpu_kernel name)

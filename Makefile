@@ -15,7 +15,7 @@ BUNDLED := HuggingFaceTB/SmolLM2-360M-Instruct HuggingFaceTB/SmolLM3-3B \
 # Here a mistake in the C++ must fail the install, and not leave the package without its extension.
 export ULENS_FAST_REQUIRE_EXTENSION := 1
 
-.PHONY: demo test test-all test-oldest test-vllm test-vllm-previous test-vllm-parallel test-sglang test-llama-cpp \
+.PHONY: demo test test-all test-oldest test-second-device test-vllm test-vllm-previous test-vllm-parallel test-sglang test-llama-cpp \
         lint docs docs-reference bench gpu-check gpu-check-rehearsal spaces groundings
 
 demo: $(VENV)/runnable
@@ -37,6 +37,10 @@ test-oldest: $(OLDEST)/installed
 	  "import transformers; assert transformers.__version__.startswith('5.17.')"
 	PYTHONPATH=$(CURDIR)/$(OLDEST) OMP_NUM_THREADS=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
 	  $(BIN)/python -m pytest -p xdist -n 2 --dist worksteal -m "not builds and not browser"
+
+# The tests that need a GPU, with a stand-in for one.
+test-second-device: $(VENV)/second_device.so
+	SECOND_DEVICE=$(CURDIR)/$< OMP_NUM_THREADS=1 $(BIN)/python -m pytest -m gpu tests/engines/hf/test_gpu.py tests/ops
 
 # $(call engine_tests,ENVIRONMENT,FOLDER)
 engine_tests = OMP_NUM_THREADS=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
@@ -106,6 +110,10 @@ $(VENV)/installed: pyproject.toml requirements-dev.txt $(NATIVE)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet -r requirements-dev.txt -e '.[test,lint,docs]'
 	touch $@ $(VENV)/runnable
+
+$(VENV)/second_device.so: tests/support/second_device/device.cpp | $(VENV)/installed
+	torch=$$($(BIN)/python -c "import importlib.metadata as m; print(m.distribution('torch').locate_file('torch'))"); \
+	  $(CXX) -std=c++20 -shared -fPIC -isystem $$torch/include $< -o $@ -L$$torch/lib -lc10 -ltorch_cpu
 
 $(OLDEST)/installed: $(VENV)/installed
 	$(BIN)/python -m pip install --quiet --upgrade --no-deps --target $(OLDEST) 'triton==3.6.*; sys_platform == "linux"'

@@ -1,6 +1,6 @@
 """Builds the extension with CMake, if it can. The package's metadata is in pyproject.toml."""
 
-import importlib.metadata
+import importlib.util
 import os
 import shlex
 import subprocess
@@ -13,11 +13,18 @@ from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError
 
 
+def dlpack_folders() -> list[str]:
+    """DLPack has no package of its own. Its makers ship its header in tvm_ffi, as does torch."""
+    folders = []
+    for package, inside in {"tvm_ffi": "include/dlpack", "torch": "include/ATen"}.items():
+        if (found := importlib.util.find_spec(package)) and found.origin:
+            folders.append(str(Path(found.origin).parent / inside))
+    return folders
+
+
 class BuildWithCMake(build_ext):
     def build_extension(self, extension: Extension) -> None:
         output = Path(self.get_ext_fullpath(extension.name)).resolve().parent
-        # DLPack has no package of its own, and its makers ship its header in this one.
-        dlpack = importlib.metadata.distribution("apache-tvm-ffi").locate_file("tvm_ffi/include")
         configure = [
             "cmake",
             "--fresh",  # an earlier build's cache names tools that pip has since deleted
@@ -28,7 +35,7 @@ class BuildWithCMake(build_ext):
             f"-DCMAKE_LIBRARY_OUTPUT_DIRECTORY={output}",
             f"-DPython_EXECUTABLE={sys.executable}",
             f"-Dpybind11_DIR={pybind11.get_cmake_dir()}",
-            f"-DDLPACK_INCLUDE={dlpack}",
+            f"-DDLPACK_FOLDERS={';'.join(dlpack_folders())}",
             *shlex.split(os.environ.get("CMAKE_ARGS", "")),
         ]
         # Or an earlier build's module would be installed if this build fails.

@@ -84,6 +84,36 @@ def test_time_that_further_readings_add(benchmark, report):
         report(f"share more with {name}", more / alone, at_most=most)
 
 
+def test_time_added_under_a_penalty(benchmark, report):
+    torch.set_num_threads(1)
+    base, clock = models.random_model(49_152), Clock()
+    bare, attached = (models.sharing_weights(base) for _ in range(2))
+    models.attach_random(attached)
+    kinds = {"plain": {}, "penalty": {"repetition_penalty": 1.1}}
+    ways = {
+        (kind, model): models.generator(model, 1, 16, streamer=clock, **settings)
+        for kind, settings in kinds.items()
+        for model in (bare, attached)
+    }
+    steps, draw = {way: [] for way in ways}, random.Random(0)
+
+    def turn():
+        for way in draw.sample(list(ways), len(ways)):
+            ways[way]()
+            steps[way].append(1e6 * clock.step)
+
+    benchmark.pedantic(turn, rounds=500)
+    plain, penalty = (np.median(np.subtract(steps[k, attached], steps[k, bare])) for k in kinds)
+    report("microseconds added to a plain step", plain)
+    report("share more under a penalty", penalty / plain - 1, at_most=0.25)
+
+
+def test_the_check_for_changed_weights(benchmark, report):
+    """It is made once in each call of `generate`."""
+    benchmark(attach(*models.pretrained())._attached().follow_weights)
+    report("milliseconds", 1e3 * benchmark.stats.stats.median)
+
+
 def test_against_keeping_logits_and_hidden_states(race, report):
     batch, steps = 8, 128
     plain, tokenizer = models.pretrained()

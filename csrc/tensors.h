@@ -5,7 +5,6 @@
 // DLPack shows neither a lazy negation nor a view of freed memory, so Python refuses those.
 #pragma once
 
-#include <dlpack/dlpack.h>
 #include <pybind11/pybind11.h>
 
 #include <optional>
@@ -13,6 +12,7 @@
 #include <string>
 
 #include "readout.h"
+#include ULENS_DLPACK_HEADER
 
 namespace ulens {
 

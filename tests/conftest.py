@@ -25,7 +25,9 @@ def cache(tmp_path, monkeypatch):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+    from tests.support.gpu import cuda
+
+    if item.get_closest_marker("gpu") and not cuda.is_available():
         pytest.skip("needs a GPU")
 
 

@@ -9,6 +9,7 @@ import sysconfig
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.support import made_up, oracle, tiny
 from ulens_fast import Trace
@@ -17,7 +18,7 @@ pytestmark = pytest.mark.builds
 ROOT = Path(__file__).parents[1]
 # In a copy of the source, whose own build is then first on the path.
 KERNEL_CASES = (
-    *("-m", "pytest", "-q", "-x", "-s", "-k", "cpu or threads or row_log"),
+    *("-m", "pytest", "-q", "-x", "-s", "-k", "cpu or threads or row_log or native_entry"),
     *("tests/ops/test_readout.py", "tests/ops/test_record.py", "tests/core/test_row_log.py"),
 )
 
@@ -164,6 +165,7 @@ print(lens.last[0].readout_at, *sys.modules)
 @pytest.mark.skipif(sys.platform != "linux", reason="preloads GCC's sanitizer runtime")
 def test_the_cpu_kernel_under_address_and_undefined_behaviour_sanitizers(source):
     options = "-DULENS_SANITIZE=ON -DULENS_CUDA=OFF -DCMAKE_CXX_FLAGS_RELEASE=-O1"
+    options += f" -DDLPACK_FOLDERS={Path(torch.__file__).parent}/include/ATen"  # its other home
     python("setup.py", "build_ext", "--inplace", cwd=source, CMAKE_ARGS=options)
     assert b"__asan_report_load" in next(source.glob("ulens_fast/_native*.so")).read_bytes()
     runtimes = [

@@ -21,10 +21,11 @@ def install():
     source = shutil.copytree(ROOT, "source", ignore=left_out)
     pip = [sys.executable, "-m", "pip", "install", "--no-index", "--no-deps", "--no-compile"]
     pip += ["--disable-pip-version-check", "--no-build-isolation", "--target", ".", f"./{source}"]
-    if subprocess.run(pip).returncode == 0:
+    strict = os.environ | {"ULENS_FAST_REQUIRE_EXTENSION": "1"}
+    if subprocess.run(pip, env=strict).returncode == 0:
         report("build", 0, "none")
     else:  # Triton can still be checked
-        subprocess.run(pip, env=os.environ | {"CMAKE_ARGS": "-DULENS_CUDA=OFF"}, check=True)
+        subprocess.run(pip, env=strict | {"CMAKE_ARGS": "-DULENS_CUDA=OFF"}, check=True)
         report("build", 1, "it builds only without the CUDA kernel")
 
 

@@ -65,9 +65,11 @@ def _of_rivals(key, batches):
     ]
 
 
-def _of_generate(key, title, most=None):
+def _of_generate(key, title, most=None, compiled=False):
+    """A compiler may round a 16-bit model otherwise once its states are asked for."""
+    changed = f"{title}: answers that `attach` changes"
     return [
-        _none(f"{key}-tokens", f"{title}: answers that `attach` changes"),
+        Claim(f"{key}-tokens", changed, most=0, required=not compiled),
         Claim(f"{key}-plain", f"{title}: time that `attach` adds to a step", most=most, unit="%"),
         Claim(f"{key}-everything", f"{title}: the same with `deepconf` and a further space"),
     ]
@@ -91,6 +93,12 @@ _KERNEL_SPEED = [
     *_of_kernels("small", "time at batch 1 and 8", most=5, unit=" µs"),
     *_of_kernels("eager", "speed-up on eager PyTorch, batch 1 and 8", least=8, unit=TIMES),
     *_of_kernels("copy", "share of copy bandwidth, batch 512", least=90, unit="%"),
+    Claim(
+        "cuda-plans",
+        "CUDA kernel: speed-up of four tiles for a ticket on one, batch 512",
+        least=1,
+        unit=TIMES,
+    ),
     *_of_kernels("host", "host time of a call"),
     *_of_rivals("headline", "1, 8 and 512"),
 ]
@@ -100,7 +108,11 @@ _VLLM_ANSWERS = [
     _none("vllm-float32-tokens", "vLLM under graphs, float32: answers that the plugin changes"),
     _none("vllm-syncs", "vLLM under graphs: syncs that the plugin adds"),
     Claim("vllm-bfloat16-scores", f"vLLM under graphs, bfloat16: {_ERROR}"),
-    _none("vllm-bfloat16-tokens", "vLLM under graphs, bfloat16: answers that the plugin changes"),
+    Claim(
+        "vllm-bfloat16-tokens",
+        "vLLM under graphs, bfloat16: answers that the plugin changes",
+        most=0,
+    ),
 ]
 _SANITIZER = [_none(tool, f"Kernels: errors under {tool}") for tool in ("memcheck", "racecheck")]
 _VLLM_COST = Claim("vllm-cost", "vLLM, Qwen3-8B, 256 streams: throughput lost", most=1, unit="%")
@@ -121,7 +133,12 @@ STAGES = (
     Stage("vllm-answers", "vllm_answers compare", 1200, _VLLM_ANSWERS),
     _of_model("hybrid", "Qwen3.5-27B", least=400),
     _of_model("experts", "Qwen3-30B-A3B"),
-    Stage("graphs", "generating graphs", 900, _of_generate("graphs", "Dense 7B, graphs", 0.5)),
+    Stage(
+        "graphs",
+        "generating graphs",
+        900,
+        _of_generate("graphs", "Dense 7B, graphs", 0.5, compiled=True),
+    ),
     Stage("sanitizer", "suites sanitizer", 900, _SANITIZER),
     Stage("kernel-sweep", "kernels sweep", 420, _of_rivals("sweep", "2 to 256")),
     Stage("vllm-throughput", "vllm_throughput measure", 1800, [_VLLM_COST]),

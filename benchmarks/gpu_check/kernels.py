@@ -6,6 +6,8 @@ import traceback
 import torch
 
 from ulens_fast import fused_readout
+from ulens_fast.ops import Inputs
+from ulens_fast.ops.kernels import native_readout
 
 from .. import formulas
 from .backends import absent
@@ -46,6 +48,17 @@ class Batch:
         self._time(kernel, [functools.partial(read, x, *self.inputs[1:]) for x in self.turns])
         formulas.require_right((out.entropy, out.cone), *self.inputs)  # as the last replay left it
         return functools.partial(read, *self.inputs)
+
+    def time_plan(self, tiles):
+        """Times the CUDA kernel with so many tiles for a ticket, and returns its rows."""
+        _, hidden, basis = self.inputs
+        out = fused_readout(*self.inputs)
+        out.values.zero_()
+        read = functools.partial(native_readout, out=out, tiles_per_ticket=tiles)
+        steps = [Inputs(logits, [hidden], [basis]) for logits in self.turns]
+        self._time(f"{tiles} tiles", [functools.partial(read, step) for step in steps])
+        formulas.require_right((out.entropy, out.cone), *self.inputs)
+        return out.values
 
     def time_copy(self):
         self._time("copy", [functools.partial(torch.empty_like(x).copy_, x) for x in self.turns])
@@ -108,6 +121,10 @@ def headline():
         report(f"{kernel}-copy", share, f"{share:.1f}%, in {large.times[kernel]:.0f} µs")
         host = host_microseconds(calls[0])
         report(f"{kernel}-host", host, f"{host:.0f} µs")
+    if "cuda" in kernels:
+        assert torch.equal(large.time_plan(1), large.time_plan(4)), "The plans give other bits."
+        gain = large.times["1 tiles"] / large.times["4 tiles"]
+        report("cuda-plans", gain, f"{gain:.2f}{TIMES}")
     _against_rivals("headline", batches, kernels)
 
 

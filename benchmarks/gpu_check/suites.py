@@ -85,10 +85,12 @@ def sanitizer():
     )
     if REAL and not program:
         give_up("compute-sanitizer is not installed")
-    some = "not stride and (real_sizes or any_address or directions or outside or any_batch)"
+    some = "not stride and (real_sizes or any_address or directions or outside or any_batch"
+    some += " or first_choice or overrides)"
     chosen = _gpu_tests(among=some) if REAL else ["-k", f"cpu-baseline and {_FEW}"]
     for tool in ("memcheck", "racecheck"):
-        options = [f"--tool={tool}", "--error-exitcode=9", "--kernel-name=kns=readout_kernel"]
+        options = [f"--tool={tool}", "--error-exitcode=9"]
+        options += [f"--kernel-name=kns={name}" for name in ("readout_kernel", "tail_kernel")]
         options += ["--report-api-errors=no"] * (tool == "memcheck")  # libraries probe the driver
         tests = [sys.executable, "-m", "pytest", *_OPTIONS, "tests/ops", *chosen]
         done = subprocess.run(

@@ -21,7 +21,7 @@ from tests.support.readout_cases import (
     state_and_basis,
     unit,
 )
-from ulens_fast.ops import Readout, Stage, kernels, read_step
+from ulens_fast.ops import Readout, Stage, backends, kernels, read_step
 from ulens_fast.ops.arguments import Inputs
 from ulens_fast.ops.reference import reference_readout
 
@@ -32,10 +32,10 @@ def here(kernel, name, *marks):
     return pytest.param(functools.partial(fill, kernel), id=name, marks=marks)
 
 
-def there(kernel, name):
+def there(name):
     def on_the_gpu(inputs, out):
         copies, values = tree_map_only(torch.Tensor, on_gpu, (inputs, out.values))
-        kernel(copies, Readout(values))
+        backends.KERNELS[name](copies, Readout(values))
         out.values.copy_(values)
         if inputs.first_choices is not None:
             inputs.first_choices.copy_(copies.first_choices)
@@ -51,8 +51,8 @@ KERNELS = [
     here(aarch64.readout, "aarch64", *aarch64.MARKS),
     here(cuda_host.readout, "cuda-on-host"),
     here(kernels.triton_readout, "interpreted", not_interpreted, pytest.mark.large),
-    there(kernels.native_readout, "cuda"),
-    there(kernels.triton_readout, "triton"),
+    there("cuda"),
+    there("triton"),
 ]
 every_kernel = pytest.mark.parametrize("read", KERNELS)
 every_backend = pytest.mark.parametrize("read", [*KERNELS, here(reference_readout, "torch")])

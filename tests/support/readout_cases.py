@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests.support.gpu import DEVICE
 from ulens_fast.ops import Readout
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
@@ -31,7 +32,7 @@ def fill(kernel, inputs, earlier=None):
 
 def on_gpu(tensor):
     """A copy with the same strides and the same offset, and so the same alignment."""
-    whole = tensor.new_empty(0).set_(tensor.untyped_storage()).cuda()
+    whole = tensor.new_empty(0).set_(tensor.untyped_storage()).to(DEVICE)
     return whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
 
 

@@ -40,7 +40,8 @@ def attach(
 ) -> Lens:
     """Makes every `model.generate` call leave a `Trace` for each sequence in `Lens.last`.
 
-    The tokens that the model generates never change. Attaching twice is an error.
+    It changes no logit and no token, unless a compiler rounds the model otherwise once its states
+    are asked for. Attaching twice is an error.
 
     Args:
         model: A transformers causal language model, bare or inside PEFT or `torch.compile`. Or a

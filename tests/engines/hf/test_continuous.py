@@ -8,7 +8,8 @@ from tests.support import tiny
 from tests.support.continuous import PROMPTS, assert_right, engine, generation
 from tests.support.decoding import EXTRA, assert_each_space_is_read_alone
 from ulens_fast import attach
-from ulens_fast.ops import readout
+from ulens_fast.ops import backends
+from ulens_fast.ops.reference import reference_readout
 
 
 @pytest.mark.parametrize(
@@ -89,11 +90,11 @@ def test_the_manager_with_streaming_and_cancelling(model, lens):
 
 def test_a_step_keeps_no_scratch_memory_in_the_engines_pool(model, monkeypatch):
     def needs_scratch(inputs, out):
-        kept.append(out.scratch is not None)
-        readout.reference_readout(inputs, out)
+        kept.append(out.scratch(1)[1] is out.scratch(1)[1])
+        reference_readout(inputs, out)
 
     kept = []
-    monkeypatch.setitem(readout.KERNELS, "torch", needs_scratch)
+    monkeypatch.setitem(backends.KERNELS, "torch", needs_scratch)
     with attach(model, space=tiny.space(), think_end=None, backend="torch"):
         model.generate_batch(PROMPTS[:1], **generation(), **engine())
     assert set(kept) == {False}

@@ -246,6 +246,20 @@ def compile_in_generate(model):
     return {"compile_config": config}
 
 
+@pytest.mark.large
+@pytest.mark.builds
+def test_under_inductor_the_tap_adds_no_rounding_to_a_bfloat16_model():
+    torch.compiler.reset()
+    model, config = tiny.model().bfloat16(), tf.CompileConfig(mode=None)
+    config._compile_all_devices = True
+    settings = {"cache_implementation": "static", "compile_config": config, "max_new_tokens": 3}
+    settings |= {"return_dict_in_generate": True, "output_logits": True}
+    plain = model.generate(**INPUTS, **settings).logits
+    with attach(model, space=tiny.space(), think_end=None) as lens:
+        assert torch.equal(*map(torch.stack, (model.generate(**INPUTS, **settings).logits, plain)))
+    assert not lens.last[0].has_nan
+
+
 @pytest.mark.parametrize("compile_it", [compile_forward, compile_blocks, compile_in_generate])
 @pytest.mark.parametrize("before_attach", [True, False])
 @pytest.mark.large

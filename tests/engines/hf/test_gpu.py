@@ -1,7 +1,6 @@
-"""What only a GPU can show. The kernels' numbers are checked in test_readout.py."""
+"""What only a GPU, or its stand-in, can show. tests/ops checks the kernels' numbers."""
 
-import contextlib
-import warnings
+import functools
 
 import pytest
 import torch
@@ -11,10 +10,15 @@ from accelerate import dispatch_model
 from tests.support import oracle, tiny
 from tests.support.continuous import PROMPTS, engine, generation
 from tests.support.continuous import assert_right as assert_request_right
-from tests.support.decoding import INPUTS, check
+from tests.support.decoding import INPUTS, ONE, check
 from tests.support.fits import uncached
+from tests.support.gpu import DEVICE, IS_REAL, OTHER, cuda, launches_of, syncs_of
 from tests.support.readout_cases import assert_right, logit_rows, state_and_basis
-from ulens_fast import attach, fused_readout
+from ulens_fast import attach, fused_readout, steer
+from ulens_fast.core.batches import ServerStep
+from ulens_fast.core.flags import bit_of
+from ulens_fast.core.settings import Settings
+from ulens_fast.engines.hf.decoder import Decoder, Request, Sampling
 from ulens_fast.ops import resolve_backend
 from ulens_fast.ops.readout import readout_op
 
@@ -24,23 +28,23 @@ each_backend = pytest.mark.parametrize("backend", ["cuda", "triton"])
 
 def inputs(seed=0):
     tensors = logit_rows(50_257, seed).bfloat16(), *state_and_basis(12, 768, 4, seed)
-    return [tensor.cuda() for tensor in tensors]
+    return [tensor.to(DEVICE) for tensor in tensors]
 
 
 def on_gpu(batch):
-    return {name: tensor.cuda() for name, tensor in batch.items()}
+    return {name: tensor.to(DEVICE) for name, tensor in batch.items()}
 
 
 def test_auto_is_cuda():
-    assert resolve_backend("auto", torch.device("cuda", 0)) == "cuda"
+    assert resolve_backend("auto", DEVICE) == "cuda"
 
 
 @each_backend
 @pytest.mark.parametrize("reuse", [True, False])
 def test_graph_replay(backend, reuse):
-    static, graph = inputs(), torch.cuda.CUDAGraph()
+    static, graph = inputs(), cuda.CUDAGraph()
     out = fused_readout(*static, backend=backend)
-    with torch.cuda.graph(graph):
+    with cuda.graph(graph):
         for _ in range(3):
             out = fused_readout(*static, backend=backend, out=out if reuse else None)
     for seed in (1, 2, 3):
@@ -54,16 +58,16 @@ def test_graph_replay(backend, reuse):
 def test_two_streams_at_once(backend):
     given = [inputs(0), inputs(1)]
     want = [fused_readout(*tensors, backend=backend).values for tensors in given]
-    streams, results = [torch.cuda.Stream(), torch.cuda.Stream()], [[], []]
+    streams, results = [cuda.Stream(), cuda.Stream()], [[], []]
     for stream in streams:
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            torch.cuda._sleep(50_000_000)  # so that both queues fill before either runs
+        stream.wait_stream(cuda.current_stream())
+        with cuda.stream(stream):
+            cuda._sleep(50_000_000)  # so that both queues fill before either runs
     for _ in range(100):
         for stream, tensors, kept in zip(streams, given, results, strict=True):
-            with torch.cuda.stream(stream):
+            with cuda.stream(stream):
                 kept.append(fused_readout(*tensors, backend=backend).values)
-    torch.cuda.synchronize()
+    cuda.synchronize()
     for kept, values in zip(results, want, strict=True):
         assert torch.equal(torch.stack(kept), values.expand(100, -1, -1))
 
@@ -72,11 +76,11 @@ def test_two_streams_at_once(backend):
 def test_it_runs_on_the_callers_stream(backend):
     logits, hidden, basis = inputs()
     late, out = torch.zeros_like(logits), fused_readout(logits, -hidden, basis, backend=backend)
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
-        torch.cuda._sleep(50_000_000)
+    cuda.synchronize()
+    with cuda.stream(cuda.Stream()):
+        cuda._sleep(50_000_000)
         fused_readout(late.copy_(logits), hidden, basis, backend=backend, out=out)
-    torch.cuda.synchronize()
+    cuda.synchronize()
     assert_right(out, logits, hidden, basis)
 
 
@@ -104,20 +108,16 @@ def test_offsets_beyond_32_bits(backend):
 def test_one_launch_for_each_call(backend):
     given = inputs()
     out = fused_readout(*given, backend=backend)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        fused_readout(*given, backend=backend, out=out)
-        torch.cuda.synchronize()
-    [launch] = [event for event in profile.events() if event.device_type.name == "CUDA"]
-    assert "readout_kernel" in launch.name
+    assert launches_of(lambda: fused_readout(*given, backend=backend, out=out)) == 1
 
 
 @each_backend
 def test_a_second_device(backend):
-    if torch.cuda.device_count() < 2:
+    if cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
-    given = [tensor.to(1) for tensor in inputs()]
+    given = [tensor.to(OTHER) for tensor in inputs()]
     assert_right(fused_readout(*given, backend=backend), *given)
-    assert torch.cuda.current_device() == 0
+    assert cuda.current_device() == 0
 
 
 @each_backend
@@ -127,7 +127,7 @@ def test_opcheck_and_inductors_graphs(backend):
     step = torch.compile(
         lambda *given: fused_readout(*given, backend=backend),
         fullgraph=True,
-        mode="reduce-overhead",
+        **({"mode": "reduce-overhead"} if IS_REAL else {"backend": "aot_eager"}),
     )
     for seed in range(4):
         assert_right(step(*inputs(seed)), *inputs(seed))
@@ -137,35 +137,113 @@ def test_opcheck_and_inductors_graphs(backend):
     "settings", [{}, {"num_beams": 2}, {"cache_implementation": "static"}], ids=str
 )
 def test_generate(model, settings):
-    check(model.cuda(), on_gpu(INPUTS), **settings)
+    check(model.to(DEVICE), on_gpu(INPUTS), **settings)
 
 
-def test_attach_adds_no_sync_for_each_token(model):
-    def syncs(tokens, attached):
-        lens = attach(model, space=tiny.space(), think_end=None) if attached else None
-        with lens or contextlib.nullcontext(), warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            torch.cuda.set_sync_debug_mode("warn")
-            try:
-                model.generate(**on_gpu(INPUTS), max_new_tokens=tokens, min_new_tokens=tokens)
-            finally:
-                torch.cuda.set_sync_debug_mode("default")
-        return sum("synchroniz" in str(warning.message) for warning in caught)
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"min_new_tokens": 99}, {"do_sample": True, "repetition_penalty": 1.1}],
+    ids=["plain", "a least length", "sampled with a penalty"],
+)
+def test_attach_adds_one_launch_and_no_sync_for_each_token(model, settings):
+    def for_four_tokens(count):
+        given = {**on_gpu(ONE), **settings, "eos_token_id": tiny.VOCABULARY}
+        runs = [functools.partial(model.generate, **given, max_new_tokens=n) for n in (2, 3, 7)]
+        _, few, more = map(count, runs)
+        return more - few
 
-    model.cuda()
-    syncs(2, True)
-    assert syncs(20, True) - syncs(10, True) == syncs(20, False) - syncs(10, False) > 0
+    model.to(DEVICE)
+    launches, syncs = for_four_tokens(launches_of), for_four_tokens(syncs_of)
+    with attach(model, space=tiny.space(), think_end=None):
+        assert for_four_tokens(syncs_of) == syncs > 0
+        assert for_four_tokens(launches_of) == launches + 4 * 2  # and the copy of the state
 
 
-def test_fit(model):
-    assert oracle.lowest_cosine(uncached(model), uncached(tiny.model().cuda()).basis) > 0.9999
+def test_a_batch_adds_no_sync_for_each_token(model):
+    def syncs(tokens):
+        settings = {"max_new_tokens": tokens, "min_new_tokens": tokens}
+        return syncs_of(lambda: model.generate(**on_gpu(INPUTS), **settings))
+
+    model.to(DEVICE)
+    syncs(2)
+    bare = syncs(20) - syncs(10)
+    with attach(model, space=tiny.space(), think_end=None):
+        syncs(2)
+        assert syncs(20) - syncs(10) == bare > 0
+
+
+@pytest.mark.parametrize(("stage", "launches"), [(0, 1), (bit_of("grammar"), 3)])
+def test_the_launches_of_a_servers_step(stage, launches):
+    server = ServerStep(Settings(tiny.space()), DEVICE, torch.float32, 300)
+    logits, states = logit_rows(300)[2:5].to(DEVICE), torch.ones(3, tiny.WIDTH, device=DEVICE)
+    scores, chosen, rows = -logits, logits.argmin(1), []
+
+    def step():
+        server.read(logits, [states], may_override=bool(stage), first_stage=stage)
+        if server.wants_judging:
+            server.judge(scores, chosen[:, None])
+        rows.append(server.rows(chosen))
+
+    assert syncs_of(step) == 0
+    assert launches_of(step) == launches
+    assert rows[0][:, -2:].tolist() == [[logit, stage] for logit in logits.amin(1).tolist()]
+
+
+@pytest.fixture(params=["one device", "two devices"])
+def placed(request):
+    """The tiny model on the device, or spread as `--device auto` would spread it."""
+    if request.param == "one device":
+        return tiny.model().to(DEVICE)
+    if cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    places = {f"model.layers.{n}": DEVICE if n < 3 else OTHER for n in range(tiny.DEPTH)}
+    places |= dict.fromkeys(["model.embed_tokens", "model.rotary_emb"], DEVICE)
+    places |= dict.fromkeys(["model.norm", "lm_head"], OTHER)
+    model = tiny.model()
+    places = {name: str(device) for name, device in places.items()}
+    return dispatch_model(model, places, skip_keys=model._skip_keys_device_placement)
+
+
+def test_a_placed_model_answers_under_processors(placed):
+    check(placed, on_gpu(INPUTS), do_sample=True, temperature=1.5, repetition_penalty=1.2)
+
+
+def test_a_placed_model_scores_answers_that_share_a_start(placed, model):
+    prompts = [[5] * 200 + [n] for n in range(3)]
+    with attach(placed, space=tiny.space(), think_end=None) as lens:
+        traces = lens.score(prompts, [[7, 8]] * 3)
+    for trace, prompt in zip(traces, prompts, strict=True):
+        oracle.assert_teacher_forced(trace, model, tiny.space(), prompt)
+
+
+def test_a_placed_model_answers_for_eval(placed, model):
+    prompts = [tiny.ids(text) for text in ("abc d", "abc ef")]
+    with attach(placed, tiny.tokenizer(), space=tiny.space(), think_end=None) as lens:
+        decoder = Decoder(lens._attached(), Sampling(0.7, 5, 0.9, 0, 1.1, (3,)), ())
+    for reply in decoder.answer([Request(ids, "", len(ids)) for ids in prompts], 2):
+        oracle.assert_teacher_forced(reply.trace, model, tiny.space(), prompts[reply.index])
+
+
+def test_a_placed_model_is_steered(placed, model):
+    spaces, [prompt] = [tiny.space(block=n) for n in (1, 3)], oracle.unpadded(ONE)
+    with (
+        attach(placed, space=tiny.space(), think_end=None) as lens,
+        steer(placed, {"east": 0.3}, spaces=spaces),
+    ):
+        placed.generate(**on_gpu(ONE), max_new_tokens=3)
+    steered = oracle.steered(model, spaces, {"east": 0.3}, range(len(prompt)))
+    oracle.assert_teacher_forced(lens.last[0], steered, tiny.space(), prompt)
+
+
+def test_fit(placed, model):
+    assert oracle.lowest_cosine(uncached(model), uncached(placed).basis) > 0.9999
 
 
 def test_a_head_on_another_device(model, tmp_path):
     model.save_pretrained(tmp_path)
     split = dispatch_model(
         tf.AutoModelForCausalLM.from_pretrained(tmp_path),
-        {"model": 0, "lm_head": "cpu"},
+        {"model": str(DEVICE), "lm_head": "cpu"},
         main_device="cpu",
     )
     with attach(split, space=tiny.space(), think_end=None) as lens:
@@ -177,9 +255,11 @@ def test_a_head_on_another_device(model, tmp_path):
 
 @pytest.mark.parametrize("overlapped", [False, True])
 def test_continuous_batching_with_cuda_graphs(model, overlapped):
-    with attach(model.cuda(), space=tiny.space(), think_end=None):
+    if overlapped and not IS_REAL:
+        pytest.skip("transformers overlaps its steps only on a real GPU")
+    with attach(model.to(DEVICE), space=tiny.space(), think_end=None):
         results = model.generate_batch(
-            PROMPTS, **generation(), **engine(use_cuda_graph=True, use_async_batching=overlapped)
+            PROMPTS, **generation(), **engine(use_cuda_graph=IS_REAL, use_async_batching=overlapped)
         )
     assert len(results) == len(PROMPTS)
     for output in results.values():
