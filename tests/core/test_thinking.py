@@ -247,6 +247,9 @@ LONG = "I wonder whether it is so, or whether it is otherwise."
         ("?", "<think>abc</think><think>def", "think_end", ("unclosed_thinking",)),
         (f"?<think>{LONG}<tool_call>", ".</think>So", "think_end", ("prefilled_thinking",)),
         ("?", "The <think> tag", "prompt_end", ()),
+        (f"{LONG * 9}<thi", "nk>abc", "prompt_end", ("unclosed_thinking",)),
+        (f"?<think>{LONG * 9}", ".</think>So", "think_end", ("prefilled_thinking",)),
+        (f"?</think>{LONG * 9}", "Write </think> there", "prompt_end", ()),
     ],
 )
 def test_what_the_prompt_and_the_answer_make_of_the_thinking(

@@ -77,7 +77,7 @@ class ServerStep:
             if may_override:  # now, since a grammar will mask the logits in place
                 self._first = logits.new_empty(self._count, dtype=torch.long)
                 self._early = self._reader.read(
-                    logits, self._step[1], None, places, first_choices=self._first
+                    logits, self._step[1], None, places, first=self._first
                 )
         except Exception as error:
             self._give_up(error)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from ..ops import Inputs, Readout, arguments, read_step
+from ..ops import Inputs, Readout, Stage, arguments, read_step
 from ..ops.arguments import at_last_position, plain_basis
 from ..ops.reference import lifted, shortfall_of
 from .flags import Processing
@@ -88,71 +88,61 @@ class Reader:
     def read(
         self,
         logits: torch.Tensor,
-        states: States,
+        states: States | None,
         tokens: torch.Tensor | None = None,
         places: torch.Tensor | None = None,
         out: Readout | None = None,
         processing: Processing | None = None,
-        first_choices: torch.Tensor | None = None,
+        first: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """The step's rows [B, width].
 
         Args:
             logits: [B, V] as the model returned them, or [B, T, V] of which the last counts.
-            states: For each of `blocks`, those that produced them.
+            states: For each of `blocks`, those that produced them. Only `judge` gives None.
             tokens: The chosen ids, if they are known: [B], or [B, L] of which the last counts.
             places: [B], the rows of `states` that count, if they hold others too.
             out: Where to write, if not to new memory.
             processing: What led to the tokens, if it may have overridden the model.
-            first_choices: Int64 [B], to get the ids of the largest logits for `judge`.
+            first: Int64 [B], to get the model's first choices, which `judge` needs.
         """
-        bases, tail = self.prepare(logits.device), self.columns.tail
-        read = [states[block] for block in self.blocks]
-        inputs = Inputs(logits, read, bases, tail, tokens, places, first_choices)
-        if processing is None:
-            return read_step(inputs, self.backend, out).values
-        return self._with_overrides(inputs, out, processing)
+        read, bases = [], []
+        if states is not None:
+            read = list(map(states.__getitem__, self.blocks))
+            bases = self._bases.get(logits.device) or self.prepare(logits.device)
+        stages, temperatures = processing or ((), None)
+        if len(stages) > 1 and first is None:
+            first = logits.new_empty(len(logits), dtype=torch.long)
+        last, tail, only_tail = stages[-1] if stages else None, self.columns.tail, states is None
+        inputs = Inputs(
+            logits, read, bases, tail, tokens, places, first, last, temperatures, only_tail
+        )
+        rows = read_step(inputs, self.backend, out).values
+        if len(stages) > 1:  # the kernel has given the last of them all the blame
+            overridden = rows[:, Columns.overrides, None] != 0
+            rows[:, Columns.overrides, None] = overridden * _blamed(rows, inputs, stages)
+        return rows
 
     def judge(
         self,
         rows: torch.Tensor,
         logits: torch.Tensor,
         tokens: torch.Tensor,
-        first_choices: torch.Tensor,
+        first: torch.Tensor,
         processing: Processing | None = None,
     ) -> None:
-        """Completes `rows` that were read before their tokens were chosen. It is as in `read`.
+        """Completes `rows` that were read, with their `first` choices, before the tokens came.
 
         Of the logits, only those of the tokens need still be raw.
         """
-        inputs = Inputs(
-            logits, (), (), self.columns.tail, tokens, None, first_choices, only_tail=True
-        )
-        if processing is None:
-            read_step(inputs, self.backend, Readout(rows))
-        else:
-            self._with_overrides(inputs, Readout(rows), processing)
-
-    def _with_overrides(
-        self, inputs: Inputs, out: Readout | None, processing: Processing
-    ) -> torch.Tensor:
-        """The kernel finds where the model was overridden, and gives the last stage the blame."""
-        stages, temperatures = processing
-        first = inputs.first_choices
-        if len(stages) > 1 and first is None:
-            first = inputs.logits.new_empty(len(inputs.logits), dtype=torch.long)
-        inputs = inputs._replace(first_choices=first, stage=stages[-1], temperatures=temperatures)
-        rows = read_step(inputs, self.backend, out).values
-        if len(stages) > 1:
-            overridden = rows[:, Columns.overrides, None] != 0
-            rows[:, Columns.overrides, None] = overridden * _blamed(rows, inputs, processing)
-        return rows
+        self.read(logits, None, tokens, None, Readout(rows), processing, first)
 
 
-def _blamed(rows: torch.Tensor, inputs: Inputs, processing: Processing) -> torch.Tensor:
+def _blamed(rows: torch.Tensor, inputs: Inputs, stages: Sequence[Stage]) -> torch.Tensor:
     """The bits [B, 1] of each stage that lifted the chosen token against its own input."""
-    (*earlier, last), temperatures = processing
-    logits, _, _, _, tokens, _, first_choices, *_ = at_last_position(inputs)
+    *earlier, last = stages
+    step = at_last_position(inputs)
+    logits, tokens, first_choices = step.logits, step.tokens, step.first_choices
     assert tokens is not None and first_choices is not None
     # A row whose token is never used, such as one that has finished, may hold any id.
     chosen = tokens[:, None].to(rows.device).long().clamp(0, logits.shape[1] - 1)
@@ -167,8 +157,8 @@ def _blamed(rows: torch.Tensor, inputs: Inputs, processing: Processing) -> torch
         leader = scores.argmax(1, keepdim=True)
         shortfall = gap(scores, leader)
     final = gap(last.scores.to(rows.device), leader)
-    if temperatures is not None:
-        final = final / temperatures.to(rows.device)
+    if step.temperatures is not None:
+        final = final / step.temperatures.to(rows.device)
     return blamed | lifted(shortfall, final) * last.bits
 
 

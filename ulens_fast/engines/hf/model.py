@@ -33,16 +33,6 @@ class _Slot:
         self.states: dict[int, torch.Tensor] = {}
 
 
-def _last_states(state: torch.Tensor, ends: torch.Tensor | None) -> torch.Tensor:
-    """A copy [B, D], which lets a long prompt's states be freed, and which no later block changes.
-
-    Continuous batching packs its requests into one row, and gives their `ends`.
-    """
-    if torch.compiler.is_compiling():
-        return (state[:, -1] if ends is None else state[0, ends]).to(torch.float32, copy=True)
-    return torch.select_copy(state, 1, -1) if ends is None else state[0, ends]
-
-
 class Tap:
     """Hands the outputs of `blocks` to the thread that ran them, if that thread is listening."""
 
@@ -60,7 +50,18 @@ class Tap:
         def forward(original: Method, *args: object, **kwargs: torch.Tensor) -> object:
             output, slot = original(*args, **kwargs), self._thread.slot
             if slot.listening:
-                slot.states[block] = _last_states(state_of(output), kwargs.get("logits_indices"))
+                # Continuous batching packs requests into one row and says where each one ends.
+                ends, state = kwargs.get("logits_indices"), state_of(output)
+                # A copy lets a long prompt's states be freed, and no later block can change it.
+                if torch.compiler.is_dynamo_compiling():
+                    # Inductor keeps a 16-bit model's sums in float32 between fused operators. Asked
+                    # for them in 16 bits, it would round them for the later blocks too.
+                    last = state[:, -1] if ends is None else state[0, ends]
+                    slot.states[block] = last.to(torch.float32, copy=True)
+                elif ends is None:
+                    slot.states[block] = torch.select_copy(state, 1, -1)
+                else:
+                    slot.states[block] = state[0, ends]
             return output
 
         return forward

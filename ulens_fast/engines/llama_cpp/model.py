@@ -229,7 +229,7 @@ class Recording:
         judges = sampled and traced.sampler.may_override
         self._ids[0] = token
         first = self._first if judges else None
-        rows = reader.read(logits, states, self._token, None, self._out, first_choices=first)
+        rows = reader.read(logits, states, self._token, None, self._out, first=first)
         if judges and self._ids[1, 0] != token:
             processing = traced.sampler.processing(traced.vocabulary)
             reader.judge(rows, logits, self._token, self._first, processing)
