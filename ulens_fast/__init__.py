@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from .models.anatomy import UnsupportedModelError as UnsupportedModelError
     from .ops import fused_readout as fused_readout
 
-__version__ = "0.11.0"
+__version__ = "0.12.0"
 
 # Each public name's module, which is imported when the name is first used.
 _HOMES = {

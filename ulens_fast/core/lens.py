@@ -130,6 +130,9 @@ class Lens(abc.ABC):
         and memory is linear in length, unless the model is partly recurrent or has outgrown a
         dynamic RoPE.
 
+        A long start that several prompts share is read once, unless the model is partly recurrent.
+        Its keys and values are then held once, and once more for each answer of a pass.
+
         Args:
             prompt_ids: Each answer's prompt. A padded one is refused, though outside a tensor one
                 pad token that doubles as the opening or closing token cannot be told from text.

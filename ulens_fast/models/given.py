@@ -171,12 +171,16 @@ def cache_after(anatomy: Anatomy, start: list[int], steered: Steered) -> Cache |
     """Reads the start of some prompts, unless the model cannot go on from a plain cache."""
     if not anatomy.model._supports_default_dynamic_cache() or _is_recurrent(anatomy):
         return None
-    cache = _empty_cache(anatomy)
-    if not all(type(layer).__name__ in _PLAIN_LAYERS for layer in cache.layers):
+    if not _is_plain(cache := _empty_cache(anatomy)):
         return None
     ids = torch.tensor([start], device=anatomy.device)
-    given_pass(anatomy, ids, {}, anatomy.blocks[-1], steered, [len(start)], cache)
-    return cache if cache.get_seq_length() == len(start) else None
+    given_pass(anatomy, ids, {}, anatomy.decoder, steered, [len(start)], cache)
+    # A model that loops over its blocks adds layers to the cache.
+    return cache if _is_plain(cache) and cache.get_seq_length() == len(start) else None
+
+
+def _is_plain(cache: Cache) -> bool:
+    return all(type(layer).__name__ in _PLAIN_LAYERS for layer in cache.layers)
 
 
 def for_rows(cache: Cache, rows: int) -> Cache:

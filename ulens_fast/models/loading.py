@@ -23,8 +23,8 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 SPREAD = "auto"  # as a device
-# How the types of those models begin whose states are known to overflow float16.
-_TOO_LARGE_FOR_FLOAT16 = ("gemma", "glm4", "plamo")
+# How the types begin of the families that are unstable in float16. vLLM refuses it for them too.
+_UNSTABLE_IN_FLOAT16 = ("gemma", "glm4")
 # In the order in which engines prefer them. A folder may hold other files, such as a space.
 _CHECKPOINTS = (
     "model.safetensors",
@@ -224,8 +224,8 @@ def decoding_dtype(device: torch.device, model_type: str) -> torch.dtype:
     """As `fast_dtype`, but a GPU with no bfloat16, such as a T4, is far faster in float16."""
     dtype = fast_dtype(device)
     lacks_bfloat16 = device.type == "cuda" and dtype is torch.float32
-    may_overflow = model_type.startswith(_TOO_LARGE_FOR_FLOAT16)
-    return torch.float16 if lacks_bfloat16 and not may_overflow else dtype
+    is_unstable = model_type.startswith(_UNSTABLE_IN_FLOAT16)
+    return torch.float16 if lacks_bfloat16 and not is_unstable else dtype
 
 
 def identity_of_checkpoint(
