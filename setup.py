@@ -23,6 +23,11 @@ def dlpack_folders() -> list[str]:
 
 
 class BuildWithCMake(build_ext):
+    def run(self) -> None:
+        # Or an earlier build's module would be installed, or stay in place, if this one fails.
+        Path(self.get_ext_fullpath(native.name)).unlink(missing_ok=True)
+        super().run()
+
     def build_extension(self, extension: Extension) -> None:
         output = Path(self.get_ext_fullpath(extension.name)).resolve().parent
         configure = [
@@ -38,8 +43,6 @@ class BuildWithCMake(build_ext):
             f"-DDLPACK_FOLDERS={';'.join(dlpack_folders())}",
             *shlex.split(os.environ.get("CMAKE_ARGS", "")),
         ]
-        # Or an earlier build's module would be installed if this build fails.
-        Path(self.get_ext_fullpath(extension.name)).unlink(missing_ok=True)
         for command in (configure, ["cmake", "--build", self.build_temp]):
             if subprocess.run(command).returncode:
                 raise CompileError(f"{shlex.join(command)} failed.")

@@ -2,7 +2,8 @@
 //
 // They come through DLPack's C exchange interface. After a model's step the caches are cold, and
 // asking a tensor for its shape, strides, dtype and address from Python costs more than the kernel.
-// DLPack shows neither a lazy negation nor a view of freed memory, so Python refuses those.
+// DLPack shows neither a lazy negation nor a view of freed memory, which no model's step returns.
+// Where a user gives the tensors, Python looks for those.
 #pragma once
 
 #include <pybind11/pybind11.h>

@@ -112,6 +112,13 @@ def test_with_no_compiler_it_installs_and_says_once_what_is_slower(source, tmp_p
     assert warnings.count("install GCC or Clang") == 1
 
 
+def test_a_build_in_place_that_fails_leaves_no_earlier_module(source, tmp_path):
+    (module := source / "ulens_fast" / f"_native{sysconfig.get_config_var('EXT_SUFFIX')}").touch()
+    options = {"CXX": tmp_path / "absent", "ULENS_FAST_REQUIRE_EXTENSION": ""}
+    python("setup.py", "build_ext", "--inplace", cwd=source, **options)
+    assert not module.exists()
+
+
 def test_a_checkout_with_no_compiled_module_says_so(source):
     script = "from ulens_fast import attach"
     done = python("-S", "-c", script, cwd=source, check=False, **isolated(source))

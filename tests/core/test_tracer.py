@@ -174,6 +174,18 @@ def test_only_the_latest_keys_keep_the_kernels_scratch(monkeypatch):
     assert len(owners) == 1
 
 
+def test_logits_whose_memory_does_not_hold_them_are_refused():
+    (traced := tracer()).start("a", [1])
+    freed = torch.zeros(2, V)[1:]
+    freed.untyped_storage().resize_(0)
+    for logits, message in [
+        (freed, "memory of their own"),
+        (torch._neg_view(freed.new_ones(1, V)), "negated"),
+    ]:
+        with pytest.raises(TypeError, match=message):
+            traced.step(["a"], **step() | {"logits": logits})
+
+
 def test_a_server_goes_on_judging_a_step_of_which_a_part_has_failed():
     server = ServerStep(Settings(tiny.space()), torch.device("cpu"), torch.float32, V)
     logits, chosen = torch.randn(2, V), torch.tensor([7, 7])

@@ -33,10 +33,12 @@ class ServerStep:
         self._first_stage = 0  # the bits of any that processes the whole step in place
         self._done: list[Stage] = []  # of the part that is to be judged next
         self._running = 0  # the bits of its stage that has been entered, and has not ended
-        # A missing back end is refused, and the kernel is compiled and checked, before any request.
+        # A missing back end is refused, and the kernels are ready, before any request.
         logits = torch.zeros(1, vocabulary, dtype=dtype, device=device)
         states = logits.new_zeros(1, self._width)
-        self._reader.read(logits, dict.fromkeys(self._blocks, states))
+        first = logits.new_empty(1, dtype=torch.long)
+        rows = self._reader.read(logits, dict.fromkeys(self._blocks, states), first=first)
+        self._reader.judge(rows, logits, first, first)
 
     def require_states(self, states: Sequence[torch.Tensor], tokens: int) -> None:
         """Raises unless the model has returned each block's state for each token."""

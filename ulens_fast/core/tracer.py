@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from ..ops import Readout, Stage
-from ..ops.arguments import DTYPE_CODES
+from ..ops.arguments import DTYPE_CODES, check_addressable
 from .flags import Causes, Processing, finish_reason_of
 from .identity import UNKNOWN_WEIGHTS, Identity
 from .reader import Reader, States
@@ -332,6 +332,10 @@ def _require(
     if given.ndim != len(shape) or not fits:
         wanted = ", ".join(map(str, shape))
         raise ValueError(f"{name} must have shape [{wanted}], not {list(given.shape)}.")
+    if given.numel():
+        check_addressable(given)
+    if given.is_neg():
+        raise TypeError(f"{name} is a negated view of another tensor; call resolve_neg() on it.")
 
 
 def checked_callback(on_trace: Callable[[Trace], object] | None) -> Callable[[Trace], object]:

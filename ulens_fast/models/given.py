@@ -173,6 +173,9 @@ def cache_after(anatomy: Anatomy, start: list[int], steered: Steered) -> Cache |
         return None
     if not _is_plain(cache := _empty_cache(anatomy)):
         return None
+    # Some configs name a window that their model does not apply. A full cache is right either way.
+    if any(cache.is_sliding) and not getattr(anatomy.config, "layer_types", None):
+        cache = type(cache)()
     ids = torch.tensor([start], device=anatomy.device)
     given_pass(anatomy, ids, {}, anatomy.decoder, steered, [len(start)], cache)
     # A model that loops over its blocks adds layers to the cache.

@@ -76,6 +76,13 @@ def test_no_start_is_shared_where_the_whole_is_rotated_otherwise():
     assert_alone(scored(model)[0], model)
 
 
+def test_a_window_that_the_model_does_not_apply_drops_nothing():
+    model = tiny.model(sliding_window=6)
+    traces, shapes = scored(model)
+    assert shapes[0] == (1, len(START))
+    assert_alone(traces, model)
+
+
 def test_the_positions_of_an_earlier_image_do_not_carry_over():
     text = {**tiny.CONFIGS["llama"]().to_diff_dict(), "model_type": "qwen2_5_vl_text"}
     text["rope_parameters"] = {"rope_type": "default", "mrope_section": [2, 3, 3]}

@@ -78,16 +78,16 @@ def check(qwen, request):
         qwen.check(answer.ulens, prompt, answer.token_ids, answer.finish_reason, weights)
 
 
-def test_each_output_has_its_score_and_a_step_is_one_launch(llm, qwen, monkeypatch):
+def test_each_output_has_its_score_and_a_step_is_one_pass(llm, qwen, monkeypatch):
     launches, launch = [], reader.read_step
 
     def counted(inputs, *args, **kwargs):
-        launches.append(len(inputs.logits))
+        launches.append("tail" if inputs.only_tail else len(inputs.logits))
         return launch(inputs, *args, **kwargs)
 
     monkeypatch.setattr(reader, "read_step", counted)
     requests = generate(llm, ["One", "Two"], n=2, ignore_eos=True, extra_args={"ulens_steps": True})
-    assert launches == [4] * 5
+    assert launches == [4, "tail", "tail"] * 5  # the last two judge the ban on POISON
     for request in requests:
         check(qwen, request)
         assert [len(answer.ulens["steps"]["entropy"]) for answer in request.outputs] == [5, 5]
