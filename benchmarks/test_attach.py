@@ -52,6 +52,19 @@ class Clock:
         self.step, self.times = np.median(np.diff(self.times)[2:]), []
 
 
+def steps_in_turns(benchmark, ways, clock, rounds):
+    """The microseconds of a step in each round, for each of `ways`, which run in random order."""
+    steps, draw = {name: [] for name in ways}, random.Random(0)
+
+    def turn():
+        for name in draw.sample(list(ways), len(ways)):
+            ways[name]()
+            steps[name].append(1e6 * clock.step)
+
+    benchmark.pedantic(turn, rounds=rounds)
+    return steps
+
+
 def test_time_that_further_readings_add(benchmark, report):
     """On one thread, and in many short turns, since a difference is a few microseconds."""
     torch.set_num_threads(1)
@@ -66,14 +79,7 @@ def test_time_that_further_readings_add(benchmark, report):
     copies = {name: models.sharing_weights(base) for name in ("plain", *options)}
     lenses = [attach(copies[name], space=same, think_end=7, **options[name]) for name in options]
     ways = {name: models.generator(m, 1, 16, streamer=clock) for name, m in copies.items()}
-    steps, draw = {name: [] for name in ways}, random.Random(0)
-
-    def turn():
-        for name in draw.sample(list(ways), len(ways)):
-            ways[name]()
-            steps[name].append(1e6 * clock.step)
-
-    benchmark.pedantic(turn, rounds=1000)
+    steps = steps_in_turns(benchmark, ways, clock, rounds=1000)
     assert [len(lens.last[0].extra) for lens in lenses] == [0, 1, 1, 0]
     assert lenses[-1].last[0].top_logprob is not None
     alone = np.median(np.subtract(steps["the lens alone"], steps["plain"]))
@@ -95,14 +101,7 @@ def test_time_added_under_a_penalty(benchmark, report):
         for kind, settings in kinds.items()
         for model in (bare, attached)
     }
-    steps, draw = {way: [] for way in ways}, random.Random(0)
-
-    def turn():
-        for way in draw.sample(list(ways), len(ways)):
-            ways[way]()
-            steps[way].append(1e6 * clock.step)
-
-    benchmark.pedantic(turn, rounds=500)
+    steps = steps_in_turns(benchmark, ways, clock, rounds=500)
     plain, penalty = (np.median(np.subtract(steps[k, attached], steps[k, bare])) for k in kinds)
     report("microseconds added to a plain step", plain)
     report("share more under a penalty", penalty / plain - 1, at_most=0.25)

@@ -113,7 +113,8 @@ class Reader:
         stages, temperatures = processing or ((), None)
         if len(stages) > 1 and first is None:
             first = logits.new_empty(len(logits), dtype=torch.long)
-        last, tail, only_tail = stages[-1] if stages else None, self.columns.tail, states is None
+        last = stages[-1] if stages else None
+        tail, only_tail = self.columns.tail, states is None
         inputs = Inputs(
             logits, read, bases, tail, tokens, places, first, last, temperatures, only_tail
         )
