@@ -31,14 +31,14 @@ test-all: test
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal -m "$(SLOW)"
 
 # The tests against the oldest transformers and Triton supported, which shadow the venv's own.
-# The long guides and the certificate's simulations run only once, in test-all.
+# The long guides, the certificate's simulations and the CUDA source's cases run only in test-all.
 # Plugins are not autoloaded, since the shadowed packages register some.
 test-oldest: $(OLDEST)/installed
 	PYTHONPATH=$(CURDIR)/$(OLDEST) $(BIN)/python -c \
 	  "import transformers; assert transformers.__version__.startswith('5.17.')"
 	PYTHONPATH=$(CURDIR)/$(OLDEST) OMP_NUM_THREADS=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
 	  $(BIN)/python -m pytest -p xdist -n 2 --dist worksteal -m "not builds and not browser" \
-	  -k "not test_the_guide_to and not test_certificate.py and not calibration_sets"
+	  -k "not test_the_guide_to and not test_certificate.py and not calibration_sets and not cuda-on-host"
 
 # The tests that need a GPU, with a stand-in for one.
 test-second-device: $(VENV)/second_device.so

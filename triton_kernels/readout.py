@@ -19,7 +19,9 @@ from .words import index_words, load_index, numbers_of, row_words, space_words, 
 if TYPE_CHECKING:
     from ulens_fast.ops import Inputs
 
-_WARPS = 2
+_OPTIONS: dict[str, object] = {"num_warps": 2, "enable_fp_fusion": True}
+if not torch.version.hip:  # left to itself, NVIDIA's assembler spills to get below this
+    _OPTIONS["maxnreg"] = 128
 _TAIL_WITH_TOP, _LOGIT_MAX = tl.constexpr(3), tl.constexpr(2)
 _SIZES = ["vocabulary", "stride", "state_rows", "out_width", "tail", "tiles", "top_at", "per_row"]
 
@@ -75,26 +77,26 @@ def readout_kernel(
     ticket = tl.atomic_add(tickets + row, 1, sem="acq_rel", scope="gpu")
     end = out + (row + 1) * out_width
     to_firsts, judges = numbers_of(firsts)[0], numbers_of(judged[0])[0] != 0
-    first, largest = tl.zeros((), tl.int64), nan()
     if ticket == tiles - 1:
         tl.debug_barrier()
         tl.store(tickets + row, 0)  # ready for the next launch or graph replay
         count, largest = merge_logits(of_logits, logit_tiles, end - out_width)
-        merge_states(spaces, of_states, end - out_width + 5)
-        if tail == _TAIL_WITH_TOP:
-            mean = nan()
-            if count > 0:
-                mean = top_mean(logits, vocabulary, of_logits, logit_tiles, of_top, most_tiles)
-            tl.store(end - 3, mean)
+        first = tl.zeros((), tl.int64)
         if ((to_firsts != 0) | judges) & (count > 0):
             first = first_choice(logits, vocabulary, of_logits, logit_tiles, largest)
         if to_firsts != 0:
             tl.store(to_firsts.to(tl.pointer_type(tl.int64)) + row, first)
-    # Scores are judged after the merge. Otherwise the first program writes the tail, so that the
-    # merge need not wait for it.
-    if (tail > 0) & (ticket == tl.where(judges, tiles - 1, 0)):
-        tl.store(end - 1, 0.0, ~judges)
-        write_tail(end, row, logits, vocabulary, tokens, judged, first, largest)
+        if judges & (tail > 0):
+            write_tail(end, row, logits, vocabulary, tokens, judged, first, largest)
+        merge_states(spaces, of_states, end - out_width + 5)
+        if tail == _TAIL_WITH_TOP:  # last, since it needs the most registers
+            mean = nan()
+            if count > 0:
+                mean = top_mean(logits, vocabulary, of_logits, logit_tiles, of_top, most_tiles)
+            tl.store(end - 3, mean)
+    elif (ticket == 0) & (tail > 0) & ~judges:  # beside the merge, which need not wait
+        tl.store(end - 1, 0.0)
+        write_tail(end, row, logits, vocabulary, tokens, judged, tl.zeros((), tl.int64), nan())
 
 
 @triton.jit(
@@ -156,7 +158,7 @@ def launch(
         256, 1 << (logit_tiles - 1).bit_length() if tail == _TAIL_WITH_TOP.value else 0
     )
     arguments = logits, values, tickets, partials, *words, *sizes, most_tiles
-    readout_kernel[(batch * tiling[0],)](*arguments, num_warps=_WARPS, enable_fp_fusion=True)
+    readout_kernel[(batch * tiling[0],)](*arguments, **_OPTIONS)
 
 
 def launch_tail(inputs: "Inputs", values: torch.Tensor) -> None:
