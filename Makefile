@@ -31,14 +31,16 @@ test-all: test
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal -m "$(SLOW)"
 
 # The tests against the oldest transformers and Triton supported, which shadow the venv's own.
-# The long guides, the certificate's simulations and the CUDA source's cases run only in test-all.
+# It takes those tests that run a model or a Triton kernel, apart from the manual's examples.
 # Plugins are not autoloaded, since the shadowed packages register some.
 test-oldest: $(OLDEST)/installed
 	PYTHONPATH=$(CURDIR)/$(OLDEST) $(BIN)/python -c \
 	  "import transformers; assert transformers.__version__.startswith('5.17.')"
 	PYTHONPATH=$(CURDIR)/$(OLDEST) OMP_NUM_THREADS=1 PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
 	  $(BIN)/python -m pytest -p xdist -n 2 --dist worksteal -m "not builds and not browser" \
-	  -k "not test_the_guide_to and not test_certificate.py and not calibration_sets and not cuda-on-host"
+	  -k "not cuda-on-host and not test_certificate.py and not test_signals.py and not test_json_values.py" \
+	  tests/ops tests/core tests/models tests/fitting tests/engines/hf tests/cli \
+	  $(addprefix tests/evaluation/,test_eval.py test_server.py test_usual_answers.py)
 
 # The tests that need a GPU, with a stand-in for one.
 test-second-device: $(VENV)/second_device.so
@@ -85,8 +87,9 @@ bench: $(VENV)/installed
 gpu-check:
 	$(PYTHON) -m benchmarks.gpu_check $(STAGES)
 
+# It runs no CUDA code, so it compiles none.
 gpu-check-rehearsal: $(VLLM)/installed
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(CURDIR)/$(VLLM)/bin/python -m benchmarks.gpu_check --rehearse $(STAGES)
+	CMAKE_ARGS=-DULENS_CUDA=OFF PATH="$(CURDIR)/$(BIN):$$PATH" $(CURDIR)/$(VLLM)/bin/python -m benchmarks.gpu_check --rehearse $(STAGES)
 
 # Refits the bundled spaces. An interrupted run resumes from build/spaces.
 spaces: $(VENV)/installed
